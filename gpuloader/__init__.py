@@ -1,0 +1,9 @@
+"""A drop-in DataLoader that keeps variable-length data on the GPU and pads each batch in one gather."""
+
+from gpuloader._batch import Batch, TupleBatch
+from gpuloader._dataset import GPUDataset
+from gpuloader._errors import DataError
+from gpuloader._field import Field
+from gpuloader._loader import DataLoader
+
+__all__ = ["Batch", "DataError", "DataLoader", "Field", "GPUDataset", "TupleBatch"]

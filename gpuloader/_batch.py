@@ -1,0 +1,304 @@
+"""`Batch` and `TupleBatch`: named values whose held fields stay on the CPU.
+
+Neither is a dict, list or tuple, because DDP moves every tensor in those and ignores `.to()`. And what a batch
+knows about its fields lives on a cached subclass, because frameworks rebuild it as `type(batch)(values)`.
+"""
+
+import functools
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, MutableMapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from gpuloader._dtypes import short_name
+from gpuloader._errors import unknown_name
+from gpuloader._types import DeviceLike
+
+_Self = TypeVar("_Self", bound="_Named")
+
+
+class Traits(NamedTuple):
+    """What a batch's class knows about its fields."""
+
+    names: tuple[str, ...] = ()
+    """Of a `TupleBatch`'s positions."""
+    held: frozenset[Any] = frozenset()
+    time_major: frozenset[Any] = frozenset()
+
+
+class _Named:
+    """What the two kinds of batch have in common."""
+
+    __slots__ = ("_values",)
+    _values: Any
+    _traits: ClassVar[Traits] = Traits()
+
+    def _items(self) -> Iterable[tuple[Any, Any]]:
+        raise NotImplementedError
+
+    def _map(self: _Self, change: Callable[[Any, Any], Any]) -> _Self:
+        """A batch like this one, of `change(name, value)` for each value."""
+        raise NotImplementedError
+
+    @property
+    def batch_size(self) -> int:
+        """The number of samples, wherever the batch axis is."""
+        for name, value in self._items():
+            if isinstance(value, _Named) and len(value._values):
+                return value.batch_size
+            if isinstance(value, list):
+                return len(value)
+            if isinstance(value, torch.Tensor | np.ndarray) and value.ndim:
+                return value.shape[1 if name in self._traits.time_major else 0]
+        return 0
+
+    def to(self: _Self, *args: Any, **options: Any) -> _Self:
+        """A batch moved and cast as by `Tensor.to`, but held fields stay put and only floats are cast."""
+        device, dtype = options.pop("device", None), options.pop("dtype", None)
+        for arg in args:
+            if isinstance(arg, torch.Tensor):
+                device, dtype = arg.device, arg.dtype
+            elif isinstance(arg, torch.dtype):
+                dtype = arg
+            elif isinstance(arg, bool):
+                options["copy" if "non_blocking" in options else "non_blocking"] = arg
+            elif arg is not None:
+                device = arg
+        if dtype is not None and not dtype.is_floating_point:
+            raise TypeError(f"a batch casts its floating-point fields only, so not to {dtype}; cast one field")
+
+        def move(name: Any, tensor: torch.Tensor, held: bool) -> torch.Tensor:
+            cast = dtype if tensor.is_floating_point() else None
+            return tensor.to(device=None if held else device, dtype=cast, **options)
+
+        return self._map_tensors(move)
+
+    def cuda(self: _Self, device: DeviceLike | None = None, non_blocking: bool = False) -> _Self:
+        """A batch on the GPU, but for its held fields."""
+        return self._map_tensors(lambda _, tensor, held: tensor if held else tensor.cuda(device, non_blocking))
+
+    def cpu(self: _Self) -> _Self:
+        """A batch with every tensor on the CPU."""
+        return self._map_tensors(lambda _, tensor, held: tensor.cpu())
+
+    def numpy(self: _Self) -> _Self:
+        """A batch of numpy arrays, which share memory with the tensors that are on the CPU."""
+        return self._map_tensors(_to_numpy)
+
+    def pin_memory(self: _Self) -> _Self:
+        """A batch whose CPU tensors are page-locked. Those on a device are left as they are."""
+        return self._map_tensors(lambda _, tensor, held: tensor.pin_memory() if tensor.is_cpu else tensor)
+
+    def _map_tensors(self: _Self, change: Callable[[Any, torch.Tensor, bool], Any], held: bool = False) -> _Self:
+        return self._map(lambda name, value: _visit(change, name, value, held or name in self._traits.held))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_values" or name.startswith("__"):
+            raise AttributeError(name)
+        for key, value in self._items():
+            if key == name:
+                return value
+        raise AttributeError(self._unknown(name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(type(self), name):
+            raise AttributeError(f"{name!r} belongs to the batch itself; set the field with batch[{name!r}]")
+        self[name] = value
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(name for name, _ in self._items() if isinstance(name, str))]
+
+    def __copy__(self: _Self) -> _Self:
+        return self._map(lambda _, value: value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        cls = type(self)
+        if "_traits" not in vars(cls):
+            return cls, (self._values.copy(),)
+        return _restore, (cls.__base__, tuple(self._traits), self._values.copy())
+
+    def __repr__(self) -> str:
+        held = self._traits.held
+        entries = (f"{name}: {_describe(value, name in held)}" for name, value in self._items())
+        return f"{type(self).__name__}({', '.join(entries)})"
+
+    def _nested(self, name: Any) -> Any:
+        """The value with a dotted name, such as `"target.mel"`."""
+        if isinstance(name, str):
+            for key, value in self._items():
+                if isinstance(value, _Named) and name.startswith(f"{key}."):
+                    return value[name[len(f"{key}.") :]]  # type: ignore[index]
+        raise KeyError(self._unknown(name))
+
+    def _unknown(self, name: Any) -> str:
+        return unknown_name("field", name, (key for key, _ in self._items()))
+
+
+class Batch(_Named, MutableMapping[Any, Any]):
+    """A batch of mapping or dataclass samples. Fields are items and attributes; methods win over them."""
+
+    __module__ = "gpuloader"
+    __slots__ = ()
+    _values: dict[Any, Any]
+
+    def __init__(self, values: Any = (), /, **named: Any) -> None:
+        object.__setattr__(self, "_values", dict(values, **named))
+
+    def __getitem__(self, name: Any) -> Any:
+        return self._values[name] if name in self._values else self._nested(name)
+
+    def __setitem__(self, name: Any, value: Any) -> None:
+        self._values[name] = value
+
+    def __delitem__(self, name: Any) -> None:
+        del self._values[name]
+
+    def __delattr__(self, name: str) -> None:
+        if name not in self._values:
+            raise AttributeError(self._unknown(name))
+        del self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    # The dict's own views, which torch.compile can trace.
+
+    def keys(self) -> KeysView[Any]:
+        return self._values.keys()
+
+    def values(self) -> Any:
+        return self._values.values()
+
+    def items(self) -> ItemsView[Any, Any]:
+        return self._values.items()
+
+    def copy(self) -> "Batch":
+        """A new batch of the same values, as `dict.copy` gives."""
+        return type(self)(self._values)
+
+    def _items(self) -> Iterable[tuple[Any, Any]]:
+        return self.items()
+
+    def _map(self, change: Callable[[Any, Any], Any]) -> "Batch":
+        return type(self)({name: change(name, value) for name, value in self.items()})
+
+
+class TupleBatch(_Named, Sequence[Any]):
+    """A batch of tuple samples. It unpacks to its values, and answers to their names too."""
+
+    __module__ = "gpuloader"
+    __slots__ = ()
+    _values: list[Any]
+
+    def __init__(self, values: Iterable[Any] = (), /) -> None:
+        object.__setattr__(self, "_values", list(values))
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return batch_class(TupleBatch, self._traits._replace(names=self.keys()[key]))(self._values[key])
+        if not isinstance(key, str):
+            return self._values[key]
+        names = self.keys()
+        return self._values[names.index(key)] if key in names else self._nested(key)
+
+    def __setitem__(self, key: int | str, value: Any) -> None:
+        if isinstance(key, slice):
+            raise TypeError("a TupleBatch keeps its length; assign its fields one at a time")
+        if isinstance(key, str) and key not in self.keys():
+            raise KeyError(f"a TupleBatch cannot grow: {self._unknown(key)}")
+        self._values[self.keys().index(key) if isinstance(key, str) else key] = value
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def keys(self) -> tuple[str, ...]:
+        """The names of the positions, which lets `model(**batch)` work."""
+        names, count = self._traits.names, len(self._values)
+        return names if len(names) == count else tuple(str(position) for position in range(count))
+
+    def _items(self) -> Iterable[tuple[Any, Any]]:
+        return zip(self.keys(), self._values, strict=True)
+
+    def _map(self, change: Callable[[Any, Any], Any]) -> "TupleBatch":
+        return type(self)([change(name, value) for name, value in self._items()])
+
+
+@functools.cache
+def batch_class(base: type[Batch] | type[TupleBatch], traits: Traits) -> Any:
+    """The subclass of `base` whose instances have these traits."""
+    cls = type(base.__name__, (base,), {"__slots__": (), "__module__": base.__module__, "_traits": traits})
+    _register(cls)
+    return cls
+
+
+def _restore(base: type[Batch] | type[TupleBatch], traits: tuple[Any, ...], values: Any) -> Any:
+    return batch_class(base, Traits(*traits))(values)
+
+
+def _register(cls: type[Any]) -> None:
+    """Let pytree, and so torch.compile, torch.export and vmap, look inside instances of `cls`."""
+    is_mapping = issubclass(cls, Batch)
+    key = pytree.MappingKey if is_mapping else pytree.SequenceKey
+
+    def flatten(batch: Any) -> tuple[list[Any], Any]:
+        return (list(batch.values()), list(batch)) if is_mapping else (list(batch), None)
+
+    def unflatten(values: Iterable[Any], names: Any) -> Any:
+        return cls(zip(names, values, strict=True) if is_mapping else values)
+
+    def flatten_with_keys(batch: Any) -> tuple[list[tuple[Any, Any]], Any]:
+        values, names = flatten(batch)
+        return list(zip(map(key, names or range(len(values))), values, strict=True)), names
+
+    pytree.register_pytree_node(cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
+
+
+def _visit(change: Callable[[Any, torch.Tensor, bool], Any], name: Any, value: Any, held: bool) -> Any:
+    """Apply `change` to the tensors in `value`. A container without any is returned as it is."""
+    if isinstance(value, torch.Tensor):
+        return change(name, value, held)
+    if isinstance(value, _Named):
+        return value._map_tensors(change, held)
+    if not isinstance(value, list | tuple | dict) or (isinstance(value, list) and _is_text(value)):
+        return value
+    leaves, spec = pytree.tree_flatten(value, is_leaf=lambda each: isinstance(each, _Named))
+    if not any(isinstance(leaf, torch.Tensor | _Named) for leaf in leaves):
+        return value
+    changed = [_visit(change, name, leaf, held) if isinstance(leaf, torch.Tensor | _Named) else leaf for leaf in leaves]
+    return pytree.tree_unflatten(changed, spec)
+
+
+def _is_text(values: list[Any]) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+def _to_numpy(name: Any, tensor: torch.Tensor, held: bool) -> Any:
+    try:
+        return tensor.detach().cpu().numpy(force=True)
+    except TypeError as error:
+        raise TypeError(
+            f"field {name!r} is {tensor.dtype}, which numpy lacks; call batch.to(torch.float32).numpy()"
+        ) from error
+
+
+def _describe(value: Any, held: bool) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{short_name(value.dtype)}{list(value.shape)} {value.device}{' held' if held else ''}"
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{list(value.shape)} numpy"
+    return f"list[{len(value)}]" if isinstance(value, list) else repr(value)
+
+
+_register(Batch)
+_register(TupleBatch)

@@ -1,0 +1,1 @@
+"""What `gpuloader bench` measures, and how."""

@@ -1,0 +1,151 @@
+"""Made-up corpora shaped like real ones, each with the collate that a careful user would write for it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset
+
+from gpuloader._field import Field
+
+Sample = dict[str, Any]
+SILENCE = -11.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """A distribution of lengths. The larger a side's `tail`, the closer its lengths keep to the median."""
+
+    shortest: int
+    median: int
+    longest: int
+    tails: tuple[float, float]
+
+    def lengths(self, count: int) -> list[int]:
+        position = np.linspace(-1, 1, count)
+        below = (self.median - self.shortest) * np.abs(position) ** self.tails[0]
+        above = (self.longest - self.median) * np.abs(position) ** self.tails[1]
+        lengths = np.rint(self.median + np.where(position < 0, -below, above)).astype(np.int64)
+        return [int(length) for length in np.random.default_rng(0).permutation(lengths)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    description: str
+    spread: Spread
+    samples: int
+    batch_size: int
+    sample: Callable[[int, int], Sample]
+    """From an index and a length."""
+    collate: Callable[[Sequence[Sample]], Sample]
+    fields: dict[str, Field]
+
+
+class Corpus(Dataset[Sample]):
+    """Samples held in memory, which is the best case for torch's loader."""
+
+    def __init__(self, workload: Workload, lengths: Sequence[int]) -> None:
+        self.workload, self.lengths = workload, lengths
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            self.samples = [workload.sample(index, length) for index, length in enumerate(lengths)]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.samples[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned worker makes its own copy, as sending each tensor would cost a file descriptor."""
+        return Corpus, (self.workload, self.lengths)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for sample in self.samples for value in sample.values() if torch.is_tensor(value))
+
+
+def _pad_last_axis(tensors: Sequence[torch.Tensor], value: float = 0) -> torch.Tensor:
+    out = torch.full((len(tensors), len(tensors[0]), max(tensor.shape[1] for tensor in tensors)), float(value))
+    for row, tensor in enumerate(tensors):
+        out[row, :, : tensor.shape[1]] = tensor
+    return out
+
+
+def _lengths(tensors: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
+    return torch.tensor([tensor.shape[axis] for tensor in tensors])
+
+
+def _speech(index: int, frames: int) -> Sample:
+    gate = torch.zeros(frames)
+    gate[-1:] = 1
+    return {
+        "mel": torch.rand(80, frames),
+        "text": torch.randint(1, 148, (1 + frames * 7 // 40,)),
+        "gate": gate,
+        "speaker": index % 100,
+        "name": f"clip-{index:06d}",
+    }
+
+
+def _collate_speech(samples: Sequence[Sample]) -> Sample:
+    mels, texts = [sample["mel"] for sample in samples], [sample["text"] for sample in samples]
+    return {
+        "mel": _pad_last_axis(mels, SILENCE),
+        "text": pad_sequence(texts, batch_first=True),
+        "gate": pad_sequence([sample["gate"] for sample in samples], batch_first=True, padding_value=1),
+        "speaker": torch.tensor([sample["speaker"] for sample in samples]),
+        "name": [sample["name"] for sample in samples],
+        "mel_lengths": _lengths(mels, 1),
+        "text_lengths": _lengths(texts, 0),
+    }
+
+
+def _tts(index: int, frames: int) -> Sample:
+    return {"x": torch.rand(80, frames)}
+
+
+def _asr(index: int, frames: int) -> Sample:
+    return {"x": torch.rand(frames, 80)}
+
+
+def _keyword(index: int, frames: int) -> Sample:
+    return {"x": torch.rand(40, frames)}
+
+
+def _tokens(index: int, length: int) -> Sample:
+    return {"x": torch.randint(1, 148, (length,))}
+
+
+def _collate_last_axis(samples: Sequence[Sample]) -> Sample:
+    tensors = [sample["x"] for sample in samples]
+    return {"x": _pad_last_axis(tensors), "x_lengths": _lengths(tensors, 1)}
+
+
+def _collate_first_axis(samples: Sequence[Sample]) -> Sample:
+    tensors = [sample["x"] for sample in samples]
+    return {"x": pad_sequence(tensors, batch_first=True), "x_lengths": _lengths(tensors, 0)}
+
+
+_FRAMES = Spread(96, 583, 870, (1.9, 1.15))
+_DIGITS = Spread(15, 42, 229, (2.0, 14.0))
+_TEXT = Spread(12, 102, 188, (2.0, 2.4))
+_FIRST, _LAST = {"x": Field(axis=0)}, {"x": Field(axis=-1)}
+_SPEECH = {
+    "mel": Field(axis=-1, pad_value=SILENCE),
+    "text": Field(axis=0),
+    "gate": Field(pad_value=1, aligned_with="mel"),
+}
+
+WORKLOADS = {
+    "ljspeech": Workload(
+        "mel [80, T], text, gate, speaker, name", _FRAMES, 2048, 32, _speech, _collate_speech, _SPEECH
+    ),
+    "tts": Workload("float32 [80, T]", _FRAMES, 2048, 32, _tts, _collate_last_axis, _LAST),
+    "asr": Workload("float32 [T, 80]", _FRAMES, 2048, 32, _asr, _collate_first_axis, _FIRST),
+    "keywords": Workload("float32 [40, T]", _DIGITS, 3000, 64, _keyword, _collate_last_axis, _LAST),
+    "tokens": Workload("int64 [T]", _TEXT, 13100, 256, _tokens, _collate_first_axis, _FIRST),
+}

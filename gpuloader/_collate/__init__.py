@@ -1,0 +1,1 @@
+"""From indices, or from a list of samples, to a batch."""

@@ -1,0 +1,176 @@
+"""`GPUDataset`."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import TracebackType
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import Dataset
+
+from gpuloader import _runtime
+from gpuloader._collate.collate import Collate
+from gpuloader._collate.samples import Samples
+from gpuloader._collate.view import View, checked_index, checked_indices
+from gpuloader._errors import DataError
+from gpuloader._field import Field
+from gpuloader._store import declared, reading
+from gpuloader._store.padded import Padded
+from gpuloader._types import DeviceLike
+
+_Self = TypeVar("_Self", bound="GPUDataset")
+
+
+class GPUDataset(Dataset[Any]):
+    """An immutable dataset that stores each field unpadded on its device, and pads while it gathers.
+
+    The source is read and checked here, once. It moves to the devices at the first batch or at `upload()`.
+
+    Args:
+        source: A map-style dataset, a sequence or a finite iterable of samples. A sample is a mapping, a
+            dataclass, a tuple, a list, or one bare array or number, which becomes the field `"data"`.
+        fields: Options by field name, or by position for tuples. Nested names are joined with dots.
+        names: Names for the positions of tuple samples.
+        outputs: What a batch holds, in order: fields, their lengths and masks, and `"sample_index"`.
+        device: Where fields go that name no device. By default, the current accelerator, or else the CPU.
+        num_workers: Processes that read a map-style source. Lists and iterables are read in this process.
+        progress: Whether to show a progress bar. By default, only on a terminal.
+        allow_random: Accept one snapshot of a source whose samples change each time they are read.
+
+    Raises:
+        DataError: A sample does not fit the others or the options. The message names it, and the fix.
+    """
+
+    __module__ = "gpuloader"
+
+    def __init__(
+        self,
+        source: Dataset[Any] | Iterable[Any],
+        fields: Mapping[Any, Field] | None = None,
+        *,
+        names: Sequence[str] | None = None,
+        outputs: Sequence[str | int] | None = None,
+        device: DeviceLike | None = None,
+        num_workers: int = 0,
+        progress: bool | None = None,
+        allow_random: bool = False,
+    ) -> None:
+        self._given = declared.check_fields(fields)
+        self._store = reading.read(
+            source,
+            self._given,
+            names=names,
+            outputs=outputs,
+            device=None if device is None else _runtime.existing_device(device, "the dataset"),
+            num_workers=num_workers,
+            progress=progress,
+            allow_random=allow_random,
+        )
+        self._view = View([self._store])
+        self._collate = Collate(self._store.schema)
+
+    @classmethod
+    def from_padded(
+        cls: type[_Self],
+        tensors: Mapping[str, Any],
+        lengths: Mapping[str, Any],
+        fields: Mapping[str, Field] | None = None,
+        **options: Any,
+    ) -> _Self:
+        """A dataset from arrays that are already padded, on the side that `pad_side` names.
+
+        Args:
+            tensors: Each field's array or list, with samples along the first axis.
+            lengths: `[N]` for each padded field, or `[N, 2]` for two ragged axes.
+            fields: As for the constructor. A padded field whose samples have several axes needs `axis`.
+            options: The constructor's other arguments.
+        """
+        source = Padded(tensors, lengths, declared.check_fields(fields))
+        return cls(source, source.fields, **options)  # type: ignore[arg-type]
+
+    def __len__(self) -> int:
+        return self._store.count
+
+    def __getitem__(self, index: int) -> Any:
+        """A copy of one unpadded sample in the source's structure. Numbers are tensors with no axes."""
+        self._store.check_open()
+        return self._store.sample(checked_index(index, self._store.count))
+
+    @property
+    def __getitems__(self) -> Callable[[Sequence[int]], list[Any]] | None:
+        """torch's hook for fetching a whole batch, which `collate` then gathers in one go.
+
+        It is None when a wrapper asks for it from `__getattr__`: torch would bypass that wrapper's `__getitem__`.
+        """
+        frame = inspect.currentframe()
+        caller = frame.f_back if frame else None
+        del frame  # A frame that refers to itself would keep the dataset alive until a collection.
+        forwarded = caller is not None and caller.f_code.co_name in ("__getattr__", "__getattribute__")
+        return None if forwarded else self._fetch
+
+    def _fetch(self, indices: Sequence[int]) -> list[Any]:
+        if type(self).__getitem__ is not GPUDataset.__getitem__:
+            self._store.upload()
+            return [self[index] for index in indices]
+        self._store.check_open()
+        return Samples(self._view, checked_indices(indices, self._store.count), self.__getitem__)
+
+    def batch(self, indices: Iterable[int] | torch.Tensor) -> Any:
+        """The collated batch of these samples. It shares no memory with the dataset or with other batches."""
+        return self._collate(self._fetch(indices))  # type: ignore[arg-type]
+
+    @property
+    def collate(self) -> Callable[[Sequence[Any]], Any]:
+        """A `collate_fn`. It gives torch's own DataLoader the fast path, and pads any list of like samples."""
+        return self._collate
+
+    @property
+    def fields(self) -> dict[Any, Field]:
+        """Every field's options as given, plus each inferred `axis`. Unnamed positions are keyed by number."""
+        schema = self._store.schema
+        if not self._store.count:
+            return dict(self._given)
+        positional = schema.structure.kind == "tuple"
+        numbers = {str(at): at for at, key in enumerate(schema.structure.keys) if positional and key == str(at)}
+        return {numbers.get(name, name): field for name, field in schema.fields.items()}
+
+    def lengths_of(self, name: str | int) -> torch.Tensor:
+        """Every sample's length in a sequence field: CPU int64 `[N]`, or `[N, 2]` for two ragged axes."""
+        self._store.check_open()
+        if not self._store.count:
+            return torch.empty(0, dtype=torch.int64, device="cpu")
+        name = declared.leaf_named(name, self._store.schema.structure)
+        spec = self._store.schema.specs.get(name)
+        if spec is None or not spec.axes:
+            raise DataError(
+                f"field {name!r} is not a sequence, so it has no lengths. "
+                f"If its arrays just happen to be equally long, pass fields={{{name!r}: Field(axis=...)}}."
+            )
+        return torch.from_numpy(self._store.column(name).lengths())
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes stored for all array fields, with their offsets. Objects that ride along are not counted."""
+        return self._store.nbytes
+
+    def upload(self: _Self) -> _Self:
+        """Move the data to its devices now rather than at the first batch, and free the host copy."""
+        self._store.upload()
+        return self
+
+    def close(self) -> None:
+        """Free the data now. Batches already made stay valid; any later use raises `RuntimeError`."""
+        self._store.close()
+
+    def __enter__(self: _Self) -> _Self:
+        self._store.check_open()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        size = "closed" if self._store.closed else f"{self.nbytes:,} bytes"
+        return f"{type(self).__name__}({len(self)} samples, fields {list(self.fields)}, {size})"

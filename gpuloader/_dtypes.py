@@ -1,0 +1,39 @@
+"""Facts about dtypes, and moving tensors as raw bits."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+
+
+def is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+def short_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """A view as signed integers, which every operation supports and none rounds. complex128 gives pairs."""
+    return tensor.view(_INTEGER_OF_SIZE[tensor.dtype.itemsize])
+
+
+@functools.cache
+def from_numpy(dtype: np.dtype[Any]) -> torch.dtype | None:
+    """torch's dtype for a numeric numpy dtype of either byte order, or None if it has none."""
+    found = getattr(torch, dtype.name, None)
+    return found if isinstance(found, torch.dtype) else None
+
+
+def from_bytes(data: bytearray, dtype: torch.dtype) -> torch.Tensor:
+    """A flat CPU tensor that shares `data`."""
+    return torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+
+
+def to_bytes(values: torch.Tensor) -> memoryview:
+    """The memory of a flat, contiguous CPU tensor."""
+    return values.view(torch.uint8).numpy().data if values.numel() else memoryview(b"")

@@ -1,0 +1,40 @@
+"""The errors that users see, and the helpers that word them."""
+
+import contextlib
+import difflib
+from collections.abc import Callable, Iterable, Iterator
+
+
+class DataError(ValueError):
+    """The data, or what was declared about it, is wrong. The message says where, and how to fix it."""
+
+    __module__ = "gpuloader"
+
+
+class BadSample(Exception):
+    """A problem found where only the sample's index is known. `naming_samples` makes it a `DataError`."""
+
+    def __init__(self, field: str, index: int, problem: str) -> None:
+        super().__init__(field, index, problem)
+        self.field, self.index, self.problem = field, index, problem
+
+
+@contextlib.contextmanager
+def naming_samples(label_of: Callable[[int], object]) -> Iterator[None]:
+    """Raise each `BadSample` as a `DataError` that also gives the sample's file or name, if it has one."""
+    try:
+        yield
+    except BadSample as bad:
+        label = label_of(bad.index)
+        where = f"sample {bad.index}" if label is None else f"sample {bad.index} ({label})"
+        if bad.field:
+            where = f"field {bad.field!r}, {where}"
+        raise DataError(f"{where}: {bad.problem}") from None
+
+
+def unknown_name(what: str, name: object, known: Iterable[object]) -> str:
+    """A message for a name that is not among `known`, with the nearest match."""
+    names = [str(each) for each in known]
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"unknown {what} {name!r}.{hint} The choices are: {', '.join(map(repr, names)) or 'none'}."

@@ -1,0 +1,155 @@
+"""`Field`: the options of one field, checked as far as they can be without seeing the data."""
+
+import dataclasses
+import numbers
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from gpuloader import _dtypes, _runtime
+from gpuloader._errors import DataError
+from gpuloader._types import DeviceLike
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Field:
+    """How one field is stored and delivered. An option left as None takes the default given here.
+
+    Every option from `axis` on makes the field a sequence, even if all its samples are equally long.
+
+    Attributes:
+        device: Where batches deliver it; by default, the dataset's device. An explicit `"cpu"` is held: it
+            stays there when a framework moves the batch.
+        dtype: The dtype delivered; by default, the source's.
+        storage_dtype: A narrower float or integer dtype to keep it in. A value that overflows is an error.
+        axis: The ragged axis of one sample, or a tuple of two; by default, inferred.
+        pad_value: What padding holds; by default 0.
+        pad_to_multiple: Round the padded length up to a multiple of this.
+        pad_to: Pad to exactly this length. A longer sample is an error.
+        pad_side: `"right"`, the default, or `"left"`.
+        batch_first: False delivers `[T, B, ...]`.
+        aligned_with: The field whose padded length and side this one shares.
+        rate: Steps of this field to each step of the one it is aligned with; by default 1.
+        lengths: Whether to add `<name>_lengths`, int64 `[B]`, or another name for it. On by default, but
+            for aligned fields.
+        lengths_device: Where the lengths go, or `"same"` for the field's device; by default held on the CPU.
+        mask: Whether to add `<name>_mask`, bool `[B, T]` and true on real steps, or another name for it.
+    """
+
+    __module__ = "gpuloader"
+
+    device: DeviceLike | None = None
+    dtype: torch.dtype | None = None
+    storage_dtype: torch.dtype | None = None
+    axis: int | tuple[int, int] | None = None
+    pad_value: complex | None = None
+    pad_to_multiple: int | None = None
+    pad_to: int | None = None
+    pad_side: Literal["right", "left"] | None = None
+    batch_first: bool | None = None
+    aligned_with: str | int | None = None
+    rate: int | None = None
+    lengths: bool | str | None = None
+    lengths_device: DeviceLike | None = None
+    mask: bool | str | None = None
+
+    def __post_init__(self) -> None:
+        for option, value in given(self).items():
+            normalise, expected = _OPTIONS[option]
+            normal = normalise(value)
+            if normal is None:
+                raise DataError(f"Field({option}={value!r}): {option} must be {expected}")
+            object.__setattr__(self, option, normal)
+        _check_combination(self)
+
+    def __repr__(self) -> str:
+        return f"Field({', '.join(f'{option}={value!r}' for option, value in given(self).items())})"
+
+
+def given(field: Field) -> dict[str, Any]:
+    """The options that were set."""
+    return {option: value for option, value in vars(field).items() if value is not None}
+
+
+def declares_sequence(field: Field) -> bool:
+    return any(option not in ("device", "dtype", "storage_dtype") for option in given(field))
+
+
+# Each of these returns the value in its plain form, or None if it is not valid.
+
+
+def _device(value: Any) -> Any:
+    _runtime.parse_device(value)
+    return value
+
+
+def _dtype(value: Any) -> torch.dtype | None:
+    if isinstance(value, str):
+        value = getattr(torch, value.removeprefix("torch."), None)
+    elif isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        value = _dtypes.from_numpy(np.dtype(value))
+    return value if isinstance(value, torch.dtype) else None
+
+
+def _integer(value: Any) -> int | None:
+    return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else None
+
+
+def _positive(value: Any) -> int | None:
+    return int(value) if _integer(value) is not None and value > 0 else None
+
+
+def _axis(value: Any) -> Any:
+    if not isinstance(value, tuple | list):
+        return _integer(value)
+    axes = tuple(map(_integer, value))
+    return axes if len(axes) == 2 and None not in axes else None
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor) and value.ndim == 0:
+        value = value.item()
+    return value if isinstance(value, int | float | complex) else None
+
+
+def _switch_or_name(value: Any) -> Any:
+    return value if isinstance(value, bool | str) and value != "" else None
+
+
+_OPTIONS: dict[str, tuple[Any, str]] = {
+    "device": (_device, "a device"),
+    "dtype": (_dtype, "a dtype such as torch.float32"),
+    "storage_dtype": (_dtype, "a dtype such as torch.float16"),
+    "axis": (_axis, "an integer, or a tuple of two"),
+    "pad_value": (_number, "a number"),
+    "pad_to_multiple": (_positive, "a positive integer"),
+    "pad_to": (_positive, "a positive integer"),
+    "pad_side": (lambda value: value if value in ("right", "left") else None, "'right' or 'left'"),
+    "batch_first": (lambda value: value if isinstance(value, bool) else None, "True or False"),
+    "aligned_with": (lambda value: value if isinstance(value, str) else _integer(value), "a field's name"),
+    "rate": (_positive, "a positive integer; align the finer field with the coarser one"),
+    "lengths": (_switch_or_name, "True, False or a name"),
+    "lengths_device": (lambda value: value if value == "same" else _device(value), "a device or 'same'"),
+    "mask": (_switch_or_name, "True, False or a name"),
+}
+
+
+def _check_combination(field: Field) -> None:
+    aligned, two_axes = field.aligned_with is not None, isinstance(field.axis, tuple)
+    conflicts = {
+        "pad_to already fixes the padded length, so drop pad_to_multiple": (field.pad_to and field.pad_to_multiple),
+        "an aligned field takes its padded length and side from the other field, so set them there": (
+            aligned and (field.pad_to or field.pad_to_multiple or field.pad_side)
+        ),
+        "rate counts steps of another field, so name that field in aligned_with": field.rate and not aligned,
+        "there are no lengths to place, so drop lengths_device": (
+            field.lengths is False and field.lengths_device is not None
+        ),
+        "a mask, batch_first=False and aligned_with each need a single ragged axis": (
+            two_axes and (field.mask or field.batch_first is False or aligned)
+        ),
+    }
+    for problem, found in conflicts.items():
+        if found:
+            raise DataError(f"{field!r}: {problem}")

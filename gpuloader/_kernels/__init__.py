@@ -1,0 +1,1 @@
+"""One description of a gather, and three executors of it."""

@@ -1,0 +1,56 @@
+"""Choosing the executor for a device."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from gpuloader import _runtime
+from gpuloader._kernels import cuda, host, torch_ops, wire
+from gpuloader._kernels.description import Gather
+
+
+class Executor(NamedTuple):
+    name: str
+    run: Callable[[Sequence[Gather], torch.device], None]
+    reason: str
+
+
+def _torch_ops(reason: str) -> Executor:
+    return Executor("torch", torch_ops.run, reason)
+
+
+@functools.cache
+def executor_for(device: torch.device) -> Executor:
+    """The fastest executor that works on `device`. For a GPU this compiles the kernel."""
+    if device.type == "cpu":
+        if host.BUILT:
+            return Executor("host", host.run, "the C kernel is built")
+        return _torch_ops("the C kernel is not built; reinstall gpuloader where there is a C compiler")
+    if not _runtime.is_nvidia(device):
+        return _torch_ops("the CUDA kernel is for NVIDIA GPUs only")
+    if not _runtime.has_cupy():
+        return _torch_ops("CuPy is not installed")
+    try:
+        cuda.kernel(device)
+    except Exception as error:  # CuPy has no common base for its import, compiler and driver errors.
+        reason = f"CuPy could not build the kernel ({type(error).__name__}: {error})"
+        warnings.warn(f"gpuloader is using slower torch operations on {device}: {reason}", stacklevel=2)
+        return _torch_ops(reason)
+    return Executor("cuda", cuda.run, "CuPy compiled the kernel")
+
+
+def execute(gathers: Sequence[Gather], device: torch.device) -> None:
+    """Write outputs that are all on `device`: in one call, but for casts that only torch can do."""
+    direct = []
+    for gather in gathers:
+        if wire.op_for(gather.form.source_dtype, gather.form.dtype) is None:
+            torch_ops.run([gather], device)
+        else:
+            direct.append(gather)
+    if direct:
+        executor_for(device).run(direct, device)
+    if device.type == "cuda":
+        _runtime.keep_for_current_stream([source for gather in gathers for source in gather.sources], device)

@@ -1,0 +1,88 @@
+"""Gathers as the bytes that the C and CUDA kernels read. job.h is the other side of this format."""
+
+import enum
+import functools
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuloader._dtypes import is_integer
+from gpuloader._kernels.description import Form, Gather
+
+WORD = 8
+_COUNT = struct.Struct("=q")
+_FORM = struct.Struct("=16s3q4i")
+_JOB = struct.Struct(f"={_FORM.size}s2Q6q8i")
+JOB_BYTES = _JOB.size
+
+
+class Op(enum.IntEnum):
+    """How a kernel turns a source element into an output element."""
+
+    COPY = 0
+    FILL = 1
+    SIGNED = 2
+    UNSIGNED = 3
+    HALF = 4
+    BFLOAT = 5
+
+
+_TO_FLOAT32 = {torch.float16: Op.HALF, torch.bfloat16: Op.BFLOAT}
+
+
+@functools.cache
+def op_for(source: torch.dtype | None, target: torch.dtype) -> Op | None:
+    """The kernels' way from one dtype to another, or None where the cast is left to torch."""
+    if source is None:
+        return Op.FILL
+    if source == target:
+        return Op.COPY
+    if is_integer(source) and is_integer(target) and source.itemsize < target.itemsize:
+        return Op.SIGNED if source.is_signed else Op.UNSIGNED
+    return _TO_FLOAT32.get(source) if target == torch.float32 else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _pack_form(form: Form) -> bytes:
+    size = form.dtype.itemsize
+    source_size = 0 if form.source_dtype is None else form.source_dtype.itemsize
+    halves = 2 if size > WORD else 1  # complex128 travels as pairs of words.
+    return _FORM.pack(
+        form.pad * (16 // size),
+        form.planes,
+        form.inner * halves,
+        form.unit,
+        op_for(form.source_dtype, form.dtype),
+        source_size // halves,
+        size // halves,
+        0,
+    )
+
+
+def pack(gathers: Sequence[Gather]) -> bytes:
+    """A count, that many jobs, then the per-sample columns, each of them once however many jobs share it."""
+    jobs: list[bytes] = [_COUNT.pack(len(gathers))]
+    columns: list[Any] = []
+    places = {id(None): 0}
+    free = 1 + len(gathers) * JOB_BYTES // WORD
+    for form, sources, w, out, strides in gathers:
+        count = len(w.start)
+        base = None
+        if w.part is not None and sources:
+            base = np.array([source.data_ptr() for source in sources], dtype=np.int64).take(w.part)
+        references = []
+        for column in (w.start, base, w.length, w.extent, w.lead, w.rows, w.top):
+            place = places.get(id(column))
+            if place is None:
+                place = places[id(column)] = free
+                free += count
+                columns.append(column)
+            references.append(place)
+        source = sources[0].data_ptr() if sources else 0
+        jobs.append(
+            _JOB.pack(_pack_form(form), out.data_ptr(), source, count, w.height, w.width, *strides, *references, 0)
+        )
+    return b"".join(jobs + columns)

@@ -1,0 +1,1 @@
+"""Which samples make each batch. Nothing here touches a device."""

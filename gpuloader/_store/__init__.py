@@ -1,0 +1,1 @@
+"""From samples to flat, unpadded columns, and what is known about them."""

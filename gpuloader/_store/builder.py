@@ -1,0 +1,190 @@
+"""Growing one field's column chunk by chunk, and refusing the values that don't belong in it."""
+
+import array
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuloader import _runtime
+from gpuloader._dtypes import from_bytes, short_name, to_bytes
+from gpuloader._errors import BadSample, DataError
+from gpuloader._field import Field, given
+from gpuloader._store import casts, leaves
+from gpuloader._store.axes import find_axes
+from gpuloader._store.chunk import FieldChunk, Piece
+from gpuloader._store.column import RAGGED, Column, Objects, objects_of
+from gpuloader._store.spec import Spec
+from gpuloader._types import Ints
+
+
+class ColumnBuilder:
+    """The bytes grow in place, by `realloc`, so reading never needs room for the data twice."""
+
+    def __init__(self, name: str, field: Field) -> None:
+        self._name, self._field = name, field
+        self._data = bytearray()
+        self._shapes = array.array("q")
+        self._indices = array.array("q")
+        self._objects: list[Any] = []
+        self._blanks: dict[int, torch.dtype | None] = {}
+        self._origin: torch.device | None = None
+        self._first_object: int | None = None
+        self._first_array: int | None = None
+        self._rank = 1
+        # Of the source. Arrays with no elements set it only until one with elements comes.
+        self._dtype: torch.dtype | None = None
+        self._dtype_from = 0
+        self._loose = False
+        self._count = 0
+
+    def append(self, chunk: FieldChunk, count: int) -> None:
+        """Take in the field's values for the next `count` samples."""
+        self._origin = self._origin or chunk.origin
+        self._blanks.update(chunk.blanks)
+        if chunk.objects and self._first_object is None:
+            self._first_object = next(iter(chunk.objects))
+        self._objects.extend(chunk.objects.values())
+        if chunk.pieces and self._first_array is None:
+            self._first_array, self._rank = chunk.pieces[0].indices[0], chunk.pieces[0].rank
+        if self._first_object is not None and self._first_array is not None:
+            raise self._mixture(self._first_object, self._first_array)
+        for piece in chunk.pieces:
+            self._append_piece(piece)
+        self._count += count
+
+    def finish(self, *, is_sequence: bool, infer: bool, like: Spec | None = None) -> Column | Objects:
+        """The column. `like` supplies the dtype and shape that Python numbers and empty lists leave open."""
+        if self._first_object is not None:
+            return self._finish_objects(self._first_object, is_sequence)
+        if like is not None and like.dtype == torch.float64 and self._loose and self._dtype == torch.int64:
+            self._promote()
+        hints = (self._dtype, like.dtype if like else None, *self._blanks.values())
+        dtype = self._field.dtype or next((hint for hint in hints if hint is not None), torch.int64)
+        self._check_storage(dtype)
+
+        shapes = np.array(self._shapes, dtype=np.int64).reshape(len(self._indices), self._rank)
+        if self._blanks:
+            shapes = self._with_blanks(shapes, like)
+        axes = find_axes(self._name, shapes, range(self._count), self._field, is_sequence=is_sequence, infer=infer)
+        values = from_bytes(self._data, self._field.storage_dtype or dtype)
+        return Column.of(values, dtype, shapes, axes, self._origin)
+
+    def _append_piece(self, piece: Piece) -> None:
+        if piece.rank != self._rank:
+            raise self._bad(
+                piece.indices[0],
+                f"found shape {list(piece.shapes[: piece.rank])}, with {piece.rank} axes, but sample "
+                f"{self._first_array} has {self._rank}. Squeeze or unsqueeze so that all samples agree.",
+            )
+        if piece.data:
+            values = self._in_field_dtype(piece)
+            if self._field.storage_dtype is not None:
+                if not (self._loose and values.dtype == torch.int64):  # Floats may yet join these.
+                    self._check_storage(values.dtype)
+                values = self._cast(piece, values, self._field.storage_dtype, "storage_dtype")
+            self._data += to_bytes(values)
+        elif self._dtype is None:
+            self._dtype = piece.dtype
+        self._shapes.extend(piece.shapes)
+        self._indices.extend(piece.indices)
+
+    def _in_field_dtype(self, piece: Piece) -> torch.Tensor:
+        values = from_bytes(piece.data, piece.dtype)
+        if self._field.dtype is not None:
+            return self._cast(piece, values, self._field.dtype, "dtype")
+        if not self._data:
+            self._dtype, self._dtype_from, self._loose = piece.dtype, piece.index_of(0), piece.loose
+        pair = (self._dtype, piece.dtype)
+        if pair == (torch.int64, torch.float64) and self._loose:
+            self._promote()
+        elif pair == (torch.float64, torch.int64) and piece.loose:
+            if (position := _first_inexact(values)) is not None:
+                raise self._bad(piece.index_of(position), leaves.inexact_in_float64(int(values[position])))
+            values = values.double()
+        elif piece.dtype != self._dtype:
+            assert self._dtype is not None
+            raise self._bad(
+                piece.index_of(0),
+                f"found {short_name(piece.dtype)}, but sample {self._dtype_from} is {short_name(self._dtype)}. "
+                f"Convert it, or convert them all with Field(dtype={self._dtype}).",
+            )
+        self._loose = self._loose and piece.loose
+        return values
+
+    def _promote(self) -> None:
+        """Turn the Python ints stored so far into float64, now that floats have joined them."""
+        self._dtype = torch.float64
+        if self._field.storage_dtype is not None or not self._data:
+            return
+        values = from_bytes(self._data, torch.int64)
+        if (position := _first_inexact(values)) is not None:
+            stored = Piece(torch.int64, self._rank, True, self._data, self._shapes, self._indices)
+            raise self._bad(stored.index_of(position), leaves.inexact_in_float64(int(values[position])))
+        self._data = bytearray(to_bytes(values.double()))
+
+    def _cast(self, piece: Piece, values: torch.Tensor, dtype: torch.dtype, option: str) -> torch.Tensor:
+        try:
+            return casts.cast(values, dtype)
+        except casts.Misfit as misfit:
+            raise self._bad(
+                piece.index_of(misfit.position),
+                f"the value {misfit.value} does not fit {option}={dtype}. "
+                f"Choose a {option} that holds it, or correct the value.",
+            ) from None
+
+    def _check_storage(self, dtype: torch.dtype) -> None:
+        storage = self._field.storage_dtype
+        if storage is not None and not casts.is_narrower(storage, dtype):
+            raise DataError(
+                f"field {self._name!r} is {dtype}, which cannot have storage_dtype={storage}: floats are stored "
+                "as narrower floats, and integers as narrower integers. To convert the field, use dtype."
+            )
+
+    def _with_blanks(self, shapes: Ints, like: Spec | None) -> Ints:
+        """Every sample's shape: a blank has the others' sizes, and no steps."""
+        if self._first_array is None:
+            blank = [0] if like is None or RAGGED not in like.shape else [max(size, 0) for size in like.shape]
+            return np.tile(np.array(blank, dtype=np.int64), (self._count, 1))
+        if self._rank == 0:
+            problem = f"found an empty sequence, but sample {self._first_array} is one number. Give it a number."
+            raise self._bad(next(iter(self._blanks)), problem)
+        field = self._field if self._field.axis is not None or np.ptp(shapes, axis=0).any() else Field(axis=0)
+        axes = find_axes(self._name, shapes, self._indices, field, is_sequence=True, infer=True)
+        complete = np.tile(shapes[0], (self._count, 1))
+        complete[:, axes] = 0
+        complete[np.array(self._indices)] = shapes
+        return complete
+
+    def _finish_objects(self, first: int, is_sequence: bool) -> Objects:
+        options = given(self._field)
+        if "device" in options and _runtime.parse_device(options["device"]) == _runtime.CPU:
+            del options["device"]
+        if options or is_sequence:
+            raise self._bad(
+                first,
+                f"found {leaves.describe(self._objects[0])}, which can only ride along in a list. "
+                f"Make it an array of numbers, or drop {', '.join(options) or 'the alignment with it'}.",
+            )
+        for index, dtype in self._blanks.items():
+            if dtype is not None:
+                raise self._mixture(first, index)
+        rest = iter(self._objects)
+        return objects_of([[] if index in self._blanks else next(rest) for index in range(self._count)])
+
+    def _mixture(self, first_object: int, first_array: int) -> BadSample:
+        found = leaves.describe(self._objects[0])
+        return self._bad(
+            first_object,
+            f"found {found}, but sample {first_array} has numbers there. Give every sample numbers "
+            "(an empty array, if it is a sequence with nothing in it), or leave this sample out.",
+        )
+
+    def _bad(self, index: int, problem: str) -> BadSample:
+        return BadSample(self._name, index, problem)
+
+
+def _first_inexact(integers: torch.Tensor) -> int | None:
+    floats = integers.double()
+    inexact = (floats >= 2.0**63) | (floats.long() != integers)
+    return int(inexact.byte().argmax()) if inexact.any() else None

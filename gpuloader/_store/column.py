@@ -1,0 +1,77 @@
+"""One field of every sample, unpadded."""
+
+import dataclasses
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from gpuloader._types import Ints
+
+RAGGED = -1
+
+Objects: TypeAlias = npt.NDArray[np.object_]
+"""A field that rides along: one reference for each sample."""
+
+
+def objects_of(values: list[Any]) -> Objects:
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+def ragged_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(axis for axis, size in enumerate(shape) if size == RAGGED)
+
+
+@dataclasses.dataclass
+class Column:
+    """Samples end to end in one flat buffer, each in C order. Only `values` ever leaves the host."""
+
+    values: torch.Tensor
+    """In the storage dtype."""
+    dtype: torch.dtype
+    """The dtype delivered."""
+    shape: tuple[int, ...]
+    """Of one sample, with `RAGGED` for the axes that vary."""
+    offsets: Ints | None = None
+    """`[N + 1]` for a sequence: the running sum of lengths, or of the product of two."""
+    sizes: Ints | None = None
+    """`[N, 2]` for two ragged axes."""
+    origin: torch.device | None = None
+    """Where the source had it, if as a tensor."""
+
+    @classmethod
+    def of(
+        cls,
+        values: torch.Tensor,
+        dtype: torch.dtype,
+        shapes: Ints,
+        axes: tuple[int, ...],
+        origin: torch.device | None,
+    ) -> "Column":
+        """A column of samples with `shapes`, `[N, rank]`, which vary on `axes` only."""
+        shape = tuple(RAGGED if axis in axes else size for axis, size in enumerate(shapes[0].tolist()))
+        if not axes:
+            return cls(values, dtype, shape, origin=origin)
+        sizes = np.ascontiguousarray(shapes[:, axes])
+        offsets = np.zeros(len(shapes) + 1, dtype=np.int64)
+        np.cumsum(sizes.prod(axis=1), out=offsets[1:])
+        return cls(values, dtype, shape, offsets, sizes if len(axes) == 2 else None, origin)
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + sum(index.nbytes for index in (self.offsets, self.sizes) if index is not None)
+
+    def lengths(self) -> Ints:
+        """A new array of every sample's length: `[N]`, or `[N, 2]` for two ragged axes."""
+        assert self.offsets is not None
+        return np.diff(self.offsets) if self.sizes is None else self.sizes.copy()
+
+    def sample(self, index: int) -> torch.Tensor:
+        """A view of one sample, in the storage dtype."""
+        begin, end = (index, index + 1) if self.offsets is None else self.offsets[index : index + 2].tolist()
+        sizes = iter([end - begin] if self.sizes is None else self.sizes[index].tolist())
+        unit = abs(math.prod(self.shape))
+        shape = [next(sizes) if size == RAGGED else size for size in self.shape]
+        return self.values[begin * unit : end * unit].view(shape)

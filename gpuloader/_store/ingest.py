@@ -1,0 +1,37 @@
+"""Turning chunks of samples into finished columns."""
+
+from collections.abc import Mapping
+
+from gpuloader._errors import naming_samples
+from gpuloader._field import Field
+from gpuloader._store import declared
+from gpuloader._store.builder import ColumnBuilder
+from gpuloader._store.chunk import Chunk
+from gpuloader._store.column import Column, Objects
+from gpuloader._store.structure import Node
+
+
+class Ingest:
+    """Takes chunks in sample order."""
+
+    def __init__(self, structure: Node, fields: declared.Fields) -> None:
+        self.structure = structure
+        self.fields: Mapping[str, Field] = declared.by_name(fields, structure)
+        self.labels: list[object] = []
+        self._builders = {name: ColumnBuilder(name, field) for name, field in self.fields.items()}
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def append(self, chunk: Chunk) -> None:
+        self.labels += chunk.labels
+        with naming_samples(self.labels.__getitem__):
+            for name, builder in self._builders.items():
+                builder.append(chunk.fields[name], len(chunk))
+
+    def finish(self) -> dict[str, Column | Objects]:
+        sequences = declared.sequences(self.fields)
+        with naming_samples(self.labels.__getitem__):
+            return {
+                name: self._builders.pop(name).finish(is_sequence=name in sequences, infer=True) for name in self.fields
+            }

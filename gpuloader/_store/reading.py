@@ -1,0 +1,174 @@
+"""Reading a whole source into a `Store`: in workers, with progress, and on guard against randomness."""
+
+import contextlib
+import os
+import pickle
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+from tqdm.auto import tqdm
+
+from gpuloader._dtypes import is_integer
+from gpuloader._errors import DataError, naming_samples
+from gpuloader._store import randomness
+from gpuloader._store.chunk import Chunk
+from gpuloader._store.declared import Fields
+from gpuloader._store.ingest import Ingest
+from gpuloader._store.reader import CHUNK_BYTES, CHUNK_SAMPLES, Reader
+from gpuloader._store.schema import Schema
+from gpuloader._store.store import Store
+from gpuloader._store.structure import Node
+
+_CALLER = 3
+"""The stack level of the user's call, seen from `read`."""
+
+
+def read(
+    source: Any,
+    fields: Fields,
+    *,
+    names: Sequence[str] | None,
+    outputs: Sequence[Any] | None,
+    device: torch.device | None,
+    num_workers: int,
+    progress: bool | None,
+    allow_random: bool,
+) -> Store:
+    """Every sample of `source`, checked and stored on the host."""
+    reading = Reading(source, names, num_workers, progress, probe=not allow_random)
+    ingest = None
+    with reading.chunks() as chunks:
+        for chunk in chunks:
+            if ingest is None:
+                ingest = Ingest(chunk.structure, fields)
+            ingest.append(chunk)
+            del chunk  # One huge sample should not be held while the next is read.
+    if reading.drew_random_numbers and not allow_random:
+        warnings.warn(f"Reading the source drew random numbers. {randomness.ADVICE}", stacklevel=_CALLER)
+    if ingest is None:
+        return Store(Schema.of(Node("", "mapping", container=dict), {}, {}, None, device), {}, 0)
+
+    columns = ingest.finish()
+    with naming_samples(ingest.labels.__getitem__):
+        schema = Schema.of(ingest.structure, ingest.fields, columns, outputs, device)
+    for name in _labels_padded_with_a_class(schema):
+        warnings.warn(
+            f"Field {name!r} is padded with 0, which is also a class. Say which value your loss ignores, "
+            f"as in fields={{{name!r}: Field(pad_value=-100)}}, or confirm with pad_value=0.",
+            stacklevel=_CALLER,
+        )
+    return Store(schema, columns, len(ingest))
+
+
+def _labels_padded_with_a_class(schema: Schema) -> Iterator[str]:
+    for name, spec in schema.specs.items():
+        is_labels = name.rpartition(".")[2] == "labels" and spec.axes and is_integer(spec.dtype)
+        if is_labels and schema.fields[name].pad_value is None:
+            yield name
+
+
+class Reading:
+    """One pass over a source."""
+
+    def __init__(
+        self,
+        source: Any,
+        names: Sequence[str] | None,
+        num_workers: int,
+        progress: bool | None,
+        *,
+        probe: bool,
+    ) -> None:
+        if type(num_workers) is not int or num_workers < 0:
+            raise ValueError(f"num_workers must be 0 or a positive integer; found {num_workers!r}")
+        self._count = _count(source)
+        in_memory = type(source) in (list, tuple)
+        self._num_workers = 0 if in_memory else num_workers
+        self._probe = probe and not in_memory
+        self._progress = progress
+        self._reader = Reader(source, names)
+        self._task_size = 1
+        self.drew_random_numbers = False
+
+    @contextlib.contextmanager
+    def chunks(self) -> Iterator[Iterator[Chunk]]:
+        """The chunks in order. Leaving the block stops the workers and puts the random state back."""
+        with randomness.preserved(), contextlib.closing(self._with_progress()) as chunks:
+            yield chunks
+
+    def _with_progress(self) -> Generator[Chunk, None, None]:
+        hidden = None if self._progress is None else not self._progress
+        with tqdm(total=self._count, desc="Reading", unit=" samples", disable=hidden, leave=False) as bar:
+            for chunk in self._from_workers() if self._num_workers and self._count else self._from_here():
+                bar.update(len(chunk))
+                yield chunk
+                del chunk
+
+    def _from_here(self) -> Iterator[Chunk]:
+        state = randomness.RandomState()
+        if self._count is None:
+            yield from self._reader.until_exhausted()
+        elif self._count:
+            if self._probe:
+                self._reader.probe(self._count)
+            yield from self._reader.in_order(self._count)
+        self.drew_random_numbers = state.moved()
+
+    def _from_workers(self) -> Iterator[Chunk]:
+        # A generator of its own, on the CPU whatever torch's default device is.
+        seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        with torch.device("cpu"):
+            answers = iter(
+                DataLoader(
+                    self._reader,
+                    batch_size=None,
+                    sampler=self._tasks(),
+                    num_workers=self._num_workers,
+                    generator=torch.Generator().manual_seed(seed),
+                )
+            )
+        try:
+            for answer in answers:
+                chunks, moved = pickle.loads(answer)
+                if isinstance(chunks, DataError):
+                    raise chunks
+                self.drew_random_numbers |= moved
+                for chunk in chunks:
+                    fitting = CHUNK_BYTES * len(chunk) // max(chunk.nbytes, 1)
+                    self._task_size = max(1, min(fitting, 4 * self._task_size, CHUNK_SAMPLES))
+                    yield chunk
+        finally:
+            del answers  # Stops the workers now, though a traceback may keep this frame.
+
+    def _tasks(self) -> Iterator[range | int]:
+        """Tasks start at one sample and grow to a chunk's worth as the samples' size becomes known."""
+        assert self._count is not None
+        if self._probe:
+            yield self._count
+        start, share = 0, -(-self._count // (4 * self._num_workers))
+        while start < self._count:
+            stop = min(start + min(self._task_size, share), self._count)
+            yield range(start, stop)
+            start = stop
+
+
+def _count(source: Any) -> int | None:
+    """The length of a map-style source, or None for one that must be iterated."""
+    if isinstance(source, str | bytes | os.PathLike):
+        raise DataError(f"the source must hold samples, but {source!r} is a name; load its samples first")
+    if isinstance(source, Mapping):
+        raise DataError(
+            "the source must hold samples, but it is a mapping. Pass a list of mappings, one for each sample, "
+            "or use GPUDataset.from_padded for a dict of stacked arrays."
+        )
+    if not isinstance(source, IterableDataset) and isinstance(source, Sized) and hasattr(source, "__getitem__"):
+        return len(source)
+    if isinstance(source, Iterable):
+        return None
+    raise DataError(
+        f"the source must be a Dataset with __len__ and __getitem__, a sequence or an iterable; "
+        f"found a {type(source).__name__}"
+    )

@@ -1,0 +1,21 @@
+"""Plain text for people: sizes and tables. Nothing here interprets markup."""
+
+from collections.abc import Sequence
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 1000:
+            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.1f} TB"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns. One whose cells all begin with a digit is set to the right."""
+    columns = []
+    for title, *cells in zip(header, *rows, strict=True):
+        align = str.rjust if cells and all(cell[:1].isdigit() for cell in cells) else str.ljust
+        width = max(map(len, (title, *cells)))
+        columns.append([align(cell, width) for cell in (title, *cells)])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
