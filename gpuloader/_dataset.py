@@ -161,6 +161,7 @@ class GPUDataset(Dataset[Any]):
     def close(self) -> None:
         """Free the data now. Batches already made stay valid; any later use raises `RuntimeError`."""
         self._store.close()
+        self._view.forget_engine()
 
     def __enter__(self: _Self) -> _Self:
         self._store.check_open()

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from gpuloader._collate.recycling import Recycler
 from gpuloader._collate.rulers import Ruler, TwoAxisRuler
 from gpuloader._kernels.description import Form, Gather, Windows
 from gpuloader._store.spec import Spec
@@ -39,6 +40,7 @@ def array(name: str, spec: Spec, stores: Sequence[Store], ruler: Ruler | None, d
     planes, inner = math.prod(before), math.prod(after)
     form = Form(spec.dtype, spec.storage_dtype, spec.pad_value, planes, inner, planes * math.prod(between))
     dtype, batch_first = spec.dtype, spec.batch_first
+    recycler = Recycler(dtype) if device.type == "cpu" else None
 
     def make(draft: Draft) -> torch.Tensor:
         count = len(draft.indices)
@@ -53,7 +55,7 @@ def array(name: str, spec: Spec, stores: Sequence[Store], ruler: Ruler | None, d
             size = (count, *before, width, *after)
         else:
             size, strides = (width, count, *before, *after), (planes, 1, count * planes)
-        out = torch.empty(size, dtype=dtype, device=device)
+        out = recycler.empty(size) if recycler else torch.empty(size, dtype=dtype, device=device)
         if 0 not in size:
             sources = tuple([store.column(name).values for store in stores])
             draft.gathers[device].append(Gather(form, sources, windows, out, strides))

@@ -95,5 +95,8 @@ class View:
             self._engines.append(Engine(self.stores))
         return self._engines[0]
 
+    def forget_engine(self) -> None:
+        self._engines.clear()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return View, (self.stores, self.mapping)

@@ -45,7 +45,7 @@ SHARED u64 low_bytes(u64 bits, int size) { return bits & (~0ull >> (64 - 8 * siz
 
 SHARED void write_element(const Run& run, i64 i) {
   char* dst = run.dst + i * run.dst_size;
-  u64 bits = (u64)dst & 8 ? run.pad.y : run.pad.x;  // The halves differ only for complex128.
+  u64 bits = run.pad.x;  // The halves differ only for complex128, whose padding always fills whole chunks.
   if (i >= run.first && i < run.last) {
     const char* src = run.src + (i - run.first) * run.src_size;
     switch (run.src_size) {

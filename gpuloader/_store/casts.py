@@ -21,7 +21,7 @@ def cast(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return values
     if values.is_complex() and not dtype.is_complex:
         _refuse(values.imag != 0, values)
-        values = values.real.contiguous()
+        values = values.real.clone(memory_format=torch.contiguous_format)
     result = values.to(dtype)
     if dtype.is_complex or dtype.is_floating_point:
         _refuse(_overflowed(values, result), values)

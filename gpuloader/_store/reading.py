@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import traceback
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
@@ -140,8 +141,11 @@ class Reading:
                     fitting = CHUNK_BYTES * len(chunk) // max(chunk.nbytes, 1)
                     self._task_size = max(1, min(fitting, 4 * self._task_size, CHUNK_SAMPLES))
                     yield chunk
-        finally:
-            del answers  # Stops the workers now, though a traceback may keep this frame.
+        except BaseException as error:
+            # The workers stop when their iterator is dropped, which a traceback would put off.
+            traceback.clear_frames(error.__traceback__)
+            del answers
+            raise
 
     def _tasks(self) -> Iterator[range | int]:
         """Tasks start at one sample and grow to a chunk's worth as the samples' size becomes known."""
