@@ -1,0 +1,25 @@
+"""The CUDA kernel, through the compiler that users' machines will run. That needs no driver."""
+
+import re
+
+import pytest
+
+from gpuloader._kernels import cuda
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
+def test_it_compiles_with_wide_accesses_and_no_local_memory(architecture, monkeypatch):
+    monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
+    nvrtc = pytest.importorskip("cupy.cuda").nvrtc
+    program = nvrtc.createProgram(cuda.source(), "gather.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [f"-arch={architecture}", "--std=c++17", "-ftz=true", "--ptxas-options=-v"])
+    finally:
+        log = nvrtc.getProgramLog(program)
+        print(log)
+    assert b".text.gather\0" in nvrtc.getCUBIN(program)
+    assert "warning" not in log
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+    ptx = nvrtc.getPTX(program).decode()
+    assert re.search(r"ld\.global\.nc\.v2\.[ub]64", ptx)
+    assert re.search(r"st\.global\.(v2\.[ub]64|v4\.[ub]32)", ptx)

@@ -1,0 +1,101 @@
+"""All three executors against the plain loop. test_sanitizers.py runs this file again, instrumented."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuloader import DataLoader, Field, GPUDataset
+from gpuloader._kernels.description import Form, Gather, Windows
+from tests.support import hostile, oracle
+from tests.support.cases import INTEGERS, cases, random_bits
+
+CPU = torch.device("cpu")
+skews = st.integers(0, 15)
+
+
+@settings(max_examples=400)
+@given(case=cases(), source_skew=skews, out_skew=skews)
+def test_any_fields_with_any_options(executor, case, source_skew, out_skew):
+    with hostile.running(executor, source_skew, out_skew):
+        batch = GPUDataset(case.samples, case.fields, device="cpu").batch(case.indices)
+    oracle.assert_same(batch, case.expected)
+    assert batch.batch_size == len(case.indices)
+
+
+@settings(max_examples=100)
+@given(case=cases(), cut=st.integers(0, 6), source_skew=skews)
+def test_a_batch_across_joined_datasets(executor, case, cut, source_skew):
+    first, second = (GPUDataset(part, case.fields, device="cpu") for part in (case.samples[:cut], case.samples[cut:]))
+    with hostile.running(executor, source_skew) as calls:
+        (batch,) = DataLoader(first + second, batch_sampler=[case.indices])
+    oracle.assert_same(batch, case.expected)
+    assert len(calls) <= 1
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("count", [1, 5])
+def test_mels_large_enough_for_several_threads_and_tiles(executor, count, axis, batch_first):
+    mels = [torch.randn(80, length).movedim(1, axis) for length in (1201, 97, 870, 583, 2)]
+    field = Field(axis=axis, pad_value=-11.5, pad_side="left", batch_first=batch_first)
+    with hostile.running(executor, 1):
+        batch = GPUDataset(mels, {"data": field}, device="cpu").batch(range(count))
+    oracle.assert_same(batch, oracle.pad(mels[:count], (axis,), -11.5, left=True, batch_first=batch_first))
+
+
+def test_more_samples_than_a_grid_axis_or_the_kernel_arguments_hold(executor):
+    rows = [[1], [], [2, 3]]
+    indices = np.arange(70_000) % 3
+    with hostile.running(executor):
+        batch = GPUDataset(rows, {"data": Field(pad_value=-1)}, device="cpu").batch(indices)
+    assert batch.tolist() == [[*rows[index], -1, -1][:2] for index in indices]
+
+
+def test_many_fields_are_one_call(executor):
+    samples = [{f"f{k}": torch.arange(k + n) for k in range(40)} for n in (1, 3)]
+    with hostile.running(executor) as calls:
+        batch = GPUDataset(samples, device="cpu").batch([1, 0])
+    assert calls == [40]
+    for name in samples[0]:
+        oracle.assert_same(batch[name], oracle.pad([samples[1][name], samples[0][name]]))
+
+
+@pytest.mark.parametrize("storage", [torch.float16, torch.bfloat16])
+def test_every_16_bit_float_widens_exactly(executor, storage):
+    narrow = torch.arange(-(2**15), 2**15).to(torch.int16).view(storage)
+    out = torch.empty(2**16)
+    form = Form(torch.float32, storage, bytes(4), inner=2**16)
+    executor([Gather(form, (narrow,), Windows(np.zeros(1, np.int64)), out, (1, 1, 1))], CPU)
+    numbers = ~narrow.isnan()
+    oracle.assert_same(out[numbers], narrow[numbers].float())
+    assert out[~numbers].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("storage", "dtype"), [(a, b) for a in INTEGERS for b in INTEGERS if a.itemsize < b.itemsize and b.is_signed]
+)
+def test_every_integer_widening(executor, storage, dtype):
+    rows = [random_bits(np.random.default_rng(n), [n], storage).to(dtype) for n in (99, 40)]
+    with hostile.running(executor, 3, 1):
+        batch = GPUDataset(rows, {"data": Field(storage_dtype=storage, pad_value=-1)}, device="cpu").batch([0, 1])
+    oracle.assert_same(batch, oracle.pad(rows, value=-1))
+
+
+def test_a_fill_writes_64_bit_values(executor):
+    values, out = np.array([0, 5, 2**40 + 1]), torch.full((3,), -1)
+    executor([Gather(Form(torch.int64, None, bytes(8)), (), Windows(values), out, (1, 1, 1))], CPU)
+    assert out.tolist() == values.tolist()
+
+
+def test_offsets_above_2_to_the_31_in_source_and_output(executor):
+    far = 2**31 + 5
+    source, out = (torch.from_numpy(np.zeros(2 * far + 400, np.uint8)) for _ in range(2))  # Never touched in full.
+    rows = [torch.randint(1, 255, (2, length), dtype=torch.uint8) for length in (70, 33, 51)]
+    starts = np.array([far, 0, far // 2])
+    for start, row in zip(starts, rows, strict=True):
+        source[2 * start : 2 * start + row.numel()] = row.view(-1)
+    form = Form(torch.uint8, torch.uint8, b"\xff", planes=2, unit=2)
+    executor([Gather(form, (source,), Windows(starts, None, 70, np.array([70, 33, 51])), out, (far, 70, 1))], CPU)
+    oracle.assert_same(out.as_strided((3, 2, 70), (far, 70, 1)), oracle.pad(rows, (1,), 255))

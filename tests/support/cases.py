@@ -1,0 +1,141 @@
+"""Random datasets with random options, each with the batch that the oracle makes of it."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from gpuloader import Field
+from tests.support import oracle
+
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64, torch.uint64]
+FLOATS = [torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64]
+DTYPES = [torch.float32, torch.bool, *INTEGERS, *FLOATS, torch.complex64, torch.complex128]
+
+
+@dataclasses.dataclass
+class Case:
+    samples: list = dataclasses.field(repr=False)
+    fields: dict
+    indices: list
+    expected: dict = dataclasses.field(repr=False)
+
+
+def random_bits(rng, shape, dtype):
+    """Every bit pattern, NaNs and subnormals included."""
+    count = int(np.prod(shape)) * dtype.itemsize
+    if not count:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    raw = rng.integers(0, 2 if dtype == torch.bool else 256, count, dtype=np.uint8)
+    return torch.from_numpy(raw).view(dtype).reshape(shape)
+
+
+def _values(rng, shape, dtype, storage):
+    if storage is None:
+        return random_bits(rng, shape, dtype)
+    narrow = random_bits(rng, shape, storage)
+    if dtype.is_floating_point:  # A cast may change a NaN's payload.
+        wide = narrow.to(dtype)
+        return torch.where(wide.isnan(), 0, wide)
+    return (narrow if dtype.is_signed or not storage.is_signed else narrow.clamp(min=0)).to(dtype)
+
+
+@st.composite
+def _dtypes(draw):
+    dtype = draw(st.sampled_from(DTYPES))
+    family = INTEGERS if dtype in INTEGERS else FLOATS if dtype in FLOATS else []
+    narrower = [each for each in family if each.itemsize < dtype.itemsize]
+    storage = draw(st.none() | st.sampled_from(narrower)) if narrower else None
+    pads = [0, 1]
+    if dtype.is_complex:
+        pads += [2 - 3j]
+    elif dtype.is_floating_point:
+        pads += [-12.0, -0.0, float("-inf")]
+    elif dtype != torch.bool:
+        pads += [torch.iinfo(dtype).max, torch.iinfo(dtype).min, 100]
+    return dtype, storage, draw(st.sampled_from(pads))
+
+
+class _Builder:
+    def __init__(self, draw):
+        self.draw, self.rng = draw, np.random.default_rng(draw(st.integers(0, 2**16)))
+        self.count = draw(st.integers(1, 6))
+        self.indices = draw(st.lists(st.integers(0, self.count - 1), min_size=1, max_size=7))
+        self.columns, self.fields, self.padded, self.added = {}, {}, {}, {}
+
+    def column(self, name, shape, sizes, **options):
+        """Add a field whose sample `i` has `sizes[axis][i]` on each ragged axis. Returns the batch's samples."""
+        dtype, storage, pad = self.draw(_dtypes())
+        shapes = [[int(sizes[a][i]) if a in sizes else n for a, n in enumerate(shape)] for i in range(self.count)]
+        self.columns[name] = [_values(self.rng, each, dtype, storage) for each in shapes]
+        self.fields[name] = Field(storage_dtype=storage, **({"pad_value": pad, **options} if sizes else {}))
+        return [self.columns[name][index] for index in self.indices], pad
+
+    def shape(self, least):
+        return self.draw(st.lists(st.sampled_from([1, 2, 3, 4, 5, 8, 0]), min_size=least, max_size=4 if least else 3))
+
+    def lengths(self, longest):
+        return self.rng.integers(0, longest + 1, self.count)
+
+    def padding(self, sizes):
+        """Options for the padded length, and what it then is on each axis."""
+        longest = [int(max(each[self.indices])) for each in sizes]
+        choice = self.draw(st.sampled_from(["longest", "multiple", "fixed"]))
+        if choice == "multiple":
+            multiple = self.draw(st.integers(1, 9))
+            return {"pad_to_multiple": multiple}, [-(-each // multiple) * multiple for each in longest]
+        if choice == "fixed":
+            fixed = int(max(map(max, sizes))) + self.draw(st.integers(1, 3))
+            return {"pad_to": fixed}, [fixed] * len(sizes)
+        return {}, longest
+
+    def fixed(self, name):
+        self.padded[name] = oracle.pad(self.column(name, self.shape(0), {})[0], axes=())
+
+    def two_axes(self, name):
+        shape, left = self.shape(2), self.draw(st.booleans())
+        axes = tuple(sorted(self.draw(st.permutations(range(len(shape))))[:2]))
+        sizes = [self.lengths(7), self.lengths(19)]
+        options, padded = self.padding(sizes)
+        side = "left" if left else "right"
+        chosen, pad = self.column(name, shape, dict(zip(axes, sizes, strict=True)), axis=axes, pad_side=side, **options)
+        self.padded[name] = oracle.pad(chosen, axes, pad, sizes=padded, left=left)
+        self.added[f"{name}_lengths"] = torch.from_numpy(np.stack(sizes, axis=1)[self.indices])
+
+    def sequence(self, name):
+        lengths, left = self.lengths(self.draw(st.sampled_from([3, 20, 70]))), self.draw(st.booleans())
+        options, (width,) = self.padding([lengths])
+        leads = [width - int(length) if left else 0 for length in lengths[self.indices]]
+        self.one_axis(name, lengths, lengths, width, leads, pad_side="left" if left else "right", **options)
+        if self.draw(st.booleans()):
+            rate = self.draw(st.sampled_from([1, 2, 5]))
+            slack = self.rng.integers(-2 * rate, 2 * rate + 1, self.count) if rate > 1 else 0
+            own = np.maximum(lengths * rate + slack, 0)
+            kept, leads = np.minimum(own, lengths * rate), [lead * rate for lead in leads]
+            self.one_axis(f"{name}_aligned", own, kept, width * rate, leads, aligned_with=name, rate=rate, lengths=True)
+
+    def one_axis(self, name, stored, kept, width, leads, **options):
+        shape, batch_first, mask = self.shape(1), self.draw(st.booleans()), self.draw(st.booleans())
+        axis = self.draw(st.integers(0, len(shape) - 1))
+        declared = axis - len(shape) * self.draw(st.booleans())
+        chosen, pad = self.column(
+            name, shape, {axis: stored}, axis=declared, batch_first=batch_first, mask=mask, **options
+        )
+        lengths = kept[self.indices].tolist()
+        chosen = [tensor.narrow(axis, 0, length) for tensor, length in zip(chosen, lengths, strict=True)]
+        self.padded[name] = oracle.pad(chosen, (axis,), pad, sizes=[width], leads=leads, batch_first=batch_first)
+        self.added[f"{name}_lengths"] = torch.tensor(lengths, device="cpu")
+        if mask:
+            real = [torch.ones(length, dtype=torch.bool, device="cpu") for length in lengths]
+            self.added[f"{name}_mask"] = oracle.pad(real, sizes=[width], leads=leads)
+
+
+@st.composite
+def cases(draw):
+    builder = _Builder(draw)
+    kinds = st.sampled_from([builder.sequence, builder.sequence, builder.two_axes, builder.fixed])
+    for number, add in enumerate(draw(st.lists(kinds, min_size=1, max_size=3))):
+        add(f"f{number}")
+    samples = [{name: column[index] for name, column in builder.columns.items()} for index in range(builder.count)]
+    return Case(samples, builder.fields, builder.indices, builder.padded | builder.added)

@@ -1,0 +1,30 @@
+"""Small datasets that several test files use."""
+
+import torch
+
+from gpuloader import Field, GPUDataset
+from tests.support import oracle
+
+FIELDS = {"mel": Field(axis=-1, pad_value=-11.5), "speaker": Field(device="cpu")}
+
+
+def utterances(count=10, first=0):
+    generator = torch.Generator().manual_seed(first)
+    return [
+        {"mel": torch.randn(4, 1 + number * 7 % 13, generator=generator), "speaker": number, "path": f"{number}.npy"}
+        for number in range(first, first + count)
+    ]
+
+
+def resident(count=10, first=0, **options):
+    return GPUDataset(utterances(count, first), FIELDS, **{"device": "cpu", **options})
+
+
+def collated(samples):
+    """The batch that `FIELDS` should give."""
+    return {
+        "mel": oracle.pad([sample["mel"] for sample in samples], (1,), -11.5),
+        "speaker": torch.tensor([int(sample["speaker"]) for sample in samples], device="cpu"),
+        "path": [sample["path"] for sample in samples],
+        "mel_lengths": torch.tensor([sample["mel"].shape[1] for sample in samples], device="cpu"),
+    }

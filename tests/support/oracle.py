@@ -1,0 +1,41 @@
+"""What batches should hold, worked out one sample at a time with none of gpuloader's code."""
+
+import torch
+
+
+def pad(tensors, axes=(0,), value=0, *, sizes=None, left=False, leads=None, batch_first=True):
+    """`tensors` stacked and padded on `axes`, to `sizes` or else to the longest."""
+    shape = list(tensors[0].shape)
+    for number, axis in enumerate(axes):
+        shape[axis] = sizes[number] if sizes else max(tensor.shape[axis] for tensor in tensors)
+    out = torch.tensor(value, dtype=tensors[0].dtype, device="cpu").expand(len(tensors), *shape).clone()
+    for row, tensor in enumerate(tensors):
+        place = out[row]
+        for axis in axes:
+            length = tensor.shape[axis]
+            start = leads[row] if leads else shape[axis] - length if left else 0
+            place = place.narrow(axis, start, length)
+        place.copy_(tensor)
+    return out if batch_first else out.movedim(1 + axes[0] % len(shape), 0).contiguous()
+
+
+def bits(tensor):
+    flat = torch.empty(tensor.numel() + 1, dtype=tensor.dtype, device="cpu")[1:]
+    return flat.copy_(tensor.cpu().reshape(-1)).view(torch.uint8)
+
+
+def assert_same(found, expected, name="value"):
+    """Tensors must agree bit for bit. Containers are compared item by item, whatever their classes."""
+    if isinstance(expected, torch.Tensor):
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape), name
+        assert torch.equal(bits(found), bits(expected)), f"{name}: found {found}, expected {expected}"
+    elif hasattr(expected, "items"):
+        assert list(found) == list(expected), name
+        for key, value in expected.items():
+            assert_same(found[key], value, f"{name}.{key}")
+    elif hasattr(expected, "__len__") and not isinstance(expected, str | bytes):
+        assert len(found) == len(expected), name
+        for position, (each, value) in enumerate(zip(found, expected, strict=True)):
+            assert_same(each, value, f"{name}[{position}]")
+    else:
+        assert found == expected, name

@@ -1,0 +1,75 @@
+"""The package as users get it."""
+
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import gpuloader
+from tests.support import processes
+
+CHECK = """
+import sys, gpuloader
+from gpuloader._cli import main
+from gpuloader._kernels import cuda
+assert gpuloader.__file__.startswith(sys.argv[1]), gpuloader.__file__
+assert "__global__" in cuda.source()
+sys.exit(main(["bench", "--samples", "4", "--device", "cpu", "--json"]))
+"""
+
+
+def test_importing_loads_neither_cupy_nor_lightning_and_leaves_cuda_alone():
+    processes.script(
+        """
+        import sys, torch, gpuloader
+        assert not {"cupy", "lightning", "pytorch_lightning"} & set(sys.modules)
+        assert not torch.cuda.is_initialized()
+        """
+    )
+
+
+def test_only_the_documented_names_are_public():
+    public = {name for name in vars(gpuloader) if not name.startswith("_")}
+    assert public == set(gpuloader.__all__) == {"Batch", "DataError", "DataLoader", "Field", "GPUDataset", "TupleBatch"}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """A fresh repository of the package's files, with an sdist and the wheel made from it in dist/."""
+    pytest.importorskip("build")
+    folder = tmp_path_factory.mktemp("checkout")
+    unbuilt = shutil.ignore_patterns("*.so", "*.pyd", "__pycache__")
+    shutil.copytree(processes.ROOT / "gpuloader", folder / "gpuloader", ignore=unbuilt)
+    for name in ("pyproject.toml", "setup.cfg", "README.md", "LICENSE"):
+        shutil.copy(processes.ROOT / name, folder)
+    for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
+        subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True)
+    processes.succeed("-m", "build", cwd=folder)
+    return folder
+
+
+def executor_after_installing(what, folder, env=None):
+    processes.succeed("-m", "pip", "install", "--no-deps", "--no-cache-dir", "--target", folder, what, env=env)
+    assert (folder / "gpuloader" / "py.typed").exists()
+    assert any(folder.glob("*/gpuloader*"))  # The command.
+    return json.loads(processes.succeed("-c", CHECK, folder, cwd=folder).stdout)["executor"]
+
+
+@pytest.mark.parametrize("kind", ["whl", "tar.gz", "git"])
+def test_it_runs_when_installed_outside_the_checkout(kind, built, tmp_path):
+    what = f"git+{built.as_uri()}" if kind == "git" else next(built.glob(f"dist/*.{kind}"))
+    assert executor_after_installing(what, tmp_path) == "host"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="CC does not choose the compiler on Windows")
+def test_it_installs_and_runs_with_no_compiler(built, tmp_path):
+    assert executor_after_installing(next(built.glob("dist/*.tar.gz")), tmp_path, {"CC": "no-such-compiler"}) == "torch"
+
+
+def test_one_wheel_serves_every_python_and_holds_only_the_package(built):
+    (wheel,) = built.glob("dist/*.whl")
+    assert "-cp310-abi3-" in wheel.name
+    assert all(name.startswith("gpuloader") for name in zipfile.ZipFile(wheel).namelist())
