@@ -2,8 +2,8 @@
 
 from gpuloader._batch import Batch, TupleBatch
 from gpuloader._dataset import GPUDataset
-from gpuloader._errors import DataError
+from gpuloader._errors import DataError, MemoryPlanError
 from gpuloader._field import Field
 from gpuloader._loader import DataLoader
 
-__all__ = ["Batch", "DataError", "DataLoader", "Field", "GPUDataset", "TupleBatch"]
+__all__ = ["Batch", "DataError", "DataLoader", "Field", "GPUDataset", "MemoryPlanError", "TupleBatch"]

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from gpuloader._dtypes import short_name
@@ -19,13 +20,37 @@ from gpuloader._types import DeviceLike
 _Self = TypeVar("_Self", bound="_Named")
 
 
+class Layout(NamedTuple):
+    """How to read a tensor of a batch."""
+
+    batch_axis: int | None = 0
+    """None if it is packed."""
+    time_axis: int | None = None
+    """For a field with one ragged axis."""
+    left: bool = False
+    lengths: Any = None
+    """The key of its lengths, if they are in the same batch."""
+    surplus: int = 0
+    """How many more entries it has than there are samples."""
+
+
+PLAIN = Layout()
+
+
 class Traits(NamedTuple):
     """What a batch's class knows about its fields."""
 
     names: tuple[str, ...] = ()
     """Of a `TupleBatch`'s positions."""
     held: frozenset[Any] = frozenset()
-    time_major: frozenset[Any] = frozenset()
+    layouts: tuple[tuple[Any, Layout], ...] = ()
+    """Of the tensors that are not `PLAIN`."""
+
+    def layout(self, name: Any) -> Layout:
+        for key, layout in self.layouts:
+            if key == name:
+                return layout
+        return PLAIN
 
 
 class _Named:
@@ -45,14 +70,22 @@ class _Named:
     @property
     def batch_size(self) -> int:
         """The number of samples, wherever the batch axis is."""
+        count = self._count()
+        if count is None and len(self._values):
+            raise ValueError("nothing in this batch tells its size; add a field's lengths to the outputs")
+        return count or 0
+
+    def _count(self) -> int | None:
         for name, value in self._items():
-            if isinstance(value, _Named) and len(value._values):
-                return value.batch_size
             if isinstance(value, list):
                 return len(value)
+            if isinstance(value, _Named) and (count := value._count()) is not None:
+                return count
             if isinstance(value, torch.Tensor | np.ndarray) and value.ndim:
-                return value.shape[1 if name in self._traits.time_major else 0]
-        return 0
+                layout = self._traits.layout(name)
+                if layout.batch_axis is not None:
+                    return value.shape[layout.batch_axis] - layout.surplus
+        return None
 
     def to(self: _Self, *args: Any, **options: Any) -> _Self:
         """A batch moved and cast as by `Tensor.to`, but held fields stay put and only floats are cast."""
@@ -92,7 +125,7 @@ class _Named:
         return self._map_tensors(lambda _, tensor, held: tensor.pin_memory() if tensor.is_cpu else tensor)
 
     def _map_tensors(self: _Self, change: Callable[[Any, torch.Tensor, bool], Any], held: bool = False) -> _Self:
-        return self._map(lambda name, value: _visit(change, name, value, held or name in self._traits.held))
+        return self._map(lambda name, value: visit(change, name, value, held or name in self._traits.held))
 
     def __getattr__(self, name: str) -> Any:
         if name == "_values" or name.startswith("__"):
@@ -100,7 +133,7 @@ class _Named:
         for key, value in self._items():
             if key == name:
                 return value
-        raise AttributeError(self._unknown(name))
+        raise AttributeError(f"the batch has no field {name!r}")  # Python adds the nearest match from __dir__.
 
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(type(self), name):
@@ -117,20 +150,29 @@ class _Named:
         cls = type(self)
         if "_traits" not in vars(cls):
             return cls, (self._values.copy(),)
-        return _restore, (cls.__base__, tuple(self._traits), self._values.copy())
+        return _restore, (cls.__base__, self._traits, self._values.copy())
 
     def __repr__(self) -> str:
         held = self._traits.held
         entries = (f"{name}: {_describe(value, name in held)}" for name, value in self._items())
         return f"{type(self).__name__}({', '.join(entries)})"
 
-    def _nested(self, name: Any) -> Any:
-        """The value with a dotted name, such as `"target.mel"`."""
-        if isinstance(name, str):
+    def _inside(self, name: Any) -> tuple[Any, str] | None:
+        """For a dotted name such as `"target.mel"`, the nested batch that it leads into and the name there."""
+        if isinstance(name, str) and "." in name:
             for key, value in self._items():
                 if isinstance(value, _Named) and name.startswith(f"{key}."):
-                    return value[name[len(f"{key}.") :]]  # type: ignore[index]
-        raise KeyError(self._unknown(name))
+                    return value, name[len(f"{key}.") :]
+        return None
+
+    def _has(self, name: Any) -> bool:
+        inside = self._inside(name)
+        return any(key == name for key, _ in self._items()) or (inside is not None and inside[0]._has(inside[1]))
+
+    def _nested(self, name: Any) -> Any:
+        if (inside := self._inside(name)) is None:
+            raise KeyError(self._unknown(name))
+        return inside[0][inside[1]]
 
     def _unknown(self, name: Any) -> str:
         return unknown_name("field", name, (key for key, _ in self._items()))
@@ -150,10 +192,15 @@ class Batch(_Named, MutableMapping[Any, Any]):
         return self._values[name] if name in self._values else self._nested(name)
 
     def __setitem__(self, name: Any, value: Any) -> None:
-        self._values[name] = value
+        holder, key = self._holder(name)
+        holder[key] = value
 
     def __delitem__(self, name: Any) -> None:
-        del self._values[name]
+        holder, key = self._holder(name)
+        del holder[key]
+
+    def _holder(self, name: Any) -> tuple[Any, Any]:
+        return (None if name in self._values else self._inside(name)) or (self._values, name)
 
     def __delattr__(self, name: str) -> None:
         if name not in self._values:
@@ -161,7 +208,10 @@ class Batch(_Named, MutableMapping[Any, Any]):
         del self._values[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._values
+        return name in self._values or self._has(name)
+
+    def get(self, name: Any, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._values)
@@ -203,6 +253,8 @@ class TupleBatch(_Named, Sequence[Any]):
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
+            if torch.compiler.is_compiling():  # It cannot trace the making of a class.
+                return tuple(self._values[key])
             return batch_class(TupleBatch, self._traits._replace(names=self.keys()[key]))(self._values[key])
         if not isinstance(key, str):
             return self._values[key]
@@ -212,9 +264,12 @@ class TupleBatch(_Named, Sequence[Any]):
     def __setitem__(self, key: int | str, value: Any) -> None:
         if isinstance(key, slice):
             raise TypeError("a TupleBatch keeps its length; assign its fields one at a time")
-        if isinstance(key, str) and key not in self.keys():
+        if not isinstance(key, str) or key in self.keys():
+            self._values[self.keys().index(key) if isinstance(key, str) else key] = value
+        elif (inside := self._inside(key)) is not None:
+            inside[0][inside[1]] = value
+        else:
             raise KeyError(f"a TupleBatch cannot grow: {self._unknown(key)}")
-        self._values[self.keys().index(key) if isinstance(key, str) else key] = value
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._values)
@@ -242,8 +297,8 @@ def batch_class(base: type[Batch] | type[TupleBatch], traits: Traits) -> Any:
     return cls
 
 
-def _restore(base: type[Batch] | type[TupleBatch], traits: tuple[Any, ...], values: Any) -> Any:
-    return batch_class(base, Traits(*traits))(values)
+def _restore(base: type[Batch] | type[TupleBatch], traits: Traits, values: Any) -> Any:
+    return batch_class(base, traits)(values)
 
 
 def _register(cls: type[Any]) -> None:
@@ -264,19 +319,33 @@ def _register(cls: type[Any]) -> None:
     pytree.register_pytree_node(cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
 
 
-def _visit(change: Callable[[Any, torch.Tensor, bool], Any], name: Any, value: Any, held: bool) -> Any:
+def visit(change: Callable[[Any, torch.Tensor, bool], Any], name: Any, value: Any, held: bool) -> Any:
     """Apply `change` to the tensors in `value`. A container without any is returned as it is."""
     if isinstance(value, torch.Tensor):
         return change(name, value, held)
     if isinstance(value, _Named):
         return value._map_tensors(change, held)
+    if isinstance(value, PackedSequence):  # Its batch sizes belong on the CPU.
+        return PackedSequence(*(visit(change, name, part, held or part is value.batch_sizes) for part in value))
     if not isinstance(value, list | tuple | dict) or (isinstance(value, list) and _is_text(value)):
         return value
-    leaves, spec = pytree.tree_flatten(value, is_leaf=lambda each: isinstance(each, _Named))
-    if not any(isinstance(leaf, torch.Tensor | _Named) for leaf in leaves):
+    kinds = (torch.Tensor, _Named, PackedSequence)
+    leaves, spec = pytree.tree_flatten(value, is_leaf=lambda each: isinstance(each, kinds))
+    if not any(isinstance(leaf, kinds) for leaf in leaves):
         return value
-    changed = [_visit(change, name, leaf, held) if isinstance(leaf, torch.Tensor | _Named) else leaf for leaf in leaves]
+    changed = [visit(change, name, leaf, held) if isinstance(leaf, kinds) else leaf for leaf in leaves]
     return pytree.tree_unflatten(changed, spec)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(name: Any, tensor: torch.Tensor, held: bool) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    visit(note, None, value, False)
+    return found
 
 
 def _is_text(values: list[Any]) -> bool:

@@ -10,12 +10,15 @@ from torch.utils.data import Dataset
 
 from gpuloader import _runtime
 from gpuloader._collate.collate import Collate
+from gpuloader._collate.padder import Padder
 from gpuloader._collate.samples import Samples
+from gpuloader._collate.shaping import UNSHAPED, Turn
 from gpuloader._collate.view import View, checked_index, checked_indices
 from gpuloader._errors import DataError
 from gpuloader._field import Field
-from gpuloader._store import declared, reading
+from gpuloader._store import declared, placement, reading
 from gpuloader._store.padded import Padded
+from gpuloader._store.store import DEFAULT_MEMORY_LIMIT
 from gpuloader._types import DeviceLike
 
 _Self = TypeVar("_Self", bound="GPUDataset")
@@ -33,6 +36,8 @@ class GPUDataset(Dataset[Any]):
         names: Names for the positions of tuple samples.
         outputs: What a batch holds, in order: fields, their lengths and masks, and `"sample_index"`.
         device: Where fields go that name no device. By default, the current accelerator, or else the CPU.
+        memory_limit: What all live datasets may hold on a device: bytes as an int, or a share of its total
+            memory as a float. Fields that don't fit stay on the host, with a warning.
         num_workers: Processes that read a map-style source. Lists and iterables are read in this process.
         progress: Whether to show a progress bar. By default, only on a terminal.
         allow_random: Accept one snapshot of a source whose samples change each time they are read.
@@ -51,6 +56,7 @@ class GPUDataset(Dataset[Any]):
         names: Sequence[str] | None = None,
         outputs: Sequence[str | int] | None = None,
         device: DeviceLike | None = None,
+        memory_limit: int | float = DEFAULT_MEMORY_LIMIT,
         num_workers: int = 0,
         progress: bool | None = None,
         allow_random: bool = False,
@@ -65,9 +71,10 @@ class GPUDataset(Dataset[Any]):
             num_workers=num_workers,
             progress=progress,
             allow_random=allow_random,
+            memory_limit=placement.check_limit(memory_limit),
         )
         self._view = View([self._store])
-        self._collate = Collate(self._store.schema)
+        self._collate = Collate(Padder.like(self._store.schema), self._store.schema)
 
     @classmethod
     def from_padded(
@@ -112,12 +119,16 @@ class GPUDataset(Dataset[Any]):
         if type(self).__getitem__ is not GPUDataset.__getitem__:
             self._store.upload()
             return [self[index] for index in indices]
-        self._store.check_open()
+        self._store.check_usable()
         return Samples(self._view, checked_indices(indices, self._store.count), self.__getitem__)
 
     def batch(self, indices: Iterable[int] | torch.Tensor) -> Any:
         """The collated batch of these samples. It shares no memory with the dataset or with other batches."""
-        return self._collate(self._fetch(indices))  # type: ignore[arg-type]
+        checked = checked_indices(indices, len(self))
+        if type(self).__getitem__ is GPUDataset.__getitem__:
+            return self._collate.gather(self._view, self._view.locate(checked), Turn())
+        steps = self._collate.steps
+        return steps.finish(steps.pack(self._fetch(checked.tolist())), Turn(sample_indices=checked), UNSHAPED)
 
     @property
     def collate(self) -> Callable[[Sequence[Any]], Any]:
@@ -153,13 +164,21 @@ class GPUDataset(Dataset[Any]):
         """The bytes stored for all array fields, with their offsets. Objects that ride along are not counted."""
         return self._store.nbytes
 
+    def plan(self) -> placement.Plan:
+        """A printable table of each field's bytes and home, as it is or as an upload would make it now."""
+        return self._store.plan()
+
     def upload(self: _Self) -> _Self:
-        """Move the data to its devices now rather than at the first batch, and free the host copy."""
+        """Move the data to its devices now rather than at the first batch, and free the host copy.
+
+        Raises:
+            MemoryPlanError: It does not fit. The dataset is unchanged, and can be uploaded again.
+        """
         self._store.upload()
         return self
 
     def close(self) -> None:
-        """Free the data now. Batches already made stay valid; any later use raises `RuntimeError`."""
+        """Wait for work in flight, and free the data. Batches stay valid; any other use raises `RuntimeError`."""
         self._store.close()
         self._view.forget_engine()
 

@@ -17,6 +17,11 @@ def short_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def wider(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    """The dtype to suggest for a field that has both: the first, unless it is of a lesser kind."""
+    return max((first, second), key=lambda dtype: (dtype.is_complex, dtype.is_floating_point, dtype != torch.bool))
+
+
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """A view as signed integers, which every operation supports and none rounds. complex128 gives pairs."""
     return tensor.view(_INTEGER_OF_SIZE[tensor.dtype.itemsize])
@@ -36,4 +41,4 @@ def from_bytes(data: bytearray, dtype: torch.dtype) -> torch.Tensor:
 
 def to_bytes(values: torch.Tensor) -> memoryview:
     """The memory of a flat, contiguous CPU tensor."""
-    return values.view(torch.uint8).numpy().data if values.numel() else memoryview(b"")
+    return values.view(torch.uint8).numpy().data if values.numel() else memoryview(bytearray())

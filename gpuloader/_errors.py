@@ -4,9 +4,17 @@ import contextlib
 import difflib
 from collections.abc import Callable, Iterable, Iterator
 
+import torch
+
 
 class DataError(ValueError):
     """The data, or what was declared about it, is wrong. The message says where, and how to fix it."""
+
+    __module__ = "gpuloader"
+
+
+class MemoryPlanError(torch.cuda.OutOfMemoryError):
+    """The data does not fit where it was told to go. The message gives the bytes, and the ways out."""
 
     __module__ = "gpuloader"
 

@@ -23,6 +23,8 @@ class Field:
             stays there when a framework moves the batch.
         dtype: The dtype delivered; by default, the source's.
         storage_dtype: A narrower float or integer dtype to keep it in. A value that overflows is an error.
+        home: Where it is stored: `"device"`; `"pinned"`, in page-locked host memory that the GPU reads
+            directly; `"host"`; or by default `"auto"`, the device if it fits and else the host.
         axis: The ragged axis of one sample, or a tuple of two; by default, inferred.
         pad_value: What padding holds; by default 0.
         pad_to_multiple: Round the padded length up to a multiple of this.
@@ -35,6 +37,8 @@ class Field:
             for aligned fields.
         lengths_device: Where the lengths go, or `"same"` for the field's device; by default held on the CPU.
         mask: Whether to add `<name>_mask`, bool `[B, T]` and true on real steps, or another name for it.
+        layout: `"padded"`, the default, or `"packed"`: the samples joined along the ragged axis, with
+            `<name>_cu_seqlens`, int32 `[B + 1]` on the field's device, and `<name>_max_length`, an int.
     """
 
     __module__ = "gpuloader"
@@ -42,6 +46,7 @@ class Field:
     device: DeviceLike | None = None
     dtype: torch.dtype | None = None
     storage_dtype: torch.dtype | None = None
+    home: Literal["auto", "device", "pinned", "host"] | None = None
     axis: int | tuple[int, int] | None = None
     pad_value: complex | None = None
     pad_to_multiple: int | None = None
@@ -53,6 +58,7 @@ class Field:
     lengths: bool | str | None = None
     lengths_device: DeviceLike | None = None
     mask: bool | str | None = None
+    layout: Literal["padded", "packed"] | None = None
 
     def __post_init__(self) -> None:
         for option, value in given(self).items():
@@ -73,7 +79,7 @@ def given(field: Field) -> dict[str, Any]:
 
 
 def declares_sequence(field: Field) -> bool:
-    return any(option not in ("device", "dtype", "storage_dtype") for option in given(field))
+    return any(option not in ("device", "dtype", "storage_dtype", "home") for option in given(field))
 
 
 # Each of these returns the value in its plain form, or None if it is not valid.
@@ -117,6 +123,10 @@ def _switch_or_name(value: Any) -> Any:
     return value if isinstance(value, bool | str) and value != "" else None
 
 
+def _one_of(*choices: str) -> tuple[Any, str]:
+    return (lambda value: value if value in choices else None), " or ".join(map(repr, choices))
+
+
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "device": (_device, "a device"),
     "dtype": (_dtype, "a dtype such as torch.float32"),
@@ -125,7 +135,9 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "pad_value": (_number, "a number"),
     "pad_to_multiple": (_positive, "a positive integer"),
     "pad_to": (_positive, "a positive integer"),
-    "pad_side": (lambda value: value if value in ("right", "left") else None, "'right' or 'left'"),
+    "pad_side": _one_of("right", "left"),
+    "home": _one_of("auto", "device", "pinned", "host"),
+    "layout": _one_of("padded", "packed"),
     "batch_first": (lambda value: value if isinstance(value, bool) else None, "True or False"),
     "aligned_with": (lambda value: value if isinstance(value, str) else _integer(value), "a field's name"),
     "rate": (_positive, "a positive integer; align the finer field with the coarser one"),
@@ -137,7 +149,11 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
 
 def _check_combination(field: Field) -> None:
     aligned, two_axes = field.aligned_with is not None, isinstance(field.axis, tuple)
+    padding = (field.pad_value, field.pad_to, field.pad_to_multiple, field.pad_side, field.batch_first)
     conflicts = {
+        "a packed field has no padding and no batch axis, so drop the options for those": (
+            field.layout == "packed" and (field.mask or any(option is not None for option in padding))
+        ),
         "pad_to already fixes the padded length, so drop pad_to_multiple": (field.pad_to and field.pad_to_multiple),
         "an aligned field takes its padded length and side from the other field, so set them there": (
             aligned and (field.pad_to or field.pad_to_multiple or field.pad_side)
@@ -146,8 +162,8 @@ def _check_combination(field: Field) -> None:
         "there are no lengths to place, so drop lengths_device": (
             field.lengths is False and field.lengths_device is not None
         ),
-        "a mask, batch_first=False and aligned_with each need a single ragged axis": (
-            two_axes and (field.mask or field.batch_first is False or aligned)
+        "a mask, batch_first=False, packing and aligned_with each need a single ragged axis": (
+            two_axes and (field.mask or field.batch_first is False or field.layout == "packed" or aligned)
         ),
     }
     for problem, found in conflicts.items():

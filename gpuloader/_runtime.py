@@ -1,5 +1,6 @@
 """Every call to `torch.cuda`, `torch.accelerator` and CuPy. Importing this touches none of them."""
 
+import contextlib
 import importlib.util
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -12,6 +13,10 @@ from gpuloader._errors import DataError
 from gpuloader._types import DeviceLike
 
 CPU = torch.device("cpu")
+CUDA = "cuda"
+_PORTABLE_AND_MAPPED = 0b11
+
+# ---- Devices ----
 
 
 def accelerator() -> torch.device | None:
@@ -61,31 +66,20 @@ def concrete(device: torch.device | None) -> torch.device:
     return torch.empty(0, device=device).device
 
 
-def send(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
-    """A small array as a tensor on `device`, without making the host wait. On the CPU it shares memory."""
-    tensor = torch.from_numpy(array)
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
-def keep_for_current_stream(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
-    """Stop torch from reusing these tensors' memory until the work now queued on the stream is done."""
-    stream = torch.cuda.current_stream(device)
-    for tensor in tensors:
-        tensor.record_stream(stream)
+def is_cuda(device: torch.device) -> bool:
+    return device.type == CUDA
 
 
 def synchronize(device: torch.device) -> None:
     backend = getattr(torch, device.type, None)
-    if device.type == "cuda":
+    if is_cuda(device):
         torch.cuda.synchronize(device)
-    elif device.type != "cpu" and hasattr(backend, "synchronize"):
-        backend.synchronize()  # type: ignore[union-attr]
+    elif backend is not None and hasattr(backend, "synchronize"):
+        backend.synchronize()
 
 
 def device_name(device: torch.device) -> str:
-    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+    return f"{device} ({torch.cuda.get_device_name(device)})" if is_cuda(device) else str(device)
 
 
 def random_states() -> list[torch.Tensor]:
@@ -97,12 +91,118 @@ def set_random_states(states: list[torch.Tensor]) -> None:
     torch.cuda.set_rng_state_all(states)
 
 
+# ---- Memory ----
+
+
+def total_memory(device: torch.device) -> int | None:
+    """The device's memory in bytes, if its backend tells."""
+    backend = torch.cuda if is_cuda(device) else getattr(torch, device.type, None)
+    properties = getattr(backend, "get_device_properties", None)
+    return None if properties is None else int(properties(device).total_memory)
+
+
+def free_memory(device: torch.device) -> int | None:
+    """The bytes that torch could still allocate, counting those in its cache, if the backend tells."""
+    if not is_cuda(device):
+        return None
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def staging_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
+    """Host memory that `device` can copy from while the host goes on."""
+    return torch.empty(nbytes, dtype=torch.uint8, device=CPU, pin_memory=is_cuda(device))
+
+
+def page_lock(address: int, nbytes: int, device: torch.device) -> str | None:
+    """Page-lock memory and map it for every GPU. Returns CUDA's reason if it refuses."""
+    with torch.cuda.device(device):
+        status = torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE_AND_MAPPED)
+        if int(status) == 0:
+            return None
+        # CUDA keeps the error for the next kernel launch to report, so let one of ours collect it.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=device)
+        return str(torch.cuda.cudart().cudaGetErrorString(status))
+
+
+def page_unlock(address: int, device: torch.device) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.synchronize(device)  # Nothing else protects a kernel's reads of host memory.
+        torch.cuda.cudart().cudaHostUnregister(address)
+
+
+# ---- Streams ----
+
+
+def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`tensor.to(device)`. From the host to a GPU it is queued on the current stream, and the host goes on."""
+    if tensor.is_cpu and is_cuda(device):
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def send(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
+    """A small array as a tensor on `device`. On the CPU it shares the array's memory."""
+    return move(torch.from_numpy(array), device)
+
+
+def keep_for_current_stream(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
+    """Stop torch from reusing the memory of those on `device` before its current stream is done with them."""
+    stream = torch.cuda.current_stream(device)
+    for tensor in tensors:
+        if tensor.device == device:
+            tensor.record_stream(stream)
+
+
+def new_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
+
+
+def using(stream: Any) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.stream(stream)
+
+
+def record_event(device: torch.device) -> Any:
+    """An event that completes once the work now queued on the current stream has."""
+    return torch.cuda.current_stream(device).record_event()
+
+
+def wait_on_device(event: Any, device: torch.device) -> None:
+    torch.cuda.current_stream(device).wait_event(event)
+
+
+def wait_on_host(event: Any) -> None:
+    if not event.query():
+        event.synchronize()
+
+
+# ---- CuPy ----
+
+
 def is_nvidia(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None
+    return is_cuda(device) and torch.version.hip is None
 
 
 def has_cupy() -> bool:
     return importlib.util.find_spec("cupy") is not None
+
+
+def cupy_package() -> str | None:
+    """The CuPy wheel that matches torch's CUDA, if torch has one."""
+    return torch.version.cuda and f"cupy-cuda{torch.version.cuda.split('.')[0]}x"
+
+
+def cupy_install_command() -> str:
+    return f'pip install "{cupy_package()}>=13,<15"'
+
+
+def has_same_address_on_device(address: int, device: torch.device) -> bool:
+    """Whether kernels reach page-locked memory by its host address. Under Windows and WSL they may not."""
+    import cupy
+
+    with torch.cuda.device(device):
+        return bool(cupy.cuda.runtime.pointerGetAttributes(address).devicePointer == address)
 
 
 class Kernel:

@@ -1,5 +1,6 @@
 """The package as users get it."""
 
+import inspect
 import json
 import shutil
 import subprocess
@@ -32,8 +33,12 @@ def test_importing_loads_neither_cupy_nor_lightning_and_leaves_cuda_alone():
 
 
 def test_only_the_documented_names_are_public():
-    public = {name for name in vars(gpuloader) if not name.startswith("_")}
-    assert public == set(gpuloader.__all__) == {"Batch", "DataError", "DataLoader", "Field", "GPUDataset", "TupleBatch"}
+    public = {name for name, value in vars(gpuloader).items() if name[0] != "_" and not inspect.ismodule(value)}
+    assert (
+        public
+        == set(gpuloader.__all__)
+        == {"Batch", "DataError", "DataLoader", "Field", "GPUDataset", "MemoryPlanError", "TupleBatch"}
+    )
 
 
 @pytest.fixture(scope="module")

@@ -1,58 +1,76 @@
-"""The collate object. It holds the fast path, so a framework that rebuilds the loader keeps it."""
+"""The collate object. It carries the fast path and the loader's additions, so a rebuilt loader keeps them."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
-import numpy as np
+import torch
+from torch.utils.data import get_worker_info
 
-from gpuloader._collate import lists
-from gpuloader._collate.engine import Engine
 from gpuloader._collate.samples import Samples
+from gpuloader._collate.shaping import UNSHAPED, Shaping, Turn
+from gpuloader._collate.transforming import transformed
 from gpuloader._collate.view import View
-from gpuloader._errors import DataError, naming_samples
-from gpuloader._store import declared, structure
-from gpuloader._store.outputs import walk
+from gpuloader._store.declared import Fields
 from gpuloader._store.schema import Schema
-from gpuloader._store.store import Store
 from gpuloader._types import Ints
 
 
+class Steps(Protocol):
+    """Collating in two steps: a `Padder`, or `ReadyMade`."""
+
+    fields: Fields
+    device: torch.device | None
+
+    def pack(self, samples: Any) -> Any:
+        """The step that may run in a worker."""
+
+    def finish(self, packed: Any, turn: Turn, shaping: Shaping, /) -> Any:
+        """The batch, on its devices."""
+
+
+@dataclasses.dataclass(eq=False, repr=False)
 class Collate:
-    """A `collate_fn` that gives batches of one schema."""
+    """A `collate_fn`. Our loader takes its steps one by one; any other just calls it."""
 
-    def __init__(self, schema: Schema) -> None:
-        self.schema = schema
+    steps: Steps
+    """For samples that are not gathered straight from a store."""
+    schema: Schema | None = None
+    """Of the stores that it gathers from."""
+    shaping: Shaping = UNSHAPED
+    transform: Callable[[Any], Any] | None = None
+    seed: int | None = None
+    replaces: tuple[Callable[[Any], Any] | None] | None = None
+    """If a loader made this, the `collate_fn` that it was given."""
+    _calls: int = 0
 
-    def __call__(self, samples: Sequence[Any]) -> Any:
-        """Gather untouched samples of a like dataset straight from its store, and pad any others."""
+    def __call__(self, samples: Any) -> Any:
+        turn = Turn(self._next_key())
         if isinstance(samples, Samples) and samples.view is not None and self.serves(samples.view):
-            return self.gather(samples.view, samples.view.locate(samples.indices))
-        return self._pad(samples)
+            batch = self.gather(samples.view, samples.view.locate(samples.indices), turn)
+        else:
+            batch = self.steps.finish(self.steps.pack(samples), turn, self.shaping)
+        return self.transformed(batch, turn)
 
     def serves(self, view: View) -> bool:
-        return view.schema is self.schema or view.schema == self.schema
+        return self.schema is not None and (view.schema is self.schema or not self.schema.difference(view.schema))
 
-    def gather(self, view: View, located: Ints) -> Any:
-        return view.engine().batch(located)
+    def gather(self, view: View, located: Ints, turn: Turn) -> Any:
+        return view.engine().batch(located, turn, self.shaping)
 
-    def _pad(self, samples: Sequence[Any]) -> Any:
-        if not len(samples):
-            raise DataError("there are no samples to collate; use dataset.batch([]) for an empty batch")
-        if any(output.kind == "index" for output in walk(self.schema.tree)):
-            raise DataError(
-                "the output 'sample_index' is unknown for a plain list of samples. Load them with "
-                "gpuloader.DataLoader straight from the GPUDataset, or store the index as a field."
-            )
-        found = self._structure_of(samples[0])
-        unstored = {name: dataclasses.replace(each, storage_dtype=None) for name, each in self.schema.fields.items()}
-        fields = declared.by_name(unstored, found)
-        with naming_samples(lambda _: "counted within this batch"):
-            columns = lists.columns_of(samples, found, fields, self.schema.specs)
-            schema = Schema.of(found, fields, columns, self.schema.outputs, self.schema.device, self.schema)
-        return Engine([Store(schema, columns, len(samples))]).batch(np.arange(len(samples), dtype=np.int64))
+    def transformed(self, batch: Any, turn: Turn) -> Any:
+        return batch if self.transform is None else transformed(self.transform, batch, turn)
 
-    def _structure_of(self, sample: Any) -> structure.Node:
-        """The dataset's structure, unless the sample has gained keys since it was read."""
-        ours = self.schema.structure
-        return structure.infer(sample) if ours.kind == "mapping" and not ours.fits(sample) else ours
+    @property
+    def is_random(self) -> bool:
+        return bool(self.shaping.crop) or self.transform is not None
+
+    def _next_key(self) -> tuple[int, ...]:
+        """Another loader tells us neither epoch nor position, so we count its calls."""
+        if not self.is_random:
+            return ()
+        self._calls += 1
+        worker = get_worker_info()  # A worker's count starts over in each epoch, but its seed is new.
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        seed = torch.initial_seed() if self.seed is None else self.seed
+        return seed, self._calls, worker.seed if worker else 0, torch.distributed.get_rank() if distributed else 0

@@ -1,16 +1,18 @@
 """The collate engine: a batch from sample indices, in an amount of Python that does not depend on their number."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from gpuloader._batch import Batch, Traits, TupleBatch, batch_class
 from gpuloader._collate import makers
 from gpuloader._collate.makers import Draft, Maker
-from gpuloader._collate.rulers import ruler_for
+from gpuloader._collate.recycling import Recycler
+from gpuloader._collate.rulers import UNCUT, Cut, ruler_for
+from gpuloader._collate.shaping import UNSHAPED, Shaping, Turn
+from gpuloader._collate.staging import Staging
 from gpuloader._errors import DataError
 from gpuloader._kernels import executors
 from gpuloader._kernels.description import Windows
@@ -18,62 +20,106 @@ from gpuloader._store.outputs import Group, Output, Tree, walk
 from gpuloader._store.store import Store
 from gpuloader._types import Ints
 
+_CROPS = 1
+
 
 class Engine:
-    """Gathers from stores with one schema, whose samples are numbered one store after another.
+    """Gathers from uploaded stores with one schema, whose samples are numbered one store after another.
 
     All that can be settled once is settled here. It holds no column's values, so closing a store frees them.
     """
 
-    def __init__(self, stores: Sequence[Store]) -> None:
-        for store in stores:
-            store.upload()
+    def __init__(self, stores: Sequence[Store], recyclers: dict[str, Recycler] | None = None) -> None:
+        """`recyclers` lets engines that follow one another share their host memory."""
         self._stores = stores
+        self._recyclers = {} if recyclers is None else recyclers
         self._firsts = np.cumsum([0, *(store.count for store in stores[:-1])], dtype=np.int64)
-        schema = stores[0].schema
-        self._specs = schema.specs
-        used = {output.field for output in walk(schema.tree)} & schema.specs.keys()
+        self._schema = schema = stores[0].schema
+        self._rulers = {
+            name: ruler_for(spec, [store.column(name) for store in stores])
+            for name, spec in schema.specs.items()
+            if spec.axes
+        }
+        used = {output.field for output in walk(schema.tree)} & self._rulers.keys()
         used |= {leader for name in used if (leader := schema.specs[name].aligned_with) is not None}
         leaders_first = sorted(used, key=lambda name: (schema.specs[name].aligned_with is not None, name))
-        self._rulers = {
-            name: ruler_for(schema.specs[name], [store.column(name) for store in stores])
-            for name in leaders_first
-            if schema.specs[name].axes
-        }
+        self._measured = [(name, self._rulers[name]) for name in leaders_first]
+        self.fed_from_host: list[torch.device] = []
+        """The devices that get a field which lives on the host."""
         self._make = self._maker(schema.tree)
 
-    def batch(self, indices: Ints) -> Any:
+    def batch(self, indices: Ints, turn: Turn, shaping: Shaping = UNSHAPED) -> Any:
         """The batch of `indices`, which are contiguous, in range and not negative."""
         for store in self._stores:
-            store.check_open()
+            store.check_usable()
+        cuts: Mapping[str, Cut] = {}
+        if shaping is not UNSHAPED:
+            indices, cuts = self._sorted(indices, turn, shaping), self._cuts(indices, turn, shaping)
         if len(self._stores) == 1:
             whole = Windows(indices)
         else:
             part = self._firsts.searchsorted(indices, side="right").astype(np.int64) - 1
             whole = Windows(indices - self._firsts.take(part), part)
         windows: dict[str, Windows] = {}
-        for name, ruler in self._rulers.items():
-            windows[name] = ruler.measure(indices, whole.part, windows)
-        draft = Draft(indices, whole, windows, collections.defaultdict(list))
+        for name, ruler in self._measured:
+            windows[name] = ruler.measure(indices, whole.part, windows, cuts.get(name, UNCUT))
+        if shaping.budget is not None:
+            _check_budget(*shaping.budget, len(indices), windows)
+        turn.schema, turn.windows = self._schema, windows
+
+        draft = Draft(indices, turn.sample_indices, whole, windows, collections.defaultdict(list))
         batch = self._make(draft)
         for device, gathers in draft.gathers.items():
+            if device in self.fed_from_host:
+                gathers = (turn.staging or Staging()).reachable(gathers, device)
             executors.execute(gathers, device)
         return batch
 
+    def _lengths(self, name: str, indices: Ints) -> Ints:
+        """A field's lengths before any crop."""
+        windows: dict[str, Windows] = {}
+        for each in filter(None, (self._schema.specs[name].aligned_with, name)):
+            windows[each] = self._rulers[each].measure(indices, None, windows)
+        return self._rulers[name].lengths(windows[name], indices)
+
+    def _sorted(self, indices: Ints, turn: Turn, shaping: Shaping) -> Ints:
+        if shaping.sort_by is None:
+            return indices
+        turn.order = np.argsort(-self._lengths(shaping.sort_by, indices), kind="stable")
+        return indices.take(turn.order)
+
+    def _cuts(self, indices: Ints, turn: Turn, shaping: Shaping) -> dict[str, Cut]:
+        sizes = {}
+        if shaping.shapes is not None:
+            name = shaping.shapes.field
+            longest = int(self._lengths(name, indices).max(initial=0))
+            sizes = shaping.shapes.sizes_for(min(longest, shaping.crop.get(name, longest)))
+        generator = turn.generator(_CROPS) if shaping.crop else None
+        return {name: Cut(sizes.get(name), shaping.crop.get(name), generator) for name in {*sizes, *shaping.crop}}
+
     def _maker(self, tree: Tree) -> Maker:
         if isinstance(tree, Group):
-            return _group_maker(tree, [self._maker(child) for child in tree.children])
+            return makers.group(tree, [self._maker(child) for child in tree.children])
         name = tree.field
         if tree.kind == "objects":
             return makers.objects(name, self._stores)
         if tree.kind == "index":
             return makers.sample_index
+        if tree.kind == "max_length":
+            return makers.max_length(name)
         device = _common_device(self._stores, tree)
         if tree.kind == "lengths":
             return makers.lengths(name, self._rulers[name], device)
+        if tree.kind == "cu_seqlens":
+            return makers.cu_seqlens(name, device)
         if tree.kind == "mask":
             return makers.mask(name, device)
-        return makers.array(name, self._specs[name], self._stores, self._rulers.get(name), device)
+        spec, recycler = self._schema.specs[name], None
+        if device.type == "cpu":
+            recycler = self._recyclers.setdefault(name, Recycler())
+        elif any(store.column(name).values.is_cpu for store in self._stores):
+            self.fed_from_host.append(device)
+        return makers.array(name, spec, self._stores, device, recycler)
 
 
 def _common_device(stores: Sequence[Store], output: Output) -> torch.device:
@@ -86,13 +132,9 @@ def _common_device(stores: Sequence[Store], output: Output) -> torch.device:
     return device
 
 
-def _group_maker(group: Group, children: Sequence[Maker]) -> Maker:
-    outputs = {key: child for key, child in zip(group.keys, group.children, strict=True) if isinstance(child, Output)}
-    held = frozenset(key for key, output in outputs.items() if output.target.held and output.kind != "objects")
-    time_major = frozenset(key for key, output in outputs.items() if output.time_major)
-    if group.kind == "tuple":
-        row = batch_class(TupleBatch, Traits(group.keys, held, time_major))
-        return lambda draft: row([make(draft) for make in children])
-    mapping = batch_class(Batch, Traits((), held, time_major))
-    named = list(zip(group.keys, children, strict=True))
-    return lambda draft: mapping({key: make(draft) for key, make in named})
+def _check_budget(name: str, max_tokens: int, count: int, windows: Mapping[str, Windows]) -> None:
+    if name in windows and count * windows[name].width > max_tokens:
+        raise DataError(
+            f"field {name!r} is padded to {windows[name].width} in a batch of {count}, which exceeds "
+            f"max_tokens={max_tokens}; give bucket_by every sample's true length in that field"
+        )

@@ -9,13 +9,17 @@ import numpy as np
 import torch
 
 from gpuloader._collate.recycling import Recycler
-from gpuloader._collate.rulers import Ruler, TwoAxisRuler
+from gpuloader._collate.rulers import Ruler
+from gpuloader._errors import DataError
 from gpuloader._kernels.description import Form, Gather, Windows
+from gpuloader._runtime import CPU
+from gpuloader._store.outputs import Group
 from gpuloader._store.spec import Spec
 from gpuloader._store.store import Store
 from gpuloader._types import Ints
 
 _MASK = Form(torch.bool, None, b"\0")
+_INT32 = Form(torch.int32, None, bytes(4))
 _INT64 = Form(torch.int64, None, bytes(8))
 
 
@@ -24,6 +28,8 @@ class Draft:
     """A batch in the making."""
 
     indices: Ints
+    sample_indices: Ints | None
+    """What to report for each of the store's samples, if not its own number."""
     whole: Windows
     """The windows of every field that is not a sequence."""
     windows: dict[str, Windows]
@@ -33,14 +39,21 @@ class Draft:
 Maker: TypeAlias = Callable[[Draft], Any]
 
 
-def array(name: str, spec: Spec, stores: Sequence[Store], ruler: Ruler | None, device: torch.device) -> Maker:
+def group(node: Group, children: Sequence[Maker]) -> Maker:
+    cls = node.batch_class()
+    if node.kind == "tuple":
+        return lambda draft: cls([make(draft) for make in children])
+    named = list(zip(node.keys, children, strict=True))
+    return lambda draft: cls({key: make(draft) for key, make in named})
+
+
+def array(name: str, spec: Spec, stores: Sequence[Store], device: torch.device, recycler: Recycler | None) -> Maker:
     axes, shape = spec.axes, spec.shape
     before, after = (shape[: axes[0]], shape[axes[-1] + 1 :]) if axes else ((), shape)
     between = shape[axes[0] + 1 : axes[-1]] if axes else ()
     planes, inner = math.prod(before), math.prod(after)
     form = Form(spec.dtype, spec.storage_dtype, spec.pad_value, planes, inner, planes * math.prod(between))
-    dtype, batch_first = spec.dtype, spec.batch_first
-    recycler = Recycler(dtype) if device.type == "cpu" else None
+    dtype, batch_first, packed = spec.dtype, spec.batch_first, spec.packed
 
     def make(draft: Draft) -> torch.Tensor:
         count = len(draft.indices)
@@ -49,13 +62,16 @@ def array(name: str, spec: Spec, stores: Sequence[Store], ruler: Ruler | None, d
         strides = (planes * windows.height * width, width, 1)
         if not axes:
             size = (count, *after)
-        elif isinstance(ruler, TwoAxisRuler):
-            size = (count, *before, ruler.padded_sizes(draft.indices)[0], *between, width, *after)
+        elif len(axes) == 2:
+            size = (count, *before, windows.height // (math.prod(between) or 1), *between, width, *after)
+        elif packed:
+            windows, total = windows.packed()
+            size, strides = (*before, total, *after), (0, total, 1)
         elif batch_first:
             size = (count, *before, width, *after)
         else:
             size, strides = (width, count, *before, *after), (planes, 1, count * planes)
-        out = recycler.empty(size) if recycler else torch.empty(size, dtype=dtype, device=device)
+        out = recycler.empty(size, dtype) if recycler else torch.empty(size, dtype=dtype, device=device)
         if 0 not in size:
             sources = tuple([store.column(name).values for store in stores])
             draft.gathers[device].append(Gather(form, sources, windows, out, strides))
@@ -77,17 +93,38 @@ def mask(name: str, device: torch.device) -> Maker:
 
 
 def lengths(name: str, ruler: Ruler, device: torch.device) -> Maker:
-    def on_host(draft: Draft) -> torch.Tensor:
-        return torch.from_numpy(ruler.lengths(draft.windows[name], draft.indices))
+    return lambda draft: _numbers(ruler.lengths(draft.windows[name], draft.indices), _INT64, device, draft)
 
-    def on_device(draft: Draft) -> torch.Tensor:
-        values = ruler.lengths(draft.windows[name], draft.indices)
-        out = torch.empty(values.shape, dtype=torch.int64, device=device)
-        if values.size:
-            draft.gathers[device].append(Gather(_INT64, (), Windows(values.reshape(-1)), out, (1, 1, 1)))
-        return out
 
-    return on_host if device.type == "cpu" else on_device
+def cu_seqlens(name: str, device: torch.device) -> Maker:
+    def make(draft: Draft) -> torch.Tensor:
+        ends = np.zeros(len(draft.indices) + 1, np.int64)
+        np.cumsum(_length(draft, name), out=ends[1:])
+        if ends[-1] >= 2**31:
+            raise DataError(f"field {name!r} packs to {ends[-1]} steps, too many for int32; use smaller batches")
+        return _numbers(ends, _INT32, device, draft)
+
+    return make
+
+
+def max_length(name: str) -> Maker:
+    return lambda draft: int(_length(draft, name).max(initial=0))
+
+
+def _length(draft: Draft, name: str) -> Ints:
+    length = draft.windows[name].length
+    assert length is not None
+    return length
+
+
+def _numbers(values: Ints, form: Form, device: torch.device, draft: Draft) -> torch.Tensor:
+    """A tensor that takes `values` over. On a device it is a fill, and so costs no copy of its own."""
+    if device == CPU:
+        return torch.from_numpy(values if form is _INT64 else values.astype(np.int32))
+    out = torch.empty(values.shape, dtype=form.dtype, device=device)
+    if values.size:
+        draft.gathers[device].append(Gather(form, (), Windows(values.reshape(-1)), out, (1, 1, 1)))
+    return out
 
 
 def objects(name: str, stores: Sequence[Store]) -> Maker:
@@ -101,4 +138,5 @@ def objects(name: str, stores: Sequence[Store]) -> Maker:
 
 
 def sample_index(draft: Draft) -> torch.Tensor:
-    return torch.from_numpy(draft.indices.copy())
+    known = draft.sample_indices
+    return torch.from_numpy(draft.indices.copy() if known is None else known.take(draft.indices))

@@ -29,24 +29,23 @@ class Recycler:
     and so the lease alive, and the block is lent again only once the lease is gone.
     """
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self) -> None:
         self._lent: collections.deque[tuple[npt.NDArray[np.uint8], weakref.ref[Any]]]
         self._lent = collections.deque(maxlen=_BLOCKS)
         self._lock = threading.Lock()
 
-    def empty(self, size: tuple[int, ...]) -> torch.Tensor:
-        nbytes = math.prod(size) * self._dtype.itemsize
+    def empty(self, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        nbytes = math.prod(size) * dtype.itemsize
         # Never wait: after a fork, the thread that holds the lock may not exist.
         if nbytes < _SMALLEST or not self._lock.acquire(blocking=False):
-            return torch.empty(size, dtype=self._dtype, device=CPU)
+            return torch.empty(size, dtype=dtype, device=CPU)
         try:
             block = self._take(nbytes)
             lease = block[:nbytes]
             self._lent.append((block, weakref.ref(lease)))
         finally:
             self._lock.release()
-        return torch.frombuffer(lease, dtype=self._dtype).resize_(size)
+        return torch.frombuffer(lease, dtype=dtype).resize_(size)
 
     def _take(self, nbytes: int) -> npt.NDArray[np.uint8]:
         for position, (block, lease) in enumerate(self._lent):

@@ -1,7 +1,8 @@
 """Measuring a batch: from sample indices to each sequence field's windows, on the host and without a loop."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,26 @@ from gpuloader._kernels.description import Windows
 from gpuloader._store.column import Column
 from gpuloader._store.spec import Spec
 from gpuloader._types import Ints
+
+
+class Cut(NamedTuple):
+    """What a loader fixes of one field in one batch."""
+
+    sizes: Sequence[int] | None = None
+    """The padded length of each ragged axis."""
+    window: int | None = None
+    generator: np.random.Generator | None = None
+    """Places the windows."""
+
+
+UNCUT = Cut()
+
+
+def padded_length(length: Ints, window: int | None, pad_to: int | None, multiple: int) -> Ints:
+    """The width of a batch whose longest sample has each of these lengths. `Ruler` must agree."""
+    if (fixed := pad_to or window) is not None:
+        length = np.full_like(length, fixed)
+    return length if multiple == 1 else length + -length % multiple
 
 
 def _joined(arrays: Sequence[Ints]) -> Ints:
@@ -25,38 +46,43 @@ class Ruler:
         self._ends = _joined([each[1:] for each in offsets])
         self._left = spec.pad_side == "left"
 
-    def measure(self, indices: Ints, part: Ints | None, measured: dict[str, Windows]) -> Windows:
+    def measure(self, indices: Ints, part: Ints | None, measured: Mapping[str, Windows], cut: Cut = UNCUT) -> Windows:
         """The field's windows. `measured` has those of the fields that others are aligned with."""
         start = self._begins.take(indices)
         length = self._ends.take(indices) - start
-        width = self._padded(length)
-        return Windows(start, part, width, length, None, width - length if self._left else None)
+        extent = skip = None
+        if cut.window is not None and cut.generator is not None:
+            extent, length = length, np.minimum(length, cut.window)
+            skip = cut.generator.integers(0, extent - length, endpoint=True)
+        width = cut.sizes[0] if cut.sizes else self._padded(length, cut.window)
+        return Windows(start, part, width, length, extent, width - length if self._left else None, skip=skip)
 
     def lengths(self, windows: Windows, indices: Ints) -> Ints:
         """A new array of the lengths to report."""
         assert windows.length is not None
         return windows.length.copy()
 
-    def _padded(self, length: Ints) -> int:
+    def _padded(self, length: Ints, window: int | None = None) -> int:
         if self.spec.pad_to is not None:
             return self.spec.pad_to
-        longest = length.item(length.argmax()) if len(length) else 0  # A quarter of the cost of max().
+        longest = window or (length.item(length.argmax()) if len(length) else 0)  # A quarter of max()'s cost.
         return longest + -longest % self.spec.pad_to_multiple
 
 
 class AlignedRuler(Ruler):
     """Measures a field that follows another's windows."""
 
-    def measure(self, indices: Ints, part: Ints | None, measured: dict[str, Windows]) -> Windows:
+    def measure(self, indices: Ints, part: Ints | None, measured: Mapping[str, Windows], cut: Cut = UNCUT) -> Windows:
         leader, rate = measured[self.spec.aligned_with or ""], self.spec.rate
         if rate == 1:  # The lengths are equal, and so the offsets are too.
             return leader
         assert leader.length is not None
         start = self._begins.take(indices)
         extent = self._ends.take(indices) - start
-        length = np.minimum(extent, leader.length * rate)
+        skip = None if leader.skip is None else np.minimum(leader.skip * rate, extent)
+        length = np.minimum(extent if skip is None else extent - skip, leader.length * rate)
         lead = None if leader.lead is None else leader.lead * rate
-        return Windows(start, part, leader.width * rate, length, extent, lead)
+        return Windows(start, part, leader.width * rate, length, extent, lead, skip=skip)
 
 
 class TwoAxisRuler(Ruler):
@@ -65,20 +91,17 @@ class TwoAxisRuler(Ruler):
     def __init__(self, spec: Spec, columns: Sequence[Column]) -> None:
         super().__init__(spec, columns)
         self._sizes = _joined([column.sizes for column in columns if column.sizes is not None])
-        self.between = math.prod(spec.shape[spec.axes[0] + 1 : spec.axes[1]])
+        self._between = math.prod(spec.shape[spec.axes[0] + 1 : spec.axes[1]]) or 1
 
-    def measure(self, indices: Ints, part: Ints | None, measured: dict[str, Windows]) -> Windows:
+    def measure(self, indices: Ints, part: Ints | None, measured: Mapping[str, Windows], cut: Cut = UNCUT) -> Windows:
         first, length = self._sizes.take(indices, axis=0).T.copy()
-        width, height, rows = self._padded(length), self._padded(first) * self.between, first * self.between
+        tallest, width = cut.sizes or (self._padded(first), self._padded(length))
+        height, rows = tallest * self._between, first * self._between
         lead, top = (width - length, height - rows) if self._left else (None, None)
         return Windows(self._begins.take(indices), part, width, length, None, lead, height, rows, top)
 
     def lengths(self, windows: Windows, indices: Ints) -> Ints:
         return self._sizes.take(indices, axis=0)
-
-    def padded_sizes(self, indices: Ints) -> tuple[int, int]:
-        first, second = self._sizes.take(indices, axis=0).T
-        return self._padded(first), self._padded(second)
 
 
 def ruler_for(spec: Spec, columns: Sequence[Column]) -> Ruler:

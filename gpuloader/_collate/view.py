@@ -89,9 +89,17 @@ class View:
         checked = checked_indices(indices, self.count)
         return checked if self.mapping is None else self.mapping.take(checked)
 
+    def lengths(self, name: str) -> Ints:
+        """Every sample's stored length in a sequence field. Nothing is uploaded."""
+        each = [store.column(name).lengths() for store in self.stores]
+        lengths = each[0] if len(each) == 1 else np.concatenate(each)
+        return lengths if self.mapping is None else lengths.take(self.mapping, axis=0)
+
     def engine(self) -> Engine:
         """The engine over the stores. The first call uploads them."""
         if not self._engines:
+            for store in self.stores:
+                store.upload()
             self._engines.append(Engine(self.stores))
         return self._engines[0]
 

@@ -7,15 +7,18 @@ field with two ragged axes has several lines to a plane. For sample `b`, plane `
 
     row, step = r - top[b], t - lead[b]
     real = 0 <= row < rows[b] and 0 <= step < length[b]
-    source_at = start[b] * unit + (p * rows[b] + row) * extent[b] + step
+    source_at = start[b] * unit + (p * rows[b] + row) * extent[b] + skip[b] + step
     out[b * strides[0] + (p * height + r) * strides[1] + t * strides[2]] = (
         sources[part[b]][source_at] if real else pad
     )
 
+With `position` the output is packed: sample `b` begins at step `position[b]` instead of `b * strides[0]`, and
+only its real steps are written.
+
 With no sources the gather is a fill: real steps take the value `start[b]`. That makes masks and lengths.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -56,6 +59,16 @@ class Windows:
     """None: `height`."""
     top: Ints | None = None
     """None: 0."""
+    skip: Ints | None = None
+    """None: 0."""
+    position: Ints | None = None
+    """The running sum of `length`, from 0. None: the output is padded."""
+
+    def packed(self) -> tuple["Windows", int]:
+        """These windows end to end, and their total length."""
+        assert self.length is not None
+        ends = self.length.cumsum()
+        return replace(self, lead=None, position=ends - self.length), ends.item(-1) if len(ends) else 0
 
 
 class Gather(NamedTuple):

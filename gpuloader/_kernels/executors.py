@@ -32,7 +32,7 @@ def executor_for(device: torch.device) -> Executor:
     if not _runtime.is_nvidia(device):
         return _torch_ops("the CUDA kernel is for NVIDIA GPUs only")
     if not _runtime.has_cupy():
-        return _torch_ops("CuPy is not installed")
+        return _torch_ops(f"CuPy is not installed; get it with: {_runtime.cupy_install_command()}")
     try:
         cuda.kernel(device)
     except Exception as error:  # CuPy has no common base for its import, compiler and driver errors.
@@ -40,6 +40,12 @@ def executor_for(device: torch.device) -> Executor:
         warnings.warn(f"gpuloader is using slower torch operations on {device}: {reason}", stacklevel=2)
         return _torch_ops(reason)
     return Executor("cuda", cuda.run, "CuPy compiled the kernel")
+
+
+def reads_pinned_memory(gather: Gather, device: torch.device) -> bool:
+    """Whether this gather will be run by the CUDA kernel, which alone can read a source on the host."""
+    by_kernel = wire.op_for(gather.form.source_dtype, gather.form.dtype) is not None
+    return by_kernel and executor_for(device).name == "cuda"
 
 
 def execute(gathers: Sequence[Gather], device: torch.device) -> None:
@@ -52,5 +58,5 @@ def execute(gathers: Sequence[Gather], device: torch.device) -> None:
             direct.append(gather)
     if direct:
         executor_for(device).run(direct, device)
-    if device.type == "cuda":
+    if _runtime.is_cuda(device):
         _runtime.keep_for_current_stream([source for gather in gathers for source in gather.sources], device)

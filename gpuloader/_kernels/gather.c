@@ -52,6 +52,7 @@ static void write_widened(const Job *job, char *dst, const char *src, i64 n) {
 
 static void write_value(const Job *job, char *dst, u64 value, i64 n) {
   if (job->dst_size == 1) memset(dst, (int)value, (size_t)n);
+  else if (job->dst_size == 4) for (i64 i = 0; i < n; i++) ((uint32_t *)dst)[i] = (uint32_t)value;
   else for (i64 i = 0; i < n; i++) ((uint64_t *)dst)[i] = value;
 }
 
@@ -68,7 +69,7 @@ static void write_lines(const Job *job, const Sample *s, i64 from, i64 to) {
   const i64 width = job->width, dst_step = job->inner * job->dst_size, src_step = job->inner * job->src_size;
   for (i64 line = from / width; line * width < to; line++) {
     const Line l = line_of(job, s, line);
-    const i64 begin = clamp(from - line * width, 0, width), end = clamp(to - line * width, 0, width);
+    const i64 begin = clamp(from - line * width, 0, s->width), end = clamp(to - line * width, 0, s->width);
     const i64 first = clamp(l.first, begin, end), last = clamp(l.last, first, end);
     write_pad(job, l.dst + begin * dst_step, (first - begin) * dst_step);
     if (first < last)

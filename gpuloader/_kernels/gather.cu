@@ -92,7 +92,8 @@ SHARED u64 widen_word(const Run& run, u64& narrow) {
 // The chunk of real elements that begins with element `i`, if it can be had in one piece.
 SHARED bool real_chunk(const Run& run, i64 i, ulonglong2& chunk) {
   if (run.op == FILL) {
-    chunk.x = chunk.y = run.dst_size == 1 ? run.value * 0x0101010101010101ull : run.value;
+    const u64 repeat = run.dst_size == 1 ? 0x0101010101010101ull : run.dst_size == 4 ? 0x100000001ull : 1;
+    chunk.x = chunk.y = run.value * repeat;
     return true;
   }
   if (!load_chunk(run, run.src + (i - run.first) * run.src_size, chunk)) return false;
@@ -125,7 +126,7 @@ SHARED Run run_of(const i64* message, const Job& job, i64 b, i64 line, i64 step,
   run.src = l.src + (first < last ? first - l.first : 0) * job.inner * job.src_size;
   run.readable = s.src;
   run.readable_end = s.src_end;
-  run.size = steps * job.inner;
+  run.size = (steps < s.width ? steps : s.width) * job.inner;
   run.first = first < last ? (first - step) * job.inner : 0;
   run.last = first < last ? (last - step) * job.inner : 0;
   run.value = s.value;

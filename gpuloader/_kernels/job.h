@@ -24,17 +24,17 @@ typedef struct {
   i64 count, height, width;
   i64 sample_stride, line_stride, step_stride;
   /* Where each per-sample column begins, in words from the head of the message. 0: not given. */
-  int start, base, length, extent, lead, rows, top, spare;
+  int start, base, length, extent, lead, rows, top, skip, position, spare;
 } Job;
 
-typedef char job_matches_wire_py[sizeof(Job) == 152 ? 1 : -1];
+typedef char job_matches_wire_py[sizeof(Job) == 160 ? 1 : -1];
 
 /* One sample of a job, with the defaults filled in. */
 typedef struct {
   char *dst;
-  const char *src, *src_end; /* The whole stored sample. */
+  const char *src, *src_end; /* From the first step to be read to the last. */
   u64 value;                 /* What a fill writes. */
-  i64 length, extent, lead, rows, top;
+  i64 width, length, extent, lead, rows, top;
 } Sample;
 
 /* One line of a sample. Steps [first, last) are real, and `src` is where step `first` comes from. */
@@ -52,7 +52,7 @@ SHARED i64 cell(const i64 *message, int column, i64 b, i64 otherwise) {
 
 SHARED Sample sample_of(const i64 *message, const Job *job, i64 b) {
   const i64 src_step = job->inner * job->src_size;
-  const i64 start = message[job->start + b];
+  const i64 start = message[job->start + b], base = cell(message, job->base, b, (i64)job->src);
   Sample s;
   s.value = (u64)start;
   s.length = cell(message, job->length, b, job->width);
@@ -60,9 +60,10 @@ SHARED Sample sample_of(const i64 *message, const Job *job, i64 b) {
   s.lead = cell(message, job->lead, b, 0);
   s.rows = cell(message, job->rows, b, job->height);
   s.top = cell(message, job->top, b, 0);
-  s.src = (const char *)(cell(message, job->base, b, (i64)job->src) + start * job->unit * src_step);
-  s.src_end = s.src + job->planes * s.rows * s.extent * src_step;
-  s.dst = job->dst + b * job->sample_stride * job->inner * job->dst_size;
+  s.width = job->position ? s.length : job->width;
+  s.src = (const char *)(base + (start * job->unit + cell(message, job->skip, b, 0)) * src_step);
+  s.src_end = s.src + (s.rows ? (job->planes * s.rows - 1) * s.extent + s.length : 0) * src_step;
+  s.dst = job->dst + cell(message, job->position, b, b * job->sample_stride) * job->inner * job->dst_size;
   return s;
 }
 

@@ -15,7 +15,7 @@ from gpuloader._kernels.description import Form, Gather
 WORD = 8
 _COUNT = struct.Struct("=q")
 _FORM = struct.Struct("=16s3q4i")
-_JOB = struct.Struct(f"={_FORM.size}s2Q6q8i")
+_JOB = struct.Struct(f"={_FORM.size}s2Q6q10i")
 JOB_BYTES = _JOB.size
 
 
@@ -74,7 +74,7 @@ def pack(gathers: Sequence[Gather]) -> bytes:
         if w.part is not None and sources:
             base = np.array([source.data_ptr() for source in sources], dtype=np.int64).take(w.part)
         references = []
-        for column in (w.start, base, w.length, w.extent, w.lead, w.rows, w.top):
+        for column in (w.start, base, w.length, w.extent, w.lead, w.rows, w.top, w.skip, w.position):
             place = places.get(id(column))
             if place is None:
                 place = places[id(column)] = free

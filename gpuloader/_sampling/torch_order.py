@@ -1,7 +1,10 @@
 """The batches that torch's loader would draw, with the same random numbers drawn at the same moments."""
 
+import base64
+import itertools
+import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -9,32 +12,55 @@ from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from gpuloader._types import Ints
 
+Draws: TypeAlias = dict[str, Any]
+"""JSON values from which an epoch's order can be drawn again. Filled in as it is first drawn."""
+
 
 def draw_seed(generator: torch.Generator | None) -> int:
     device = "cpu" if generator is None else generator.device
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
-def index_batches(sampler: Iterable[Any]) -> Iterator[Any]:
+def peek_seed(generator: torch.Generator | None) -> int:
+    """A number that follows from the generator's state, which is left as it is."""
+    return zlib.crc32(_state(generator or torch.default_generator))
+
+
+def index_batches(sampler: Iterable[Any], draws: Draws) -> Iterator[Any]:
     """`iter(sampler)`, but torch's two default batch samplers give slices of one array, not lists."""
-    if type(sampler) is BatchSampler and _is_default(sampler.sampler):
-        return _slices(sampler.sampler, sampler.batch_size, sampler.drop_last)
-    return iter(sampler)
+    source = sampler.sampler if type(sampler) is BatchSampler else sampler
+    if type(sampler) is BatchSampler and is_default(source):
+        batches: Iterator[Any] = _slices(source, sampler.batch_size, sampler.drop_last, draws)
+        generator = getattr(source, "generator", None)
+    else:
+        batches = iter(sampler)
+        generator = (source.generator or torch.default_generator) if hasattr(source, "generator") else None
+    return _repeatable(batches, generator, draws) if isinstance(generator, torch.Generator) else batches
 
 
-def _is_default(sampler: Any) -> bool:
+def draws_ahead(sampler: Any) -> Draws:
+    """The draws of an epoch that has not begun, as far as the sampler has a generator of its own."""
+    generator = getattr(sampler.sampler if type(sampler) is BatchSampler else sampler, "generator", None)
+    return {"generator": _encode(generator)} if isinstance(generator, torch.Generator) else {}
+
+
+def is_default(sampler: Any) -> bool:
+    """Whether it gives every index once, as `shuffle=True` and `shuffle=False` do."""
     if type(sampler) is RandomSampler:
         return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
     return type(sampler) is SequentialSampler
 
 
-def _slices(sampler: Any, batch_size: int, drop_last: bool) -> Iterator[Ints]:
-    count = len(sampler)
+def _slices(sampler: Any, batch_size: int, drop_last: bool, draws: Draws) -> Iterator[Ints]:
+    count, shared = len(sampler), getattr(sampler, "generator", None)
     if type(sampler) is SequentialSampler:
-        order, shared = np.arange(count, dtype=np.int64), None
+        order = np.arange(count, dtype=np.int64)
+    elif shared is not None:
+        order = _permutation(count, shared)
     else:
-        shared = sampler.generator
-        order = _permutation(count, shared or torch.Generator().manual_seed(draw_seed(None)))
+        if "seed" not in draws:
+            draws["seed"] = str(draw_seed(None))  # As text, since JSON readers may round so large a number.
+        order = _permutation(count, torch.Generator().manual_seed(int(draws["seed"])))
     full = count - count % batch_size
     for start in range(0, full, batch_size):
         yield order[start : start + batch_size]
@@ -46,3 +72,28 @@ def _slices(sampler: Any, batch_size: int, drop_last: bool) -> Iterator[Ints]:
 
 def _permutation(count: int, generator: torch.Generator) -> Ints:
     return torch.randperm(count, generator=generator, device=generator.device).cpu().numpy()
+
+
+def _repeatable(batches: Iterator[Any], generator: torch.Generator, draws: Draws) -> Iterator[Any]:
+    """Note the generator's state as the sampler first draws from it, or put back the state that was noted."""
+    borrowed = None
+    if "generator" in draws:
+        # torch's samplers are done with the global generator after their first index, and it is not ours to keep.
+        borrowed = generator.get_state() if generator is torch.default_generator else None
+        state = bytearray(zlib.decompress(base64.b64decode(draws["generator"])))
+        generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
+    else:
+        draws["generator"] = _encode(generator)
+    first = list(itertools.islice(batches, 1))
+    if borrowed is not None:
+        generator.set_state(borrowed)
+    yield from first
+    yield from batches
+
+
+def _state(generator: torch.Generator) -> bytes:
+    return generator.get_state().numpy().tobytes()
+
+
+def _encode(generator: torch.Generator) -> str:
+    return base64.b64encode(zlib.compress(_state(generator), 1)).decode()

@@ -34,7 +34,7 @@ def find_axes(
     if is_sequence and rank == 0:
         raise DataError(
             f"field {name!r} is one number for each sample, so it cannot be padded or aligned with. "
-            "Give it only device, dtype and storage_dtype."
+            "Give it only device, dtype, storage_dtype and home."
         )
     if varying and not infer:
         other = int((shapes != shapes[:1]).any(axis=1).argmax())

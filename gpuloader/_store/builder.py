@@ -7,14 +7,13 @@ import numpy as np
 import torch
 
 from gpuloader import _runtime
-from gpuloader._dtypes import from_bytes, short_name, to_bytes
+from gpuloader._dtypes import from_bytes, short_name, to_bytes, wider
 from gpuloader._errors import BadSample, DataError
 from gpuloader._field import Field, given
 from gpuloader._store import casts, leaves
 from gpuloader._store.axes import find_axes
 from gpuloader._store.chunk import FieldChunk, Piece
-from gpuloader._store.column import RAGGED, Column, Objects, objects_of
-from gpuloader._store.spec import Spec
+from gpuloader._store.column import RAGGED, Column, Kind, Objects, objects_of
 from gpuloader._types import Ints
 
 
@@ -38,6 +37,10 @@ class ColumnBuilder:
         self._loose = False
         self._count = 0
 
+    @property
+    def nbytes(self) -> int:
+        return len(self._data)
+
     def append(self, chunk: FieldChunk, count: int) -> None:
         """Take in the field's values for the next `count` samples."""
         self._origin = self._origin or chunk.origin
@@ -53,12 +56,12 @@ class ColumnBuilder:
             self._append_piece(piece)
         self._count += count
 
-    def finish(self, *, is_sequence: bool, infer: bool, like: Spec | None = None) -> Column | Objects:
+    def finish(self, *, is_sequence: bool, infer: bool, like: Kind | None = None) -> Column | Objects:
         """The column. `like` supplies the dtype and shape that Python numbers and empty lists leave open."""
         if self._first_object is not None:
             return self._finish_objects(self._first_object, is_sequence)
-        if like is not None and like.dtype == torch.float64 and self._loose and self._dtype == torch.int64:
-            self._promote()
+        if like is not None and self._loose:
+            self._follow(like.dtype)
         hints = (self._dtype, like.dtype if like else None, *self._blanks.values())
         dtype = self._field.dtype or next((hint for hint in hints if hint is not None), torch.int64)
         self._check_storage(dtype)
@@ -92,6 +95,8 @@ class ColumnBuilder:
     def _in_field_dtype(self, piece: Piece) -> torch.Tensor:
         values = from_bytes(piece.data, piece.dtype)
         if self._field.dtype is not None:
+            if (piece.dtype, self._field.dtype) == (torch.int64, torch.float64):
+                self._check_exact(piece, values)
             return self._cast(piece, values, self._field.dtype, "dtype")
         if not self._data:
             self._dtype, self._dtype_from, self._loose = piece.dtype, piece.index_of(0), piece.loose
@@ -99,15 +104,14 @@ class ColumnBuilder:
         if pair == (torch.int64, torch.float64) and self._loose:
             self._promote()
         elif pair == (torch.float64, torch.int64) and piece.loose:
-            if (position := _first_inexact(values)) is not None:
-                raise self._bad(piece.index_of(position), leaves.inexact_in_float64(int(values[position])))
+            self._check_exact(piece, values)
             values = values.double()
         elif piece.dtype != self._dtype:
             assert self._dtype is not None
             raise self._bad(
                 piece.index_of(0),
                 f"found {short_name(piece.dtype)}, but sample {self._dtype_from} is {short_name(self._dtype)}. "
-                f"Convert it, or convert them all with Field(dtype={self._dtype}).",
+                f"Convert it, or convert them all with Field(dtype={wider(self._dtype, piece.dtype)}).",
             )
         self._loose = self._loose and piece.loose
         return values
@@ -118,10 +122,21 @@ class ColumnBuilder:
         if self._field.storage_dtype is not None or not self._data:
             return
         values = from_bytes(self._data, torch.int64)
-        if (position := _first_inexact(values)) is not None:
-            stored = Piece(torch.int64, self._rank, True, self._data, self._shapes, self._indices)
-            raise self._bad(stored.index_of(position), leaves.inexact_in_float64(int(values[position])))
+        self._check_exact(self._stored(), values)
         self._data = bytearray(to_bytes(values.double()))
+
+    def _follow(self, dtype: torch.dtype) -> None:
+        """Give Python numbers, which have no dtype of their own, the one that the field has elsewhere."""
+        if self._dtype == torch.int64 and dtype == torch.float64:
+            self._promote()
+        elif self._dtype not in (None, dtype) and self._field.storage_dtype is None:
+            assert self._dtype is not None
+            if dtype.is_floating_point or not self._dtype.is_floating_point:
+                values = self._cast(self._stored(), from_bytes(self._data, self._dtype), dtype, "dtype")
+                self._data, self._dtype = bytearray(to_bytes(values)), dtype
+
+    def _stored(self) -> Piece:
+        return Piece(self._dtype or torch.int64, self._rank, self._loose, self._data, self._shapes, self._indices)
 
     def _cast(self, piece: Piece, values: torch.Tensor, dtype: torch.dtype, option: str) -> torch.Tensor:
         try:
@@ -133,6 +148,13 @@ class ColumnBuilder:
                 f"Choose a {option} that holds it, or correct the value.",
             ) from None
 
+    def _check_exact(self, piece: Piece, integers: torch.Tensor) -> None:
+        floats = integers.double()
+        inexact = (floats >= 2.0**63) | (floats.long() != integers)
+        if inexact.any():
+            position = int(inexact.byte().argmax())
+            raise self._bad(piece.index_of(position), leaves.inexact_in_float64(int(integers[position])))
+
     def _check_storage(self, dtype: torch.dtype) -> None:
         storage = self._field.storage_dtype
         if storage is not None and not casts.is_narrower(storage, dtype):
@@ -141,7 +163,7 @@ class ColumnBuilder:
                 "as narrower floats, and integers as narrower integers. To convert the field, use dtype."
             )
 
-    def _with_blanks(self, shapes: Ints, like: Spec | None) -> Ints:
+    def _with_blanks(self, shapes: Ints, like: Kind | None) -> Ints:
         """Every sample's shape: a blank has the others' sizes, and no steps."""
         if self._first_array is None:
             blank = [0] if like is None or RAGGED not in like.shape else [max(size, 0) for size in like.shape]
@@ -182,9 +204,3 @@ class ColumnBuilder:
 
     def _bad(self, index: int, problem: str) -> BadSample:
         return BadSample(self._name, index, problem)
-
-
-def _first_inexact(integers: torch.Tensor) -> int | None:
-    floats = integers.double()
-    inexact = (floats >= 2.0**63) | (floats.long() != integers)
-    return int(inexact.byte().argmax()) if inexact.any() else None

@@ -35,7 +35,7 @@ def cast(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def element(value: complex, dtype: torch.dtype) -> bytes | None:
-    """The bytes of a number in `dtype`, or None if it does not fit. One that rounds to zero does not."""
+    """The bytes of a number in `dtype`, or None if it does not fit. A float may be rounded, but not to zero."""
     if isinstance(value, int) and -(2**63) <= value < 2**64:
         wide = torch.int64 if value < 2**63 else torch.uint64
     else:
@@ -45,7 +45,7 @@ def element(value: complex, dtype: torch.dtype) -> bytes | None:
     except (Misfit, OverflowError):
         return None
     kept = result.item()
-    if (kept == 0) != (value == 0) or cmath.isinf(kept) != cmath.isinf(value):
+    if (kept == 0) != (value == 0) or cmath.isinf(kept) != cmath.isinf(value) or (type(value) is int and kept != value):
         return None
     return bytes(to_bytes(result))
 

@@ -12,7 +12,7 @@ import torch
 
 from gpuloader._errors import BadSample
 from gpuloader._store import leaves
-from gpuloader._store.structure import Node
+from gpuloader._store.structure import Node, as_mapping, holds_arrays
 
 _LABEL_NAMES = {"path", "file", "filename", "file_name", "name", "key", "id", "uid", "utt", "utt_id"}
 _FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{1,4}")
@@ -53,6 +53,11 @@ class FieldChunk:
         """Copy a value in, and return the bytes it took."""
         found = leaves.as_array(value)
         if found is None:
+            if isinstance(value, list | tuple | Mapping) and holds_arrays(value):
+                raise leaves.BadValue(
+                    f"found a {type(value).__name__} of arrays, where the first sample has no such container. "
+                    "Give all samples one structure; stack a varying number of arrays into one."
+                )
             self.objects[index] = value
             return 0
         bits, dtype, loose = found
@@ -94,8 +99,7 @@ class Chunk:
         try:
             values = self.structure.flatten(sample, index, [])
         except BadSample:
-            entries = sample.items() if isinstance(sample, Mapping) else ()
-            self.labels.append(next((value for key, value in entries if _is_label(key, value)), None))
+            self.labels.append(label_in(sample))
             raise
         if not self.labels:
             slots = (slot for slot, name in enumerate(self.fields) if _is_label(name, values[slot]))
@@ -106,6 +110,12 @@ class Chunk:
                 self.nbytes += field.add(index, value)
             except leaves.BadValue as bad:
                 raise BadSample(name, index, str(bad)) from None
+
+
+def label_in(sample: Any) -> object:
+    """The file or name among a sample's own items, or None."""
+    entries = enumerate(sample) if isinstance(sample, tuple) else (as_mapping(sample) or {}).items()
+    return next((value for key, value in entries if _is_label(key, value)), None)
 
 
 def _is_label(name: Any, value: Any) -> bool:

@@ -2,18 +2,29 @@
 
 import dataclasses
 import math
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
+from gpuloader._dtypes import short_name, to_bytes
 from gpuloader._types import Ints
 
 RAGGED = -1
 
 Objects: TypeAlias = npt.NDArray[np.object_]
 """A field that rides along: one reference for each sample."""
+
+
+class Kind(NamedTuple):
+    """What every sample of an array field has in common."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{short_name(self.dtype)}[{', '.join('*' if size == RAGGED else str(size) for size in self.shape)}]"
 
 
 def objects_of(values: list[Any]) -> Objects:
@@ -63,6 +74,11 @@ class Column:
     def nbytes(self) -> int:
         return self.values.nbytes + sum(index.nbytes for index in (self.offsets, self.sizes) if index is not None)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled as plain bytes. Sent as a tensor, `values` would be moved into shared memory under our feet."""
+        raw = np.frombuffer(to_bytes(self.values.cpu()), np.uint8)
+        return _unpickle, (raw, self.values.dtype, self.dtype, self.shape, self.offsets, self.sizes, self.origin)
+
     def lengths(self) -> Ints:
         """A new array of every sample's length: `[N]`, or `[N, 2]` for two ragged axes."""
         assert self.offsets is not None
@@ -75,3 +91,9 @@ class Column:
         unit = abs(math.prod(self.shape))
         shape = [next(sizes) if size == RAGGED else size for size in self.shape]
         return self.values[begin * unit : end * unit].view(shape)
+
+
+def _unpickle(raw: npt.NDArray[np.uint8], storage_dtype: torch.dtype, *rest: Any) -> Column:
+    values = torch.empty(len(raw) // storage_dtype.itemsize, dtype=storage_dtype, device="cpu")
+    to_bytes(values)[:] = raw.data
+    return Column(values, *rest)

@@ -29,6 +29,10 @@ class Ingest:
             for name, builder in self._builders.items():
                 builder.append(chunk.fields[name], len(chunk))
 
+    def abandon(self) -> dict[str, int]:
+        """Let go of what was read, and return each field's bytes."""
+        return {name: self._builders.pop(name).nbytes for name in list(self._builders)}
+
     def finish(self) -> dict[str, Column | Objects]:
         sequences = declared.sequences(self.fields)
         with naming_samples(self.labels.__getitem__):

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
+from gpuloader._batch import PLAIN, Batch, Layout, Traits, TupleBatch, batch_class
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import Field
 from gpuloader._store.declared import name_of
@@ -17,10 +18,10 @@ class Output:
     """One value of a batch."""
 
     name: str
-    kind: Literal["array", "objects", "lengths", "mask", "index"]
+    kind: Literal["array", "objects", "lengths", "mask", "cu_seqlens", "max_length", "index"]
     field: str = ""
     target: Target = HELD
-    time_major: bool = False
+    layout: Layout = PLAIN
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,24 @@ class Group:
     kind: Literal["mapping", "tuple"]
     keys: tuple[Any, ...]
     children: tuple["Output | Group", ...]
+
+    def batch_class(self) -> Any:
+        """The class of its batches."""
+        outputs = {key: each for key, each in zip(self.keys, self.children, strict=True) if isinstance(each, Output)}
+        tensors = {key: each for key, each in outputs.items() if each.kind not in ("objects", "max_length")}
+        lengths = {each.field: key for key, each in tensors.items() if each.kind == "lengths"}
+        layouts = {
+            key: each.layout._replace(lengths=lengths[each.field])
+            if each.kind == "array" and each.field in lengths
+            else each.layout
+            for key, each in tensors.items()
+        }
+        traits = Traits(
+            self.keys if self.kind == "tuple" else (),
+            frozenset(key for key, each in tensors.items() if each.target.held),
+            tuple((key, layout) for key, layout in layouts.items() if layout != PLAIN),
+        )
+        return batch_class(TupleBatch if self.kind == "tuple" else Batch, traits)
 
 
 Tree: TypeAlias = Output | Group
@@ -54,13 +73,25 @@ def arrange(
         tree, _ = catalogue.default(structure)
         _check_unique([output.name for output in walk(tree)])
         return tree
-    if isinstance(outputs, str) or not isinstance(outputs, Sequence) or not outputs:
-        raise DataError(f"outputs must be a sequence of names, such as ('mel', 'mel_lengths'); found {outputs!r}")
+    check_outputs(outputs)
     names = tuple(name_of(key, structure) for key in outputs)
     if len(set(names)) < len(names):
         raise DataError(f"outputs has {max(names, key=names.count)!r} more than once; list it once")
     kind: Literal["mapping", "tuple"] = "mapping" if structure.kind == "mapping" else "tuple"
     return Group(kind, names, catalogue.select(structure, names))
+
+
+def check_outputs(outputs: Any) -> None:
+    if isinstance(outputs, str) or not isinstance(outputs, Sequence) or not outputs:
+        raise DataError(f"outputs must be a sequence of names, such as ('mel', 'mel_lengths'); found {outputs!r}")
+
+
+def unordered(tree: Tree) -> Any:
+    """A value that is equal for trees which differ only in the order of their mappings' keys."""
+    if isinstance(tree, Output):
+        return tree.name, tree.kind, tree.field
+    children = [(key, unordered(child)) for key, child in zip(tree.keys, tree.children, strict=True)]
+    return dict(children) if tree.kind == "mapping" else children
 
 
 class _Catalogue:
@@ -101,7 +132,7 @@ class _Catalogue:
         spec = self._specs.get(name)
         if spec is None:
             return Output(name, "objects", name)
-        return Output(name, "array", name, spec.target, not spec.batch_first)
+        return Output(name, "array", name, spec.target, layout_of(spec))
 
     def _additions(self, name: str) -> Iterator[tuple[Output, bool]]:
         """What a field can add, and whether it does so unasked."""
@@ -112,8 +143,20 @@ class _Catalogue:
         if lengths is None:
             lengths = field.aligned_with is None or field.lengths_device is not None
         yield Output(_added(name, "lengths", lengths), "lengths", name, spec.lengths_target), bool(lengths)
-        if len(spec.axes) == 1:
+        if spec.packed:
+            yield Output(f"{name}_cu_seqlens", "cu_seqlens", name, spec.target, Layout(surplus=1)), True
+            yield Output(f"{name}_max_length", "max_length", name), True
+        elif len(spec.axes) == 1:
             yield Output(_added(name, "mask", field.mask), "mask", name, spec.target), bool(field.mask)
+
+
+def layout_of(spec: Spec) -> Layout:
+    if len(spec.axes) != 1:
+        return PLAIN
+    if spec.packed:
+        return Layout(None, spec.axes[0])
+    batch_axis, time_axis = (0, 1 + spec.axes[0]) if spec.batch_first else (1, 0)
+    return Layout(batch_axis, time_axis, spec.pad_side == "left")
 
 
 def _added(name: str, suffix: str, option: bool | str | None) -> str:

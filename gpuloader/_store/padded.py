@@ -1,6 +1,7 @@
 """Arrays that are already padded, seen as a source of unpadded samples."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,7 +70,7 @@ class _Cut:
                 f"{', '.join(map(str, self._widths))}. Correct the length, or the axis."
             )
         if len(self._axes) == 1:
-            self._check_side(name)
+            self._check_side(name, field.pad_value or 0)
 
     def real(self, index: int) -> Any:
         sizes = zip(self._lengths[index].tolist(), self._widths, strict=True)
@@ -79,24 +80,31 @@ class _Cut:
         where = dict(zip(self._axes, spans, strict=True))
         return self._array[(index, *(where.get(axis, slice(None)) for axis in range(self._array.ndim - 1)))]
 
-    def _check_side(self, name: str) -> None:
+    def _check_side(self, name: str, pad_value: complex) -> None:
         """Refuse to cut off data where the padding is plainly at the other end."""
         (width,), lengths = self._widths, self._lengths[:, 0]
         short = np.flatnonzero((lengths > 0) & (lengths < width))[:_SIDE_CHECKS].tolist()
         heads = [self._part(index, [slice(width - int(lengths[index]))]) for index in short]
         tails = [self._part(index, [slice(int(lengths[index]), width)]) for index in short]
         dropped, other = (heads, tails) if self._left else (tails, heads)
-        if len(short) > 1 and _one_value(other) and not _one_value(dropped):
+        padding, lost = _only_value(other), _only_value(dropped)
+        evident = lost is None and sum(math.prod(part.shape) for part in other) > 1
+        if padding is not None and (evident or (padding == pad_value and lost not in (None, pad_value))):
             side = "right" if self._left else "left"
             raise DataError(
                 f"field {name!r} is padded on the {side}, as in sample {short[0]}, so its data would be cut. "
-                f"Pass Field(pad_side={side!r})."
+                f"Here pad_side tells how the arrays are padded too, so pass Field(pad_side={side!r})."
             )
 
 
-def _one_value(parts: list[Any]) -> bool:
-    first = parts[0].reshape(-1)[:1]
-    return all(bool((part.reshape(-1) == first).all()) for part in parts)
+def _only_value(parts: list[Any]) -> Any:
+    """The one value that all of these arrays hold, or None. NaN counts as a value."""
+    flat = [part.reshape(-1) for part in parts if math.prod(part.shape)]
+    if not flat:
+        return None
+    first = flat[0][0].item()
+    same = all(bool((part == first if first == first else part != part).all()) for part in flat)
+    return first if same else None
 
 
 def _common_count(arrays: Mapping[str, Any]) -> int:

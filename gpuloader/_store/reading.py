@@ -12,8 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from tqdm.auto import tqdm
 
-from gpuloader._dtypes import is_integer
-from gpuloader._errors import DataError, naming_samples
+from gpuloader._errors import DataError, MemoryPlanError, naming_samples
 from gpuloader._store import randomness
 from gpuloader._store.chunk import Chunk
 from gpuloader._store.declared import Fields
@@ -22,6 +21,7 @@ from gpuloader._store.reader import CHUNK_BYTES, CHUNK_SAMPLES, Reader
 from gpuloader._store.schema import Schema
 from gpuloader._store.store import Store
 from gpuloader._store.structure import Node
+from gpuloader._text import table
 
 _CALLER = 3
 """The stack level of the user's call, seen from `read`."""
@@ -37,16 +37,20 @@ def read(
     num_workers: int,
     progress: bool | None,
     allow_random: bool,
+    memory_limit: int | float,
 ) -> Store:
     """Every sample of `source`, checked and stored on the host."""
     reading = Reading(source, names, num_workers, progress, probe=not allow_random)
     ingest = None
-    with reading.chunks() as chunks:
-        for chunk in chunks:
-            if ingest is None:
-                ingest = Ingest(chunk.structure, fields)
-            ingest.append(chunk)
-            del chunk  # One huge sample should not be held while the next is read.
+    try:
+        with reading.chunks() as chunks:
+            for chunk in chunks:
+                if ingest is None:
+                    ingest = Ingest(chunk.structure, fields)
+                ingest.append(chunk)
+                del chunk  # One huge sample should not be held while the next is read.
+    except (MemoryError, torch.cuda.OutOfMemoryError) as error:
+        raise _out_of_memory(ingest, reading.count) from error
     if reading.drew_random_numbers and not allow_random:
         warnings.warn(f"Reading the source drew random numbers. {randomness.ADVICE}", stacklevel=_CALLER)
     if ingest is None:
@@ -55,20 +59,20 @@ def read(
     columns = ingest.finish()
     with naming_samples(ingest.labels.__getitem__):
         schema = Schema.of(ingest.structure, ingest.fields, columns, outputs, device)
-    for name in _labels_padded_with_a_class(schema):
-        warnings.warn(
-            f"Field {name!r} is padded with 0, which is also a class. Say which value your loss ignores, "
-            f"as in fields={{{name!r}: Field(pad_value=-100)}}, or confirm with pad_value=0.",
-            stacklevel=_CALLER,
-        )
-    return Store(schema, columns, len(ingest))
+    schema.warn_of_labels_padded_with_a_class(_CALLER)
+    return Store(schema, columns, len(ingest), memory_limit)
 
 
-def _labels_padded_with_a_class(schema: Schema) -> Iterator[str]:
-    for name, spec in schema.specs.items():
-        is_labels = name.rpartition(".")[2] == "labels" and spec.axes and is_integer(spec.dtype)
-        if is_labels and schema.fields[name].pad_value is None:
-            yield name
+def _out_of_memory(ingest: Ingest | None, count: int | None) -> MemoryPlanError:
+    """The error for a read that ran out of memory. What was read is dropped, so that there is room to go on."""
+    read, sizes = (0, {}) if ingest is None else (len(ingest), ingest.abandon())
+    rows = [(name, f"{n:,}", f"{n * count // read:,}" if count and read else "?") for name, n in sizes.items()]
+    return MemoryPlanError(
+        f"memory ran out after reading {read:,}{f' of {count:,}' if count else ''} samples.\n"
+        f"{table(('field', 'bytes so far', 'bytes needed, at that rate'), rows)}\n"
+        "Store a field narrower with Field(storage_dtype=torch.float16), or stream the dataset with "
+        "DataLoader(dataset, fields=...)."
+    )
 
 
 class Reading:
@@ -85,7 +89,7 @@ class Reading:
     ) -> None:
         if type(num_workers) is not int or num_workers < 0:
             raise ValueError(f"num_workers must be 0 or a positive integer; found {num_workers!r}")
-        self._count = _count(source)
+        self.count = _count(source)
         in_memory = type(source) in (list, tuple)
         self._num_workers = 0 if in_memory else num_workers
         self._probe = probe and not in_memory
@@ -102,20 +106,20 @@ class Reading:
 
     def _with_progress(self) -> Generator[Chunk, None, None]:
         hidden = None if self._progress is None else not self._progress
-        with tqdm(total=self._count, desc="Reading", unit=" samples", disable=hidden, leave=False) as bar:
-            for chunk in self._from_workers() if self._num_workers and self._count else self._from_here():
+        with tqdm(total=self.count, desc="Reading", unit=" samples", disable=hidden, leave=False) as bar:
+            for chunk in self._from_workers() if self._num_workers and self.count else self._from_here():
                 bar.update(len(chunk))
                 yield chunk
                 del chunk
 
     def _from_here(self) -> Iterator[Chunk]:
         state = randomness.RandomState()
-        if self._count is None:
+        if self.count is None:
             yield from self._reader.until_exhausted()
-        elif self._count:
+        elif self.count:
             if self._probe:
-                self._reader.probe(self._count)
-            yield from self._reader.in_order(self._count)
+                self._reader.probe(self.count)
+            yield from self._reader.in_order(self.count)
         self.drew_random_numbers = state.moved()
 
     def _from_workers(self) -> Iterator[Chunk]:
@@ -149,12 +153,12 @@ class Reading:
 
     def _tasks(self) -> Iterator[range | int]:
         """Tasks start at one sample and grow to a chunk's worth as the samples' size becomes known."""
-        assert self._count is not None
+        assert self.count is not None
         if self._probe:
-            yield self._count
-        start, share = 0, -(-self._count // (4 * self._num_workers))
-        while start < self._count:
-            stop = min(start + min(self._task_size, share), self._count)
+            yield self.count
+        start, share = 0, -(-self.count // (4 * self._num_workers))
+        while start < self.count:
+            stop = min(start + min(self._task_size, share), self.count)
             yield range(start, stop)
             start = stop
 

@@ -1,11 +1,13 @@
 """`Schema`: everything about a dataset's batches that doesn't depend on which samples are in them."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from gpuloader._dtypes import is_integer
 from gpuloader._field import Field
 from gpuloader._store import outputs as outputs_
 from gpuloader._store import spec
@@ -13,18 +15,18 @@ from gpuloader._store.column import Column, Objects
 from gpuloader._store.structure import Node
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Schema:
-    """Equal schemas give batches that are alike, so their stores can be gathered from together."""
+    """Stores whose schemas have no `difference` can be gathered from together."""
 
     structure: Node
     specs: Mapping[str, spec.Spec]
     """Of the array fields. The others ride along."""
     tree: outputs_.Tree
-    fields: Mapping[str, Field] = dataclasses.field(compare=False)
+    fields: Mapping[str, Field]
     """As given, plus each inferred axis."""
-    outputs: tuple[Any, ...] | None = dataclasses.field(compare=False)
-    device: torch.device | None = dataclasses.field(compare=False)
+    outputs: tuple[Any, ...] | None
+    device: torch.device | None
 
     @classmethod
     def of(
@@ -49,13 +51,25 @@ class Schema:
 
     def difference(self, other: "Schema") -> str | None:
         """In words, the first way in which the other's batches would be unlike ours."""
-        if self.structure != other.structure or self.specs.keys() != other.specs.keys():
-            return f"one has the fields {list(self.fields)} and another {list(other.fields)}, or nests them otherwise"
+        if self.fields.keys() != other.fields.keys() or self.specs.keys() != other.specs.keys():
+            return f"one has the arrays {list(self.specs)} and another {list(other.specs)}, or other objects"
         for name, ours in self.specs.items():
             for option, value in vars(ours).items():
-                if value != (theirs := getattr(other.specs[name], option)):
+                theirs = getattr(other.specs[name], option)
+                if value != theirs and not (isinstance(value, spec.Target) and value.may_equal(theirs)):
                     return f"field {name!r} has {option} {value} in one and {theirs} in another"
-        return None if self.tree == other.tree else "their batches hold different outputs"
+        same = outputs_.unordered(self.tree) == outputs_.unordered(other.tree)
+        return None if same else "their batches hold different outputs"
+
+    def warn_of_labels_padded_with_a_class(self, stacklevel: int) -> None:
+        for name, each in self.specs.items():
+            is_labels = name.rpartition(".")[2] == "labels" and is_integer(each.dtype)
+            if is_labels and each.axes and not each.packed and self.fields[name].pad_value is None:
+                warnings.warn(
+                    f"Field {name!r} is padded with 0, which is also a class. Say which value your loss ignores, "
+                    f"as in fields={{{name!r}: Field(pad_value=-100)}}, or confirm with pad_value=0.",
+                    stacklevel=stacklevel + 1,
+                )
 
 
 def _with_axis(field: Field, resolved: spec.Spec | None) -> Field:

@@ -26,6 +26,12 @@ class Target:
     """None: the accelerator that is current at upload."""
     held: bool = False
 
+    def may_equal(self, other: "Target") -> bool:
+        """Whether the two come to the same, if the current device is the one that only one of them names."""
+        first, second = (each.device or _runtime.accelerator() or _runtime.CPU for each in (self, other))
+        same_index = first.index == second.index or None in (first.index, second.index)
+        return self.held == other.held and first.type == second.type and same_index
+
 
 HELD = Target(_runtime.CPU, held=True)
 
@@ -46,6 +52,7 @@ class Spec:
     batch_first: bool
     aligned_with: str | None
     rate: int
+    packed: bool
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -65,6 +72,7 @@ def resolve(
     for name, spec in specs.items():
         if spec.aligned_with is not None:
             _check_leader(name, spec.aligned_with, specs[spec.aligned_with])
+            specs[name] = dataclasses.replace(spec, pad_side=specs[spec.aligned_with].pad_side)
     return specs
 
 
@@ -120,6 +128,7 @@ def _spec(name: str, field: Field, column: Column, default: Target) -> Spec:
         batch_first=field.batch_first is not False,
         aligned_with=None if field.aligned_with is None else str(field.aligned_with),
         rate=field.rate or 1,
+        packed=field.layout == "packed",
     )
 
 
@@ -128,7 +137,7 @@ def _pad_bits(name: str, value: complex | None, dtype: torch.dtype) -> bytes:
     if bits is None:
         raise DataError(
             f"field {name!r} is {dtype}, which cannot hold pad_value={value}. "
-            "Choose a pad_value that it can, or a wider dtype."
+            "Choose a pad_value that it can, or a wider dtype. A pad_value written as a float may be rounded."
         )
     return bits
 

@@ -1,28 +1,57 @@
-"""`Store`: a dataset's columns, their move to the devices, and their end."""
+"""`Store`: a dataset's columns, their move to their homes, and their end."""
 
+import collections
+import os
 import threading
+import warnings
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from gpuloader import _runtime
+from gpuloader._store import homes, placement
 from gpuloader._store.column import Column, Objects
 from gpuloader._store.outputs import walk
+from gpuloader._store.placement import Place, Plan
 from gpuloader._store.schema import Schema
 from gpuloader._store.spec import Target
+
+DEFAULT_MEMORY_LIMIT = 0.5
+
+_uploaded: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_placing = threading.RLock()
+"""One upload at a time, so that each counts what the others took."""
+
+
+def _unlock_in_child() -> None:
+    global _placing
+    _placing = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 class Store:
     """Columns start on the host and move at the first `upload()`, so each rank gets its own GPU."""
 
-    def __init__(self, schema: Schema, columns: Mapping[str, Column | Objects], count: int) -> None:
-        self.schema, self.count = schema, count
+    def __init__(
+        self,
+        schema: Schema,
+        columns: Mapping[str, Column | Objects],
+        count: int,
+        memory_limit: int | float = DEFAULT_MEMORY_LIMIT,
+    ) -> None:
+        self.schema, self.count, self.memory_limit = schema, count, memory_limit
         self.arrays = {name: column for name, column in columns.items() if isinstance(column, Column)}
         self.objects = {name: column for name, column in columns.items() if not isinstance(column, Column)}
         self.closed = False
         self._devices: dict[torch.device | None, torch.device] | None = None
-        self._lock = threading.Lock()
+        self._plan: Plan | None = None
+        self._pid = os.getpid()
 
     @property
     def nbytes(self) -> int:
@@ -31,6 +60,11 @@ class Store:
     def check_open(self) -> None:
         if self.closed:
             raise RuntimeError("this GPUDataset is closed and its memory was freed; build it again to use it")
+
+    def check_usable(self) -> None:
+        self.check_open()
+        if self._pid != os.getpid():
+            self._check_fork()
 
     def column(self, name: str) -> Column:
         arrays = self.arrays  # Read first: another thread may close the store at any moment.
@@ -46,45 +80,113 @@ class Store:
         """The device that `target` was fixed to at upload, or would be now."""
         return _runtime.concrete(target.device) if self._devices is None else self._devices[target.device]
 
+    def plan(self) -> Plan:
+        """Where the fields are, or where an upload would put them now."""
+        self.check_usable()
+        if self._plan is not None:
+            return self._plan
+        wanted = self._gathered()
+        wishes = [
+            Place(name, self.column(name).values.nbytes, self.device_of(spec.target), *self._wish(name, wanted))
+            for name, spec in self.schema.specs.items()
+        ]
+        return placement.plan(wishes, self.memory_limit, _taken())
+
     def upload(self) -> None:
-        """Move the fields that batches hold to their devices, unless that is done."""
-        self.check_open()
+        """Move the fields to their homes, unless that is done. If it fails, nothing has changed."""
+        self.check_usable()
         if self._devices is not None:
             return
         # Lightning's first batch is in inference mode, which must not mark the store.
-        with self._lock, torch.inference_mode(False):
-            self.check_open()
+        with _placing, torch.inference_mode(False):
+            plan = self.plan()
             if self._devices is not None:
                 return
-            outputs = list(walk(self.schema.tree))
-            targets = [each.target for each in outputs] + [spec.target for spec in self.schema.specs.values()]
-            devices = {target.device: _runtime.concrete(target.device) for target in targets}
-            moved = {
-                output.field: self.arrays[output.field].values.to(devices[output.target.device])
-                for output in outputs
-                if output.kind == "array"
-            }
-            for name, values in moved.items():  # Only now, so that a failure leaves the host copy whole.
+            plan.check()
+            for name, values in self._copied_home(plan).items():
                 self.arrays[name].values = values
-            self._devices = devices
+            self._plan, self._pid, self._devices = plan, os.getpid(), self._current_devices()
+            _uploaded.add(self)
+        if warning := plan.spill_warning():
+            warnings.warn(warning, stacklevel=3)
+
+    def send(self, *, to_host: bool = False) -> None:
+        """The upload of a store that is one batch: unplanned, and queued on the current stream."""
+        self._devices = dict.fromkeys(self._targets(), _runtime.CPU) if to_host else self._current_devices()
+        for name in self._gathered():
+            column = self.arrays[name]
+            column.values = _runtime.move(column.values, self.device_of(self.schema.specs[name].target))
 
     def sample(self, index: int) -> Any:
         """A copy of one sample in the source's structure, each field on its device."""
+        self.check_usable()
         values = {name: column[index] for name, column in self.objects.items()}
         for name, column in self.arrays.items():
             device = self.device_of(self.schema.specs[name].target)
             values[name] = column.sample(index).to(device, column.dtype, copy=True)
+            if _runtime.is_cuda(device):
+                _runtime.keep_for_current_stream([column.values], device)
         self.check_open()
         return self.schema.structure.rebuild(values)
 
     def close(self) -> None:
-        """Let go of the data. A gather that is under way keeps its own references, and finishes."""
-        with self._lock:
-            self.closed = True
+        """Wait for the devices, and let go of the data. A gather on another thread keeps what it needs."""
+        with _placing:
+            was_open, self.closed = not self.closed, True
+            if was_open and self._pid == os.getpid():
+                for device in set((self._devices or {}).values()):
+                    _runtime.synchronize(device)
             self.arrays, self.objects = {}, {}
+            _uploaded.discard(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
+        """A copy starts on the host again, and goes to the devices of the process that uses it."""
+        return {**vars(self), "_devices": None, "_plan": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update(state, _pid=os.getpid())
+
+    def _gathered(self) -> set[str]:
+        return {output.field for output in walk(self.schema.tree) if output.kind == "array"}
+
+    def _wish(self, name: str, wanted: set[str]) -> tuple[str, str]:
+        return (self.schema.fields[name].home or "auto", "") if name in wanted else ("host", "not in the outputs")
+
+    def _targets(self) -> set[torch.device | None]:
+        outputs, specs = walk(self.schema.tree), self.schema.specs.values()
+        return {each.target.device for each in outputs} | {each.target.device for each in specs}
+
+    def _current_devices(self) -> dict[torch.device | None, torch.device]:
+        return {device: _runtime.concrete(device) for device in self._targets()}
+
+    def _copied_home(self, plan: Plan) -> dict[str, torch.Tensor]:
+        copies = {}
+        for place in (place for place in plan.places if place.home != "host"):
+            copy = homes.on_device if place.home == "device" else homes.pinned
+            try:
+                copies[place.name] = copy(self.arrays[place.name].values, place.device)
+            except (torch.cuda.OutOfMemoryError, MemoryError) as error:
+                copies.clear()  # The error's traceback must not keep them, or a second try would fail too.
+                detail = f" ({error})" if isinstance(error, MemoryError) else ""
+                raise plan.error(place.device, f"memory ran out at field {place.name!r}{detail}") from None
+        return copies
+
+    def _check_fork(self) -> None:
+        """A forked rank may still upload to a GPU of its own. No other forked process can use one."""
+        if self._devices is None and get_worker_info() is None:
+            return
+        devices = self._devices.values() if self._devices else self._targets()
+        if any((device or _runtime.accelerator() or _runtime.CPU).type != "cpu" for device in devices):
+            raise RuntimeError(
+                "this GPUDataset is on an accelerator, which a forked process cannot use. Load it with "
+                "gpuloader.DataLoader, which needs no workers, or with num_workers=0; or build it with device='cpu'."
+            )
+
+
+def _taken() -> Mapping[torch.device, int]:
+    """The bytes that live datasets hold on each device."""
+    taken: collections.Counter[torch.device] = collections.Counter()
+    with _placing:
+        for plan in [store._plan for store in _uploaded if store._plan is not None]:
+            taken.update({device: plan.bytes_on(device) for device in plan.allowances})
+    return taken

@@ -52,6 +52,10 @@ class Node:
             return False
         return True
 
+    def without_classes(self) -> "Node":
+        """The same, safe to send to another process whatever classes the samples have."""
+        return Node(self.name, self.kind, self.keys, tuple(child.without_classes() for child in self.children))
+
     def rebuild(self, values: Mapping[str, Any]) -> Any:
         """A sample in the source's own containers, from its leaves by name."""
         if self.kind == "leaf":
@@ -78,7 +82,7 @@ class Node:
                     " A sequence of varying length must be one array, or a list of numbers or of strings.",
                 )
             return value
-        mapping = value if type(value) is dict else _as_mapping(value)
+        mapping = value if type(value) is dict else as_mapping(value)
         if mapping is None:
             raise self._changed(index, "a mapping", leaves.describe(value))
         items = [mapping[key] for key in self.keys if key in mapping]
@@ -97,13 +101,13 @@ class Node:
                 return BadSample(child.name, index, f"{problem} Give every sample the same keys.")
         extra = next(key for key in mapping if key not in self.keys)
         problem = f"the first sample has no such key, only {list(self.keys)}. Give every sample the same keys."
-        return BadSample(_join(self.name, extra), index, problem)
+        return BadSample(join(self.name, extra), index, problem)
 
 
 def infer(sample: Any, names: Sequence[str] | None = None) -> Node:
     """The structure of `sample`. `names` names the positions of a tuple."""
     if names is not None:
-        _check_names(sample, names)
+        check_names(sample, names)
         root = _tuple("", sample, tuple(names), 0)
     elif isinstance(sample, list) and not _is_array(sample):
         root = _tuple("", sample, None, 0)
@@ -118,13 +122,13 @@ def infer(sample: Any, names: Sequence[str] | None = None) -> Node:
 def _node(name: str, value: Any, depth: int) -> Node:
     if depth > MAX_DEPTH:
         raise DataError(f"field {name!r} is nested more than {MAX_DEPTH} deep; flatten the sample")
-    mapping = _as_mapping(value)
+    mapping = as_mapping(value)
     if mapping is not None:
-        children = tuple(_node(_join(name, key), item, depth + 1) for key, item in mapping.items())
+        children = tuple(_node(join(name, key), item, depth + 1) for key, item in mapping.items())
         kept = dataclasses.is_dataclass(value) or type(value) is collections.OrderedDict
         container = type(value) if kept and not _is_other_mapping(value) else dict
         return Node(name, "mapping", tuple(mapping), children, container)
-    if isinstance(value, tuple) or (isinstance(value, list) and _holds_arrays(value, depth)):
+    if isinstance(value, tuple) or (isinstance(value, list) and holds_arrays(value, depth)):
         return _tuple(name, value, None, depth)
     return Node(name if depth else BARE_NAME)
 
@@ -132,12 +136,12 @@ def _node(name: str, value: Any, depth: int) -> Node:
 def _tuple(name: str, value: Sequence[Any], keys: tuple[str, ...] | None, depth: int) -> Node:
     named = hasattr(value, "_fields")
     keys = keys or getattr(value, "_fields", None) or tuple(map(str, range(len(value))))
-    children = tuple(_node(_join(name, key), item, depth + 1) for key, item in zip(keys, value, strict=True))
+    children = tuple(_node(join(name, key), item, depth + 1) for key, item in zip(keys, value, strict=True))
     container = type(value) if named else list if isinstance(value, list) else tuple
     return Node(name, "tuple", keys, children, container)
 
 
-def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
+def as_mapping(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -150,13 +154,13 @@ def _is_other_mapping(value: Any) -> bool:
     return isinstance(value, Mapping) and dataclasses.is_dataclass(value)
 
 
-def _holds_arrays(value: Any, depth: int) -> bool:
+def holds_arrays(value: Any, depth: int = 0) -> bool:
     """A list is a container only if there are arrays in it. Lists of words or of records ride along whole."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.ndim > 0
-    mapping = _as_mapping(value)
+    mapping = as_mapping(value)
     items = mapping.values() if mapping is not None else value if isinstance(value, list | tuple) else ()
-    return depth <= MAX_DEPTH and any(_holds_arrays(item, depth + 1) for item in items)
+    return depth <= MAX_DEPTH and any(holds_arrays(item, depth + 1) for item in items)
 
 
 def _is_array(sample: list[Any]) -> bool:
@@ -168,14 +172,14 @@ def _is_array(sample: list[Any]) -> bool:
         return not any(isinstance(item, list | tuple) for item in sample)
 
 
-def _check_names(sample: Any, names: Sequence[str]) -> None:
+def check_names(sample: Any, names: Sequence[str]) -> None:
     if isinstance(names, str) or not all(isinstance(name, str) and name for name in names):
         raise DataError(f"names must be a sequence of strings, such as ('mel', 'label'); found {names!r}")
-    if not isinstance(sample, tuple | list):
+    if not isinstance(sample, Sequence) or isinstance(sample, str):
         raise DataError(f"names is for tuple samples, but sample 0 is {leaves.describe(sample)}; leave it out")
     if len(names) != len(sample):
         raise DataError(f"names has {len(names)} entries, but sample 0 has {len(sample)} items; name each one")
 
 
-def _join(prefix: str, key: Any) -> str:
+def join(prefix: str, key: Any) -> str:
     return f"{prefix}.{key}" if prefix else str(key)

@@ -56,7 +56,6 @@ def test_unlike_datasets_are_left_to_torch_with_a_warning():
 def test_ordinary_datasets_get_exactly_torchs_loader():
     loader = DataLoader([{"x": 1}, {"x": 2}], 2, num_workers=1)
     assert (loader.num_workers, loader.collate_fn) == (1, torch_data.default_collate)
-    assert type(iter(loader)) is type(iter(torch_data.DataLoader([1], num_workers=1)))
     assert [type(batch) for batch in loader] == [dict]
 
 

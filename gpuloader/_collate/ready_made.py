@@ -1,0 +1,177 @@
+"""Batches that someone else collated: each field goes to its device, and the held ones stay."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from gpuloader import _runtime
+from gpuloader._batch import PLAIN, Batch, Layout, TupleBatch, tensors_in, visit
+from gpuloader._collate.shaping import Shaping, Turn
+from gpuloader._errors import DataError, unknown_name
+from gpuloader._field import given
+from gpuloader._store import declared, spec, structure
+from gpuloader._store.outputs import Group, Output, Tree, walk
+from gpuloader._store.spec import HELD, Target
+
+
+@dataclasses.dataclass
+class Ready:
+    """A batch taken apart: a value for each output of `tree`."""
+
+    tree: Tree
+    values: list[Any]
+
+    @property
+    def on_host(self) -> bool:
+        """Whether we can see all of it, and none of it is on a device."""
+        return not any(map(_moves_itself, self.values)) and all(each.is_cpu for each in tensors_in(self.values))
+
+    def pin_memory(self) -> "Ready":
+        """Called by torch, on its pinning thread if there are workers."""
+
+        def pin(name: Any, tensor: torch.Tensor, held: bool) -> torch.Tensor:
+            return tensor.pin_memory() if tensor.is_cpu and not held else tensor
+
+        outputs = zip(walk(self.tree), self.values, strict=True)
+        return Ready(self.tree, [visit(pin, None, value, output.target.held) for output, value in outputs])
+
+
+class ReadyMade:
+    """Has a `Padder`'s two steps, for the batches of `collate_fn`."""
+
+    def __init__(
+        self,
+        collate_fn: Callable[[Any], Any],
+        fields: declared.Fields,
+        names: Sequence[str] | None,
+        outputs: Sequence[Any] | None,
+        device: torch.device | None,
+    ) -> None:
+        for key, field in fields.items():
+            if unusable := [option for option in given(field) if option != "device"]:
+                raise DataError(
+                    f"field {key!r} has {', '.join(unusable)}, but with a collate_fn or batch_size=None the batch is "
+                    "ready-made, and only device applies. Drop those options, or let gpuloader collate."
+                )
+        self.fields, self.device = fields, device
+        self._collate_fn, self._names, self._outputs = collate_fn, names, outputs
+
+    def pack(self, samples: Any) -> Ready:
+        batch = self._collate_fn(samples)
+        if self._names is not None:
+            structure.check_names(batch, self._names)
+        values: dict[str, Any] = {}
+        tree = _take_apart("", batch, values, self._names)
+        origins = {name: next((tensor.device for tensor in tensors_in(value)), None) for name, value in values.items()}
+        targets = spec.default_targets(origins, self.device)
+        targets.update({output.name: HELD for output in walk(tree) if output.target.held})
+        for key, field in self.fields.items():
+            for name in _names_under(key, tree, values):
+                targets[name] = spec.target_of(field.device, targets[name], name)
+                if field.device is not None and isinstance(values[name], np.ndarray) and not targets[name].held:
+                    values[name] = torch.tensor(values[name], device="cpu")
+        tree = _retargeted(tree if self._outputs is None else _selected(tree, self._outputs), targets)
+        return Ready(tree, [values[output.name] for output in walk(tree)])
+
+    def finish(self, ready: Ready, turn: Turn, shaping: Shaping) -> Any:
+        values = ready.values
+        if torch.utils.data.get_worker_info() is None:  # Else whoever runs the workers moves the batch later.
+            outputs = list(walk(ready.tree))
+            devices = {device: _runtime.concrete(device) for device in {output.target.device for output in outputs}}
+            values = [_moved(value, devices[each.target.device]) for each, value in zip(outputs, values, strict=True)]
+        return _put_together(ready.tree, iter(values))
+
+
+def _take_apart(
+    name: str, value: Any, values: dict[str, Any], names: Sequence[str] | None = None, known: Output | None = None
+) -> Tree:
+    """The tree of `value`, whose leaves go into `values`. A list below the top is one leaf, whatever it holds."""
+    traits = value._traits if isinstance(value, Batch | TupleBatch) else None
+    mapping = None if _moves_itself(value) else structure.as_mapping(value)
+    is_tuple = isinstance(value, tuple | TupleBatch) or (isinstance(value, list) and not name)
+    if mapping is not None:
+        items = dict(mapping.items())
+    elif is_tuple and not isinstance(value, PackedSequence):
+        keys = names or (value.keys() if traits else getattr(value, "_fields", None)) or map(str, range(len(value)))
+        items = dict(zip(keys, value, strict=True))
+    else:
+        name = name or structure.BARE_NAME
+        if name in values:
+            raise DataError(f"two fields of the batch are both named {name!r}; rename one of them")
+        values[name] = value
+        return dataclasses.replace(known or _leaf(False, PLAIN), name=name)
+    children = tuple(
+        _take_apart(
+            structure.join(name, key), item, values, None, traits and _leaf(key in traits.held, traits.layout(key))
+        )
+        for key, item in items.items()
+    )
+    return Group("tuple" if mapping is None else "mapping", tuple(items), children)
+
+
+def _leaf(held: bool, layout: Layout) -> Output:
+    return Output("", "array", "", HELD if held else Target(None), layout)
+
+
+def _name_of(key: Any, tree: Tree) -> str:
+    if (
+        isinstance(tree, Group)
+        and tree.kind == "tuple"
+        and type(key) is int
+        and -len(tree.keys) <= key < len(tree.keys)
+    ):
+        return str(tree.keys[key])
+    return str(key)
+
+
+def _names_under(key: Any, tree: Tree, values: Mapping[str, Any]) -> list[str]:
+    """The leaf that `key` names, or the leaves of the container that it names."""
+    name = _name_of(key, tree)
+    found = [each for each in values if each == name or each.startswith(f"{name}.")]
+    if not found:
+        raise DataError(unknown_name("field", key, values))
+    return found
+
+
+def _selected(tree: Tree, outputs: Sequence[Any]) -> Tree:
+    choices: dict[str, Tree] = {output.name: output for output in walk(tree)}
+    if isinstance(tree, Group):
+        choices.update(zip(map(str, tree.keys), tree.children, strict=True))
+    names = tuple(_name_of(key, tree) for key in outputs)
+    for name in names:
+        if name not in choices:
+            raise DataError(unknown_name("output", name, choices))
+    return Group(tree.kind if isinstance(tree, Group) else "tuple", names, tuple(choices[name] for name in names))
+
+
+def _retargeted(tree: Tree, targets: Mapping[str, Target]) -> Tree:
+    if isinstance(tree, Output):
+        return dataclasses.replace(tree, target=targets[tree.name])
+    return dataclasses.replace(tree, children=tuple(_retargeted(child, targets) for child in tree.children))
+
+
+def _moves_itself(value: Any) -> bool:
+    """Whether this is an object of the user's with a `.to` of its own, such as a graph."""
+    ours = (torch.Tensor, Mapping, TupleBatch, PackedSequence)
+    return callable(getattr(value, "to", None)) and not isinstance(value, ours)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if _moves_itself(value):
+        return value.to(device)
+    return visit(lambda name, tensor, held: tensor if held else _runtime.move(tensor, device), None, value, False)
+
+
+_class_of = functools.lru_cache(maxsize=64)(Group.batch_class)
+
+
+def _put_together(tree: Tree, values: Iterator[Any]) -> Any:
+    if isinstance(tree, Output):
+        return next(values)
+    children = [_put_together(child, values) for child in tree.children]
+    return _class_of(tree)(children if tree.kind == "tuple" else zip(tree.keys, children, strict=True))

@@ -1,0 +1,96 @@
+"""What a loader asks of each batch beyond the dataset's own options, and what is particular to one batch."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gpuloader._collate.staging import Staging
+from gpuloader._errors import DataError
+from gpuloader._kernels.description import Windows
+from gpuloader._store import declared
+from gpuloader._store.schema import Schema
+from gpuloader._types import Ints
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """The few combinations of padded lengths that batches may have, smallest first."""
+
+    field: Any
+    """The field whose longest sample picks the combination."""
+    sizes: Mapping[Any, Ints]
+    """For that field and others, `[combinations, ragged axes]`."""
+
+    def sizes_for(self, longest: int) -> dict[Any, list[int]]:
+        boundaries = self.sizes[self.field][:, 0]
+        choice = int(boundaries.searchsorted(longest))
+        if choice == len(boundaries):
+            raise DataError(
+                f"field {self.field!r} has a sample of length {longest}, but num_shapes was planned for lengths "
+                f"up to {boundaries[-1]}; give bucket_by every sample's true length"
+            )
+        return {name: sizes[choice].tolist() for name, sizes in self.sizes.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Shaping:
+    crop: Mapping[Any, int] = dataclasses.field(default_factory=dict)
+    sort_by: Any = None
+    shapes: Shapes | None = None
+    budget: tuple[Any, int] | None = None
+    """A field and its `max_tokens`, to check where the lengths came from the user and not from the data."""
+
+    def resolved(self, schema: Schema) -> "Shaping":
+        """The same, keyed by the names of fields that exist and can be treated so."""
+
+        def name(key: Any) -> str:
+            return declared.leaf_named(key, schema.structure)
+
+        crop = {sequence_named(key, schema, "crop"): window for key, window in self.crop.items()}
+        for cropped in crop:
+            if (leader := schema.specs[cropped].aligned_with) is not None:
+                raise DataError(
+                    f"crop names {cropped!r}, which follows the crop of {leader!r}; crop that field instead"
+                )
+        shapes = self.shapes
+        return Shaping(
+            crop,
+            None if self.sort_by is None else sequence_named(self.sort_by, schema, "sort_within_batch"),
+            shapes and Shapes(name(shapes.field), {name(key): sizes for key, sizes in shapes.sizes.items()}),
+            self.budget and (name(self.budget[0]), self.budget[1]),
+        )
+
+
+UNSHAPED = Shaping()
+
+
+def sequence_named(key: Any, schema: Schema, option: str) -> str:
+    """The name of the field that an option refers to, which must have one ragged axis."""
+    name = declared.leaf_named(key, schema.structure)
+    if name not in schema.specs or len(schema.specs[name].axes) != 1:
+        raise DataError(
+            f"{option} names {name!r}, which is not a sequence with one ragged axis. "
+            f"If it should be, pass fields={{{name!r}: Field(axis=...)}}."
+        )
+    return name
+
+
+@dataclasses.dataclass(slots=True)
+class Turn:
+    """One batch's place in the run, and what making it found out."""
+
+    key: tuple[int, ...] = (0,)
+    """Seeds its crops and transforms."""
+    staging: Staging | None = None
+    sample_indices: Ints | None = None
+    """For a streamed batch, where its samples were in the dataset."""
+    order: Ints | None = None
+    """Set if the rows were sorted: for each, its place before."""
+    schema: Schema | None = None
+    windows: Mapping[str, Windows] | None = None
+
+    def generator(self, purpose: int) -> np.random.Generator:
+        """Random numbers that depend on nothing but the key and the purpose."""
+        return np.random.default_rng([purpose, *self.key])

@@ -1,0 +1,63 @@
+"""Running a user's transform: built-in transforms learn whose turn it is, and held fields stay held."""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+from gpuloader._batch import Batch, Traits, TupleBatch, batch_class, visit
+from gpuloader._collate.shaping import Turn
+
+current_turn: contextvars.ContextVar[Turn | None] = contextvars.ContextVar("gpuloader_turn", default=None)
+
+
+def transformed(transform: Callable[[Any], Any], batch: Any, turn: Turn) -> Any:
+    held: dict[int, Any] = {}  # The tensors are kept, so that no new one takes an id of theirs.
+    visit(lambda name, tensor, is_held: held.setdefault(id(tensor), tensor) if is_held else tensor, None, batch, False)
+    before = batch._map(lambda name, value: value) if isinstance(batch, Batch | TupleBatch) else None
+    token = current_turn.set(turn)
+    try:
+        result = transform(batch)
+    finally:
+        current_turn.reset(token)
+    if result is None:
+        raise TypeError(f"the transform {transform!r} returned None; it must return the batch")
+    return _as_batch(result, before, held)
+
+
+def _as_batch(result: Any, before: Any, held: dict[int, Any]) -> Any:
+    """`result` in our containers. A value is held if its name or place was, or if it is a tensor that was."""
+    traits = before._traits if isinstance(before, Batch | TupleBatch) else Traits()
+    if isinstance(result, dict | Batch):
+        items = dict(result.items())
+    elif type(result) in (tuple, list) or isinstance(result, TupleBatch) or hasattr(result, "_asdict"):
+        if hasattr(result, "to") and not isinstance(result, TupleBatch):  # Such as a PackedSequence.
+            return result
+        items = dict(zip(_names(result, before), result, strict=True))
+    else:
+        return result
+    if isinstance(result, Batch | TupleBatch) and result._traits != Traits():
+        traits = result._traits
+    earlier = dict(before._items()) if isinstance(before, Batch | TupleBatch) else {}
+    for key, value in items.items():
+        if isinstance(value, dict | tuple) and isinstance(earlier.get(key), Batch | TupleBatch):
+            items[key] = _as_batch(value, earlier[key], held)
+    names = traits.held | {key for key, value in items.items() if id(value) in held}
+    if isinstance(result, dict | Batch):
+        return batch_class(Batch, traits._replace(names=(), held=names))(items)
+    return batch_class(TupleBatch, traits._replace(names=tuple(items), held=names))(items.values())
+
+
+def _names(result: Any, before: Any) -> tuple[str, ...]:
+    """Names for a tuple's places: those of the values it kept, else of the places they replaced."""
+    if isinstance(result, TupleBatch):
+        return result.keys()
+    if hasattr(result, "_fields"):
+        return tuple(result._fields)
+    earlier = dict(before._items()) if isinstance(before, Batch | TupleBatch) else {}
+    unclaimed = {id(value): str(key) for key, value in earlier.items()}
+    kept = [unclaimed.pop(id(value), None) for value in result]
+    places = before.keys() if isinstance(before, TupleBatch) and len(before) == len(result) else ()
+    in_place = bool(places) and all(name in (None, place) for name, place in zip(kept, places, strict=True))
+    if in_place:
+        return tuple(places)
+    return tuple(name if name and not name.isdecimal() else str(at) for at, name in enumerate(kept))

@@ -1,0 +1,1 @@
+"""The parts of `DataLoader`: its additions, where batches come from, and one pass over them."""

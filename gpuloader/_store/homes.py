@@ -1,0 +1,57 @@
+"""Copying a field's values to their home on the device or in page-locked memory."""
+
+import mmap
+import os
+import weakref
+
+import torch
+
+from gpuloader import _runtime
+
+_CHUNK_BYTES = 64 << 20
+_readable: dict[int, bool | None] = {}
+"""By address, each page-locked field, and whether kernels can read it there once that has been asked."""
+
+
+def on_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy that is complete when this returns, so that any stream may read it.
+
+    It goes in chunks, so that Ctrl-C is heard and a mapped file need not be in memory all at once.
+    """
+    home = torch.empty(values.shape, dtype=values.dtype, device=device)
+    step = _CHUNK_BYTES // values.dtype.itemsize
+    for start in range(0, len(values), step):
+        home[start : start + step].copy_(values[start : start + step])
+    return home
+
+
+def pinned(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A page-locked copy of exactly this size: torch's own pinning would round it up to a power of two."""
+    if not values.nbytes:
+        return values
+    try:
+        pages = mmap.mmap(-1, values.nbytes)
+    except OSError as error:
+        raise MemoryError(error) from error
+    home = torch.frombuffer(pages, dtype=values.dtype).copy_(values)
+    address = home.data_ptr()
+    if (refusal := _runtime.page_lock(address, values.nbytes, device)) is not None:
+        raise MemoryError(f"CUDA could not pin {values.nbytes:,} bytes ({refusal})")
+    _readable[address] = None
+    weakref.finalize(home, _unpin, pages, address, device, os.getpid()).atexit = False
+    return home
+
+
+def kernel_can_read(values: torch.Tensor, device: torch.device) -> bool:
+    """Whether the CUDA kernel can gather straight from these values on the host."""
+    address = values.data_ptr()
+    if _readable.get(address, False) is None:
+        _readable[address] = _runtime.has_same_address_on_device(address, device)
+    return bool(_readable.get(address))
+
+
+def _unpin(pages: mmap.mmap, address: int, device: torch.device, owner: int) -> None:
+    """`pages` is passed to keep the memory mapped until it is unlocked."""
+    del _readable[address]
+    if os.getpid() == owner:  # CUDA is unusable in a forked child.
+        _runtime.page_unlock(address, device)
