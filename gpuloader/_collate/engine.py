@@ -20,8 +20,6 @@ from gpuloader._store.outputs import Group, Output, Tree, walk
 from gpuloader._store.store import Store
 from gpuloader._types import Ints
 
-_CROPS = 1
-
 
 class Engine:
     """Gathers from uploaded stores with one schema, whose samples are numbered one store after another.
@@ -65,7 +63,7 @@ class Engine:
             windows[name] = ruler.measure(indices, whole.part, windows, cuts.get(name, UNCUT))
         if shaping.budget is not None:
             _check_budget(*shaping.budget, len(indices), windows)
-        turn.schema, turn.windows = self._schema, windows
+        turn.specs, turn.windows = self._schema.specs, windows
 
         draft = Draft(indices, turn.sample_indices, whole, windows, collections.defaultdict(list))
         batch = self._make(draft)
@@ -94,7 +92,7 @@ class Engine:
             name = shaping.shapes.field
             longest = int(self._lengths(name, indices).max(initial=0))
             sizes = shaping.shapes.sizes_for(min(longest, shaping.crop.get(name, longest)))
-        generator = turn.generator(_CROPS) if shaping.crop else None
+        generator = turn.next_generator() if shaping.crop else None
         return {name: Cut(sizes.get(name), shaping.crop.get(name), generator) for name in {*sizes, *shaping.crop}}
 
     def _maker(self, tree: Tree) -> Maker:

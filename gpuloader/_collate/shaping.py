@@ -11,6 +11,7 @@ from gpuloader._errors import DataError
 from gpuloader._kernels.description import Windows
 from gpuloader._store import declared
 from gpuloader._store.schema import Schema
+from gpuloader._store.spec import Spec
 from gpuloader._types import Ints
 
 
@@ -88,9 +89,11 @@ class Turn:
     """For a streamed batch, where its samples were in the dataset."""
     order: Ints | None = None
     """Set if the rows were sorted: for each, its place before."""
-    schema: Schema | None = None
-    windows: Mapping[str, Windows] | None = None
+    specs: Mapping[str, Spec] = dataclasses.field(default_factory=dict)
+    windows: Mapping[str, Windows] = dataclasses.field(default_factory=dict)
+    _generators: int = 0
 
-    def generator(self, purpose: int) -> np.random.Generator:
-        """Random numbers that depend on nothing but the key and the purpose."""
-        return np.random.default_rng([purpose, *self.key])
+    def next_generator(self) -> np.random.Generator:
+        """Random numbers that depend on nothing but the key, and on how many generators came before."""
+        self._generators += 1
+        return np.random.default_rng([self._generators, *self.key])
