@@ -1,8 +1,15 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.standins import native
+from tests.standins import SIMULATED, native
+
+if SIMULATED:
+    from tests.standins import gpu
+else:
+    collect_ignore = ["simulated"]
 
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
@@ -12,6 +19,17 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=SIMULATED)
+def _no_races():
+    """Under the stand-in GPU, every test also checks that its streams were in order."""
+    for log in (gpu.timeline.faults, gpu.launches, gpu.machine.transfers):
+        log.clear()
+    yield
+    gc.collect(1)
+    gpu.timeline.finish()
+    assert not gpu.timeline.faults
 
 
 @pytest.fixture(scope="session")

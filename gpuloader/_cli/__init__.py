@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from gpuloader._cli import bench
+from gpuloader._cli import bench, doctor
 from gpuloader._errors import DataError
 
-_COMMANDS = {"bench": bench}
+_COMMANDS = {"bench": bench, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,8 +1,8 @@
 """Choosing the executor for a device."""
 
-import functools
+import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,9 +22,31 @@ def _torch_ops(reason: str) -> Executor:
     return Executor("torch", torch_ops.run, reason)
 
 
-@functools.cache
+_chosen: dict[torch.device, Executor] = {}
+
+
 def executor_for(device: torch.device) -> Executor:
-    """The fastest executor that works on `device`. For a GPU this compiles the kernel."""
+    """The fastest executor that works on `device`. For a GPU, the first call compiles the kernel."""
+    return _chosen.get(device) or _chosen.setdefault(device, _choose(device))
+
+
+def available(device: torch.device) -> list[Executor]:
+    """Every executor that works on `device`, the fastest first."""
+    best = executor_for(device)
+    return [best] if best.name == "torch" else [best, _torch_ops("it works everywhere")]
+
+
+@contextlib.contextmanager
+def using(executor: Executor, device: torch.device) -> Iterator[None]:
+    """Put another executor in charge of `device`, to check it."""
+    usual, _chosen[device] = executor_for(device), executor
+    try:
+        yield
+    finally:
+        _chosen[device] = usual
+
+
+def _choose(device: torch.device) -> Executor:
     if device.type == "cpu":
         if host.BUILT:
             return Executor("host", host.run, "the C kernel is built")

@@ -67,8 +67,8 @@ def _from_tensor(tensor: torch.Tensor) -> Array:
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
         raise BadValue("found a sparse, quantized, nested or meta tensor. Make it an ordinary dense tensor.")
     try:
-        return Array(tensor.numpy(force=True), tensor.dtype)
-    except TypeError:  # numpy lacks the dtype, or this is a subclass.
+        return Array(tensor.cpu().numpy(force=True), tensor.dtype)
+    except TypeError:  # numpy lacks the dtype.
         return Array(_dtypes.as_bits(tensor.detach().cpu().resolve_conj().resolve_neg()).numpy(), tensor.dtype)
 
 

@@ -36,6 +36,6 @@ def test_it_follows_torchs_thread_count_and_is_serial_when_small_or_forked():
 
 def test_torch_operations_serve_where_it_was_not_built(monkeypatch):
     monkeypatch.setattr(host, "BUILT", False)
-    monkeypatch.setattr(executors, "executor_for", executors.executor_for.__wrapped__)
+    monkeypatch.setattr(executors, "_chosen", {})
     assert executors.executor_for(torch.device("cpu")).name == "torch"
     oracle.assert_same(corpora.resident().batch(range(10)), corpora.collated(corpora.utterances()))

@@ -116,6 +116,8 @@ class _Builder:
             self.one_axis(f"{name}_aligned", own, kept, width * rate, leads, aligned_with=name, rate=rate, lengths=True)
 
     def one_axis(self, name, stored, kept, width, leads, **options):
+        if "aligned_with" in options and self.draw(st.booleans()):
+            return self.packed(name, stored, kept, **options)
         shape, batch_first, mask = self.shape(1), self.draw(st.booleans()), self.draw(st.booleans())
         axis = self.draw(st.integers(0, len(shape) - 1))
         declared = axis - len(shape) * self.draw(st.booleans())
@@ -130,11 +132,24 @@ class _Builder:
             real = [torch.ones(length, dtype=torch.bool, device="cpu") for length in lengths]
             self.added[f"{name}_mask"] = oracle.pad(real, sizes=[width], leads=leads)
 
+    def packed(self, name, stored=None, kept=None, **options):
+        if stored is None:
+            stored = kept = self.lengths(40)
+        shape = self.shape(1)
+        axis = self.draw(st.integers(0, len(shape) - 1))
+        chosen, _ = self.column(name, shape, {axis: stored}, axis=axis, layout="packed", pad_value=None, **options)
+        lengths = kept[self.indices].tolist()
+        chosen = [tensor.narrow(axis, 0, length) for tensor, length in zip(chosen, lengths, strict=True)]
+        self.padded[name] = oracle.pack(chosen, axis)
+        self.added[f"{name}_lengths"] = torch.tensor(lengths, device="cpu")
+        self.added[f"{name}_cu_seqlens"] = torch.tensor([0, *np.cumsum(lengths)], dtype=torch.int32, device="cpu")
+        self.added[f"{name}_max_length"] = max(lengths)
+
 
 @st.composite
 def cases(draw):
     builder = _Builder(draw)
-    kinds = st.sampled_from([builder.sequence, builder.sequence, builder.two_axes, builder.fixed])
+    kinds = st.sampled_from([builder.sequence, builder.sequence, builder.two_axes, builder.fixed, builder.packed])
     for number, add in enumerate(draw(st.lists(kinds, min_size=1, max_size=3))):
         add(f"f{number}")
     samples = [{name: column[index] for name, column in builder.columns.items()} for index in range(builder.count)]

@@ -1,5 +1,7 @@
 """Small datasets that several test files use."""
 
+import dataclasses
+
 import torch
 
 from gpuloader import Field, GPUDataset
@@ -18,6 +20,12 @@ def utterances(count=10, first=0):
 
 def resident(count=10, first=0, **options):
     return GPUDataset(utterances(count, first), FIELDS, **{"device": "cpu", **options})
+
+
+def homed(home, count=10, first=0, **options):
+    """On the accelerator, with the mels stored in `home`."""
+    fields = {**FIELDS, "mel": dataclasses.replace(FIELDS["mel"], home=home)}
+    return GPUDataset(utterances(count, first), fields, **options)
 
 
 def collated(samples):

@@ -19,6 +19,17 @@ def pad(tensors, axes=(0,), value=0, *, sizes=None, left=False, leads=None, batc
     return out if batch_first else out.movedim(1 + axes[0] % len(shape), 0).contiguous()
 
 
+def pack(tensors, axis):
+    """`tensors` end to end on `axis`."""
+    shape = list(tensors[0].shape)
+    shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
+    out, start = torch.empty(shape, dtype=tensors[0].dtype, device="cpu"), 0
+    for tensor in tensors:
+        out.narrow(axis, start, tensor.shape[axis]).copy_(tensor)
+        start += tensor.shape[axis]
+    return out
+
+
 def bits(tensor):
     flat = torch.empty(tensor.numel() + 1, dtype=tensor.dtype, device="cpu")[1:]
     return flat.copy_(tensor.cpu().reshape(-1)).view(torch.uint8)

@@ -1,0 +1,81 @@
+"""Holding each executor and home to a plain loop, on the machine at hand."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from gpuloader import _runtime
+from gpuloader._dataset import GPUDataset
+from gpuloader._field import Field
+from gpuloader._kernels import executors
+from gpuloader._loader import DataLoader
+
+_LENGTHS = (97, 1, 870, 0, 583, 256, 33)
+_BATCHES = ([2, 0, 4], [1, 3], [6, 5, 2, 2], [4], [0, 1, 2, 3, 4, 5, 6] * 40)
+_FIELDS = {
+    "mel": Field(axis=1, pad_value=-11.5, lengths=False),
+    "frames": Field(axis=0, pad_value=0, batch_first=False, storage_dtype=torch.float16, lengths=False),
+    "tokens": Field(axis=0, pad_value=-1, pad_side="left", storage_dtype=torch.int16, lengths_device="same"),
+    "speaker": Field(),
+}
+
+
+@dataclasses.dataclass
+class Check:
+    device: str
+    executor: str
+    home: str
+    problem: str | None
+
+
+def checks(device: torch.device) -> Iterator[Check]:
+    homes = ["host"] if device.type == "cpu" else ["device", *["pinned"] * _runtime.is_cuda(device), "host"]
+    for executor in executors.available(device):
+        for home in homes:
+            try:
+                with executors.using(executor, device):
+                    problem = _problem(device, home)
+            except Exception as error:  # Whatever goes wrong belongs in the report.
+                problem = f"{type(error).__name__}: {error}"
+            yield Check(str(device), executor.name, home, problem)
+
+
+def _problem(device: torch.device, home: Any) -> str | None:
+    samples = [_sample(length) for length in _LENGTHS]
+    fields = {name: dataclasses.replace(field, home=home) for name, field in _FIELDS.items()}
+    with GPUDataset(samples, fields, device=device, progress=False) as data:
+        loader = DataLoader(data, batch_sampler=_BATCHES, generator=torch.Generator())
+        for indices, batch in zip(_BATCHES, loader, strict=True):
+            for name, expected in _plain_loop([samples[index] for index in indices]).items():
+                found = batch[name]
+                if (found.device.type, found.dtype) != (device.type, expected.dtype):
+                    return f"field {name!r} is {found.dtype} on {found.device}"
+                if not torch.equal(found.cpu(), expected):
+                    return f"field {name!r} differs from the plain loop in a batch of {len(indices)}"
+    return None
+
+
+def _sample(length: int) -> dict[str, torch.Tensor]:
+    values = (torch.arange(8 * length, device="cpu") * 31 + length) % 2000 - 1000  # float16 and int16 hold these.
+    return {
+        "mel": values.float().view(8, length),
+        "frames": values.float().view(length, 8),
+        "tokens": values[:length],
+        "speaker": torch.tensor(length, device="cpu"),
+    }
+
+
+def _plain_loop(samples: Sequence[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    lengths = [len(sample["tokens"]) for sample in samples]
+    count, longest = len(samples), max(lengths)
+    mel = torch.full((count, 8, longest), -11.5, dtype=torch.float32, device="cpu")
+    frames = mel.new_zeros((longest, count, 8))
+    tokens = torch.full((count, longest), -1, device="cpu")
+    for row, (sample, length) in enumerate(zip(samples, lengths, strict=True)):
+        mel[row, :, :length] = sample["mel"]
+        frames[:length, row] = sample["frames"]
+        tokens[row, longest - length :] = sample["tokens"]
+    numbers = torch.tensor(lengths, device="cpu")
+    return {"mel": mel, "frames": frames, "tokens": tokens, "tokens_lengths": numbers, "speaker": numbers}

@@ -1,0 +1,80 @@
+"""Forking, spawning and exiting with data on the GPU."""
+
+import multiprocessing
+import pickle
+
+import pytest
+import torch
+
+from gpuloader import GPUDataset
+from tests.standins import SIMULATED
+from tests.support import corpora, oracle, processes
+
+PRELUDE = "import tests.standins.gpu" if SIMULATED else "import torch"
+forking = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+
+
+@forking
+@pytest.mark.parametrize("uploaded", [False, True])
+def test_a_forked_worker_gets_a_clear_error(uploaded):
+    data = corpora.homed("pinned")
+    if uploaded:
+        data.upload()
+    batches = iter(
+        torch.utils.data.DataLoader(data, num_workers=1, collate_fn=data.collate, multiprocessing_context="fork")
+    )
+    with pytest.raises(RuntimeError, match=r"forked process cannot use.*num_workers=0"):
+        next(batches)
+    batches._shutdown_workers()
+    assert data.batch([0]).batch_size == 1
+
+
+@forking
+def test_a_forked_worker_is_served_by_a_cpu_dataset(device):
+    torch.ones(1, device=device)
+    data = corpora.resident().upload()
+    (batch,) = torch.utils.data.DataLoader(
+        data, 10, num_workers=1, collate_fn=data.collate, multiprocessing_context="fork"
+    )
+    oracle.assert_same(batch, corpora.collated(corpora.utterances()))
+
+
+@pytest.mark.parametrize("home", ["device", "pinned"])
+def test_a_pickled_dataset_starts_on_the_host_again(home, device):
+    with corpora.homed(home).upload() as data:
+        twin = pickle.loads(pickle.dumps(data))
+    assert twin._store.arrays["mel"].values.is_cpu
+    assert twin.batch([0]).mel.device == device
+    oracle.assert_same(twin.batch(range(10)), corpora.collated(corpora.utterances()))
+
+
+def test_a_source_that_mixes_devices_keeps_them(device):
+    samples = [{"x": torch.ones(n).to(device), "y": torch.tensor(n), "z": n} for n in (1, 2)]
+    batch = GPUDataset(samples).batch([0, 1]).to(device)
+    assert [batch[name].device.type for name in "xyz"] == [device.type, "cpu", device.type]
+
+
+def test_leaving_in_mid_epoch_or_from_a_forked_child_prints_nothing():
+    done = processes.script(
+        f"""
+        {PRELUDE}
+        import os, warnings
+        from gpuloader import DataLoader
+        from tests.support import corpora
+
+        warnings.filterwarnings("ignore", category=DeprecationWarning)
+        datasets = [corpora.homed(home) for home in ("device", "pinned", "host")]
+        epochs = [iter(DataLoader(data, 2)) for data in datasets]
+        epochs.append(iter(DataLoader(corpora.utterances(), 2, fields=corpora.FIELDS)))
+        kept = [next(epoch) for epoch in epochs]
+        if hasattr(os, "fork"):
+            if os.fork() == 0:
+                datasets[1].close()
+                os._exit(0)
+            assert os.wait()[1] == 0
+        assert next(epochs[1]).speaker.tolist() == [2, 3]
+        streamed = iter(DataLoader(corpora.utterances(), 2, num_workers=1, fields=corpora.FIELDS))
+        next(streamed)
+        """
+    )
+    assert (done.stdout, done.stderr) == ("", "")

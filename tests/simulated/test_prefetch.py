@@ -1,0 +1,151 @@
+"""The side stream. Every test here is also checked for races; the last shows that the check can fail."""
+
+import gc
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+
+from gpuloader import DataLoader, Field, GPUDataset, _runtime
+from tests.cuda.test_streams import SAMPLES, loader_for
+from tests.standins import gpu
+from tests.standins.device import machine
+from tests.support import corpora, oracle
+
+GPU = torch.device("sim", 0)
+
+
+@pytest.mark.parametrize("way", ["pinned", "host", "streaming"])
+def test_one_side_stream_runs_one_batch_ahead_in_every_epoch(way):
+    loader = loader_for(way)
+    next(iter(loader))
+    assert len(gpu.launches) == 2
+    assert loader.state_dict()["position"] == 1
+    list(loader)
+    (stream,) = {launch.stream for launch in gpu.launches}
+    assert stream is not machine.stream()
+
+
+def test_data_on_the_device_needs_no_side_stream():
+    next(iter(loader_for("device")))
+    assert [launch.stream for launch in gpu.launches] == [machine.stream()]
+
+
+def test_staging_is_bounded(monkeypatch):
+    made, allocate = [], _runtime.staging_bytes
+    monkeypatch.setattr(_runtime, "staging_bytes", lambda *args: made.append(args) or allocate(*args))
+    assert len(list(DataLoader(GPUDataset([[1, 2]] * 100, {"data": Field(home="host")})))) == 100
+    assert len(made) == 2
+
+
+def test_running_ahead_keeps_torchs_order_when_epochs_are_not_run_out():
+    def orders(loader):
+        return [[next(batches).tolist() for _ in range(len(loader))] for batches in map(iter, [loader] * 3)]
+
+    data = GPUDataset(range(12), {"data": Field(home="host")})
+    ours = DataLoader(data, 4, True, generator=torch.Generator().manual_seed(0))
+    assert orders(ours) == orders(
+        torch.utils.data.DataLoader(range(12), 4, True, generator=torch.Generator().manual_seed(0))
+    )
+
+
+def test_an_error_made_ahead_is_raised_in_its_turn():
+    batches = iter(DataLoader(corpora.homed("host"), batch_sampler=iter([[0], [99], [2]])))
+    assert next(batches).speaker.tolist() == [0]
+    with pytest.raises(IndexError):
+        next(batches)
+    assert [batch.speaker.tolist() for batch in batches] == [[2]]
+
+
+def test_close_waits_for_work_in_flight():
+    data = corpora.homed("pinned")
+    next(iter(DataLoader(data, 2)))
+    in_flight = gpu.launches[-1].stream.record_event()
+    assert not in_flight.query()
+    data.close()
+    assert in_flight.query()
+
+
+def test_abandoned_iterators_leave_no_device_or_pinned_memory():
+    loader = loader_for("host")
+    gc.collect()
+    gc.disable()
+    try:
+        before = machine.allocated(), len(machine.pinned)
+        for _ in range(50):
+            next(iter(loader))
+        gpu.timeline.finish()
+        assert (machine.allocated(), len(machine.pinned)) == before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_fourteen_ready_made_outputs_five_on_the_gpu_and_nine_held(num_workers):
+    def collate(samples):
+        return tuple(torch.tensor(samples) + 100 * position for position in range(14))
+
+    held = {position: Field(device="cpu") for position in range(5, 14)}
+    loader = DataLoader(range(6), 2, num_workers=num_workers, collate_fn=collate, fields=held)
+    for start, batch in zip((0, 2, 4), loader, strict=True):
+        oracle.assert_same(batch, collate([start, start + 1]))
+        assert [value.device.type for value in batch.to(GPU)] == ["sim"] * 5 + ["cpu"] * 9
+        assert not any(value.is_pinned() for value in batch[5:])
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_a_streamed_source_that_mixes_devices_keeps_them(batch_size):
+    class Mixed(torch.utils.data.Dataset):
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            return {"x": torch.ones(2, device=GPU) * index, "y": torch.tensor([index])}
+
+    batches = [batch.to(GPU) for batch in DataLoader(Mixed(), batch_size, fields={})]
+    assert {(batch.x.device.type, batch.y.device.type) for batch in batches} == {("sim", "cpu")}
+    assert sum(batch.x.sum().item() for batch in batches) == 30
+
+
+def test_ready_made_objects_move_in_their_own_ways():
+    class Graph:
+        device = None
+
+        def to(self, device):
+            self.device = device
+            return self
+
+    def collate(samples):
+        return {"graph": Graph(), "packed": pack_sequence([torch.ones(2)]), "boxes": [{"xy": torch.ones(2)}]}
+
+    (batch,) = DataLoader([0], collate_fn=collate, device=GPU)
+    assert batch.graph.device == batch.packed.data.device == batch.boxes[0]["xy"].device == GPU
+    assert batch.packed.batch_sizes.is_cpu
+
+
+def test_pin_memory_is_honoured_for_batches_streamed_to_the_cpu():
+    batch = next(iter(DataLoader(SAMPLES, 2, pin_memory=True, device="cpu", fields=corpora.FIELDS)))
+    assert batch.mel.is_pinned()
+
+
+@pytest.mark.parametrize(
+    ("way", "removed", "fault"),
+    [
+        ("host", "wait_on_device", "before another stream had finished writing"),
+        ("ready-made", "wait_on_device", "before another stream had finished writing"),
+        ("ready-made", "keep_for_current_stream", "freed while another stream may be using"),
+        ("device", "keep_for_current_stream", "freed while another stream may be using"),
+        ("host", "wait_on_host", "overwritten while a copy may be reading"),
+        ("pinned", "synchronize", "freed while another stream may be using"),
+    ],
+)
+def test_each_safeguard_is_needed(way, removed, fault, monkeypatch):
+    monkeypatch.setattr(torch.cuda if removed == "synchronize" else _runtime, removed, lambda *args: None)
+    loader = loader_for(way)
+    with torch.cuda.stream(torch.cuda.Stream(GPU)):
+        for batch in loader:
+            batch.mel.clone()
+    del batch, loader
+    gpu.timeline.finish()
+    assert any(fault in each for each in gpu.timeline.faults)
+    gpu.timeline.faults.clear()
