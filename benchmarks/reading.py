@@ -1,16 +1,16 @@
 """What building a GPUDataset costs: bytes stored, peak memory, and time as the sample count grows. For Linux.
 
-Run it as `python benchmarks/reading.py`. Each measurement has a process of its own.
+Run it as `python -m benchmarks.reading`. Each measurement has a process of its own.
 """
 
 import concurrent.futures
 import multiprocessing
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.memory import peak_growth
 from gpuloader import GPUDataset
 
 
@@ -31,17 +31,13 @@ class Made:
         return int(self.lengths.sum()) * self.bins * 4 + len(self) * 8
 
 
-def resident_bytes(key: str) -> int:
-    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(key))
-    return int(line.split()[1]) * 1024
-
-
 def measure(source: Made, num_workers: int) -> tuple[float, int, int]:
     """Seconds, bytes stored, and the growth of this process's peak memory."""
     multiprocessing.set_start_method("fork", force=True)
-    before, began = resident_bytes("VmRSS"), time.perf_counter()
-    data = GPUDataset(source, device="cpu", num_workers=num_workers, progress=False)
-    return time.perf_counter() - began, data.nbytes, resident_bytes("VmHWM") - before
+    with peak_growth() as growth:
+        began = time.perf_counter()
+        data = GPUDataset(source, device="cpu", num_workers=num_workers, progress=False)
+        return time.perf_counter() - began, data.nbytes, growth()
 
 
 def apart(source: Made, num_workers: int = 0) -> tuple[float, int, int]:

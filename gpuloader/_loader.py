@@ -146,7 +146,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             DataError: The state is from another dataset or other settings. The message says what differs.
         """
         can_skip = not isinstance(self.dataset, IterableDataset) and (self.in_order or not self.num_workers)
-        if self._order.progress.load(state, self._settings(), can_skip=can_skip).position and not can_skip:
+        run = self._order.progress.load(state, self._settings(), length=self._order.known_length(), can_skip=can_skip)
+        if run.position and not can_skip:
             warnings.warn(
                 "An iterable dataset, or in_order=False, gives no way to skip the batches already delivered, "
                 "so the epoch starts over.",

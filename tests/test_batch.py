@@ -162,3 +162,19 @@ def test_a_users_subclass_pickles_as_itself():
 
 class Mine(Batch):
     pass
+
+
+def test_dotted_names_reach_the_nested_field_for_every_use():
+    batch = GPUDataset([{"target": {"x": 1, "pair": (2, 3)}}]).batch([0])
+    batch["target.x"], batch["target.pair.1"] = "new", "newer"
+    assert (list(batch), batch.target.x, batch.target.pair[1]) == (["target"], "new", "newer")
+    del batch["target.x"]
+    assert ("target.x" in batch, "target.pair.0" in batch) == (False, True)
+
+
+def test_torch_compile_traces_missing_fields_and_slices():
+    def step(named, row):
+        return named.get("absent", 1) + getattr(named, "absent", 1) + named.get("x") + sum(row[1:])
+
+    batches = GPUDataset([{"x": 1}]).batch([0]), GPUDataset([(1, 2, 3)]).batch([0])
+    assert torch.compile(step, backend="eager", fullgraph=True)(*batches).tolist() == [8]

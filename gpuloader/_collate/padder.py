@@ -134,7 +134,7 @@ class Padder:
 
     def _check_kind(self, name: str, kind: Kind | None) -> None:
         known = self._kinds.setdefault(name, kind) if self._like is None else self._kinds.get(name, kind)
-        if kind == known:
+        if kind == known or (known is None and self._like is not None):  # A subclass may turn text into numbers.
             return
         if kind is None or known is None:
             fix = "Give every sample numbers there, or none."

@@ -4,7 +4,7 @@ import contextvars
 from collections.abc import Callable
 from typing import Any
 
-from gpuloader._batch import Batch, Traits, TupleBatch, batch_class, visit
+from gpuloader._batch import Batch, Traits, TupleBatch, batch_class, tensors_in, visit
 from gpuloader._collate.shaping import Turn
 
 current_turn: contextvars.ContextVar[Turn | None] = contextvars.ContextVar("gpuloader_turn", default=None)
@@ -39,8 +39,9 @@ def _as_batch(result: Any, before: Any, held: dict[int, Any]) -> Any:
         traits = result._traits
     earlier = dict(before._items()) if isinstance(before, Batch | TupleBatch) else {}
     for key, value in items.items():
-        if isinstance(value, dict | tuple) and isinstance(earlier.get(key), Batch | TupleBatch):
-            items[key] = _as_batch(value, earlier[key], held)
+        was_batch = isinstance(earlier.get(key), Batch | TupleBatch)
+        if isinstance(value, dict | tuple) and (was_batch or any(id(each) in held for each in tensors_in(value))):
+            items[key] = _as_batch(value, earlier.get(key), held)
     names = traits.held | {key for key, value in items.items() if id(value) in held}
     if isinstance(result, dict | Batch):
         return batch_class(Batch, traits._replace(names=(), held=names))(items)

@@ -11,6 +11,7 @@ from gpuloader._sampling.torch_order import Draws
 
 VERSION = 1
 _FORMAT = "gpuloader.DataLoader"
+_DAMAGED = "the loader state is damaged; pass what state_dict() returned, unchanged"
 
 
 @dataclasses.dataclass
@@ -57,15 +58,15 @@ class Progress:
         place = {"epoch": int(run.epoch), "position": run.position, "draws": dict(run.draws or draws_ahead)}
         return {"format": _FORMAT, "version": VERSION, **place, "settings": copy.deepcopy(dict(settings))}
 
-    def load(self, state: Any, settings: Mapping[str, Any], *, can_skip: bool) -> Run:
+    def load(self, state: Any, settings: Mapping[str, Any], *, length: int | None, can_skip: bool) -> Run:
         """Make the next iterator carry on from `state`, and return the run that the state describes."""
-        run = _checked(state, settings)
+        run = _checked(state, settings, length)
         self._loaded, self._run = run if can_skip else Run(run.epoch), None
         self.clock.resume(run.epoch)
         return run
 
 
-def _checked(state: Any, settings: Mapping[str, Any]) -> Run:
+def _checked(state: Any, settings: Mapping[str, Any], length: int | None) -> Run:
     if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
         raise DataError("this is not a gpuloader.DataLoader state; pass what state_dict() returned")
     if state.get("version") != VERSION:
@@ -76,7 +77,7 @@ def _checked(state: Any, settings: Mapping[str, Any]) -> Run:
     epoch, position, draws, saved = (state.get(key) for key in ("epoch", "position", "draws", "settings"))
     counts_are_sound = all(type(count) is int and count >= 0 for count in (epoch, position))
     if not (counts_are_sound and isinstance(draws, Mapping) and isinstance(saved, Mapping)):
-        raise DataError("the loader state is damaged; pass what state_dict() returned, unchanged")
+        raise DataError(_DAMAGED)
     differences = [
         f"{name} is {value!r} here and {saved.get(name)!r} in the state"
         for name, value in settings.items()
@@ -87,4 +88,6 @@ def _checked(state: Any, settings: Mapping[str, Any]) -> Run:
             f"the state is from another dataset or other settings: {'; '.join(differences)}. "
             "Build the loader as it was, or begin a new epoch with set_epoch instead of loading the state."
         )
+    if state["position"] and length is not None and state["position"] >= length:
+        raise DataError(_DAMAGED)
     return Run(state["epoch"], state["position"], dict(draws))

@@ -129,7 +129,7 @@ def _by_width(ranked: _Ranked, limits: Limits, drop_last: bool) -> list[_Bucket]
 def _by_closeness(ranked: _Ranked, limits: Limits, drop_last: bool) -> list[_Bucket]:
     """The smaller the corpus, the more padding each further batch in a bucket costs, so the fewer we require."""
     batches = len(ranked) / limits.batch_size(ranked[len(ranked) // 2]) if len(ranked) else 0
-    required = min(max(round(math.sqrt(batches) / 3), 2), _MOST_REQUIRED_BATCHES)
+    required = min(max(round(math.sqrt(batches) / 2), 2), _MOST_REQUIRED_BATCHES)
     return _cut(ranked, limits, drop_last, _TOLERANCE, required)
 
 

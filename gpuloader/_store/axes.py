@@ -36,7 +36,7 @@ def find_axes(
             f"field {name!r} is one number for each sample, so it cannot be padded or aligned with. "
             "Give it only device, dtype, storage_dtype and home."
         )
-    if varying and not infer:
+    if varying and not (infer or is_sequence):
         other = int((shapes != shapes[:1]).any(axis=1).argmax())
         raise DataError(
             f"field {name!r} has shape {shapes[0].tolist()} in sample {indices[0]} of this batch and "

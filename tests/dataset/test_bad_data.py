@@ -144,3 +144,13 @@ def test_a_source_that_holds_no_samples(source):
 def test_options_that_make_no_sense(options):
     with pytest.raises(DataError):
         Field(**options)
+
+
+@pytest.mark.parametrize(("first", "second"), [(None, {"x": torch.ones(3)}), ([], [np.ones(4)])])
+def test_arrays_do_not_ride_along_because_the_first_sample_had_none(first, second):
+    assert "field 'mel', sample 1: found a" in message_of([{"mel": first}, {"mel": second}])
+
+
+def test_declaring_a_float_dtype_does_not_excuse_an_inexact_integer():
+    assert "cannot hold it exactly" in message_of([{"mel": 2**53 + 1}, {"mel": 0.5}], Field(dtype=torch.float64))
+    assert "pad_value=-1001" in message_of([{"mel": torch.ones(1).bfloat16()}], Field(pad_value=-1001))

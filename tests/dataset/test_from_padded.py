@@ -49,3 +49,16 @@ def test_equal_lengths_are_still_a_sequence():
 def test_bad_input(tensors, lengths, message):
     with pytest.raises(DataError, match=message):
         GPUDataset.from_padded(tensors, lengths)
+
+
+@pytest.mark.parametrize(
+    ("rows", "lengths", "side"),
+    [
+        ([[5, 6, 0, 0], [7, 8, 9, 1]], [2, 4], "left"),
+        ([[1, 1, 0, 0], [1, 1, 1, 0]], [2, 3], "left"),
+        ([[np.nan, np.nan, 1, 2], [np.nan, 3, 4, 5]], [2, 3], "right"),
+    ],
+)
+def test_padding_on_the_other_side_is_not_taken_for_data(rows, lengths, side):
+    with pytest.raises(DataError, match="would be cut"):
+        GPUDataset.from_padded({"x": np.array(rows)}, {"x": lengths}, {"x": Field(pad_side=side)})

@@ -184,3 +184,41 @@ def test_collate_refuses_unlike_samples():
         corpora.resident().collate([SAMPLES[1], {**SAMPLES[1], "mel": SAMPLES[1]["mel"].T}])
     with pytest.raises(DataError, match=r"fields=\{'x': Field\(axis=0\)\}"):
         GPUDataset([{"x": [1]}]).collate([{"x": [1]}, {"x": [1, 2]}])
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [({"mel": torch.ones(1, 4, 3)}, r"expected float32\[4, \*\]"), ({"speaker": None}, "objects")],
+)
+def test_collate_holds_a_single_sample_to_the_datasets_fields(change, problem):
+    with pytest.raises(DataError, match=problem):
+        GPUDataset(SAMPLES).collate([SAMPLES[0] | change])
+
+
+def test_collate_gives_python_numbers_the_datasets_dtype():
+    assert GPUDataset([torch.ones(1), torch.ones(2)]).collate([[1, 2]]).dtype == torch.float32
+
+
+def test_a_subclass_may_change_its_samples_items_and_its_length():
+    class Numbered(GPUDataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return (super().__getitem__(index)[0], index, -index)
+
+    class Shorter(GPUDataset):
+        def __len__(self):
+            return 1
+
+    (batch,) = DataLoader(
+        Numbered([([1], "a"), ([1, 2], "b"), ([], "c")], {1: Field()}, outputs=(0, "sample_index")), 9
+    )
+    assert [each.tolist() for each in batch] == [[[1, 0], [1, 2]], [0, 1]]
+    assert [each.tolist() for each in DataLoader(Shorter([1, 2]) + GPUDataset([3]), 9)] == [[1, 3]]
+
+
+@pytest.mark.usefixtures("fast_path_only")
+def test_key_order_does_not_make_datasets_unlike():
+    backwards = GPUDataset([dict(reversed(each.items())) for each in SAMPLES[10:]], corpora.FIELDS, device="cpu")
+    oracle.assert_same(next(iter(DataLoader(corpora.resident() + backwards, 15))), expect(*range(15)))
