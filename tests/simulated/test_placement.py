@@ -7,8 +7,9 @@ import warnings
 import pytest
 import torch
 
-from gpuloader import Field, GPUDataset, MemoryPlanError, _runtime
-from gpuloader._store import homes
+from gpuloader import DataError, Field, GPUDataset, MemoryPlanError, _runtime
+from gpuloader._kernels import executors, host
+from gpuloader._store import homes, store
 from tests.standins import gpu
 from tests.standins.device import Machine, machine
 from tests.support import corpora, oracle
@@ -126,3 +127,32 @@ def test_reading_puts_the_gpus_random_state_back(monkeypatch):
     with pytest.warns(UserWarning, match="drew random numbers"):
         GPUDataset(states[0].add_(1).item() for _ in range(2))
     assert states[0].item() == 1
+
+
+def test_what_is_not_a_device_a_limit_or_an_open_dataset_is_refused():
+    with pytest.raises(DataError, match="'gpu' is not a device"):
+        GPUDataset([1], device="gpu")
+    with pytest.raises(DataError, match="torch finds 2 sim"):
+        GPUDataset([1], device="sim:2")
+    with pytest.raises(ValueError, match="memory_limit must be"):
+        dataset(2.0)
+    with dataset(0.5) as data:
+        pass
+    with pytest.raises(RuntimeError, match="closed"):
+        data.plan()
+
+
+def test_a_forked_rank_may_upload_but_not_use_its_parents_upload(monkeypatch):
+    fresh, uploaded = corpora.homed("device"), corpora.homed("device").upload()
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    monkeypatch.setattr(store, "_placing", None)  # As if another thread had held the lock at the fork.
+    store._unlock_in_child()
+    assert fresh.batch([0]).mel.device.type == "sim"
+    with pytest.raises(RuntimeError, match="forked process"):
+        uploaded.batch([0])
+
+
+def test_staging_works_without_the_c_kernel(monkeypatch):
+    monkeypatch.setattr(host, "BUILT", False)
+    monkeypatch.setattr(executors, "_chosen", {})
+    oracle.assert_same(corpora.homed("host").batch(range(10)), corpora.collated(corpora.utterances()))

@@ -1,6 +1,7 @@
 """The side stream. Every test here is also checked for races; the last shows that the check can fail."""
 
 import gc
+import pickle
 
 import pytest
 import torch
@@ -8,11 +9,16 @@ from torch.nn.utils.rnn import pack_sequence
 
 from gpuloader import DataLoader, Field, GPUDataset, _runtime
 from tests.cuda.test_streams import SAMPLES, loader_for
+from tests.loader.test_resume import check_every_stop
 from tests.standins import gpu
 from tests.standins.device import machine
 from tests.support import corpora, oracle
 
 GPU = torch.device("sim", 0)
+SMALL = {
+    "host": lambda: {"dataset": corpora.homed("host")},
+    "streaming": lambda: {"dataset": SAMPLES[:10], "fields": corpora.FIELDS},
+}
 
 
 @pytest.mark.parametrize("way", ["pinned", "host", "streaming"])
@@ -24,6 +30,12 @@ def test_one_side_stream_runs_one_batch_ahead_in_every_epoch(way):
     list(loader)
     (stream,) = {launch.stream for launch in gpu.launches}
     assert stream is not machine.stream()
+
+
+def test_a_loader_with_a_side_stream_pickles():
+    loader = loader_for("host")
+    batches = list(loader)
+    oracle.assert_same(list(pickle.loads(pickle.dumps(loader))), batches)
 
 
 def test_data_on_the_device_needs_no_side_stream():
@@ -149,3 +161,23 @@ def test_each_safeguard_is_needed(way, removed, fault, monkeypatch):
     gpu.timeline.finish()
     assert any(fault in each for each in gpu.timeline.faults)
     gpu.timeline.faults.clear()
+
+
+@pytest.mark.parametrize("way", ["host", "streaming"])
+def test_a_state_counts_what_was_delivered_not_what_was_prefetched(way):
+    check_every_stop(
+        lambda: DataLoader(**SMALL[way](), batch_size=4, shuffle=True, seed=0, crop={"mel": 5}),
+        later_epochs_repeat=True,
+    )
+
+
+def test_a_late_set_epoch_and_lightnings_record_of_indices_are_not_thrown_by_prefetching():
+    overrides = pytest.importorskip("lightning.pytorch.overrides.distributed")
+    data = corpora.homed("host")
+    recorder = overrides._IndexBatchSamplerWrapper(DataLoader(data, 3, True, seed=0).batch_sampler)
+    loader = DataLoader(data, batch_sampler=recorder, seed=0, sort_within_batch="mel")
+    batches = iter(loader)
+    assert len(batches) == 4
+    loader.set_epoch(3)
+    assert [next(batches).speaker.tolist() for _ in range(2)] == recorder.seen_batch_indices
+    assert loader.state_dict()["epoch"] == 3
