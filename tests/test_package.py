@@ -1,11 +1,14 @@
 """The package as users get it."""
 
+import ast
+import graphlib
 import inspect
 import json
 import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -78,3 +81,17 @@ def test_one_wheel_serves_every_python_and_holds_only_the_package(built):
     (wheel,) = built.glob("dist/*.whl")
     assert "-cp310-abi3-" in wheel.name
     assert all(name.startswith("gpuloader") for name in zipfile.ZipFile(wheel).namelist())
+
+
+def test_no_imports_go_in_a_circle():
+    root = Path(gpuloader.__file__).parent
+    modules = {".".join(path.relative_to(root.parent).with_suffix("").parts): path for path in root.rglob("*.py")}
+
+    def imports(path):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                yield from {node.module, *(f"{node.module}.{each.name}" for each in node.names)} & modules.keys()
+
+    graph = {name: set(imports(path)) for name, path in modules.items()}
+    assert "gpuloader._dataset" in graph["gpuloader._loading.members"]
+    graphlib.TopologicalSorter(graph).prepare()

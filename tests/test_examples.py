@@ -1,0 +1,38 @@
+"""The examples run as written, and their models learn."""
+
+import re
+import runpy
+import wave
+
+import numpy as np
+import pytest
+
+from tests.support.processes import ROOT
+
+
+def run(name, capsys):
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["quickstart.py", "vocoder.py", "tokens.py"])
+def test_the_loss_falls(name, capsys):
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", run(name, capsys))]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_tacotron2_before_and_after(capsys):
+    assert "The batches are equal" in run("tacotron2.py", capsys)
+
+
+def test_digits_on_made_up_beeps(tmp_path, capsys, monkeypatch):
+    rng = np.random.default_rng(0)
+    for digit in range(3):
+        for take in range(20):
+            beep = np.sin(np.arange(rng.integers(800, 2400)) * (0.3 + 0.6 * digit))
+            audio = np.pad(beep, 600) * 8000 + rng.normal(0, 100, len(beep) + 1200)
+            with wave.open(str(tmp_path / f"{digit}_beep_{take}.wav"), "wb") as file:
+                file.setparams((1, 2, 8000, 0, "NONE", ""))
+                file.writeframes(audio.astype("<i2").tobytes())
+    monkeypatch.setattr("sys.argv", ["digits.py", str(tmp_path), "--epochs", "8"])
+    assert "accuracy on 15 test recordings: 100.0%" in run("digits.py", capsys)
