@@ -1,6 +1,7 @@
 """`GPUDataset`."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, TypeVar
@@ -16,6 +17,8 @@ from gpuloader._collate.shaping import UNSHAPED, Turn
 from gpuloader._collate.view import View, checked_index, checked_indices
 from gpuloader._errors import DataError
 from gpuloader._field import Field
+from gpuloader._saved import loading, saving
+from gpuloader._saved.file import SavedFile
 from gpuloader._store import declared, placement, reading
 from gpuloader._store.padded import Padded
 from gpuloader._store.store import DEFAULT_MEMORY_LIMIT
@@ -62,17 +65,24 @@ class GPUDataset(Dataset[Any]):
         allow_random: bool = False,
     ) -> None:
         self._given = declared.check_fields(fields)
-        self._store = reading.read(
-            source,
-            self._given,
-            names=names,
-            outputs=outputs,
-            device=None if device is None else _runtime.existing_device(device, "the dataset"),
-            num_workers=num_workers,
-            progress=progress,
-            allow_random=allow_random,
-            memory_limit=placement.check_limit(memory_limit),
-        )
+        device = None if device is None else _runtime.existing_device(device, "the dataset")
+        memory_limit = placement.check_limit(memory_limit)
+        if isinstance(source, SavedFile):
+            self._store = loading.load(
+                source, self._given, names=names, outputs=outputs, device=device, memory_limit=memory_limit
+            )
+        else:
+            self._store = reading.read(
+                source,
+                self._given,
+                names=names,
+                outputs=outputs,
+                device=device,
+                num_workers=num_workers,
+                progress=progress,
+                allow_random=allow_random,
+                memory_limit=memory_limit,
+            )
         self._view = View([self._store])
         self._collate = Collate(Padder.like(self._store.schema), self._store.schema)
 
@@ -94,6 +104,37 @@ class GPUDataset(Dataset[Any]):
         """
         source = Padded(tensors, lengths, declared.check_fields(fields))
         return cls(source, source.fields, **options)  # type: ignore[arg-type]
+
+    @classmethod
+    def load(
+        cls: type[_Self], path: str | os.PathLike[str], fields: Mapping[Any, Field] | None = None, **options: Any
+    ) -> _Self:
+        """A dataset from a file made by `save` or by `gpuloader pack`. No pickle is involved.
+
+        The file is mapped, not read, so it may be larger than memory, and processes that load it share its pages.
+        The dataset pickles as the file's path and identity.
+
+        Args:
+            path: The file. While it is in use it may be replaced, as `save` does, but not changed in place.
+            fields: These override the saved fields, option by option. One that changes the dtype in which a
+                field is stored has that field converted, in memory.
+            options: The constructor's other arguments. `outputs` defaults to the saved ones.
+
+        Raises:
+            DataError: The file is missing, truncated, damaged, foreign or of a newer version.
+        """
+        return cls(SavedFile.open(os.fspath(path)), fields, **options)  # type: ignore[arg-type]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the samples, `fields` and `outputs` to one safetensors file, for `load`.
+
+        Any old file is replaced only once the new one is whole and on the disk.
+
+        Raises:
+            DataError: An object that rides along is not text, a path or a JSON value.
+            OSError: The file cannot be written. The old one is unchanged.
+        """
+        saving.save(self._store, os.fspath(path))
 
     def __len__(self) -> int:
         return self._store.count

@@ -12,17 +12,20 @@ from gpuloader._errors import BadSample, DataError
 from gpuloader._field import Field, given
 from gpuloader._store import casts, leaves
 from gpuloader._store.axes import find_axes
+from gpuloader._store.buffer import Buffer
 from gpuloader._store.chunk import FieldChunk, Piece
 from gpuloader._store.column import RAGGED, Column, Kind, Objects, objects_of
 from gpuloader._types import Ints
 
+_PROMOTED_AT_ONCE = 1 << 20
+
 
 class ColumnBuilder:
-    """The bytes grow in place, by `realloc`, so reading never needs room for the data twice."""
+    """The values go to `buffer`, which is by default in memory."""
 
-    def __init__(self, name: str, field: Field) -> None:
+    def __init__(self, name: str, field: Field, buffer: Buffer | None = None) -> None:
         self._name, self._field = name, field
-        self._data = bytearray()
+        self._data = Buffer() if buffer is None else buffer
         self._shapes = array.array("q")
         self._indices = array.array("q")
         self._objects: list[Any] = []
@@ -64,13 +67,13 @@ class ColumnBuilder:
             self._follow(like.dtype)
         hints = (self._dtype, like.dtype if like else None, *self._blanks.values())
         dtype = self._field.dtype or next((hint for hint in hints if hint is not None), torch.int64)
-        self._check_storage(dtype)
+        check_storage(self._name, self._field.storage_dtype, dtype)
 
         shapes = np.array(self._shapes, dtype=np.int64).reshape(len(self._indices), self._rank)
         if self._blanks:
             shapes = self._with_blanks(shapes, like)
         axes = find_axes(self._name, shapes, range(self._count), self._field, is_sequence=is_sequence, infer=infer)
-        values = from_bytes(self._data, self._field.storage_dtype or dtype)
+        values = self._data.values(self._field.storage_dtype or dtype)
         return Column.of(values, dtype, shapes, axes, self._origin)
 
     def _append_piece(self, piece: Piece) -> None:
@@ -84,9 +87,9 @@ class ColumnBuilder:
             values = self._in_field_dtype(piece)
             if self._field.storage_dtype is not None:
                 if not (self._loose and values.dtype == torch.int64):  # Floats may yet join these.
-                    self._check_storage(values.dtype)
+                    check_storage(self._name, self._field.storage_dtype, values.dtype)
                 values = self._cast(piece, values, self._field.storage_dtype, "storage_dtype")
-            self._data += to_bytes(values)
+            self._data.append(to_bytes(values))
         elif self._dtype is None:
             self._dtype = piece.dtype
         self._shapes.extend(piece.shapes)
@@ -121,9 +124,11 @@ class ColumnBuilder:
         self._dtype = torch.float64
         if self._field.storage_dtype is not None or not self._data:
             return
-        values = from_bytes(self._data, torch.int64)
-        self._check_exact(self._stored(), values)
-        self._data = bytearray(to_bytes(values.double()))
+        values = self._data.values(torch.int64)
+        for start in range(0, len(values), _PROMOTED_AT_ONCE):  # In place, as they may not fit in memory.
+            block = values[start : start + _PROMOTED_AT_ONCE]
+            self._check_exact(self._stored(), block, start)
+            block.view(torch.float64).copy_(block.double())
 
     def _follow(self, dtype: torch.dtype) -> None:
         """Give Python numbers, which have no dtype of their own, the one that the field has elsewhere."""
@@ -132,36 +137,26 @@ class ColumnBuilder:
         elif self._dtype not in (None, dtype) and self._field.storage_dtype is None:
             assert self._dtype is not None
             if dtype.is_floating_point or not self._dtype.is_floating_point:
-                values = self._cast(self._stored(), from_bytes(self._data, self._dtype), dtype, "dtype")
-                self._data, self._dtype = bytearray(to_bytes(values)), dtype
+                values = self._cast(self._stored(), self._data.values(self._dtype), dtype, "dtype")
+                self._data, self._dtype = Buffer(), dtype
+                self._data.append(to_bytes(values))
 
     def _stored(self) -> Piece:
-        return Piece(self._dtype or torch.int64, self._rank, self._loose, self._data, self._shapes, self._indices)
+        """The samples so far, without their values, to tell which of them an element belongs to."""
+        return Piece(self._dtype or torch.int64, self._rank, self._loose, shapes=self._shapes, indices=self._indices)
 
     def _cast(self, piece: Piece, values: torch.Tensor, dtype: torch.dtype, option: str) -> torch.Tensor:
         try:
             return casts.cast(values, dtype)
         except casts.Misfit as misfit:
-            raise self._bad(
-                piece.index_of(misfit.position),
-                f"the value {misfit.value} does not fit {option}={dtype}. "
-                f"Choose a {option} that holds it, or correct the value.",
-            ) from None
+            raise self._bad(piece.index_of(misfit.position), misfit_problem(misfit, option, dtype)) from None
 
-    def _check_exact(self, piece: Piece, integers: torch.Tensor) -> None:
+    def _check_exact(self, piece: Piece, integers: torch.Tensor, start: int = 0) -> None:
         floats = integers.double()
         inexact = (floats >= 2.0**63) | (floats.long() != integers)
         if inexact.any():
             position = int(inexact.byte().argmax())
-            raise self._bad(piece.index_of(position), leaves.inexact_in_float64(int(integers[position])))
-
-    def _check_storage(self, dtype: torch.dtype) -> None:
-        storage = self._field.storage_dtype
-        if storage is not None and not casts.is_narrower(storage, dtype):
-            raise DataError(
-                f"field {self._name!r} is {dtype}, which cannot have storage_dtype={storage}: floats are stored "
-                "as narrower floats, and integers as narrower integers. To convert the field, use dtype."
-            )
+            raise self._bad(piece.index_of(start + position), leaves.inexact_in_float64(int(integers[position])))
 
     def _with_blanks(self, shapes: Ints, like: Kind | None) -> Ints:
         """Every sample's shape: a blank has the others' sizes, and no steps."""
@@ -204,3 +199,18 @@ class ColumnBuilder:
 
     def _bad(self, index: int, problem: str) -> BadSample:
         return BadSample(self._name, index, problem)
+
+
+def check_storage(name: str, storage: torch.dtype | None, dtype: torch.dtype) -> None:
+    if storage is not None and not casts.is_narrower(storage, dtype):
+        raise DataError(
+            f"field {name!r} is {dtype}, which cannot have storage_dtype={storage}: floats are stored "
+            "as narrower floats, and integers as narrower integers. To convert the field, use dtype."
+        )
+
+
+def misfit_problem(misfit: casts.Misfit, option: str, dtype: torch.dtype) -> str:
+    return (
+        f"the value {misfit.value} does not fit {option}={dtype}. "
+        f"Choose a {option} that holds it, or correct the value."
+    )

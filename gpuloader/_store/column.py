@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -13,8 +13,15 @@ from gpuloader._types import Ints
 
 RAGGED = -1
 
-Objects: TypeAlias = npt.NDArray[np.object_]
-"""A field that rides along: one reference for each sample."""
+
+class Objects(Protocol):
+    """A field that rides along: one object for each sample. In memory it is an array of references."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+    def take(self, indices: Ints, /) -> npt.NDArray[np.object_]: ...
 
 
 class Kind(NamedTuple):
@@ -27,7 +34,7 @@ class Kind(NamedTuple):
         return f"{short_name(self.dtype)}[{', '.join('*' if size == RAGGED else str(size) for size in self.shape)}]"
 
 
-def objects_of(values: list[Any]) -> Objects:
+def objects_of(values: list[Any]) -> npt.NDArray[np.object_]:
     return np.fromiter(values, dtype=object, count=len(values))
 
 
@@ -83,6 +90,18 @@ class Column:
         """A new array of every sample's length: `[N]`, or `[N, 2]` for two ragged axes."""
         assert self.offsets is not None
         return np.diff(self.offsets) if self.sizes is None else self.sizes.copy()
+
+    def shapes(self, count: int) -> Ints:
+        """The shape of each of the `count` samples: `[N, rank]`."""
+        shapes = np.tile(np.array(self.shape, dtype=np.int64), (count, 1))
+        if self.offsets is not None:
+            shapes[:, ragged_axes(self.shape)] = self.lengths().reshape(count, -1)
+        return shapes
+
+    def samples_at(self, elements: int | Ints) -> Any:
+        """The sample that each of these elements of `values` belongs to."""
+        steps = elements // abs(math.prod(self.shape))
+        return steps if self.offsets is None else self.offsets.searchsorted(steps, side="right") - 1
 
     def sample(self, index: int) -> torch.Tensor:
         """A view of one sample, in the storage dtype."""

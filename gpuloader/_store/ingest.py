@@ -1,10 +1,11 @@
 """Turning chunks of samples into finished columns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from gpuloader._errors import naming_samples
 from gpuloader._field import Field
 from gpuloader._store import declared
+from gpuloader._store.buffer import Buffer
 from gpuloader._store.builder import ColumnBuilder
 from gpuloader._store.chunk import Chunk
 from gpuloader._store.column import Column, Objects
@@ -14,11 +15,11 @@ from gpuloader._store.structure import Node
 class Ingest:
     """Takes chunks in sample order."""
 
-    def __init__(self, structure: Node, fields: declared.Fields) -> None:
+    def __init__(self, structure: Node, fields: declared.Fields, new_buffer: Callable[[str], Buffer]) -> None:
         self.structure = structure
         self.fields: Mapping[str, Field] = declared.by_name(fields, structure)
         self.labels: list[object] = []
-        self._builders = {name: ColumnBuilder(name, field) for name, field in self.fields.items()}
+        self._builders = {name: ColumnBuilder(name, field, new_buffer(name)) for name, field in self.fields.items()}
 
     def __len__(self) -> int:
         return len(self.labels)

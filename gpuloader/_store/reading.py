@@ -5,7 +5,7 @@ import os
 import pickle
 import traceback
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from gpuloader._errors import DataError, MemoryPlanError, naming_samples
 from gpuloader._store import randomness
+from gpuloader._store.buffer import Buffer
 from gpuloader._store.chunk import Chunk
 from gpuloader._store.declared import Fields
 from gpuloader._store.ingest import Ingest
@@ -38,15 +39,16 @@ def read(
     progress: bool | None,
     allow_random: bool,
     memory_limit: int | float,
+    new_buffer: Callable[[str], Buffer] = lambda name: Buffer(),
 ) -> Store:
-    """Every sample of `source`, checked and stored on the host."""
+    """Every sample of `source`, checked and stored on the host, each field in the buffer that it is given."""
     reading = Reading(source, names, num_workers, progress, probe=not allow_random)
     ingest = None
     try:
         with reading.chunks() as chunks:
             for chunk in chunks:
                 if ingest is None:
-                    ingest = Ingest(chunk.structure, fields)
+                    ingest = Ingest(chunk.structure, fields, new_buffer)
                 ingest.append(chunk)
                 del chunk  # One huge sample should not be held while the next is read.
     except (MemoryError, torch.cuda.OutOfMemoryError) as error:
@@ -166,7 +168,10 @@ class Reading:
 def _count(source: Any) -> int | None:
     """The length of a map-style source, or None for one that must be iterated."""
     if isinstance(source, str | bytes | os.PathLike):
-        raise DataError(f"the source must hold samples, but {source!r} is a name; load its samples first")
+        raise DataError(
+            f"the source must hold samples, but {source!r} is a name; load its samples first, with "
+            "gpuloader.sources.read(path), or open a saved dataset with GPUDataset.load(path)"
+        )
     if isinstance(source, Mapping):
         raise DataError(
             "the source must hold samples, but it is a mapping. Pass a list of mappings, one for each sample, "

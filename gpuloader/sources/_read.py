@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from gpuloader._errors import DataError
+from gpuloader._saved.container import is_safetensors
 from gpuloader.sources import _delimited, _delimiter, _folders, _jsonl
 from gpuloader.sources._arrays import ArrayLoader
 from gpuloader.sources._filenames import is_array_file
@@ -51,6 +52,8 @@ def read(
         if os.path.isdir(path) or is_array_file(path) or not os.path.exists(path):
             _refuse(path, "array files", root=root, names=names, delimiter=delimiter, encoding=encoding)
             return _folders.Files(_folders.find(path), load)
+        if is_safetensors(path):
+            raise DataError(f"{path}: it is a safetensors file. If it is a saved dataset, use GPUDataset.load.")
         table = _table(path, names, delimiter, encoding)
         return Manifest(path, table, os.path.dirname(path) if root is None else os.fspath(root), load)
     except BadLine as bad:

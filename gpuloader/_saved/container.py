@@ -1,0 +1,201 @@
+"""The safetensors layer: a header's length, the header, and flat tensors end to end.
+
+The library itself is not used. It cannot write from a stream, nor open a file that is larger than memory.
+"""
+
+import hashlib
+import json
+import mmap
+import os
+import sys
+import types
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gpuloader._errors import DataError
+from gpuloader._saved import atomic, dtypes, limits
+from gpuloader._saved.errors import REMAKE, damaged
+
+VERSION = 1
+BLOCK_BYTES = 8 << 20
+
+_METADATA, _VERSION, _DESCRIPTION = "__metadata__", "gpuloader_version", "gpuloader_dataset"
+_LENGTH_BYTES = 8
+_ALIGNMENT = 64
+_FOREIGN = "Give a file made by GPUDataset.save or `gpuloader pack`; gpuloader.sources.read reads other files."
+
+
+class Section(NamedTuple):
+    """A flat tensor to write."""
+
+    dtype: torch.dtype
+    nbytes: int
+    blocks: Iterable[bytes | memoryview]
+
+
+def write(file: IO[bytes], description: str, sections: Mapping[str, Section]) -> None:
+    """The header goes last, once the data is on the disk, so that no reader takes half a file for a whole one."""
+    _check_byte_order()
+    # safetensors allows no gaps. With the widest elements first, every tensor is aligned without any.
+    sections = dict(sorted(sections.items(), key=lambda item: -item[1].dtype.itemsize))
+    checksums = dict.fromkeys(sections, 0)
+    file.seek(len(_header(description, sections, checksums)))
+    for name, section in sections.items():
+        for block in section.blocks:
+            file.write(block)
+            checksums[name] = zlib.crc32(block, checksums[name])
+    atomic.sync(file)
+    file.seek(0)
+    file.write(_header(description, sections, checksums))
+    file.flush()
+
+
+def _header(description: str, sections: Mapping[str, Section], checksums: Mapping[str, int]) -> bytes:
+    """Its length does not depend on the checksums."""
+    metadata = {_VERSION: str(VERSION), _DESCRIPTION: description}
+    for name, checksum in {_DESCRIPTION: zlib.crc32(description.encode()), **checksums}.items():
+        metadata[f"crc32/{name}"] = f"{checksum:08x}"
+    header: dict[str, Any] = {_METADATA: metadata}
+    position = 0
+    for name, (dtype, nbytes, _) in sections.items():
+        header[name] = {**dtypes.declaration(dtype, nbytes), "data_offsets": [position, position + nbytes]}
+        position += nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
+def is_safetensors(path: str) -> bool:
+    """By its name or its first bytes. No text starts as these files do."""
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(_LENGTH_BYTES + 1)[4:] == b"\0\0\0\0{" or path.lower().endswith(".safetensors")
+
+
+class Container:
+    """A mapped file of this version, whose tensors are known to fill it exactly. `file` may be closed afterwards."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        _check_byte_order()
+        self.size = os.fstat(file.fileno()).st_size
+        text = _read_header(file, self.size)
+        self.identity = hashlib.sha256(text).hexdigest()
+        """The header has the tensors' checksums, so this stands for the contents, wherever they are copied."""
+        self._entries = parse(text, "its header")
+        self._metadata = _metadata_of(self._entries.pop(_METADATA, None))
+        self.description = self._metadata.get(_DESCRIPTION, "")
+        self.verify(_DESCRIPTION, [self.description.encode(errors="replace")])
+        self._spans = _spans(self._entries, _LENGTH_BYTES + len(text), self.size)
+        self._bytes = _mapped(file, self.size)
+
+    def tensor(self, name: str, dtype: torch.dtype, count: int) -> torch.Tensor:
+        """A view of the tensor, which must be as expected. Writing to it would crash the process."""
+        if name not in self._spans:
+            raise damaged(f"the tensor {name!r} is missing")
+        start, stop = self._spans[name]
+        expected = dtypes.declaration(dtype, count * dtype.itemsize)
+        if stop - start != count * dtype.itemsize or any(self._entries[name].get(k) != v for k, v in expected.items()):
+            raise damaged(f"the tensor {name!r} should be {expected['dtype']} of shape {expected['shape']}")
+        if not count:
+            return torch.empty(0, dtype=dtype, device="cpu")
+        if start % dtype.itemsize:
+            raise damaged(f"the tensor {name!r} is not aligned to its elements of {dtype.itemsize} bytes")
+        return torch.frombuffer(self._bytes[start:stop], dtype=dtype)
+
+    def verify(self, name: str, blocks: Iterable[bytes | memoryview]) -> None:
+        checksum = 0
+        for block in blocks:
+            checksum = zlib.crc32(block, checksum)
+        if self._metadata.get(f"crc32/{name}") != f"{checksum:08x}":
+            raise damaged(f"{name!r} does not match its checksum")
+
+    def verify_all(self) -> None:
+        """Read the whole file, and check every tensor against its checksum."""
+        for name in self._spans:
+            self.verify(name, self._blocks(name))
+
+    def _blocks(self, name: str) -> Iterator[memoryview]:
+        data = self._bytes[slice(*self._spans[name])].data
+        return (data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES))
+
+
+def parse(text: str | bytes, what: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except RecursionError:
+        raise damaged(f"{what} is nested more than {limits.NESTING} deep") from None
+    except ValueError:
+        raise damaged(f"{what} is not valid JSON") from None
+    if not isinstance(parsed, dict):
+        raise damaged(f"{what} is not a JSON object")
+    return parsed
+
+
+def _read_header(file: IO[bytes], size: int) -> bytes:
+    file.seek(0)
+    opening = file.read(_LENGTH_BYTES + 1)
+    if len(opening) <= _LENGTH_BYTES:
+        raise DataError(f"it is empty or truncated, with only {size} bytes. {REMAKE}")
+    length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
+    if not length or not opening.endswith(b"{"):
+        raise DataError(f"it is not a saved dataset. {_FOREIGN}")
+    if length > limits.HEADER_BYTES:
+        raise DataError(f"its header has {length:,} bytes; the limit is {limits.HEADER_BYTES:,}. {_FOREIGN}")
+    if _LENGTH_BYTES + length > size:
+        raise DataError(f"it is truncated: its header alone needs {length:,} bytes, but it has {size:,}. {REMAKE}")
+    return b"{" + file.read(length - 1)
+
+
+def _metadata_of(metadata: Any) -> dict[str, str]:
+    """The version comes first, since a later one may change all the rest."""
+    if not isinstance(metadata, dict) or _VERSION not in metadata:
+        raise DataError(f"it is a safetensors file, but not a saved dataset. {_FOREIGN}")
+    if (version := metadata[_VERSION]) != str(VERSION):
+        raise DataError(
+            f"it is in version {str(version)[:20]!r} of the format, and this gpuloader reads version {VERSION}. "
+            "Upgrade with `pip install --upgrade gpuloader`."
+        )
+    if not all(isinstance(value, str) for value in metadata.values()):
+        raise damaged("its metadata is not all text")
+    return metadata
+
+
+def _spans(entries: Mapping[str, Any], data_start: int, size: int) -> dict[str, tuple[int, int]]:
+    """Where each tensor lies, counted from the start of the file."""
+    spans = {}
+    for name, entry in entries.items():
+        match entry:
+            case {"data_offsets": [int(start), int(stop)]} if 0 <= start <= stop < 2**63:
+                spans[name] = (data_start + start, data_start + stop)
+            case _:
+                raise damaged(f"the tensor {name[:80]!r} has no valid data_offsets")
+    end = data_start
+    for start, stop in sorted(spans.values()):
+        if start != end:
+            raise damaged("its tensors overlap, or leave a gap")
+        end = stop
+    if end != size:
+        cause = "it is truncated" if end > size else "it has bytes to spare"
+        raise DataError(f"{cause}: its header describes {end:,} bytes, but it has {size:,}. {REMAKE}")
+    return spans
+
+
+def _mapped(file: IO[bytes], size: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
+    """The file's bytes, on pages that all processes share.
+
+    The map is read-only, because a copy-on-write one is refused if it exceeds memory. torch has no read-only
+    tensors and warns of such buffers, so the array that is returned does not admit to being one.
+    """
+    pages = np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
+    interface = {**pages.__array_interface__, "data": (pages.ctypes.data, False)}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, keeps_mapped=pages))
+
+
+def _check_byte_order() -> None:
+    if sys.byteorder != "little":
+        raise DataError("saved datasets are little-endian, and this machine is not. Use gpuloader.sources.read.")

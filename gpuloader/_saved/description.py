@@ -1,0 +1,172 @@
+"""The JSON that says what a file's tensors mean. Reading it trusts nothing."""
+
+import dataclasses
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from gpuloader._errors import DataError
+from gpuloader._field import Field, given
+from gpuloader._saved import container, dtypes, limits
+from gpuloader._saved.errors import damaged, naming
+from gpuloader._store import casts
+from gpuloader._store.column import RAGGED
+from gpuloader._store.structure import BARE_NAME, Node, join
+
+_T = TypeVar("_T")
+_CONTAINERS = {"dict": dict, "tuple": tuple, "list": list}
+_OPTIONS = frozenset(option.name for option in dataclasses.fields(Field))
+
+
+class Layout(NamedTuple):
+    """Of an array field."""
+
+    dtype: torch.dtype
+    storage_dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+class Description(NamedTuple):
+    samples: int
+    structure: Node
+    fields: Mapping[str, Field]
+    layouts: Mapping[str, Layout]
+    """A field with none holds objects."""
+    outputs: tuple[str, ...] | None
+
+
+def encode(description: Description) -> str:
+    fields = {}
+    for name, field in description.fields.items():
+        with naming(f"field {name!r}"):
+            fields[name] = _encode_layout(description.layouts.get(name))
+            fields[name]["options"] = {option: _encode_option(option, each) for option, each in given(field).items()}
+    structure = _encode_node(description.structure)
+    record = {"samples": description.samples, "structure": structure, "fields": fields, "outputs": description.outputs}
+    return json.dumps(record, separators=(",", ":"), allow_nan=False)
+
+
+def _encode_node(node: Node) -> dict[str, Any] | None:
+    if node.kind == "leaf":
+        return None
+    for key in node.keys:
+        if type(key) not in (str, int) or any("\ud800" <= character <= "\udfff" for character in str(key)):
+            raise DataError(f"the samples have the key {key!r}, which cannot be saved. Use text or an int.")
+    kind = "dict" if node.kind == "mapping" else "list" if node.container is list else "tuple"
+    return {"type": kind, "keys": node.keys, "children": [_encode_node(child) for child in node.children]}
+
+
+def _encode_layout(layout: Layout | None) -> dict[str, Any]:
+    if layout is None:
+        return {"type": "objects"}
+    dtype, storage_dtype = dtypes.name_of(layout.dtype), dtypes.name_of(layout.storage_dtype)
+    return {"type": "array", "dtype": dtype, "storage_dtype": storage_dtype, "shape": layout.shape}
+
+
+def _encode_option(option: str, value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return dtypes.name_of(value)
+    if isinstance(value, complex):
+        return [_encode_option(option, value.real), _encode_option(option, value.imag)]
+    if isinstance(value, torch.device) or (isinstance(value, float) and not math.isfinite(value)):
+        return str(value)
+    return value
+
+
+def decode(text: str, largest: int) -> Description:
+    """`largest` bounds every count and size."""
+    record = container.parse(text, "its description")
+    samples = _item(record, "samples", int)
+    if not 0 <= samples <= largest:
+        raise damaged(f"it claims {samples} samples")
+    structure = _decode_node("", record.get("structure"), 0, itertools.count(1))
+    entries = _item(record, "fields", dict)
+    if list(entries) != list(structure.leaf_names()) or (entries and not samples):
+        raise damaged("its fields are not those of its samples")
+    fields, layouts = {}, {}
+    for name, entry in entries.items():
+        with naming(f"field {name!r}"):
+            fields[name] = _decode_field(_item(entry, "options", dict))
+            if fields[name].aligned_with not in (None, *entries):
+                raise damaged("it is aligned with a field that is not there")
+            if _item(entry, "type", str) != "objects":
+                layouts[name] = _decode_layout(entry, largest)
+    return Description(samples, structure, fields, layouts, _decode_outputs(record))
+
+
+def _decode_node(name: str, record: Any, depth: int, numbers: Iterator[int]) -> Node:
+    if depth > limits.NESTING:
+        raise DataError(f"its samples are nested more than {limits.NESTING} deep. Flatten them.")
+    if next(numbers) > limits.NAMES:
+        raise DataError(f"its samples have more than {limits.NAMES:,} fields and containers. Stack some into arrays.")
+    if len(name) > limits.NAME_CHARACTERS:
+        raise DataError(f"the name {name[:40]!r}... has more than {limits.NAME_CHARACTERS:,} characters. Shorten it.")
+    if record is None:
+        return Node(name if depth else BARE_NAME)
+    kind, keys, children = _item(record, "type", str), _item(record, "keys", list), _item(record, "children", list)
+    allowed = (str, int) if kind == "dict" else (str,)
+    well_named = all(type(key) in allowed for key in keys) and len(set(keys)) == len(keys) == len(children)
+    if kind not in _CONTAINERS or not well_named:
+        raise damaged("its structure is not valid")
+    nodes = [
+        _decode_node(join(name, key), child, depth + 1, numbers) for key, child in zip(keys, children, strict=True)
+    ]
+    return Node(name, "mapping" if kind == "dict" else "tuple", tuple(keys), tuple(nodes), _CONTAINERS[kind])
+
+
+def _decode_layout(entry: dict[str, Any], largest: int) -> Layout:
+    if entry["type"] != "array":
+        raise damaged("it holds neither arrays nor objects")
+    dtype, storage_dtype = dtypes.named(entry.get("dtype")), dtypes.named(entry.get("storage_dtype"))
+    if not casts.is_narrower(storage_dtype, dtype):
+        raise damaged(f"{dtype} cannot be stored as {storage_dtype}")
+    shape = _item(entry, "shape", list)
+    if len(shape) > limits.AXES:
+        raise DataError(f"its samples have {len(shape)} axes; the limit is {limits.AXES}. Merge some.")
+    if not all(type(size) is int and size >= RAGGED for size in shape) or shape.count(RAGGED) > 2:
+        raise damaged("its shape is not valid")
+    if math.prod(size for size in shape if size > 0) > largest:
+        raise damaged("its shape is larger than the file")
+    return Layout(dtype, storage_dtype, tuple(shape))
+
+
+def _decode_field(record: dict[str, Any]) -> Field:
+    if unknown := record.keys() - _OPTIONS:
+        raise DataError(f"it has the option {min(unknown)[:40]!r}, which this gpuloader lacks. Upgrade gpuloader.")
+    try:
+        field = Field(**{option: _decode_option(option, value) for option, value in record.items()})
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise damaged(f"its options are not valid ({str(error)[:200]})") from None
+    for option, limit in limits.OPTIONS.items():
+        if (getattr(field, option) or 0) > limit:
+            raise DataError(f"its {option} is over the limit of {limit:,}. Lower it.")
+    return field
+
+
+def _decode_option(option: str, value: Any) -> Any:
+    if option in ("dtype", "storage_dtype"):
+        return dtypes.named(value)
+    if option == "pad_value" and isinstance(value, list):
+        real, imaginary = map(float, value)
+        return complex(real, imaginary)
+    return float(value) if option == "pad_value" and isinstance(value, str) else value
+
+
+def _decode_outputs(record: dict[str, Any]) -> tuple[str, ...] | None:
+    if record.get("outputs") is None:
+        return None
+    outputs = _item(record, "outputs", list)
+    if len(outputs) > limits.NAMES or not all(isinstance(name, str) for name in outputs):
+        raise damaged(f"its outputs are not a list of at most {limits.NAMES:,} names")
+    return tuple(outputs)
+
+
+def _item(record: Any, key: str, kind: type[_T]) -> _T:
+    value = record.get(key) if isinstance(record, dict) else None
+    if type(value) is not kind:
+        raise damaged(f"{key!r} is missing from its description, or is no {kind.__name__}")
+    return value

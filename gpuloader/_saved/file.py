@@ -1,0 +1,90 @@
+"""`SavedFile`: a file's columns, checked so that no gather can read outside them."""
+
+import math
+import os
+from typing import IO
+
+import numpy as np
+import torch
+
+from gpuloader._errors import DataError
+from gpuloader._saved import atomic, description, limits, objects
+from gpuloader._saved.container import Container
+from gpuloader._saved.errors import damaged, naming
+from gpuloader._store.chunk import label_in
+from gpuloader._store.column import RAGGED, Column, Objects
+from gpuloader._types import Ints
+
+
+class SavedFile:
+    """Opening one reads the header and the offsets. The values stay on the disk until they are used."""
+
+    def __init__(self, file: IO[bytes], path: str) -> None:
+        self.path = path
+        self.container = Container(file)
+        self._largest = max(self.container.size, limits.EMPTY_SIZE)
+        self.description = described = description.decode(self.container.description, self._largest)
+        self.columns: dict[str, Column | Objects] = {
+            name: self._array(name, described.layouts[name]) if name in described.layouts else self._objects(name)
+            for name in described.fields
+        }
+
+    @classmethod
+    def open(cls, path: str) -> "SavedFile":
+        with naming(path):
+            if not os.path.exists(path):
+                raise DataError("there is no such file.")
+            if not os.path.isfile(path):
+                raise DataError("it is not a file. To read a folder of arrays, use gpuloader.sources.read.")
+            if path.endswith(atomic.UNFINISHED):
+                raise DataError("it was left by a save that did not finish. Delete it, and save again.")
+            try:
+                with open(path, "rb") as file:
+                    return cls(file, path)
+            except OSError as error:
+                raise DataError(f"it cannot be read ({error.strerror}).") from None
+
+    def label(self, index: int) -> object:
+        """A sample's own file or name, if it has one."""
+        return label_in({name: each[index] for name, each in self.columns.items() if not isinstance(each, Column)})
+
+    def _array(self, name: str, layout: description.Layout) -> Column:
+        samples, ragged = self.description.samples, layout.shape.count(RAGGED)
+        offsets = sizes = None
+        if ragged:
+            offsets = self._index(f"{name}/offsets", samples + 1)
+            self._check_offsets(name, offsets)
+            if ragged == 2:
+                sizes = self._index(f"{name}/sizes", 2 * samples).reshape(samples, 2)
+                self._check_sizes(name, sizes, offsets)
+        steps = samples if offsets is None else int(offsets[-1])
+        values = self.container.tensor(f"{name}/values", layout.storage_dtype, steps * abs(math.prod(layout.shape)))
+        return Column(values, layout.dtype, layout.shape, offsets, sizes)
+
+    def _objects(self, name: str) -> Objects:
+        samples, tensor = self.description.samples, self.container.tensor
+        offsets = tensor(f"{name}/offsets", torch.int64, samples + 1).numpy()
+        self._check_offsets(name, offsets)
+        types = tensor(f"{name}/types", torch.uint8, samples).numpy()
+        if types.max() > objects.JSON:
+            raise damaged(f"field {name!r} has an object of no known type")
+        values = tensor(f"{name}/values", torch.uint8, int(offsets[-1])).numpy()
+        return objects.Decoder(objects.Encoded(values, offsets, types), self.path, name)
+
+    def _index(self, name: str, count: int) -> Ints:
+        """A copy, since the kernels trust it and the file could change after it was checked."""
+        index: Ints = self.container.tensor(name, torch.int64, count).numpy().copy()
+        self.container.verify(name, [index.data])
+        return index
+
+    def _check_offsets(self, name: str, offsets: Ints) -> None:
+        if offsets[0] != 0 or (offsets[1:] < offsets[:-1]).any():
+            raise damaged(f"the offsets of field {name!r} do not rise from 0")
+        if offsets[-1] > self._largest:
+            raise damaged(f"the offsets of field {name!r} run past the end of the file")
+
+    def _check_sizes(self, name: str, sizes: Ints, offsets: Ints) -> None:
+        in_range = sizes.min() >= 0 and sizes.max() <= self._largest
+        # In float64, which cannot wrap around, and is exact up to any offset that a file can have.
+        if not in_range or (sizes.prod(axis=1, dtype=np.float64) != np.diff(offsets)).any():
+            raise damaged(f"the sizes of field {name!r} do not match its offsets")

@@ -1,0 +1,95 @@
+"""The objects that ride along, as bytes plus offsets. Each is decoded when it is asked for."""
+
+import array
+import enum
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from gpuloader._errors import BadSample, DataError
+from gpuloader._saved import limits
+from gpuloader._saved.errors import REMAKE
+from gpuloader._store.column import Objects, objects_of
+from gpuloader._store.leaves import BadValue, describe
+from gpuloader._types import Ints
+
+TEXT, PATH, JSON = range(3)
+_CODEC = ("utf-8", "surrogatepass")  # A file's name that is not valid UTF-8 holds lone surrogates.
+
+
+class Encoded(NamedTuple):
+    values: npt.NDArray[np.uint8]
+    offsets: Ints
+    """`[N + 1]`, into `values`."""
+    types: npt.NDArray[np.uint8]
+    """`[N]`: `TEXT`, `PATH` or `JSON`."""
+
+
+def encode(name: str, objects: Objects) -> Encoded:
+    """Raises `BadSample` for an object that would not come back equal."""
+    values, offsets, types = bytearray(), array.array("q", [0]), bytearray()
+    for index in range(len(objects)):
+        try:
+            kind, text = _as_text(objects[index])
+        except BadValue as bad:
+            fix = "Objects must be text, paths or JSON values: convert it, or leave the field out of the samples."
+            raise BadSample(name, index, f"{bad} cannot be saved. {fix}") from None
+        values += text.encode(*_CODEC)
+        offsets.append(len(values))
+        types.append(kind)
+    return Encoded(np.frombuffer(values, np.uint8), np.frombuffer(offsets, np.int64), np.frombuffer(types, np.uint8))
+
+
+def _as_text(value: Any) -> tuple[int, str]:
+    if _is_text(value):
+        return TEXT, value
+    if isinstance(value, os.PathLike):
+        return PATH, os.fsdecode(value)
+    _check_json(value, 0)
+    return JSON, json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and not isinstance(value, enum.Enum)
+
+
+def _check_json(value: Any, depth: int) -> None:
+    """`json` itself would turn tuples into lists and keys into text."""
+    if depth > limits.NESTING:
+        raise BadValue(f"a value nested more than {limits.NESTING} deep")
+    if type(value) is list or (type(value) is dict and all(map(_is_text, value))):
+        for item in value if isinstance(value, list) else value.values():
+            _check_json(item, depth + 1)
+    elif not (_is_text(value) or value is None or type(value) in (bool, int) or _is_finite(value)):
+        raise BadValue(describe(value))
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, float) and math.isfinite(value)
+
+
+class Decoder:
+    """A field's `Objects`, over the mapped file."""
+
+    def __init__(self, encoded: Encoded, path: str, name: str) -> None:
+        self._values, self._offsets, self._types = (part.data for part in encoded)
+        self._path, self._name = path, name
+
+    def __len__(self) -> int:
+        return len(self._types)
+
+    def __getitem__(self, index: int) -> Any:
+        kind, data = self._types[index], self._values[self._offsets[index] : self._offsets[index + 1]]
+        try:
+            text = str(data, *_CODEC)
+            return text if kind == TEXT else Path(text) if kind == PATH else json.loads(text)
+        except (ValueError, RecursionError):
+            raise DataError(f"{self._path}: field {self._name!r}, sample {index}: it is damaged. {REMAKE}") from None
+
+    def take(self, indices: Ints) -> npt.NDArray[np.object_]:
+        return objects_of([self[index] for index in indices.tolist()])

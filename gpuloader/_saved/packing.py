@@ -1,0 +1,83 @@
+"""From a source to a file, with the arrays never in memory together."""
+
+import contextlib
+import mmap
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import torch
+from tqdm.auto import tqdm
+
+from gpuloader._runtime import CPU
+from gpuloader._saved import atomic, saving
+from gpuloader._saved.container import BLOCK_BYTES
+from gpuloader._store import reading
+from gpuloader._store.buffer import Buffer
+from gpuloader._store.declared import Fields
+from gpuloader._store.store import DEFAULT_MEMORY_LIMIT
+
+
+def pack(
+    source: Any, path: str, fields: Fields, *, overwrite: bool, num_workers: int = 0, progress: bool | None = None
+) -> None:
+    """Write the very file that `GPUDataset(source, fields).save(path)` would.
+
+    A field's place in the file is unknown until all are read, so each waits in a temporary file of its own.
+    """
+    atomic.check_target(path, overwrite=overwrite)
+    spools: dict[str, _Spool] = {}
+    with contextlib.ExitStack() as stack:
+        store = reading.read(
+            source,
+            fields,
+            names=None,
+            outputs=None,
+            device=CPU,
+            num_workers=num_workers,
+            progress=progress,
+            allow_random=True,
+            memory_limit=DEFAULT_MEMORY_LIMIT,
+            new_buffer=lambda name: spools.setdefault(name, stack.enter_context(contextlib.closing(_Spool(path)))),
+        )
+        total, hidden = sum(map(len, spools.values())), None if progress is None else not progress
+        with tqdm(total=total, desc="Writing", unit="B", unit_scale=True, disable=hidden, leave=False) as bar:
+
+            def blocks_of(name: str) -> Iterator[bytes]:
+                for block in spools[name].blocks():
+                    yield block
+                    bar.update(len(block))
+
+            saving.save(store, path, overwrite=overwrite, blocks_of=blocks_of)
+
+
+class _Spool(Buffer):
+    """A nameless file, which vanishes with the process. It lies beside `path`, since /tmp is often in memory."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._size = path, 0
+        with atomic.blaming(path):
+            self._file: IO[bytes] = tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path)))  # noqa: SIM115
+
+    def __len__(self) -> int:
+        return self._size
+
+    def append(self, data: memoryview) -> None:
+        with atomic.blaming(self._path):
+            self._size += self._file.write(data)
+            self._file.flush()
+
+    def values(self, dtype: torch.dtype) -> torch.Tensor:
+        if not self._size:
+            return torch.empty(0, dtype=dtype, device="cpu")
+        return torch.frombuffer(mmap.mmap(self._file.fileno(), self._size), dtype=dtype)
+
+    def blocks(self) -> Iterator[bytes]:
+        """Read, not mapped: mapped pages would count as this process's memory."""
+        self._file.seek(0)
+        return iter(lambda: self._file.read(BLOCK_BYTES), b"")
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # On a full disk, closing tries the failed write again.
+            self._file.close()
