@@ -1,6 +1,19 @@
 """Plain text for people: sizes and tables. Nothing here interprets markup."""
 
+import re
 from collections.abc import Sequence
+
+# Control characters, line separators, overrides of direction, and the surrogates of undecodable file names.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """One line of a user's text, with whatever a terminal would act on written as an escape."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def size(nbytes: float) -> str:

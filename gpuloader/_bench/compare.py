@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from gpuloader import _runtime
-from gpuloader._bench.workloads import Corpus
+from gpuloader._bench.workloads import InMemory
 from gpuloader._dataset import GPUDataset
+from gpuloader._dtypes import as_bits
 from gpuloader._kernels.executors import executor_for
 from gpuloader._loader import DataLoader
 
@@ -55,14 +56,14 @@ class Report:
 class _Torch:
     """torch's loader, followed by the copy to the device that a training loop would make."""
 
-    def __init__(self, corpus: Corpus, batch_size: int, workers: int, device: torch.device) -> None:
+    def __init__(self, corpus: InMemory, batch_size: int, workers: int, device: torch.device) -> None:
         self.device, self.generator = device, torch.Generator()
         self.loader = torch.utils.data.DataLoader(
             corpus,
             batch_size,
             shuffle=True,
             num_workers=workers,
-            collate_fn=corpus.workload.collate,
+            collate_fn=corpus.collate,
             pin_memory=device.type == "cuda",
             generator=self.generator,
             persistent_workers=workers > 0,
@@ -77,9 +78,9 @@ class _Torch:
             yield batch
 
 
-def compare(corpus: Corpus, batch_size: int, device: torch.device) -> Report:
+def compare(corpus: InMemory, batch_size: int, device: torch.device) -> Report:
     began = time.perf_counter()
-    data = GPUDataset(corpus.samples, corpus.workload.fields, device=device, progress=False)
+    data = GPUDataset(corpus.samples, corpus.fields, device=device, progress=False)
     generator = torch.Generator()
     ours = DataLoader(data, batch_size, shuffle=True, generator=generator)
     our_setup = _first_batch(ours, device, began)
@@ -126,11 +127,13 @@ def check_equal(ours: Iterable[Mapping[str, Any]], theirs: Iterable[Mapping[str,
 def _equal(found: Any, expected: Any) -> bool:
     if not torch.is_tensor(expected):
         return bool(found == expected)
-    return (found.dtype, found.device) == (expected.dtype, expected.device) and torch.equal(found, expected)
+    if (found.dtype, found.device, found.shape) != (expected.dtype, expected.device, expected.shape):
+        return False
+    return not found.numel() or torch.equal(as_bits(found), as_bits(expected))  # As bits, since NaN equals nothing.
 
 
 def _best_torch(
-    corpus: Corpus, batch_size: int, device: torch.device, notes: list[str]
+    corpus: InMemory, batch_size: int, device: torch.device, notes: list[str]
 ) -> tuple[_Torch, float, dict[int, float]]:
     """torch's loader at its fastest worker count, its set-up time, and the rate at each count tried."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

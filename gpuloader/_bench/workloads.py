@@ -1,6 +1,7 @@
 """Made-up corpora shaped like real ones, each with the collate that a careful user would write for it."""
 
 import dataclasses
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,14 +45,13 @@ class Workload:
     fields: dict[str, Field]
 
 
-class Corpus(Dataset[Sample]):
-    """Samples held in memory, which is the best case for torch's loader."""
+class InMemory(Dataset[Sample]):
+    """Samples held in memory, which is the best case for torch's loader, and how each loader is to collate them."""
 
-    def __init__(self, workload: Workload, lengths: Sequence[int]) -> None:
-        self.workload, self.lengths = workload, lengths
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            self.samples = [workload.sample(index, length) for index, length in enumerate(lengths)]
+    def __init__(
+        self, samples: list[Sample], fields: dict[str, Field], collate: Callable[[Sequence[Sample]], Sample]
+    ) -> None:
+        self.samples, self.fields, self.collate = samples, fields, collate
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -60,12 +60,31 @@ class Corpus(Dataset[Sample]):
         return self.samples[index]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker makes its own copy, as sending each tensor would cost a file descriptor."""
-        return Corpus, (self.workload, self.lengths)
+        """A spawned worker gets a copy in plain bytes, as sending each tensor would cost a file descriptor."""
+        return _unpickle, (pickle.dumps(self.samples), self.fields, self.collate)
 
     @property
     def nbytes(self) -> int:
         return sum(value.nbytes for sample in self.samples for value in sample.values() if torch.is_tensor(value))
+
+
+def _unpickle(samples: bytes, *rest: Any) -> InMemory:
+    return InMemory(pickle.loads(samples), *rest)
+
+
+class Corpus(InMemory):
+    """A workload's sample for each of `lengths`."""
+
+    def __init__(self, workload: Workload, lengths: Sequence[int]) -> None:
+        self.workload, self.lengths = workload, lengths
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            samples = [workload.sample(index, length) for index, length in enumerate(lengths)]
+        super().__init__(samples, workload.fields, workload.collate)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned worker can make these itself."""
+        return Corpus, (self.workload, self.lengths)
 
 
 def _pad_last_axis(tensors: Sequence[torch.Tensor], value: float = 0) -> torch.Tensor:

@@ -6,52 +6,101 @@ import json
 import statistics
 import sys
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from gpuloader import _runtime
+from gpuloader._bench import own
 from gpuloader._bench.compare import Mismatch, Report, compare
-from gpuloader._bench.workloads import WORKLOADS, Corpus
+from gpuloader._bench.workloads import WORKLOADS, Corpus, InMemory
+from gpuloader._cli import options
 from gpuloader._errors import DataError
-from gpuloader._text import size, table
+from gpuloader._saved.file import SavedFile
+from gpuloader._text import counted, plain, size, table
 
 SUMMARY = "Time gpuloader beside torch's DataLoader with a hand-written collate."
-EXAMPLE = "gpuloader bench --workload tokens --batch-size 128"
+EXAMPLE = "gpuloader bench --workload tokens --batch-size 128\n  gpuloader bench mels/"
+
+_DEFAULT_WORKLOAD = "ljspeech"
+_OWN_BATCH_SIZE = 32
+
+
+class _Subject(NamedTuple):
+    """What is timed, and what the report says of it."""
+
+    corpus: InMemory
+    batch_size: int
+    heading: str
+    facts: dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--workload", choices=WORKLOADS, default="ljspeech", help="the kind of corpus to make")
+    parser.add_argument(
+        "path", nargs="?", metavar="PATH", help=f"{options.PATH_HELP}, or a saved dataset; default: made-up data"
+    )
+    parser.add_argument("--workload", choices=WORKLOADS, help=f"the kind of data to make; default: {_DEFAULT_WORKLOAD}")
     count = parser.add_mutually_exclusive_group()
-    count.add_argument("--samples", type=_positive, metavar="N", help="how many samples to make")
+    count.add_argument("--samples", type=options.positive, metavar="N", help="how many to make, or to take from PATH")
     count.add_argument("--lengths", type=Path, metavar="FILE", help="make one sample for each length in this file")
-    parser.add_argument("--batch-size", type=_positive, metavar="N", help="default: the workload's")
+    parser.add_argument(
+        "--batch-size", type=options.positive, metavar="N", help=f"default: the workload's, or {_OWN_BATCH_SIZE}"
+    )
     parser.add_argument("--device", help="default: the accelerator if there is one, else the CPU")
+    options.add_reading(parser)
+    options.add_fields(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    workload = WORKLOADS[arguments.workload]
     device = _runtime.concrete(arguments.device and _runtime.existing_device(arguments.device, "--device"))
-    batch_size = arguments.batch_size or workload.batch_size
+    corpus, batch_size, heading, facts = _made_up(arguments) if arguments.path is None else _own(arguments)
+    if not arguments.json:
+        print(f"{heading}, in batches of {batch_size}")
+    try:
+        report = compare(corpus, batch_size, device)
+    except Mismatch as error:
+        print(f"gpuloader bench: the loaders disagree: {error}", file=sys.stderr)
+        return 1
+    if arguments.json:
+        facts |= {"samples": len(corpus), "batch_size": batch_size}
+        print(json.dumps(facts | dataclasses.asdict(report), indent=2))
+    else:
+        print(_text(report))
+    return 0
+
+
+def _made_up(arguments: argparse.Namespace) -> _Subject:
+    options.refuse(arguments, "without PATH")
+    name = arguments.workload or _DEFAULT_WORKLOAD
+    workload = WORKLOADS[name]
     if arguments.lengths:
         lengths = _read_lengths(arguments.lengths)
     else:
         lengths = workload.spread.lengths(arguments.samples or workload.samples)
     shortest, median, longest = min(lengths), statistics.median_low(lengths), max(lengths)
-    if not arguments.json:
-        print(f"{arguments.workload}: {workload.description}")
-        print(
-            f"{len(lengths):,} samples of {shortest} to {longest} steps (median {median}), in batches of {batch_size}"
-        )
-    try:
-        report = compare(Corpus(workload, lengths), batch_size, device)
-    except Mismatch as error:
-        print(f"gpuloader bench: the loaders disagree: {error}", file=sys.stderr)
-        return 1
-    if arguments.json:
-        corpus = {"workload": arguments.workload, "samples": len(lengths), "batch_size": batch_size}
-        spread = {"shortest": shortest, "median": median, "longest": longest}
-        print(json.dumps({**corpus, "lengths": spread, **dataclasses.asdict(report)}, indent=2))
+    return _Subject(
+        Corpus(workload, lengths),
+        arguments.batch_size or workload.batch_size,
+        f"{name}: {workload.description}\n{len(lengths):,} samples of {shortest} to {longest} steps (median {median})",
+        {"workload": name, "lengths": {"shortest": shortest, "median": median, "longest": longest}},
+    )
+
+
+def _own(arguments: argparse.Namespace) -> _Subject:
+    options.refuse(arguments, "with PATH", ("workload", "lengths"))
+    source = options.open_path(arguments)
+    total = source.description.samples if isinstance(source, SavedFile) else len(source)
+    if not total:
+        raise DataError(f"{arguments.path}: it has no samples to time. Give a dataset that has some.")
+    if isinstance(source, SavedFile):
+        corpus = own.of_file(source, arguments.samples)
     else:
-        print(_text(report))
-    return 0
+        corpus = own.of_source(source, options.fields_of(source, arguments), arguments.samples, arguments.workers)
+    taken = "all" if len(corpus) == total else f"{len(corpus):,}, evenly spaced (see --samples), of"
+    return _Subject(
+        corpus,
+        arguments.batch_size or _OWN_BATCH_SIZE,
+        f"{plain(arguments.path)}: fields {list(corpus[0])}\n{taken} {counted(total, 'sample')}, held in memory",
+        {"path": arguments.path, "samples_in_path": total},
+    )
 
 
 def _text(report: Report) -> str:
@@ -78,12 +127,6 @@ def _text(report: Report) -> str:
         *report.notes,
     ]
     return "\n".join(lines)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
 
 
 def _read_lengths(path: Path) -> list[int]:

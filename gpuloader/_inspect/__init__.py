@@ -1,0 +1,1 @@
+"""What `gpuloader inspect` finds out about a dataset, and how it shows it."""
