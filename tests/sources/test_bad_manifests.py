@@ -14,7 +14,7 @@ REFUSED = {
     "line after a cell of two": ('path,text\na.wav,"x\ny"\nb.wav,y,z\nc.wav,z', 4, "but found 3"),
     "undecodable byte": (b"a.wav|x\rb.wav|caf\xe9\r", 2, "byte 0xe9 is not valid utf-8.*encoding="),
     "cut utf-16": ("a.wav|x\nb.wav|y".encode("utf-16")[:-1], 2, "not valid utf-16"),
-    "binary": (b"\x08\0\0\0\0\0\0\0{}", 1, "not text"),
+    "binary": (b"RIFF\x24\0\0\0WAVE", 1, "not text"),
     "open quote": ('a.wav,x\nb.wav,"y\nc.wav,z', 2, "opens with a quote"),
     "text after a quote": ('a.wav,"x" y\nb.wav,z', 1, "opens with a quote"),
     "swallowed row": ('a.wav,"x\nb.wav,y"\nc.wav,z', 1, "line 2 looks like a row"),
