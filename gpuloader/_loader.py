@@ -18,6 +18,7 @@ from gpuloader._loading.epoch import Epoch
 from gpuloader._loading.feeds import Feed, Fetched, Resident
 from gpuloader._loading.order import Order
 from gpuloader._loading.prefetch import SideStreams
+from gpuloader._sampling.buckets import Buckets
 from gpuloader._types import DeviceLike
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -112,8 +113,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         )
         self.in_order = in_order
         self._order = Order(self, additions)
-        if collate is not None:
-            self._plan(collate)
+        self._buckets = None if collate is None else self._plan(collate)
         self._streams = SideStreams()
         self._feed: Feed = Resident(self, seeded=self._order.planned is not None) if own else Fetched(collate)
         if self._is_resident:
@@ -146,7 +146,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             DataError: The state is from another dataset or other settings. The message says what differs.
         """
         can_skip = not isinstance(self.dataset, IterableDataset) and (self.in_order or not self.num_workers)
-        run = self._order.progress.load(state, self._settings(), length=self._order.known_length(), can_skip=can_skip)
+        run = self._order.progress.load(state, self._settings(), can_skip=can_skip)
         if run.position and not can_skip:
             warnings.warn(
                 "An iterable dataset, or in_order=False, gives no way to skip the batches already delivered, "
@@ -161,7 +161,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def _view(self) -> View | None:
         return members.view_of(self.dataset) if self._is_resident else None
 
-    def _plan(self, collate: Collate) -> None:
+    def _plan(self, collate: Collate) -> Buckets | None:
         planned, buckets = self._order.planned, None
         if planned is not None and self._additions.by_length:
             count = len(cast(Sized, self.dataset))
@@ -170,10 +170,12 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             planned.plan(self._additions.effective_seed or 0, buckets)
         if collate.schema is not None and collate.schema.fields and collate.shaping is not UNSHAPED:
             collate.shaping = collate.shaping.resolved(collate.schema)
+        return buckets
 
     def _settings(self) -> dict[str, Any]:
         dataset = identity.of_dataset(self.dataset, self._view())
-        return {**dataset, **self._order.settings(), **identity.of_additions(self._additions)}
+        additions = identity.of_additions(self._additions, self._buckets)
+        return {**dataset, **self._order.settings(), **additions, "batches": self._order.known_length()}
 
 
 def _resident_collate(dataset: Any, *, warn: bool) -> Collate | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -137,9 +137,19 @@ def page_unlock(address: int, device: torch.device) -> None:
 
 def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """`tensor.to(device)`. From the host to a GPU it is queued on the current stream, and the host goes on."""
-    if tensor.is_cpu and is_cuda(device):
-        return tensor.pin_memory().to(device, non_blocking=True)
+    if tensor.is_cpu and is_cuda(device) and is_dense(tensor):
+        return pinned(tensor).to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Sparse and nested tensors can be neither pinned nor recorded on a stream."""
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Pinning keeps strides, and so fails on an expanded tensor."""
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
 
 
 def send(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -159,8 +169,12 @@ def new_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
-def using(stream: Any) -> contextlib.AbstractContextManager[Any]:
-    return torch.cuda.stream(stream)
+@contextlib.contextmanager
+def using(stream: Any) -> Iterator[None]:
+    """Make `stream` its device's current one. Unlike `torch.cuda.stream`, this leaves the current device as it is."""
+    current = concrete(torch.device(CUDA))
+    with torch.cuda.stream(stream), torch.cuda.device(current):
+        yield
 
 
 def record_event(device: torch.device) -> Any:

@@ -146,7 +146,7 @@ def test_torch_compile_traces_a_batch_in_one_graph(batch):
     def step(batch):
         batch["label"] = batch.label + 1
         moved = batch.to(torch.float64)
-        return moved.mel.sum() / batch.batch_size + (lambda label, **_: label.sum())(**moved)
+        return moved.mel.sum() / batch.batch_size + moved["label"].sum()
 
     graphs = []
     compiled = torch.compile(step, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)

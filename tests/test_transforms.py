@@ -102,9 +102,11 @@ def test_outside_a_loader_it_follows_torchs_seed_and_the_batchs_lengths():
 
 def test_a_left_padded_field_that_stops_short_of_its_leader():
     samples = [{"mel": [0.0] * n, "audio": [1.0, 3.0] * (n - 1)} for n in (2, 3)]
-    fields = {"mel": Field(pad_side="left"), "audio": Field(aligned_with="mel", rate=2, pad_value=9)}
+    fields = {"mel": Field(pad_side="left"), "audio": Field(aligned_with="mel", rate=2, pad_value=9, lengths=True)}
     (batch,) = DataLoader(GPUDataset(samples, fields), 2, transform=Normalize("audio", eps=0))
     assert batch.audio.tolist() == [[9, 9, -1, 1, 9, 9], [-1, 1, -1, 1, 9, 9]]
+    with pytest.raises(DataError, match="run it as the loader's transform"):
+        Normalize("audio")(batch)
 
 
 def test_tuples_by_position_and_without_their_lengths():

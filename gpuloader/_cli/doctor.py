@@ -35,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         "versions": {
             "python": platform.python_version(),
             "platform": platform.platform(),
+            "gpuloader": "not installed; run from a checkout",
             **installed,
             "torch's CUDA": torch.version.cuda or "none",
         },

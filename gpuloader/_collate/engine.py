@@ -130,9 +130,10 @@ def _common_device(stores: Sequence[Store], output: Output) -> torch.device:
     return device
 
 
-def _check_budget(name: str, max_tokens: int, count: int, windows: Mapping[str, Windows]) -> None:
-    if name in windows and count * windows[name].width > max_tokens:
+def _check_budget(names: Sequence[str], max_tokens: int, count: int, windows: Mapping[str, Windows]) -> None:
+    if all(name in windows and count * windows[name].width > max_tokens for name in names):
+        padded = " and ".join(f"{name!r} is padded to {windows[name].width}" for name in names)
         raise DataError(
-            f"field {name!r} is padded to {windows[name].width} in a batch of {count}, which exceeds "
-            f"max_tokens={max_tokens}; give bucket_by every sample's true length in that field"
+            f"in a batch of {count}, {padded}, which exceeds max_tokens={max_tokens}; "
+            "give bucket_by every sample's true length"
         )

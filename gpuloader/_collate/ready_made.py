@@ -28,17 +28,14 @@ class Ready:
 
     @property
     def on_host(self) -> bool:
-        """Whether we can see all of it, and none of it is on a device."""
-        return not any(map(_moves_itself, self.values)) and all(each.is_cpu for each in tensors_in(self.values))
+        """Whether it is all plain tensors on the host, which a side stream can take."""
+        plain = all(tensor.is_cpu and _runtime.is_dense(tensor) for tensor in tensors_in(self.values))
+        return plain and not any(map(_moves_itself, self.values))
 
     def pin_memory(self) -> "Ready":
         """Called by torch, on its pinning thread if there are workers."""
-
-        def pin(name: Any, tensor: torch.Tensor, held: bool) -> torch.Tensor:
-            return tensor.pin_memory() if tensor.is_cpu and not held else tensor
-
         outputs = zip(walk(self.tree), self.values, strict=True)
-        return Ready(self.tree, [visit(pin, None, value, output.target.held) for output, value in outputs])
+        return Ready(self.tree, [value if output.target.held else _pinned(value) for output, value in outputs])
 
 
 class ReadyMade:
@@ -51,30 +48,35 @@ class ReadyMade:
         names: Sequence[str] | None,
         outputs: Sequence[Any] | None,
         device: torch.device | None,
+        inherited: Mapping[str, Target],
     ) -> None:
+        """`inherited` is where a resident dataset's own options send the fields of these names."""
         for key, field in fields.items():
             if unusable := [option for option in given(field) if option != "device"]:
                 raise DataError(
                     f"field {key!r} has {', '.join(unusable)}, but with a collate_fn or batch_size=None the batch is "
                     "ready-made, and only device applies. Drop those options, or let gpuloader collate."
                 )
-        self.fields, self.device = fields, device
+        self.fields, self.device, self._inherited = fields, device, inherited
         self._collate_fn, self._names, self._outputs = collate_fn, names, outputs
 
     def pack(self, samples: Any) -> Ready:
         batch = self._collate_fn(samples)
+        if batch is None:  # A common way to skip a batch.
+            return Ready(_leaf(True, PLAIN), [None])
         if self._names is not None:
             structure.check_names(batch, self._names)
         values: dict[str, Any] = {}
         tree = _take_apart("", batch, values, self._names)
         origins = {name: next((tensor.device for tensor in tensors_in(value)), None) for name, value in values.items()}
         targets = spec.default_targets(origins, self.device)
+        targets.update(self._inherited)
         targets.update({output.name: HELD for output in walk(tree) if output.target.held})
         for key, field in self.fields.items():
             for name in _names_under(key, tree, values):
                 targets[name] = spec.target_of(field.device, targets[name], name)
                 if field.device is not None and isinstance(values[name], np.ndarray) and not targets[name].held:
-                    values[name] = torch.tensor(values[name], device="cpu")
+                    values[name] = torch.from_numpy(values[name].copy())
         tree = _retargeted(tree if self._outputs is None else _selected(tree, self._outputs), targets)
         return Ready(tree, [values[output.name] for output in walk(tree)])
 
@@ -156,15 +158,29 @@ def _retargeted(tree: Tree, targets: Mapping[str, Target]) -> Tree:
 
 
 def _moves_itself(value: Any) -> bool:
-    """Whether this is an object of the user's with a `.to` of its own, such as a graph."""
+    """Whether this is an object of the user's with a `.to` of its own, such as a graph, or a list of those."""
+    if isinstance(value, list):
+        return bool(value) and all(map(_moves_itself, value))
     ours = (torch.Tensor, Mapping, TupleBatch, PackedSequence)
     return callable(getattr(value, "to", None)) and not isinstance(value, ours)
 
 
 def _moved(value: Any, device: torch.device) -> Any:
     if _moves_itself(value):
-        return value.to(device)
+        return [_moved(each, device) for each in value] if isinstance(value, list) else value.to(device)
     return visit(lambda name, tensor, held: tensor if held else _runtime.move(tensor, device), None, value, False)
+
+
+def _pinned(value: Any) -> Any:
+    def pin(name: Any, tensor: torch.Tensor, held: bool) -> torch.Tensor:
+        if held or not (tensor.is_cpu and _runtime.is_dense(tensor)):
+            return tensor
+        # A buffer that the user pinned may be filled again while our copy from it is still queued.
+        return _runtime.pinned(tensor.clone() if tensor.is_pinned() else tensor)
+
+    if callable(getattr(value, "pin_memory", None)) and not isinstance(value, torch.Tensor | PackedSequence):
+        return value.pin_memory()
+    return visit(pin, None, value, False)
 
 
 _class_of = functools.lru_cache(maxsize=64)(Group.batch_class)

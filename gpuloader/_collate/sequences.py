@@ -95,12 +95,14 @@ def _measures(holder: Any, key: Any, name: str, transform: str) -> tuple[Layout,
             f"{transform} needs {name!r} to be a sequence with one ragged axis, in a batch that gpuloader collated. "
             f"Pass fields={{{name!r}: Field(axis=...)}}, and no collate_fn."
         )
-    # A field aligned at a rate may stop short of the right edge, so its length does not tell where it begins.
-    lead = windows.lead if windows is not None and spec is not None and spec.rate > 1 else None
-    if layout.lengths is not None and layout.lengths in holder.keys():  # noqa: SIM118
+    lead = windows.lead if windows is not None and layout.lengths is False else None
+    if layout.lengths and layout.lengths in holder.keys():  # noqa: SIM118
         return layout, holder[layout.lengths], lead
     if windows is None or windows.length is None:
-        raise DataError(f"{transform} needs the lengths of {name!r}; add '{name}_lengths' to the outputs")
+        fix = "" if layout.lengths is False else f", or add '{name}_lengths' to the outputs"
+        raise DataError(
+            f"{transform} cannot tell which steps of {name!r} are real; run it as the loader's transform{fix}"
+        )
     return layout, torch.from_numpy(windows.length), lead
 
 

@@ -40,8 +40,8 @@ class Shaping:
     crop: Mapping[Any, int] = dataclasses.field(default_factory=dict)
     sort_by: Any = None
     shapes: Shapes | None = None
-    budget: tuple[Any, int] | None = None
-    """A field and its `max_tokens`, to check where the lengths came from the user and not from the data."""
+    budget: tuple[tuple[Any, ...], int] | None = None
+    """Fields of which one must keep to `max_tokens`. That can fail only if the user gave the lengths."""
 
     def resolved(self, schema: Schema) -> "Shaping":
         """The same, keyed by the names of fields that exist and can be treated so."""
@@ -60,7 +60,7 @@ class Shaping:
             crop,
             None if self.sort_by is None else sequence_named(self.sort_by, schema, "sort_within_batch"),
             shapes and Shapes(name(shapes.field), {name(key): sizes for key, sizes in shapes.sizes.items()}),
-            self.budget and (name(self.budget[0]), self.budget[1]),
+            self.budget and (tuple(map(name, self.budget[0])), self.budget[1]),
         )
 
 

@@ -15,6 +15,7 @@ from gpuloader._collate.shaping import UNSHAPED, Shaping
 from gpuloader._errors import DataError
 from gpuloader._store import declared
 from gpuloader._store.outputs import check_outputs
+from gpuloader._store.spec import Target
 from gpuloader._types import DeviceLike
 
 _DATASET_OPTIONS = ("device", "fields", "names", "outputs")
@@ -85,7 +86,7 @@ class Additions:
                     f"{' and '.join(unusable)} cannot apply to a ready-made batch; "
                     "drop the collate_fn and give a batch_size, so that gpuloader collates"
                 )
-            base = Collate(ReadyMade(collate_fn or default_convert, *options))
+            base = Collate(ReadyMade(collate_fn or default_convert, *options, _named_targets(own)))
         elif ours is None:
             base = Collate(Padder(*options))
         elif not (misplaced := self.among(_DATASET_OPTIONS)):
@@ -101,6 +102,13 @@ class Additions:
         if self.crop or self.sort_within_batch is not None:
             shaping = Shaping(self.windows, self.sort_within_batch)
         return Collate(base.steps, base.schema, shaping, self.transform, self.effective_seed, (collate_fn,))
+
+
+def _named_targets(own: Collate | None) -> dict[str, Target]:
+    """Where a resident dataset sends the fields that name a device."""
+    if own is None or own.schema is None:
+        return {}
+    return {name: spec.target for name, spec in own.schema.specs.items() if own.schema.fields[name].device is not None}
 
 
 def is_whole(value: Any) -> bool:

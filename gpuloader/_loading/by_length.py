@@ -14,7 +14,7 @@ from gpuloader._collate.view import View
 from gpuloader._errors import DataError
 from gpuloader._field import Field, declares_sequence
 from gpuloader._loading.additions import Additions
-from gpuloader._sampling.boundaries import best_boundaries
+from gpuloader._sampling.boundaries import best_boundaries, filling
 from gpuloader._sampling.buckets import Buckets, Limits
 from gpuloader._sampling.planned import PlannedBatches
 from gpuloader._sampling.ranks import share_of
@@ -35,8 +35,8 @@ class _Padding(NamedTuple):
 class _Measure(NamedTuple):
     """What the buckets go by."""
 
-    field: Any
-    """None if the user's lengths could be of several fields."""
+    fields: tuple[Any, ...]
+    """The field that is measured, or all that the user's lengths could be of."""
     lengths: Ints
     widths: Ints
     rate: int = 1
@@ -52,6 +52,13 @@ def plan(
         raise DataError(
             f"batching by length plans the order itself, so it cannot follow a {type(batches.source).__name__}. "
             "Use shuffle, or torch's DistributedSampler; to leave samples out, use a Subset."
+        )
+    if (
+        covered := len(getattr(batches.source, "data_source", None) or batches.source.dataset) if count else 0
+    ) != count:
+        raise DataError(
+            f"the sampler was made for {covered} samples, but batching by length covers all {count} of the dataset. "
+            "To leave samples out, use a Subset."
         )
     max_tokens, size = additions.max_tokens, batches.asked_size
     limits = Limits(max_tokens and int(max_tokens), None if max_tokens and size == 1 else size)
@@ -69,12 +76,15 @@ def plan(
         measure = _of_lengths(additions.bucket_by, count, paddings)
     widths = measure.widths
     if additions.num_shapes is not None:
-        widths, shapes = _fixed_shapes(measure, int(additions.num_shapes), fields, paddings, view)
+        boundaries = best_boundaries(widths, int(additions.num_shapes))
+        if batches.drop_last:
+            boundaries = filling(boundaries, widths, lambda width: limits.batch_size(width * measure.rate))
+        widths, shapes = _fixed_shapes(measure, boundaries, fields, paddings, view)
         shaping = dataclasses.replace(shaping, shapes=shapes)
     if max_tokens is not None:
         _check_each_fits(measure, max_tokens)
-        if measure.field is not None:
-            shaping = dataclasses.replace(shaping, budget=(measure.field, max_tokens // measure.rate))
+        if measure.fields:
+            shaping = dataclasses.replace(shaping, budget=(measure.fields, max_tokens // measure.rate))
     widths = widths if measure.rate == 1 else widths * measure.rate
     return Buckets(widths, limits, share, drop_last=batches.drop_last, exact=shaping.shapes is not None), shaping
 
@@ -104,7 +114,7 @@ def _of_field(key: Any, view: View | None, paddings: Mapping[Any, _Padding]) -> 
     leader = spec.aligned_with or name
     lengths = view.lengths(leader)
     widths = paddings[leader].widths(lengths)
-    return _Measure(leader, lengths if leader == name else view.lengths(name), widths, spec.rate)
+    return _Measure((leader,), lengths if leader == name else view.lengths(name), widths, spec.rate)
 
 
 def _of_lengths(given: Any, count: int, paddings: Mapping[Any, _Padding]) -> _Measure:
@@ -119,7 +129,7 @@ def _of_lengths(given: Any, count: int, paddings: Mapping[Any, _Padding]) -> _Me
     # If they could be several fields' lengths, the cap must hold for whichever is padded the most.
     each = [padding.widths(lengths) for padding in set(candidates.values())] or [lengths]
     widths = each[0] if len(each) == 1 else np.maximum.reduce(each)
-    return _Measure(next(iter(candidates)) if len(candidates) == 1 else None, lengths, widths)
+    return _Measure(tuple(candidates), lengths, widths)
 
 
 def _check_each_fits(measure: _Measure, max_tokens: int) -> None:
@@ -133,20 +143,24 @@ def _check_each_fits(measure: _Measure, max_tokens: int) -> None:
 
 
 def _fixed_shapes(
-    measure: _Measure, most: int, fields: Mapping[Any, Field], paddings: Mapping[Any, _Padding], view: View | None
+    measure: _Measure,
+    boundaries: Ints,
+    fields: Mapping[Any, Field],
+    paddings: Mapping[Any, _Padding],
+    view: View | None,
 ) -> tuple[Ints, Shapes]:
     """Each sample's width once it is rounded up to a shape, and the shapes."""
     if packed := [key for key, field in fields.items() if field.layout == "packed"]:
         raise DataError(f"num_shapes cannot fix the shape of the packed field {packed[0]!r}; drop one of the two")
-    free = [key for key, each in paddings.items() if key != measure.field and not (each.pad_to or each.window)]
-    if measure.field is None or (free and view is None):
+    free = [key for key, each in paddings.items() if key not in measure.fields and not (each.pad_to or each.window)]
+    if len(measure.fields) != 1 or (free and view is None):
         raise DataError(
             "with lengths given in bucket_by, num_shapes needs exactly one declared sequence without pad_to or "
             f"aligned_with, to which the lengths belong; found {[k for k, p in paddings.items() if not p.pad_to]}"
         )
-    boundaries = best_boundaries(measure.widths, most)
     bucket = boundaries.searchsorted(measure.widths)
-    sizes = {measure.field: boundaries.reshape(-1, 1)}
+    (field,) = measure.fields
+    sizes = {field: boundaries.reshape(-1, 1)}
     for key in free:
         assert view is not None
         lengths = view.lengths(key).reshape(len(bucket), -1)
@@ -154,4 +168,4 @@ def _fixed_shapes(
         np.maximum.at(longest, bucket, lengths)
         # Never falling, so that a sample also fits the shapes above its own.
         sizes[key] = paddings[key].widths(np.maximum.accumulate(longest))
-    return boundaries[bucket], Shapes(measure.field, sizes)
+    return boundaries[bucket], Shapes(field, sizes)

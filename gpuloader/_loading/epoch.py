@@ -54,7 +54,7 @@ class Epoch(Iterator[Any]):
             batch = self._flow.collate.transformed(batch, made.turn)
         if self._seen is not None:
             self._seen.append(_delivered(made))
-        if self._side is not None:
+        if self._side is not None and self._flow.may_run_ahead:
             self._look_ahead()
         return batch
 

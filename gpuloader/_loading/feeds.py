@@ -2,18 +2,20 @@
 
 import collections
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from gpuloader import _runtime
 from gpuloader._collate.collate import Collate
 from gpuloader._collate.shaping import Turn
 from gpuloader._loading import members
 from gpuloader._sampling.torch_order import draw_seed
+from gpuloader._types import Ints
 
 Start = Callable[[], Iterator[Any]]
 """Starts the sampler."""
@@ -30,6 +32,8 @@ class Flow(NamedTuple):
     """The GPU that `make` copies to, if running it early on a side stream would help."""
     collate: Collate | None = None
     """Whose transform is still to be applied."""
+    may_run_ahead: bool = True
+    """False where taking an item runs the user's dataset in this process, which torch does only on demand."""
 
 
 class Feed(Protocol):
@@ -121,15 +125,15 @@ class Fetched:
         items = _Paired(fetched, relay.sent, getattr(loader, "in_order", True))
         if collate is None:
             return Flow(items, lambda indices, batch, turn: batch)
+        dataset = loader.dataset
         pins_outputs = loader.pin_memory and gpu is None and _runtime.is_cuda(_runtime.concrete(None))
 
         def finish(indices: Any, packed: Any, turn: Turn) -> Any:
-            known = np.asarray(indices) if isinstance(indices, list) else None
-            turn.sample_indices = known.astype(np.int64) if known is not None and known.dtype.kind in "iu" else None
+            turn.sample_indices = _underlying(dataset, indices)
             batch = collate.steps.finish(packed, turn, collate.shaping)
             return batch.pin_memory() if pins_outputs and hasattr(batch, "pin_memory") else batch
 
-        return Flow(items, finish, lambda: gpu, collate)
+        return Flow(items, finish, lambda: gpu, collate, may_run_ahead=loader.num_workers > 0)
 
     def _inner(self, loader: DataLoader[Any], gpu: torch.device | None) -> tuple[DataLoader[Any], "_Relay"]:
         relay = _Relay()
@@ -154,6 +158,18 @@ class Fetched:
 class _Inner(DataLoader[Any]):
     def check_worker_number_rationality(self) -> None:
         """The user's loader has already given this advice."""
+
+
+def _underlying(dataset: Any, indices: Any) -> Ints | None:
+    """A batch's indices in the dataset under any subsets, as a resident one reports them, if they are integers."""
+    if not isinstance(indices, list | tuple | range | torch.Tensor) or getattr(indices, "ndim", 1) != 1:
+        return None
+    while isinstance(dataset, Subset):
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    try:
+        return np.fromiter(map(operator.index, indices), np.int64)
+    except TypeError:
+        return None
 
 
 def _devices_of(collate: Collate) -> list[torch.device]:

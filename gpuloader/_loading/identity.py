@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 
 from gpuloader._collate.view import View
 from gpuloader._loading.additions import Additions
+from gpuloader._sampling.buckets import Buckets
 
 
 def of_dataset(dataset: Any, view: View | None) -> dict[str, Any]:
@@ -24,7 +25,7 @@ def of_dataset(dataset: Any, view: View | None) -> dict[str, Any]:
     return identity
 
 
-def of_additions(additions: Additions) -> dict[str, Any]:
+def of_additions(additions: Additions, buckets: Buckets | None) -> dict[str, Any]:
     bucket_by = additions.bucket_by
     if bucket_by is not None and type(bucket_by) not in (str, int):
         bucket_by = f"lengths {_checksum(bucket_by.cpu() if isinstance(bucket_by, torch.Tensor) else bucket_by)}"
@@ -33,6 +34,7 @@ def of_additions(additions: Additions) -> dict[str, Any]:
         "bucket_by": bucket_by,
         "max_tokens": additions.max_tokens and int(additions.max_tokens),
         "num_shapes": additions.num_shapes and int(additions.num_shapes),
+        "checksum of the planned batch sizes": None if buckets is None else _checksum(buckets.sizes),
         "sort_within_batch": additions.sort_within_batch,
         "crop": {str(key): window for key, window in additions.windows.items()},
     }

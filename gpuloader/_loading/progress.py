@@ -58,15 +58,15 @@ class Progress:
         place = {"epoch": int(run.epoch), "position": run.position, "draws": dict(run.draws or draws_ahead)}
         return {"format": _FORMAT, "version": VERSION, **place, "settings": copy.deepcopy(dict(settings))}
 
-    def load(self, state: Any, settings: Mapping[str, Any], *, length: int | None, can_skip: bool) -> Run:
+    def load(self, state: Any, settings: Mapping[str, Any], *, can_skip: bool) -> Run:
         """Make the next iterator carry on from `state`, and return the run that the state describes."""
-        run = _checked(state, settings, length)
+        run = _checked(state, settings)
         self._loaded, self._run = run if can_skip else Run(run.epoch), None
         self.clock.resume(run.epoch)
         return run
 
 
-def _checked(state: Any, settings: Mapping[str, Any], length: int | None) -> Run:
+def _checked(state: Any, settings: Mapping[str, Any]) -> Run:
     if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
         raise DataError("this is not a gpuloader.DataLoader state; pass what state_dict() returned")
     if state.get("version") != VERSION:
@@ -88,6 +88,6 @@ def _checked(state: Any, settings: Mapping[str, Any], length: int | None) -> Run
             f"the state is from another dataset or other settings: {'; '.join(differences)}. "
             "Build the loader as it was, or begin a new epoch with set_epoch instead of loading the state."
         )
-    if state["position"] and length is not None and state["position"] >= length:
+    if state["position"] and settings["batches"] is not None and state["position"] >= settings["batches"]:
         raise DataError(_DAMAGED)
     return Run(state["epoch"], state["position"], dict(draws))

@@ -1,5 +1,7 @@
 """The few padded lengths that waste the least."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gpuloader._types import Ints
@@ -21,6 +23,17 @@ def best_boundaries(lengths: Ints, most: int) -> Ints:
         if first[chosen[-1]] > 0:
             chosen.append(first[chosen[-1]] - 1)
     return values[chosen[::-1]]
+
+
+def filling(boundaries: Ints, lengths: Ints, batch_size: Callable[[int], int]) -> Ints:
+    """Those boundaries that leave each a full batch, so that dropping short batches shuts no sample out for good."""
+    below = [0, *np.bincount(boundaries.searchsorted(lengths), minlength=len(boundaries)).cumsum().tolist()]
+    kept = [len(boundaries) - 1]
+    for at in reversed(range(len(boundaries) - 1)):
+        above = below[kept[-1] + 1] - below[at + 1]
+        if above >= batch_size(int(boundaries[kept[-1]])) and below[at + 1] >= batch_size(int(boundaries[at])):
+            kept.append(at)
+    return boundaries[kept[::-1]]
 
 
 def _add_boundary(below: Ints, values: Ints, before: Ints) -> tuple[Ints, Ints]:

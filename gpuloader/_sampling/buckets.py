@@ -69,6 +69,11 @@ class Buckets:
         _, rank, ranks, in_step = self._share
         return len(self._sizes) // ranks if in_step else len(range(rank, len(self._sizes), ranks))
 
+    @property
+    def sizes(self) -> Ints:
+        """Of all ranks' batches, longest samples first."""
+        return self._sizes
+
     def batches(self, generator: np.random.Generator) -> Iterator[Ints]:
         """This rank's batches for one epoch. Every rank must be given a generator in the same state."""
         shuffle, rank, ranks, in_step = self._share

@@ -30,7 +30,7 @@ class ColumnBuilder:
         self._indices = array.array("q")
         self._objects: list[Any] = []
         self._blanks: dict[int, torch.dtype | None] = {}
-        self._origin: torch.device | None = None
+        self._origins: set[torch.device | None] = set()
         self._first_object: int | None = None
         self._first_array: int | None = None
         self._rank = 1
@@ -46,7 +46,7 @@ class ColumnBuilder:
 
     def append(self, chunk: FieldChunk, count: int) -> None:
         """Take in the field's values for the next `count` samples."""
-        self._origin = self._origin or chunk.origin
+        self._origins |= chunk.origins
         self._blanks.update(chunk.blanks)
         if chunk.objects and self._first_object is None:
             self._first_object = next(iter(chunk.objects))
@@ -74,7 +74,7 @@ class ColumnBuilder:
             shapes = self._with_blanks(shapes, like)
         axes = find_axes(self._name, shapes, range(self._count), self._field, is_sequence=is_sequence, infer=infer)
         values = self._data.values(self._field.storage_dtype or dtype)
-        return Column.of(values, dtype, shapes, axes, self._origin)
+        return Column.of(values, dtype, shapes, axes, self._origins.pop() if len(self._origins) == 1 else None)
 
     def _append_piece(self, piece: Piece) -> None:
         if piece.rank != self._rank:

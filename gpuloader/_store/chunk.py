@@ -47,7 +47,8 @@ class FieldChunk:
         self.objects: dict[int, Any] = {}
         # An empty list says nothing of its rank or dtype, and `torch.tensor([])` says float32 by accident.
         self.blanks: dict[int, torch.dtype | None] = {}
-        self.origin: torch.device | None = None
+        self.origins: set[torch.device | None] = set()
+        """The devices of its tensors, and None if it has other numbers."""
 
     def add(self, index: int, value: Any) -> int:
         """Copy a value in, and return the bytes it took."""
@@ -61,11 +62,10 @@ class FieldChunk:
             self.objects[index] = value
             return 0
         bits, dtype, loose = found
-        if self.origin is None and isinstance(value, torch.Tensor):
-            self.origin = value.device
         if bits.shape == (0,):
             self.blanks[index] = None if loose else dtype
             return 0
+        self.origins.add(value.device if isinstance(value, torch.Tensor) else None)
         piece = self.pieces[-1] if self.pieces else None
         if piece is not None and loose and piece.loose and (piece.dtype, dtype) == (torch.float64, torch.int64):
             floats = bits.astype(np.float64)

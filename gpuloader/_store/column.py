@@ -57,7 +57,7 @@ class Column:
     sizes: Ints | None = None
     """`[N, 2]` for two ragged axes."""
     origin: torch.device | None = None
-    """Where the source had it, if as a tensor."""
+    """Where the source had it, if as tensors that were all on one device."""
 
     @classmethod
     def of(

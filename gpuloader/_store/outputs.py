@@ -39,7 +39,7 @@ class Group:
         lengths = {each.field: key for key, each in tensors.items() if each.kind == "lengths"}
         layouts = {
             key: each.layout._replace(lengths=lengths[each.field])
-            if each.kind == "array" and each.field in lengths
+            if each.kind == "array" and each.field in lengths and each.layout.lengths is None
             else each.layout
             for key, each in tensors.items()
         }
@@ -156,7 +156,9 @@ def layout_of(spec: Spec) -> Layout:
     if spec.packed:
         return Layout(None, spec.axes[0])
     batch_axis, time_axis = (0, 1 + spec.axes[0]) if spec.batch_first else (1, 0)
-    return Layout(batch_axis, time_axis, spec.pad_side == "left")
+    left = spec.pad_side == "left"
+    # Aligned at a rate, a field may stop short of the right edge, so its length does not tell where it begins.
+    return Layout(batch_axis, time_axis, left, lengths=False if left and spec.rate > 1 else None)
 
 
 def _added(name: str, suffix: str, option: bool | str | None) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuloader import _runtime
@@ -69,6 +70,7 @@ class Plan:
 
 
 def check_limit(limit: Any) -> int | float:
+    limit = limit.item() if isinstance(limit, np.generic) else limit
     if (type(limit) is int and limit >= 0) or (isinstance(limit, float) and 0 <= limit <= 1):
         return limit
     raise ValueError(

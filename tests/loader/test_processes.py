@@ -85,6 +85,7 @@ def test_abandoned_iterators_leak_nothing(make, epochs):
         for thread in threading.enumerate():  # A queue's feeder ends a moment after its queue is closed.
             if not loader.persistent_workers and thread.name == "QueueFeederThread":
                 thread.join(5)
+        gc.collect()
         threads, children = threading.active_count(), len(multiprocessing.active_children())
         return threads, children, len(os.listdir("/proc/self/fd")), tracemalloc.get_traced_memory()[0]
 

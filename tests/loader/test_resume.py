@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DistributedSampler, RandomSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
 
-from gpuloader import DataError, DataLoader, GPUDataset
+from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader.transforms import SpecAugment
 from tests.dataset.test_sources import Lazy, Stream
 from tests.support import corpora, oracle
@@ -239,3 +239,11 @@ def test_released_states_still_resume_to_the_same_samples(way):
     saved, loader = json.loads(RELEASED.read_text())[way], released_loaders()[way]()
     loader.load_state_dict(saved["state"])
     assert speakers(loader) == saved["rest"]
+
+
+def test_a_state_is_refused_if_the_padding_changes_the_plan():
+    def make(**options):
+        return DataLoader(GPUDataset(SAMPLES, {"mel": Field(axis=1, **options)}), max_tokens=32)
+
+    with pytest.raises(DataError, match="planned batch sizes"):
+        make().load_state_dict(make(pad_to_multiple=16).state_dict())

@@ -158,3 +158,12 @@ def test_a_collate_fn_that_ends_in_ours_keeps_what_is_held():
 def test_additions_that_cannot_apply(dataset, options, message):
     with pytest.raises(DataError, match=message):
         list(DataLoader(dataset, **options))
+
+
+def test_sample_index_counts_under_subsets_as_it_does_when_resident():
+    options = {"batch_sampler": [torch.tensor([1, 0]), (0,)], "outputs": ["sample_index"]}
+    assert [each[0].tolist() for each in DataLoader(torch_data.Subset(range(10), [9, 4]), **options)] == [[4, 9], [9]]
+
+
+def test_a_collate_fn_may_return_none_to_skip_a_batch():
+    assert list(DataLoader([0], collate_fn=lambda _: None, fields={"x": Field(device="cpu")})) == [None]

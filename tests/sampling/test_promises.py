@@ -164,3 +164,20 @@ TWO = GPUDataset([{"a": [0] * n, "b": [0] * n} for n in (1, 2)], {"b": Field(lay
 def test_what_cannot_be_planned_is_refused_up_front(data, options, message):
     with pytest.raises(DataError, match=message):
         DataLoader(data, **options)
+
+
+def test_with_drop_last_a_rare_shape_is_merged_rather_than_never_seen():
+    loader = DataLoader(dataset(1, *[10] * 40, 90, 100), 8, True, drop_last=True, num_shapes=4)
+    assert {index for _ in range(20) for batch in loader for index in batch["index"].tolist()} == set(range(43))
+
+
+def test_a_sampler_over_part_of_the_dataset_is_refused():
+    with pytest.raises(DataError, match="made for 1 samples"):
+        DataLoader(dataset(1, 2), sampler=torch.utils.data.SequentialSampler([0]), max_tokens=9)
+
+
+def test_lengths_that_fit_none_of_several_fields_are_an_error():
+    options = {"fields": {"a": Field(axis=0), "b": Field(axis=0)}, "max_tokens": 4, "bucket_by": [2, 2]}
+    assert len(list(DataLoader([{"a": [0] * 2, "b": [0] * 9}] * 2, **options))) == 1
+    with pytest.raises(DataError, match="'a' is padded to 3 and 'b' is padded to 9"):
+        list(DataLoader([{"a": [0] * 3, "b": [0] * 9}] * 2, **options))

@@ -8,6 +8,9 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 from gpuloader import DataLoader, Field, GPUDataset, _runtime
+from gpuloader._collate.ready_made import Ready
+from gpuloader._store.outputs import Output
+from gpuloader._store.spec import Target
 from tests.cuda.test_streams import SAMPLES, loader_for
 from tests.loader.test_resume import check_every_stop
 from tests.standins import gpu
@@ -17,11 +20,11 @@ from tests.support import corpora, oracle
 GPU = torch.device("sim", 0)
 SMALL = {
     "host": lambda: {"dataset": corpora.homed("host")},
-    "streaming": lambda: {"dataset": SAMPLES[:10], "fields": corpora.FIELDS},
+    "streaming": lambda: {"dataset": SAMPLES[:10], "fields": corpora.FIELDS, "num_workers": 1},
 }
 
 
-@pytest.mark.parametrize("way", ["pinned", "host", "streaming"])
+@pytest.mark.parametrize("way", ["pinned", "host", "workers"])
 def test_one_side_stream_runs_one_batch_ahead_in_every_epoch(way):
     loader = loader_for(way)
     next(iter(loader))
@@ -128,10 +131,17 @@ def test_ready_made_objects_move_in_their_own_ways():
             return self
 
     def collate(samples):
-        return {"graph": Graph(), "packed": pack_sequence([torch.ones(2)]), "boxes": [{"xy": torch.ones(2)}]}
+        return {
+            "graph": Graph(),
+            "graphs": [Graph()],
+            "packed": pack_sequence([torch.ones(2)]),
+            "boxes": [{"xy": torch.ones(2)}],
+        }
 
     (batch,) = DataLoader([0], collate_fn=collate, device=GPU)
-    assert batch.graph.device == batch.packed.data.device == batch.boxes[0]["xy"].device == GPU
+    assert (
+        batch.graph.device == batch.graphs[0].device == batch.packed.data.device == batch.boxes[0]["xy"].device == GPU
+    )
     assert batch.packed.batch_sizes.is_cpu
 
 
@@ -181,3 +191,44 @@ def test_a_late_set_epoch_and_lightnings_record_of_indices_are_not_thrown_by_pre
     loader.set_epoch(3)
     assert [next(batches).speaker.tolist() for _ in range(2)] == recorder.seen_batch_indices
     assert loader.state_dict()["epoch"] == 3
+
+
+def test_without_workers_the_dataset_runs_only_on_demand_and_may_reuse_its_buffers():
+    class Reusing(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            sample = {"x": torch.zeros(1).pin_memory(), "y": torch.zeros(1)}
+            for number in range(4):
+                yield {name: value.fill_(number) for name, value in sample.items()}
+
+    loader = DataLoader(Reusing(), batch_size=None, fields={"y": Field(device="cpu")})
+    pairs = [(batch.x, batch.y.item()) for batch in loader]
+    assert [(x.item(), y) for x, y in pairs] == [(n, n) for n in range(4)]
+
+
+def test_a_field_that_names_no_index_goes_to_the_current_gpu_not_the_side_streams():
+    (batch,) = DataLoader([{"a": 1, "b": 2}], device="sim:1", fields={"b": Field(device="sim")})
+    assert (batch.a.device.index, batch.b.device.index) == (1, 0)
+
+
+def test_an_expanded_tensor_is_made_contiguous_before_it_is_pinned(monkeypatch):
+    strides, pin = [], torch.Tensor.pin_memory
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: strides.append(tensor.stride()) or pin(tensor))
+    (batch,) = DataLoader([0], collate_fn=lambda _: torch.arange(3).expand(2, 3), device=GPU)
+    assert (batch.tolist(), set(strides)) == ([[0, 1, 2]] * 2, {(3, 1)})
+
+
+def test_a_sparse_tensor_is_neither_pinned_nor_given_to_the_side_stream():
+    ready = Ready(Output("x", "array", target=Target(None)), [torch.eye(2).to_sparse()])
+    assert not ready.on_host
+    assert ready.pin_memory().values[0] is ready.values[0]
+
+
+def test_a_resident_datasets_held_fields_stay_held_through_a_collate_fn():
+    loader = DataLoader(corpora.homed("auto"), 2, collate_fn=lambda samples: {"speaker": samples[0]["speaker"]}, seed=0)
+    assert next(iter(loader)).to(GPU).speaker.is_cpu
+
+
+def test_a_field_that_is_on_the_gpu_in_only_some_samples_has_chosen_no_device():
+    samples = corpora.utterances(2)
+    (batch,) = DataLoader([samples[0], GPUDataset(samples)[1]], 2, fields={"mel": Field(axis=1)})
+    assert batch.mel.device == batch.speaker.device == GPU
