@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from benchmarks.memory import peak_growth
 from gpuloader import DataLoader, Field
+from gpuloader._bench.measures import peak_growth
 
 Lengths = npt.NDArray[np.int64]
 

@@ -1,6 +1,6 @@
 """What packing and loading cost: time as the file count grows, peak memory, and the time to load. For Linux.
 
-Run it as `python benchmarks/files.py`. It needs about 20 GB of disk in `--folder`; `--scale 0.01` is a quick trial.
+Run it as `python -m benchmarks.files`. It needs about 20 GB of disk in `--folder`; `--scale 0.01` is a quick trial.
 Each measurement has a process of its own, and finds its files in the page cache as far as they fit.
 """
 
@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from gpuloader import GPUDataset
+from gpuloader._bench.measures import peak_growth
 from gpuloader._cli import main as command
 from gpuloader._saved import packing
 
@@ -42,20 +43,15 @@ def write_folder(folder: Path, arrays: Iterator[np.ndarray]) -> Path:
     return folder / "arrays"
 
 
-def resident_bytes(key: str) -> int:
-    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(key))
-    return int(line.split()[1]) * 1024
-
-
 def pack(source: Path, workers: int) -> tuple[float, int, int]:
     """Seconds, the file's bytes, and the growth of this process's peak memory."""
     multiprocessing.set_start_method("fork", force=True)
     out = source.with_name("packed.safetensors")
-    before, began = resident_bytes("VmRSS"), time.perf_counter()
-    with contextlib.redirect_stdout(io.StringIO()):
+    began = time.perf_counter()
+    with peak_growth() as growth, contextlib.redirect_stdout(io.StringIO()):
         if command(["pack", str(source), str(out), "--workers", str(workers), "--no-progress"]):
             raise RuntimeError("packing failed")
-    result = time.perf_counter() - began, out.stat().st_size, resident_bytes("VmHWM") - before
+    result = time.perf_counter() - began, out.stat().st_size, growth()
     out.unlink()
     return result
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.memory import peak_growth
 from gpuloader import GPUDataset
+from gpuloader._bench.measures import peak_growth
 
 
 class Made:

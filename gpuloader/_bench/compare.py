@@ -1,24 +1,26 @@
-"""Timing gpuloader beside torch's DataLoader, once both are shown to give the same batches."""
+"""Timing gpuloader beside the other ways to load, once all are shown to give the same batches."""
 
 import dataclasses
+import functools
 import os
 import statistics
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from gpuloader import _runtime
+from gpuloader._bench import measures
+from gpuloader._bench.contenders import PEERS, Contender, CopyLimit, Ours, Torch, Unsuited
 from gpuloader._bench.workloads import InMemory
-from gpuloader._dataset import GPUDataset
 from gpuloader._dtypes import as_bits
+from gpuloader._errors import DataError
 from gpuloader._kernels.executors import executor_for
-from gpuloader._loader import DataLoader
 
 ROUNDS = 7
-_SECONDS_TO_CHOOSE_WORKERS = 8
-_SECONDS_FOR_ROUNDS = 8
+_SECONDS_TO_CHOOSE_WORKERS = 5
+_C = TypeVar("_C", bound=Contender)
 
 
 class Mismatch(Exception):
@@ -29,12 +31,18 @@ class Mismatch(Exception):
 class Result:
     """One loader's figures. Rates are over whole shuffled epochs."""
 
+    name: str
     batches_per_second: float
     """In the best round."""
     median_batches_per_second: float
+    worst_batches_per_second: float
     data_bytes: int
+    peak_bytes: int | None
+    """The growth of memory over the set-up and the first epoch."""
     setup_seconds: float
     """From the samples in memory to the first batch."""
+    waiting_share: float | None
+    """Of a small model's training step."""
 
 
 @dataclasses.dataclass
@@ -49,55 +57,70 @@ class Report:
     """Batches a second at each worker count, in one epoch."""
     gpuloader: Result
     torch: Result
+    peers: list[Result]
+    limit: Result
     ratio: float
+    """gpuloader's best rate over torch's."""
     notes: list[str]
 
-
-class _Torch:
-    """torch's loader, followed by the copy to the device that a training loop would make."""
-
-    def __init__(self, corpus: InMemory, batch_size: int, workers: int, device: torch.device) -> None:
-        self.device, self.generator = device, torch.Generator()
-        self.loader = torch.utils.data.DataLoader(
-            corpus,
-            batch_size,
-            shuffle=True,
-            num_workers=workers,
-            collate_fn=corpus.collate,
-            pin_memory=device.type == "cuda",
-            generator=self.generator,
-            persistent_workers=workers > 0,
-        )
-
-    def __iter__(self) -> Iterator[Mapping[str, Any]]:
-        for batch in self.loader:
-            if self.device.type != "cpu":
-                for name, value in batch.items():
-                    if torch.is_tensor(value) and not name.endswith("_lengths"):
-                        batch[name] = value.to(self.device, non_blocking=True)
-            yield batch
+    @property
+    def results(self) -> list[Result]:
+        return [self.gpuloader, self.torch, *self.peers, self.limit]
 
 
-def compare(corpus: InMemory, batch_size: int, device: torch.device) -> Report:
-    began = time.perf_counter()
-    data = GPUDataset(corpus.samples, corpus.fields, device=device, progress=False)
-    generator = torch.Generator()
-    ours = DataLoader(data, batch_size, shuffle=True, generator=generator)
-    our_setup = _first_batch(ours, device, began)
+class _Entry(Generic[_C]):
+    """A contender that is set up and warm, and its figures so far."""
 
-    plain = _Torch(corpus, batch_size, 0, device)
-    generator.manual_seed(0)
-    plain.generator.manual_seed(0)
-    check_equal(ours, plain)
+    def __init__(self, make: Callable[[], _C], device: torch.device) -> None:
+        with measures.peak_growth(device) as growth:
+            began = time.perf_counter()
+            self.contender = make()
+            batches = iter(self.contender)
+            next(batches)
+            _runtime.synchronize(device)
+            self._setup = time.perf_counter() - began
+            measures.rate(batches, device)
+            self._peak = growth()
+        self.rates: list[float] = []
+        self.waiting: float | None = None
 
+    def result(self) -> Result:
+        rates = max(self.rates), statistics.median(self.rates), min(self.rates)
+        return Result(self.contender.name, *rates, self.contender.nbytes, self._peak, self._setup, self.waiting)
+
+
+def compare(
+    corpus: InMemory, batch_size: int, device: torch.device, *, seconds: float | None, training: bool = False
+) -> Report:
+    """No further round begins after `seconds`, if that is given. With `training`, a model is trained from each."""
+    deadline = None if seconds is None else time.perf_counter() + seconds
+    sequence = next(((name, field.axis) for name, field in corpus.fields.items() if isinstance(field.axis, int)), None)
+    if training and sequence is None:
+        raise DataError("the training step needs a field with one ragged axis; name one with --axis")
+    setting = corpus, batch_size, device
     notes: list[str] = []
-    theirs, their_setup, tried = _best_torch(corpus, batch_size, device, notes)
-    our_rates: list[float] = []
-    their_rates: list[float] = []
-    deadline = time.perf_counter() + _SECONDS_FOR_ROUNDS
-    while len(our_rates) < ROUNDS and (not our_rates or time.perf_counter() < deadline):
-        our_rates.append(_rate(ours, device))
-        their_rates.append(_rate(theirs, device))
+
+    ours = _Entry(functools.partial(Ours, *setting), device)
+    sizes = _check(ours.contender)
+    _check(Torch(*setting))
+    theirs, tried = _best_torch(*setting, notes)
+    peers = []
+    for peer in PEERS:
+        try:
+            peers.append(_Entry(functools.partial(peer, *setting), device))
+        except (Unsuited, RuntimeError) as error:  # A peer's own limits are no reason to give up.
+            notes.append(f"Skipped {peer.name}: {_last_line(error)}.")
+        else:
+            _check(peers[-1].contender)
+    limit = _Entry(functools.partial(CopyLimit, *setting, sizes), device)
+
+    loaders: list[_Entry[Any]] = [ours, theirs, *peers]
+    while len(ours.rates) < ROUNDS and not (ours.rates and deadline and time.perf_counter() > deadline):
+        for entry in (*loaders, limit):
+            entry.rates.append(measures.rate(entry.contender, device))
+    if training and sequence is not None:
+        for entry in loaders:
+            entry.waiting = measures.waiting_share(entry.contender, *sequence, device)
 
     executor = executor_for(device)
     return Report(
@@ -105,73 +128,66 @@ def compare(corpus: InMemory, batch_size: int, device: torch.device) -> Report:
         executor=executor.name,
         executor_reason=executor.reason,
         threads=torch.get_num_threads(),
-        rounds=len(our_rates),
-        torch_workers=theirs.loader.num_workers,
+        rounds=len(ours.rates),
+        torch_workers=theirs.contender.workers,
         torch_workers_tried=tried,
-        gpuloader=Result(max(our_rates), statistics.median(our_rates), data.nbytes, our_setup),
-        torch=Result(max(their_rates), statistics.median(their_rates), corpus.nbytes, their_setup),
-        ratio=max(our_rates) / max(their_rates),
+        gpuloader=ours.result(),
+        torch=theirs.result(),
+        peers=[entry.result() for entry in peers],
+        limit=limit.result(),
+        ratio=max(ours.rates) / max(theirs.rates),
         notes=notes,
     )
 
 
-def check_equal(ours: Iterable[Mapping[str, Any]], theirs: Iterable[Mapping[str, Any]]) -> None:
-    for number, (found, expected) in enumerate(zip(ours, theirs, strict=True)):
-        if list(found) != list(expected):
-            raise Mismatch(f"batch {number} holds {list(found)}, but torch's holds {list(expected)}")
+def _check(contender: Contender) -> list[int]:
+    """Hold an epoch to the hand-written collate, and return each batch's bytes."""
+    contender.generator.manual_seed(0)
+    order, corpus, sizes = contender.order(), contender.corpus, []
+    contender.generator.manual_seed(0)
+    for number, (indices, found) in enumerate(zip(order, contender, strict=True)):
+        expected = corpus.expected([corpus[index] for index in indices.tolist()], found)
+        if found.keys() != expected.keys():
+            raise Mismatch(f"batch {number} of {contender.name} holds {list(found)}, not {list(expected)}")
         for name, value in expected.items():
-            if not _equal(found[name], value):
-                raise Mismatch(f"field {name!r} of batch {number} differs from torch's")
+            if not _equal(found[name], value, _runtime.CPU if name.endswith("_lengths") else contender.device):
+                raise Mismatch(f"field {name!r} of batch {number} differs between {contender.name} and the collate")
+        sizes.append(sum(value.nbytes for value in expected.values() if torch.is_tensor(value)))
+    return sizes
 
 
-def _equal(found: Any, expected: Any) -> bool:
+def _equal(found: Any, expected: Any, device: torch.device) -> bool:
     if not torch.is_tensor(expected):
         return bool(found == expected)
-    if (found.dtype, found.device, found.shape) != (expected.dtype, expected.device, expected.shape):
+    if (found.dtype, found.device, found.shape) != (expected.dtype, device, expected.shape):
         return False
-    return not found.numel() or torch.equal(as_bits(found), as_bits(expected))  # As bits, since NaN equals nothing.
+    # As bits, since NaN equals nothing.
+    return not found.numel() or torch.equal(as_bits(found.cpu().contiguous()), as_bits(expected))
 
 
 def _best_torch(
     corpus: InMemory, batch_size: int, device: torch.device, notes: list[str]
-) -> tuple[_Torch, float, dict[int, float]]:
-    """torch's loader at its fastest worker count, its set-up time, and the rate at each count tried."""
+) -> tuple[_Entry[Torch], dict[int, float]]:
+    """torch's loader at its fastest worker count, and the rate at each count tried."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     deadline = time.perf_counter() + _SECONDS_TO_CHOOSE_WORKERS
     tried: dict[int, float] = {}
     for workers in (count for count in (0, 2, 4, 8, 16) if count <= cores):
-        began = time.perf_counter()
-        if began > deadline:
+        if len(tried) > 1 and time.perf_counter() > deadline:
             notes.append(f"There was no time to try torch with {workers} workers or more.")
             break
-        candidate = _Torch(corpus, batch_size, workers, device)
         try:
-            setup = _first_batch(candidate, device, began)
-            tried[workers] = _rate(candidate, device)
+            candidate = _Entry(functools.partial(Torch, corpus, batch_size, device, workers), device)
+            tried[workers] = measures.rate(candidate.contender, device)
         except RuntimeError as error:  # Most often, too little shared memory in a container.
             if not workers:
                 raise
-            notes.append(f"torch failed with {workers} workers: {str(error).strip().splitlines()[-1]}")
+            notes.append(f"torch failed with {workers} workers: {_last_line(error)}")
             break
         if tried[workers] == max(tried.values()):
-            best = candidate, setup
-    return *best, tried
+            best = candidate
+    return best, tried
 
 
-def _first_batch(loader: Iterable[Any], device: torch.device, began: float) -> float:
-    """Seconds from `began` to the first batch. The rest of the epoch runs too, as a warm-up."""
-    batches = iter(loader)
-    next(batches)
-    _runtime.synchronize(device)
-    seconds = time.perf_counter() - began
-    _rate(batches, device)
-    return seconds
-
-
-def _rate(loader: Iterable[Any], device: torch.device) -> float:
-    _runtime.synchronize(device)
-    began, count = time.perf_counter(), 0
-    for _ in loader:
-        count += 1
-    _runtime.synchronize(device)
-    return count / (time.perf_counter() - began)
+def _last_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1]

@@ -2,11 +2,13 @@
 
 import dataclasses
 import pickle
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
@@ -14,6 +16,7 @@ from gpuloader._field import Field
 
 Sample = dict[str, Any]
 SILENCE = -11.5
+_HOP, _WINDOW = 256, 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +46,13 @@ class Workload:
     """From an index and a length."""
     collate: Callable[[Sequence[Sample]], Sample]
     fields: dict[str, Field]
+    crop: dict[str, int] | None = None
 
 
 class InMemory(Dataset[Sample]):
     """Samples held in memory, which is the best case for torch's loader, and how each loader is to collate them."""
+
+    crop: dict[str, int] | None = None
 
     def __init__(
         self, samples: list[Sample], fields: dict[str, Field], collate: Callable[[Sequence[Sample]], Sample]
@@ -62,6 +68,10 @@ class InMemory(Dataset[Sample]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker gets a copy in plain bytes, as sending each tensor would cost a file descriptor."""
         return _unpickle, (pickle.dumps(self.samples), self.fields, self.collate)
+
+    def expected(self, samples: Sequence[Sample], found: Mapping[str, Any]) -> Sample:
+        """What `found` should be. A crop is random, so it is held to the windows that its own first row names."""
+        return _crop(samples, found["mel"][:, 0, 0].long().tolist()) if self.crop else self.collate(samples)
 
     @property
     def nbytes(self) -> int:
@@ -81,6 +91,7 @@ class Corpus(InMemory):
             torch.default_generator.manual_seed(0)
             samples = [workload.sample(index, length) for index, length in enumerate(lengths)]
         super().__init__(samples, workload.fields, workload.collate)
+        self.crop = workload.crop
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker can make these itself."""
@@ -123,6 +134,42 @@ def _collate_speech(samples: Sequence[Sample]) -> Sample:
     }
 
 
+def _six_fields(index: int, frames: int) -> Sample:
+    return {**_speech(index, frames), "pitch": torch.rand(frames)}
+
+
+def _tiny(index: int, frames: int) -> Sample:
+    return {**_six_fields(index, frames), "mel": torch.rand(2, frames)}
+
+
+def _collate_six_fields(samples: Sequence[Sample]) -> Sample:
+    return {**_collate_speech(samples), "pitch": pad_sequence([each["pitch"] for each in samples], batch_first=True)}
+
+
+def _clip(index: int, frames: int) -> Sample:
+    mel = torch.rand(80, frames)
+    mel[0] = torch.arange(frames)
+    return {"mel": mel, "audio": torch.rand(frames * _HOP)}
+
+
+def _collate_crops(samples: Sequence[Sample]) -> Sample:
+    return _crop(samples, [random.randint(0, max(0, sample["mel"].shape[1] - _WINDOW)) for sample in samples])
+
+
+def _crop(samples: Sequence[Sample], starts: Sequence[int]) -> Sample:
+    mels = [sample["mel"][:, start : start + _WINDOW] for sample, start in zip(samples, starts, strict=True)]
+    audio = [
+        each["audio"][start * _HOP : (start + _WINDOW) * _HOP] for each, start in zip(samples, starts, strict=True)
+    ]
+    return {"mel": _stack(mels, _WINDOW), "audio": _stack(audio, _WINDOW * _HOP), "mel_lengths": _lengths(mels, 1)}
+
+
+def _stack(tensors: Sequence[torch.Tensor], width: int) -> torch.Tensor:
+    return torch.stack(
+        [each if each.shape[-1] == width else pad(each, (0, width - each.shape[-1])) for each in tensors]
+    )
+
+
 def _tts(index: int, frames: int) -> Sample:
     return {"x": torch.rand(80, frames)}
 
@@ -156,8 +203,11 @@ _FIRST, _LAST = {"x": Field(axis=0)}, {"x": Field(axis=-1)}
 _SPEECH = {
     "mel": Field(axis=-1, pad_value=SILENCE),
     "text": Field(axis=0),
-    "gate": Field(pad_value=1, aligned_with="mel"),
+    "gate": Field(axis=0, pad_value=1, aligned_with="mel"),
 }
+_SIX = {**_SPEECH, "pitch": Field(axis=0, aligned_with="mel")}
+_CLIP = {"mel": Field(axis=-1), "audio": Field(axis=0, aligned_with="mel", rate=_HOP)}
+_SIX_NAMES = "text, gate, pitch, speaker, name"
 
 WORKLOADS = {
     "ljspeech": Workload(
@@ -167,4 +217,16 @@ WORKLOADS = {
     "asr": Workload("float32 [T, 80]", _FRAMES, 2048, 32, _asr, _collate_first_axis, _FIRST),
     "keywords": Workload("float32 [40, T]", _DIGITS, 3000, 64, _keyword, _collate_last_axis, _LAST),
     "tokens": Workload("int64 [T]", _TEXT, 13100, 256, _tokens, _collate_first_axis, _FIRST),
+    "six-fields": Workload(f"mel [80, T], {_SIX_NAMES}", _FRAMES, 2048, 32, _six_fields, _collate_six_fields, _SIX),
+    "tiny": Workload(f"mel [2, T], {_SIX_NAMES}", Spread(2, 5, 8, (1, 1)), 8192, 32, _tiny, _collate_six_fields, _SIX),
+    "vocoder": Workload(
+        "32 frames of mel [80, T], with 8,192 of audio",
+        _FRAMES,
+        1024,
+        16,
+        _clip,
+        _collate_crops,
+        _CLIP,
+        {"mel": _WINDOW},
+    ),
 }

@@ -9,19 +9,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuloader import _runtime
-from gpuloader._bench import own
-from gpuloader._bench.compare import Mismatch, Report, compare
+from gpuloader._bench import own, render
+from gpuloader._bench.compare import Mismatch, compare
 from gpuloader._bench.workloads import WORKLOADS, Corpus, InMemory
 from gpuloader._cli import options
 from gpuloader._errors import DataError
 from gpuloader._saved.file import SavedFile
-from gpuloader._text import counted, plain, size, table
+from gpuloader._text import counted, plain
 
-SUMMARY = "Time gpuloader beside torch's DataLoader with a hand-written collate."
+SUMMARY = "Time gpuloader beside torch's DataLoader with a hand-written collate, and other ways to load."
 EXAMPLE = "gpuloader bench --workload tokens --batch-size 128\n  gpuloader bench mels/"
 
 _DEFAULT_WORKLOAD = "ljspeech"
 _OWN_BATCH_SIZE = 32
+_SECONDS = 18
 
 
 class _Subject(NamedTuple):
@@ -45,6 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--batch-size", type=options.positive, metavar="N", help=f"default: the workload's, or {_OWN_BATCH_SIZE}"
     )
     parser.add_argument("--device", help="default: the accelerator if there is one, else the CPU")
+    parser.add_argument(
+        "--all-rounds", action="store_true", help=f"run all 7 rounds, even if they take over {_SECONDS} s"
+    )
+    parser.add_argument("--training-step", action="store_true", help="show how much of a small model's step is waiting")
+    parser.add_argument("--plot", type=options.picture, metavar="FILE", help="draw the comparison: .png, .svg or .pdf")
     options.add_reading(parser)
     options.add_fields(parser)
 
@@ -54,8 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
     corpus, batch_size, heading, facts = _made_up(arguments) if arguments.path is None else _own(arguments)
     if not arguments.json:
         print(f"{heading}, in batches of {batch_size}")
+    seconds = None if arguments.all_rounds else _SECONDS
     try:
-        report = compare(corpus, batch_size, device)
+        report = compare(corpus, batch_size, device, seconds=seconds, training=arguments.training_step)
     except Mismatch as error:
         print(f"gpuloader bench: the loaders disagree: {error}", file=sys.stderr)
         return 1
@@ -63,7 +70,9 @@ def run(arguments: argparse.Namespace) -> int:
         facts |= {"samples": len(corpus), "batch_size": batch_size}
         print(json.dumps(facts | dataclasses.asdict(report), indent=2))
     else:
-        print(_text(report))
+        print(render.text(report))
+    if arguments.plot:
+        render.plot({heading.splitlines()[0]: report}, arguments.plot)
     return 0
 
 
@@ -101,32 +110,6 @@ def _own(arguments: argparse.Namespace) -> _Subject:
         f"{plain(arguments.path)}: fields {list(corpus[0])}\n{taken} {counted(total, 'sample')}, held in memory",
         {"path": arguments.path, "samples_in_path": total},
     )
-
-
-def _text(report: Report) -> str:
-    results = {"gpuloader": report.gpuloader, f"torch, {report.torch_workers} workers": report.torch}
-    rows = [
-        (
-            name,
-            f"{result.batches_per_second:,.0f}",
-            f"{result.median_batches_per_second:,.0f}",
-            size(result.data_bytes),
-            f"{result.setup_seconds:.2f} s",
-        )
-        for name, result in results.items()
-    ]
-    tried = ", ".join(f"{rate:,.0f} with {workers}" for workers, rate in report.torch_workers_tried.items())
-    lines = [
-        f"device {report.device}, {report.threads} threads; executor {report.executor} ({report.executor_reason})",
-        "Both loaders gave equal batches for a whole epoch.",
-        "",
-        table(("loader", "batches/s", "median", "memory", "set-up"), rows),
-        "",
-        f"gpuloader is {report.ratio:.1f}x as fast, taking each loader's best of {report.rounds} interleaved epochs.",
-        f"torch's batches/s by worker count: {tried}.",
-        *report.notes,
-    ]
-    return "\n".join(lines)
 
 
 def _read_lengths(path: Path) -> list[int]:

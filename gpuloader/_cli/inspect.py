@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import functools
 import json
-import os
 from collections.abc import Mapping
 
 from gpuloader._cli import options
@@ -16,13 +15,11 @@ from gpuloader._saved.file import SavedFile
 SUMMARY = "Show what a dataset holds, whether it fits, which files look wrong, and the code to load it."
 EXAMPLE = "gpuloader inspect mels/ --batch-size 16 --plot lengths.png"
 
-_PICTURES = (".png", ".svg", ".pdf")
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help=f"{options.PATH_HELP}, or a saved dataset")
     parser.add_argument("--batch-size", type=options.positive, default=32, metavar="N", help="default: 32")
-    parser.add_argument("--plot", type=_picture, metavar="FILE", help="draw the lengths to a .png, .svg or .pdf")
+    parser.add_argument("--plot", type=options.picture, metavar="FILE", help="draw the lengths to a .png, .svg or .pdf")
     options.add_reading(parser)
 
 
@@ -48,16 +45,3 @@ def _opening(arguments: argparse.Namespace, saved: bool, fields: Mapping[str, Fi
     reading = "".join(f", {name}={value!r}" for name, value in options.read_options(arguments).items())
     workers = f", num_workers={arguments.workers}" if arguments.workers else ""
     return f"GPUDataset(read({arguments.path!r}{reading}){declared}{workers})"
-
-
-def _picture(path: str) -> str:
-    """Checked before the data is read, which may take long."""
-    if not path.lower().endswith(_PICTURES):
-        raise argparse.ArgumentTypeError(f"{path!r} must end in one of {', '.join(_PICTURES)}")
-    if not os.path.isdir(os.path.dirname(path) or "."):
-        raise argparse.ArgumentTypeError(f"the folder of {path!r} does not exist")
-    try:
-        import matplotlib  # noqa: F401
-    except ImportError:
-        raise argparse.ArgumentTypeError("drawing needs matplotlib: run `pip install matplotlib`") from None
-    return path

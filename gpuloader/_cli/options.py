@@ -1,6 +1,7 @@
 """The arguments that several commands share: where the data is, and how to read it."""
 
 import argparse
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from gpuloader._saved.container import is_safetensors
 from gpuloader._saved.file import SavedFile
 from gpuloader._store import casts, leaves, structure
 
+_PICTURES = (".png", ".svg", ".pdf")
 PATH_HELP = "a folder or a quoted glob of .npy, .npz or .pt files, or a manifest"
 _READ_OPTIONS = ("root", "names", "delimiter", "encoding", "allow_pickle")
 _FIELD_OPTIONS = ("dtype", "storage_dtype", "axis")
@@ -151,3 +153,16 @@ def _axis(text: str) -> tuple[str | None, int | tuple[int, ...]]:
         raise argparse.ArgumentTypeError(f"{value!r} is not an axis such as 0, or two such as 0,1")
     axes = tuple(map(int, value.split(",")))
     return field or None, axes if len(axes) == 2 else axes[0]
+
+
+def picture(path: str) -> str:
+    """Checked before the data is read, which may take long."""
+    if not path.lower().endswith(_PICTURES):
+        raise argparse.ArgumentTypeError(f"{path!r} must end in one of {', '.join(_PICTURES)}")
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise argparse.ArgumentTypeError(f"the folder of {path!r} does not exist")
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise argparse.ArgumentTypeError("drawing needs matplotlib: run `pip install matplotlib`") from None
+    return path

@@ -1,0 +1,42 @@
+"""Every workload of `gpuloader bench`, as one table and one picture.
+
+Run it as `python -m benchmarks.workloads PICTURE [FOLDER]`. FOLDER has real lengths to use, one on each line, in
+`ljspeech_frames.txt`, `ljspeech_tokens.txt` and `digits_frames.txt`. Each workload has a process of its own.
+"""
+
+import concurrent.futures
+import multiprocessing
+import sys
+from pathlib import Path
+
+from gpuloader import _runtime
+from gpuloader._bench import render
+from gpuloader._bench.compare import Report, compare
+from gpuloader._bench.workloads import WORKLOADS, Corpus
+
+FILES = {"tts": "ljspeech_frames", "asr": "ljspeech_frames", "keywords": "digits_frames", "tokens": "ljspeech_tokens"}
+
+
+def measure(name: str, folder: str | None) -> Report:
+    multiprocessing.set_start_method("fork", force=True)
+    workload = WORKLOADS[name]
+    if folder and name in FILES:
+        lengths = [int(line) for line in Path(folder, f"{FILES[name]}.txt").read_text().split()]
+    else:
+        lengths = workload.spread.lengths(workload.samples)
+    return compare(Corpus(workload, lengths), workload.batch_size, _runtime.concrete(None), seconds=None, training=True)
+
+
+def main(picture: str, folder: str | None = None) -> None:
+    reports = {}
+    for name in (*FILES, "six-fields", "vocoder", "tiny"):
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            report = pool.submit(measure, name, folder).result()
+        print(f"{name}\n{render.text(report)}\n", flush=True)
+        if name in FILES:
+            reports[f"{name}: {WORKLOADS[name].description}, batch {WORKLOADS[name].batch_size}"] = report
+    render.plot(reports, picture)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
