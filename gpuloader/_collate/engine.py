@@ -115,7 +115,7 @@ class Engine:
         spec, recycler = self._schema.specs[name], None
         if device.type == "cpu":
             recycler = self._recyclers.setdefault(name, Recycler())
-        elif any(store.column(name).values.is_cpu for store in self._stores):
+        elif any(store.values(name).is_cpu for store in self._stores):
             self.fed_from_host.append(device)
         return makers.array(name, spec, self._stores, device, recycler)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from gpuloader._collate.recycling import Recycler
+from gpuloader._collate.recycling import WORTH_RECYCLING, Recycler
 from gpuloader._collate.rulers import Ruler
 from gpuloader._errors import DataError
 from gpuloader._kernels.description import Form, Gather, Windows
@@ -54,6 +54,8 @@ def array(name: str, spec: Spec, stores: Sequence[Store], device: torch.device, 
     planes, inner = math.prod(before), math.prod(after)
     form = Form(spec.dtype, spec.storage_dtype, spec.pad_value, planes, inner, planes * math.prod(between))
     dtype, batch_first, packed = spec.dtype, spec.batch_first, spec.packed
+    step_bytes = form.unit * inner * dtype.itemsize
+    like = torch.empty(0, dtype=dtype, device=device)  # Its new_empty costs half of torch.empty with options.
 
     def make(draft: Draft) -> torch.Tensor:
         count = len(draft.indices)
@@ -71,9 +73,10 @@ def array(name: str, spec: Spec, stores: Sequence[Store], device: torch.device, 
             size = (count, *before, width, *after)
         else:
             size, strides = (width, count, *before, *after), (planes, 1, count * planes)
-        out = recycler.empty(size, dtype) if recycler else torch.empty(size, dtype=dtype, device=device)
+        is_large = count * windows.height * width * step_bytes >= WORTH_RECYCLING
+        out = recycler.empty(size, dtype) if recycler and is_large else like.new_empty(*size)
         if 0 not in size:
-            sources = tuple([store.column(name).values for store in stores])
+            sources = (stores[0].values(name),) if len(stores) == 1 else tuple(each.values(name) for each in stores)
             draft.gathers[device].append(Gather(form, sources, windows, out, strides))
         return out
 
@@ -93,7 +96,9 @@ def mask(name: str, device: torch.device) -> Maker:
 
 
 def lengths(name: str, ruler: Ruler, device: torch.device) -> Maker:
-    return lambda draft: _numbers(ruler.lengths(draft.windows[name], draft.indices), _INT64, device, draft)
+    if device == CPU:
+        return lambda draft: torch.from_numpy(ruler.lengths(draft.windows[name], draft.indices))
+    return lambda draft: _filled(ruler.lengths(draft.windows[name], draft.indices), _INT64, device, draft)
 
 
 def cu_seqlens(name: str, device: torch.device) -> Maker:
@@ -102,7 +107,7 @@ def cu_seqlens(name: str, device: torch.device) -> Maker:
         np.cumsum(_length(draft, name), out=ends[1:])
         if ends[-1] >= 2**31:
             raise DataError(f"field {name!r} packs to {ends[-1]} steps, too many for int32; use smaller batches")
-        return _numbers(ends, _INT32, device, draft)
+        return torch.from_numpy(ends.astype(np.int32)) if device == CPU else _filled(ends, _INT32, device, draft)
 
     return make
 
@@ -117,10 +122,8 @@ def _length(draft: Draft, name: str) -> Ints:
     return length
 
 
-def _numbers(values: Ints, form: Form, device: torch.device, draft: Draft) -> torch.Tensor:
-    """A tensor that takes `values` over. On a device it is a fill, and so costs no copy of its own."""
-    if device == CPU:
-        return torch.from_numpy(values if form is _INT64 else values.astype(np.int32))
+def _filled(values: Ints, form: Form, device: torch.device, draft: Draft) -> torch.Tensor:
+    """`values` on a device. They travel with the batch's other sizes, and so cost no copy of their own."""
     out = torch.empty(values.shape, dtype=form.dtype, device=device)
     if values.size:
         draft.gathers[device].append(Gather(form, (), Windows(values.reshape(-1)), out, (1, 1, 1)))

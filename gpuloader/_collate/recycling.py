@@ -16,7 +16,7 @@ import torch
 
 from gpuloader._runtime import CPU
 
-_SMALLEST = 128 << 10
+WORTH_RECYCLING = 128 << 10
 _BLOCKS = 3
 """The batch in use, the one being made, and one that a framework fetched ahead."""
 _CACHE_LINE = 64
@@ -37,7 +37,7 @@ class Recycler:
     def empty(self, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         nbytes = math.prod(size) * dtype.itemsize
         # Never wait: after a fork, the thread that holds the lock may not exist.
-        if nbytes < _SMALLEST or not self._lock.acquire(blocking=False):
+        if nbytes < WORTH_RECYCLING or not self._lock.acquire(blocking=False):
             return torch.empty(size, dtype=dtype, device=CPU)
         try:
             block = self._take(nbytes)

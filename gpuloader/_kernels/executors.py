@@ -74,10 +74,11 @@ def execute(gathers: Sequence[Gather], device: torch.device) -> None:
     """Write outputs that are all on `device`: in one call, but for casts that only torch can do."""
     direct = []
     for gather in gathers:
-        if wire.op_for(gather.form.source_dtype, gather.form.dtype) is None:
-            torch_ops.run([gather], device)
-        else:
+        dtype, source_dtype = gather.form[:2]
+        if dtype is source_dtype or wire.op_for(source_dtype, dtype) is not None:
             direct.append(gather)
+        else:
+            torch_ops.run([gather], device)
     if direct:
         executor_for(device).run(direct, device)
     if _runtime.is_cuda(device):

@@ -24,7 +24,7 @@ typedef struct {
   i64 count, height, width;
   i64 sample_stride, line_stride, step_stride;
   /* Where each per-sample column begins, in words from the head of the message. 0: not given. */
-  int start, base, length, extent, lead, rows, top, skip, position, spare;
+  int spare, base, start, length, extent, lead, rows, top, skip, position;
 } Job;
 
 typedef char job_matches_wire_py[sizeof(Job) == 160 ? 1 : -1];

@@ -15,8 +15,9 @@ from gpuloader._kernels.description import Form, Gather
 WORD = 8
 _COUNT = struct.Struct("=q")
 _FORM = struct.Struct("=16s3q4i")
-_JOB = struct.Struct(f"={_FORM.size}s2Q6q10i")
-JOB_BYTES = _JOB.size
+_PLACES = struct.Struct("=8i")
+_JOB = struct.Struct(f"={_FORM.size}s2Q6q4xi{_PLACES.size}s")
+_JOB_WORDS = _JOB.size // WORD
 
 
 class Op(enum.IntEnum):
@@ -63,26 +64,27 @@ def _pack_form(form: Form) -> bytes:
 
 
 def pack(gathers: Sequence[Gather]) -> bytes:
-    """A count, that many jobs, then the per-sample columns, each of them once however many jobs share it."""
+    """A count, that many jobs, then the per-sample columns, once for all the jobs that share their windows."""
     jobs: list[bytes] = [_COUNT.pack(len(gathers))]
     columns: list[Any] = []
-    places = {id(None): 0}
-    free = 1 + len(gathers) * JOB_BYTES // WORD
+    free = 1 + len(gathers) * _JOB_WORDS
+    placed: dict[int, bytes] = {}
     for form, sources, w, out, strides in gathers:
         count = len(w.start)
-        base = None
+        places = placed.get(id(w))
+        if places is None:
+            references = []
+            for column in (w.start, w.length, w.extent, w.lead, w.rows, w.top, w.skip, w.position):
+                if column is None:
+                    references.append(0)
+                else:
+                    references.append(free)
+                    columns.append(column)
+                    free += count
+            places = placed[id(w)] = _PLACES.pack(*references)
+        source, bases = sources[0].data_ptr() if sources else 0, 0
         if w.part is not None and sources:
-            base = np.array([source.data_ptr() for source in sources], dtype=np.int64).take(w.part)
-        references = []
-        for column in (w.start, base, w.length, w.extent, w.lead, w.rows, w.top, w.skip, w.position):
-            place = places.get(id(column))
-            if place is None:
-                place = places[id(column)] = free
-                free += count
-                columns.append(column)
-            references.append(place)
-        source = sources[0].data_ptr() if sources else 0
-        jobs.append(
-            _JOB.pack(_pack_form(form), out.data_ptr(), source, count, w.height, w.width, *strides, *references, 0)
-        )
+            columns.append(np.array([each.data_ptr() for each in sources], dtype=np.int64).take(w.part))
+            bases, free = free, free + count
+        jobs.append(_JOB.pack(_pack_form(form), out.data_ptr(), source, count, w.height, w.width, *strides, bases, places))
     return b"".join(jobs + columns)

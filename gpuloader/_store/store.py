@@ -62,14 +62,18 @@ class Store:
             raise RuntimeError("this GPUDataset is closed and its memory was freed; build it again to use it")
 
     def check_usable(self) -> None:
-        self.check_open()
-        if self._pid != os.getpid():
+        if self.closed or self._pid != os.getpid():
+            self.check_open()
             self._check_fork()
 
     def column(self, name: str) -> Column:
         arrays = self.arrays  # Read first: another thread may close the store at any moment.
         self.check_open()
         return arrays[name]
+
+    def values(self, name: str) -> torch.Tensor:
+        column = self.arrays.get(name)
+        return (self.column(name) if column is None else column).values
 
     def riders(self, name: str) -> Objects:
         objects = self.objects
