@@ -53,7 +53,7 @@ class Ruler:
         extent = skip = None
         if cut.window is not None and cut.generator is not None:
             extent, length = length, np.minimum(length, cut.window)
-            skip = cut.generator.integers(0, extent - length, endpoint=True)
+            skip = (cut.generator.random(len(length)) * (extent - length + 1)).astype(np.int64)
         width = cut.sizes[0] if cut.sizes else self._padded(length, cut.window)
         return Windows(start, part, width, length, extent, width - length if self._left else None, skip=skip)
 
