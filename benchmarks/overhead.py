@@ -58,9 +58,7 @@ def around_ordinary_datasets() -> None:
             DataLoader(data, size, True, collate_fn=data.collate),
             DataLoader(data, size, True, fields=data.fields, device="cpu"),
         )
-        print(
-            f"{name}: torch {theirs:.0f} µs; unchanged {ordinary / theirs:.3f}x, streaming {streaming / theirs:.2f}x"
-        )
+        print(f"{name}: torch {theirs:.0f} µs; unchanged {ordinary / theirs:.3f}x, streaming {streaming / theirs:.2f}x")
 
 
 def on_the_way_to_a_launch() -> None:

@@ -3,9 +3,10 @@ import json
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from gpuloader import Field
-from gpuloader._bench import compare
+from gpuloader._bench import compare, contenders
 from gpuloader._bench.workloads import WORKLOADS
 from gpuloader._cli import main
 
@@ -32,7 +33,7 @@ def test_the_default_corpus_is_shaped_like_ljspeech(capsys):
 
 
 def test_loaders_that_disagree_fail_the_benchmark(monkeypatch, capsys):
-    wrong = dataclasses.replace(WORKLOADS["tokens"], fields={"x": Field(pad_value=1)})
+    wrong = dataclasses.replace(WORKLOADS["tokens"], fields={"x": Field(axis=0, pad_value=1)})
     monkeypatch.setitem(WORKLOADS, "tokens", wrong)
     assert main(["bench", "--workload", "tokens", "--samples", "9"]) == 1
     assert "field 'x' of batch 0 differs" in capsys.readouterr().err
@@ -46,6 +47,25 @@ def test_lengths_from_a_file(tmp_path, capsys):
     path.write_text("3\nfour\n")
     assert main(["bench", "--lengths", str(path)]) == 1
     assert "line 2: found 'four'" in capsys.readouterr().err
+
+
+def test_peers_the_limit_the_training_step_and_the_plot(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    picture = tmp_path / "bench.svg"
+    arguments = ["--workload", "tiny", "--samples", "50", "--training-step", "--plot", str(picture), "--json"]
+    assert main(["bench", *arguments]) == 0
+    report = json.loads(capsys.readouterr().out)
+    peers = {peer["name"]: peer for peer in report["peers"]}
+    assert ("DALI" in peers) != any("Skipped DALI: it is not installed" in note for note in report["notes"])
+    assert peers["pre-padded"]["data_bytes"] > peers["pad_sequence"]["data_bytes"] == report["torch"]["data_bytes"]
+    assert all(0 < each["waiting_share"] < 1 for each in (report["gpuloader"], report["torch"], *peers.values()))
+    assert all(name in picture.read_text() for name in ("gpuloader", "plain copy", *peers))
+
+
+def test_a_peer_that_pads_wrongly_fails_the_benchmark(monkeypatch, capsys):
+    monkeypatch.setattr(contenders, "pad_sequence", lambda tensors, first, value: pad_sequence(tensors, first, 7))
+    assert main(["bench", "--workload", "asr", "--samples", "4"]) == 1
+    assert "differs between pad_sequence and the collate" in capsys.readouterr().err
 
 
 def test_a_missing_device_is_an_error_not_a_fall_back(capsys):

@@ -40,7 +40,7 @@ Maker: TypeAlias = Callable[[Draft], Any]
 
 
 def group(node: Group, children: Sequence[Maker]) -> Maker:
-    cls = node.batch_class()
+    cls = node.batch_class
     if node.kind == "tuple":
         return lambda draft: cls([make(draft) for make in children])
     named = list(zip(node.keys, children, strict=True))
@@ -55,6 +55,7 @@ def array(name: str, spec: Spec, stores: Sequence[Store], device: torch.device, 
     form = Form(spec.dtype, spec.storage_dtype, spec.pad_value, planes, inner, planes * math.prod(between))
     dtype, batch_first, packed = spec.dtype, spec.batch_first, spec.packed
     step_bytes = form.unit * inner * dtype.itemsize
+    scattered = getattr(stores[0].column(name), "samples", ())
     like = torch.empty(0, dtype=dtype, device=device)  # Its new_empty costs half of torch.empty with options.
 
     def make(draft: Draft) -> torch.Tensor:
@@ -77,6 +78,9 @@ def array(name: str, spec: Spec, stores: Sequence[Store], device: torch.device, 
         out = recycler.empty(size, dtype) if recycler and is_large else like.new_empty(*size)
         if 0 not in size:
             sources = (stores[0].values(name),) if len(stores) == 1 else tuple(each.values(name) for each in stores)
+            if scattered:  # Each sample is a source of its own.
+                sources = scattered
+                windows = dataclasses.replace(windows, start=np.zeros(count, np.int64), part=draft.indices)
             draft.gathers[device].append(Gather(form, sources, windows, out, strides))
         return out
 

@@ -16,6 +16,7 @@ from gpuloader._collate.shaping import UNSHAPED, Shaping, Turn
 from gpuloader._dtypes import wider
 from gpuloader._errors import BadSample, DataError, naming_samples
 from gpuloader._field import Field, given
+from gpuloader._kernels import executors
 from gpuloader._store import declared, spec, structure
 from gpuloader._store.chunk import label_in
 from gpuloader._store.column import RAGGED, Column, Kind, ragged_axes
@@ -71,7 +72,8 @@ class Padder:
             for name, column in columns.items():
                 self._kinds.setdefault(name, _kind(column))
         staying = frozenset(name for name, field in fields.items() if _is_cpu(field.device))
-        return Parcel(found, len(samples), columns, staying)
+        parcel = Parcel(found, len(samples), columns, staying)
+        return parcel if parcel.on_host and get_worker_info() is None else parcel.join()
 
     def finish(self, parcel: Parcel, turn: Turn, shaping: Shaping) -> Any:
         with naming_samples(lambda row: _whereabouts(parcel, turn, row)):
@@ -84,8 +86,9 @@ class Padder:
                 "the output 'sample_index' is unknown for these samples: it needs a map-style dataset and "
                 "gpuloader.DataLoader, with in_order=True. Otherwise, make the index a field of the sample."
             )
-        store = Store(schema, parcel.columns, parcel.count)
-        store.send(to_host=get_worker_info() is not None)  # Whoever runs the workers moves the batch later.
+        to_host = get_worker_info() is not None  # Whoever runs the workers moves the batch later.
+        store = Store(schema, parcel.join(keeping=_read_in_place(schema, to_host)).columns, parcel.count)
+        store.send(to_host=to_host)
         shaping = shaping if shaping is UNSHAPED else shaping.resolved(schema)
         return Engine([store], self._recyclers).batch(np.arange(parcel.count, dtype=np.int64), turn, shaping)
 
@@ -148,6 +151,15 @@ class Padder:
         else:
             fix = "Give every sample the same shape but for its ragged axis."
         raise BadSample(name, 0, f"found {kind or 'objects'}, but expected {known or 'objects'} as before. {fix}")
+
+
+def _read_in_place(schema: Schema, to_host: bool) -> set[str]:
+    """The fields that the C kernel will gather, and so can take straight from the samples' own memory."""
+    if executors.executor_for(_runtime.CPU).name != "host":
+        return set()
+    devices = {each.target.device for each in schema.specs.values()}
+    hosts = {device for device in devices if to_host or _runtime.concrete(device) == _runtime.CPU}
+    return {name for name, each in schema.specs.items() if each.target.device in hosts}
 
 
 def _kind(column: Any) -> Kind | None:

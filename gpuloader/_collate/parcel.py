@@ -1,7 +1,9 @@
 """A list of samples as unpadded columns. A streaming worker makes these, and the one engine pads them."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+import operator
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +15,12 @@ from gpuloader._store import declared, leaves
 from gpuloader._store.axes import find_axes
 from gpuloader._store.builder import ColumnBuilder
 from gpuloader._store.chunk import FieldChunk
-from gpuloader._store.column import Column, Kind, Objects
+from gpuloader._store.column import Column, Kind, Objects, Scattered, objects_of
 from gpuloader._store.structure import Node
+
+_INTEGER = Kind(torch.int64, ())
+_KIND = operator.attrgetter("dtype", "device", "ndim", "layout", "is_nested")
+_SHAPE = operator.attrgetter("shape")
 
 
 class Refusal(NamedTuple):
@@ -37,8 +43,16 @@ class Parcel:
     def on_host(self) -> bool:
         return all(column.values.is_cpu for column in self.columns.values() if isinstance(column, Column))
 
+    def join(self, keeping: Container[str] = ()) -> "Parcel":
+        """Copy each field's samples into one buffer, but for the fields that the C kernel can read in place."""
+        for name, column in self.columns.items():
+            if isinstance(column, Scattered) and not (name in keeping and column.is_plain_memory()):
+                self.columns[name] = column.joined()
+        return self
+
     def pin_memory(self) -> "Parcel":
         """Called by torch, on its pinning thread if there are workers."""
+        self.join(keeping=self.staying)
         for name, column in self.columns.items():
             if isinstance(column, Column) and column.values.is_cpu and name not in self.staying:
                 column.values = column.values.pin_memory()
@@ -46,6 +60,7 @@ class Parcel:
 
     def __getstate__(self) -> dict[str, Any]:
         """Unlike a dataset's, these values travel as tensors, which torch passes in shared memory."""
+        self.join()
         columns = {name: vars(each) if isinstance(each, Column) else each for name, each in self.columns.items()}
         return {**vars(self), "columns": columns}
 
@@ -59,19 +74,23 @@ def columns_of(
 ) -> dict[str, Column | Objects]:
     """One batch cannot reveal a sequence, so `fields` must declare them. `kinds` is what earlier batches held."""
     sequences = declared.sequences(fields)
-    rows = [structure.flatten(sample, index, []) for index, sample in enumerate(samples)]
     return {
         name: _column(name, values, field, name in sequences, kinds.get(name))
-        for (name, field), values in zip(fields.items(), zip(*rows, strict=True), strict=True)
+        for (name, field), values in zip(fields.items(), structure.transposed(samples), strict=True)
     }
 
 
 def _column(name: str, values: Sequence[Any], field: Field, is_sequence: bool, like: Kind | None) -> Column | Objects:
-    if _are_like_tensors(values, field):  # These are joined where they are, with no trip to the host.
-        shapes = np.array([value.shape for value in values], dtype=np.int64)
-        axes = find_axes(name, shapes, range(len(values)), field, is_sequence=is_sequence, infer=False)
-        flat = torch.cat([value.reshape(-1) for value in values]).detach()
-        return Column.of(flat, flat.dtype, shapes, axes, flat.device)
+    """The usual kinds of field are taken whole. Any other goes through the checks that a dataset's samples do."""
+    types, plain = set(map(type, values)), not (is_sequence or field.dtype or field.storage_dtype)
+    if types == {str} and plain and field.device is None:
+        return objects_of(list(values))
+    if types == {int} and like == _INTEGER and plain and -(2**63) <= min(values) <= max(values) < 2**63:
+        return Column(torch.from_numpy(np.array(values, np.int64)), *_INTEGER)
+    if all(issubclass(each, torch.Tensor) for each in types):
+        column = _of_tensors(name, values, field, is_sequence)
+        if column is not None:
+            return column
     chunk = FieldChunk()
     for index, value in enumerate(values):
         try:
@@ -83,8 +102,17 @@ def _column(name: str, values: Sequence[Any], field: Field, is_sequence: bool, l
     return builder.finish(is_sequence=is_sequence, infer=False, like=like)
 
 
-def _are_like_tensors(values: Sequence[Any], field: Field) -> bool:
-    if field.storage_dtype is not None or not all(isinstance(value, torch.Tensor) for value in values):
-        return False
-    (dtype, _, _, layout), *others = {(value.dtype, value.device, value.ndim, value.layout) for value in values}
-    return not others and layout == torch.strided and field.dtype in (None, dtype) and any(map(torch.numel, values))
+def _of_tensors(name: str, tensors: Sequence[torch.Tensor], field: Field, is_sequence: bool) -> Column | None:
+    """Tensors of one kind are left where they are, on any device. None if they differ or must be converted."""
+    kinds = set(map(_KIND, tensors))
+    dtype, device, rank, layout, is_nested = kinds.pop()
+    if kinds or layout != torch.strided or is_nested or field.storage_dtype or field.dtype not in (None, dtype):
+        return None
+    sizes = itertools.chain.from_iterable(map(_SHAPE, tensors))
+    shapes = np.fromiter(sizes, np.int64, len(tensors) * rank).reshape(len(tensors), rank)
+    if rank and not shapes.any():
+        return None
+    axes = find_axes(name, shapes, range(len(tensors)), field, is_sequence=is_sequence, infer=False)
+    column = Scattered.of(torch.empty(0, dtype=dtype, device=device), dtype, shapes, axes, device)
+    column.samples = tuple(tensors)
+    return column

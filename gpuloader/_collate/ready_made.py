@@ -183,7 +183,9 @@ def _pinned(value: Any) -> Any:
     return visit(pin, None, value, False)
 
 
-_class_of = functools.lru_cache(maxsize=64)(Group.batch_class)
+@functools.lru_cache(maxsize=64)
+def _class_of(group: Group) -> Any:
+    return group.batch_class
 
 
 def _put_together(tree: Tree, values: Iterator[Any]) -> Any:

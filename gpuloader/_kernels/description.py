@@ -76,7 +76,7 @@ class Gather(NamedTuple):
 
     form: Form
     sources: tuple[torch.Tensor, ...]
-    """Flat and contiguous."""
+    """Contiguous, and flat unless the C kernel is to read them."""
     windows: Windows
     out: torch.Tensor
     """Contiguous and not empty."""

@@ -84,7 +84,9 @@ def pack(gathers: Sequence[Gather]) -> bytes:
             places = placed[id(w)] = _PLACES.pack(*references)
         source, bases = sources[0].data_ptr() if sources else 0, 0
         if w.part is not None and sources:
-            columns.append(np.array([each.data_ptr() for each in sources], dtype=np.int64).take(w.part))
+            columns.append(np.fromiter([each.data_ptr() for each in sources], np.int64, len(sources)).take(w.part))
             bases, free = free, free + count
-        jobs.append(_JOB.pack(_pack_form(form), out.data_ptr(), source, count, w.height, w.width, *strides, bases, places))
+        jobs.append(
+            _JOB.pack(_pack_form(form), out.data_ptr(), source, count, w.height, w.width, *strides, bases, places)
+        )
     return b"".join(jobs + columns)

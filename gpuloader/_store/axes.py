@@ -20,7 +20,7 @@ def find_axes(
         infer: Whether these are all the samples there are, so that their shapes can settle the axis.
     """
     rank = shapes.shape[1]
-    varying = tuple(np.flatnonzero((shapes != shapes[:1]).any(axis=0)).tolist())
+    varying = tuple(axis for axis in range(rank) if (shapes[:, axis] != shapes[0, axis]).any())
     if field.axis is not None:
         axes = declared_axes(name, field.axis, rank)
         if stray := [axis for axis in varying if axis not in axes]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -12,6 +12,7 @@ from gpuloader._dtypes import short_name, to_bytes
 from gpuloader._types import Ints
 
 RAGGED = -1
+_Self = TypeVar("_Self", bound="Column")
 
 
 class Objects(Protocol):
@@ -61,21 +62,21 @@ class Column:
 
     @classmethod
     def of(
-        cls,
+        cls: type[_Self],
         values: torch.Tensor,
         dtype: torch.dtype,
         shapes: Ints,
         axes: tuple[int, ...],
         origin: torch.device | None,
-    ) -> "Column":
+    ) -> _Self:
         """A column of samples with `shapes`, `[N, rank]`, which vary on `axes` only."""
         shape = tuple(RAGGED if axis in axes else size for axis, size in enumerate(shapes[0].tolist()))
         if not axes:
             return cls(values, dtype, shape, origin=origin)
-        sizes = np.ascontiguousarray(shapes[:, axes])
+        sizes = np.ascontiguousarray(shapes[:, axes]) if len(axes) == 2 else None
         offsets = np.zeros(len(shapes) + 1, dtype=np.int64)
-        np.cumsum(sizes.prod(axis=1), out=offsets[1:])
-        return cls(values, dtype, shape, offsets, sizes if len(axes) == 2 else None, origin)
+        (shapes[:, axes[0]] if sizes is None else sizes.prod(axis=1)).cumsum(out=offsets[1:])
+        return cls(values, dtype, shape, offsets, sizes, origin)
 
     @property
     def nbytes(self) -> int:
@@ -89,7 +90,7 @@ class Column:
     def lengths(self) -> Ints:
         """A new array of every sample's length: `[N]`, or `[N, 2]` for two ragged axes."""
         assert self.offsets is not None
-        return np.diff(self.offsets) if self.sizes is None else self.sizes.copy()
+        return self.offsets[1:] - self.offsets[:-1] if self.sizes is None else self.sizes.copy()
 
     def shapes(self, count: int) -> Ints:
         """The shape of each of the `count` samples: `[N, rank]`."""
@@ -110,6 +111,24 @@ class Column:
         unit = abs(math.prod(self.shape))
         shape = [next(sizes) if size == RAGGED else size for size in self.shape]
         return self.values[begin * unit : end * unit].view(shape)
+
+
+class Scattered(Column):
+    """One batch's column while its samples are still the tensors that the dataset gave. `values` is empty."""
+
+    samples: tuple[torch.Tensor, ...]
+
+    def is_plain_memory(self) -> bool:
+        """Whether each sample's bytes on the host are its values, in C order."""
+        tensor = torch.Tensor
+        if not (set(map(type, self.samples)) == {tensor} and self.values.is_cpu and not self.dtype.is_complex):
+            return False
+        return all(map(tensor.is_contiguous, self.samples)) and not any(map(tensor.is_neg, self.samples))
+
+    def joined(self) -> Column:
+        flat = self.samples if self.shape[:1] == (RAGGED,) and self.sizes is None else map(torch.ravel, self.samples)
+        values = torch.cat(tuple(flat)).detach().contiguous().view(-1)
+        return Column(values, self.dtype, self.shape, self.offsets, self.sizes, self.origin)
 
 
 def _unpickle(raw: npt.NDArray[np.uint8], storage_dtype: torch.dtype, *rest: Any) -> Column:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -32,6 +33,10 @@ class Group:
     keys: tuple[Any, ...]
     children: tuple["Output | Group", ...]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Group, (self.kind, self.keys, self.children)  # Without the cached class, which has no name to go by.
+
+    @functools.cached_property
     def batch_class(self) -> Any:
         """The class of its batches."""
         outputs = {key: each for key, each in zip(self.keys, self.children, strict=True) if isinstance(each, Output)}

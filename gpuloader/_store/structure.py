@@ -1,8 +1,10 @@
 """The containers of a sample: found in the first one, and used to take every one apart and put it together."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -44,6 +46,15 @@ class Node:
             else:
                 child.flatten(item, index, into)
         return into
+
+    def transposed(self, samples: Sequence[Any]) -> Iterable[Sequence[Any]]:
+        """For each leaf, its value in every sample."""
+        flat = self.kind != "leaf" and all(child.kind == "leaf" for child in self.children)
+        usual, keys = (dict, self.keys) if self.kind == "mapping" else (tuple, range(len(self.keys)))
+        if flat and set(map(type, samples)) == {usual} and set(map(len, samples)) == {len(keys)}:
+            with contextlib.suppress(KeyError):  # The long way round gives the error.
+                return [list(map(operator.itemgetter(key), samples)) for key in keys]
+        return zip(*(self.flatten(sample, index, []) for index, sample in enumerate(samples)), strict=True)
 
     def fits(self, sample: Any) -> bool:
         try:

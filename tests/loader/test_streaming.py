@@ -32,6 +32,25 @@ def test_any_fields_give_the_resident_batch(case):
     assert type(batch) is type(GPUDataset(case.samples, case.fields).batch([0]))
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x,
+        lambda x: x.T.contiguous().T,
+        lambda x: x[:1].expand_as(x),
+        lambda x: (x * 1j).conj().imag,
+        lambda x: (x * 1j).conj(),
+    ],
+    ids=["contiguous", "transposed", "expanded", "negated", "conjugate"],
+)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_samples_are_read_by_value_whatever_their_memory_and_are_not_shared(view, axis):
+    samples = [view(torch.randn(n, 3, requires_grad=True).movedim(0, axis).contiguous()) for n in (2, 5, 1)]
+    *batches, last = DataLoader(samples, 2, fields={"data": Field(axis=axis)})
+    oracle.assert_same([*batches, last], [oracle.pad(each, (axis,)).detach() for each in (samples[:2], samples[2:])])
+    assert (last.requires_grad, last.data_ptr() == samples[2].data_ptr()) == (False, False)
+
+
 @workers
 def test_tuples_with_names_outputs_and_their_indices(num_workers):
     rows = [(each["mel"].numpy(), each["speaker"]) for each in SAMPLES]

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from gpuloader._kernels import executors
+from gpuloader._kernels import executors, torch_ops
 
 _POISON = 0xA5
 
@@ -21,7 +21,7 @@ def _block(like, skew):
 @contextlib.contextmanager
 def running(run, source_skew=0, out_skew=0):
     """Make `run` the executor of every device. Yields a list that gains the number of gathers at each call."""
-    calls = []
+    calls, name = [], "torch" if run is torch_ops.run else "host"
 
     def hostile(gathers, device):
         calls.append(len(gathers))
@@ -36,5 +36,5 @@ def running(run, source_skew=0, out_skew=0):
             out.view(-1).view(torch.uint8).fill_(_POISON)
             assert (raw == _POISON).all(), "the executor wrote outside its output"
 
-    with mock.patch.object(executors, "executor_for", return_value=executors.Executor("test", hostile, "")):
+    with mock.patch.object(executors, "executor_for", return_value=executors.Executor(name, hostile, "")):
         yield calls
