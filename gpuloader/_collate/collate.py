@@ -42,6 +42,10 @@ class Collate:
     seed: int | None = None
     replaces: tuple[Callable[[Any], Any] | None] | None = None
     """If a loader made this, the `collate_fn` that it was given."""
+    additions: Any = None
+    """And, if it plans its batches, its additions."""
+    places: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    """Where that loader's batch sampler leaves the epoch and position of a batch that it gives to another."""
     _calls: int = 0
 
     def __call__(self, samples: Any) -> Any:
@@ -66,11 +70,15 @@ class Collate:
         return bool(self.shaping.crop) or self.transform is not None
 
     def _next_key(self) -> tuple[int, ...]:
-        """Another loader tells us neither epoch nor position, so we count its calls."""
+        """Another loader tells us neither epoch nor position, so we ask our batch sampler, or else count calls."""
         if not self.is_random:
             return ()
         self._calls += 1
         worker = get_worker_info()  # A worker's count starts over in each epoch, but its seed is new.
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        rank = torch.distributed.get_rank() if distributed else 0
         seed = torch.initial_seed() if self.seed is None else self.seed
-        return seed, self._calls, worker.seed if worker else 0, torch.distributed.get_rank() if distributed else 0
+        if self.places and worker is None:
+            epoch, position = self.places.pop()
+            return seed, epoch, rank, position
+        return seed, self._calls, worker.seed if worker else 0, rank

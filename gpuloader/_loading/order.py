@@ -1,25 +1,28 @@
 """A loader's sampler, seen in one way whether it is torch's, the user's or planned by us."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler
 
+from gpuloader._collate.collate import Collate
 from gpuloader._errors import DataError
+from gpuloader._loading import rebuilding
 from gpuloader._loading.additions import Additions
-from gpuloader._loading.progress import Progress
+from gpuloader._loading.announced import Announced
 from gpuloader._sampling import torch_order
 from gpuloader._sampling.clock import Clock
 from gpuloader._sampling.planned import PlannedBatches, planned_class
+from gpuloader._sampling.ranks import share_of
 
 
 class Order:
     def __init__(self, loader: DataLoader[Any], additions: Additions) -> None:
         """Puts a `PlannedBatches` in the loader's place for a batch sampler, if the additions call for one."""
         self._iterable = isinstance(loader.dataset, IterableDataset)
-        # To predict, Lightning wraps the batch sampler in a recorder of the indices that it gives.
         batch_sampler: Any = loader.batch_sampler
-        self._recorder: Any = batch_sampler if hasattr(batch_sampler, "seen_batch_indices") else None
+        self._recorder: Any = batch_sampler if rebuilding.is_recorder(batch_sampler) else None
         batch_sampler = getattr(self._recorder, "_batch_sampler", batch_sampler)
         self._batched = batch_sampler is not None or additions.by_length
         self._given: Any = loader.sampler if batch_sampler is None else batch_sampler
@@ -29,11 +32,22 @@ class Order:
             self.source: Any = getattr(batch_sampler, "sampler", self._given)
             clock = Clock(self.source, drives_sampler=additions.seed is not None)
         else:
-            self.source, clock = self.planned.source, self.planned.sampler
-            if self._batched and self._recorder is None:  # Written directly, since torch forbids changing them.
-                vars(loader).update(batch_sampler=self.planned, sampler=self.source)
-        self.progress = Progress(clock)
+            self.source, clock = self.planned.source, self.planned.clock
+        self.progress = Announced(clock)
         self.rank = self.source.rank if isinstance(self.source, DistributedSampler) else 0
+        if additions.effective_seed is not None and self._recorder is None and not self._iterable:
+            self._show_to_frameworks(loader, additions)
+
+    def _show_to_frameworks(self, loader: DataLoader[Any], additions: Additions) -> None:
+        """They see a loader's samplers and its `collate_fn`, and nothing else."""
+        if self.planned is not None and self._batched:
+            vars(loader).update(batch_sampler=self.planned, sampler=self.source)  # torch forbids setting them.
+            self.planned.sampler = self.progress
+            rebuilding.name_recorded_arguments(loader)
+            if isinstance(loader.collate_fn, Collate):
+                loader.collate_fn.additions, loader.collate_fn.places = additions, self.planned.places
+        elif not isinstance(self.source, DistributedSampler) and isinstance(loader.sampler, Sampler):
+            rebuilding.expose(loader, self.progress.set_epoch)
 
     def _planned(self, batch_sampler: Any, sampler: Any, additions: Additions) -> PlannedBatches | None:
         if additions.effective_seed is None:
@@ -61,6 +75,10 @@ class Order:
             return None
 
     def batches(self, epoch: int, draws: torch_order.Draws) -> Iterator[Any]:
+        batches, stop = self._whole(epoch, draws), self.progress.stop_of(epoch)
+        return batches if stop is None else itertools.islice(batches, stop)
+
+    def _whole(self, epoch: int, draws: torch_order.Draws) -> Iterator[Any]:
         if self.planned is None:
             return torch_order.index_batches(self._given, draws)
         batches = self.planned.of_epoch(epoch)
@@ -83,9 +101,11 @@ class Order:
         """What another loader must share with this one to give the same order."""
         batches = self._given if self.planned is None else self.planned
         distributed = isinstance(self.source, DistributedSampler)
+        # Lightning seeds its sampler from `seed_everything`, on which an order that we plan does not depend.
+        replaced = self.planned is not None and share_of(self.source) is not None
         return {
             "sampler": type(self.source).__name__,
-            "sampler's settings": [self.source.shuffle, self.source.seed, self.source.drop_last]
+            "sampler's settings": [self.source.shuffle, None if replaced else self.source.seed, self.source.drop_last]
             if distributed
             else None,
             "ranks": self.source.num_replicas if distributed else 1,

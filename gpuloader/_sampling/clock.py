@@ -1,5 +1,6 @@
 """Which epoch it is: what `set_epoch` said, on the loader or on its sampler, or else a count."""
 
+import warnings
 from typing import Any
 
 from torch.utils.data import DistributedSampler
@@ -16,6 +17,7 @@ class Clock:
         self._has_epoch = isinstance(sampler, DistributedSampler)
         self._told: int | None = None
         self._count = 0
+        self._resumed = 0
         if self._has_epoch and sampler.epoch == 0:
             sampler.epoch = _Counted(0)
 
@@ -41,12 +43,19 @@ class Clock:
 
     def tick(self) -> None:
         """The upcoming epoch has begun."""
+        resumed, self._resumed = self._resumed, 0
+        if self.upcoming() < resumed:
+            warnings.warn(
+                f"The loaded state is in epoch {resumed}, but the epoch was then set to {self.upcoming()}, so the "
+                "state is not used. Carry on from state['epoch']; under Fabric, give the loader a seed.",
+                stacklevel=5,
+            )
         if self._drives_sampler or not self._has_epoch:
             self._count = self.upcoming() + 1
 
     def resume(self, epoch: int) -> None:
         """Count on from `epoch`, until told otherwise."""
-        self._told, self._count = None, epoch
+        self._told, self._count, self._resumed = None, epoch, epoch
         self._pass_on(_Counted(epoch))
 
     def _pass_on(self, epoch: int) -> None:

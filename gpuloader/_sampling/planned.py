@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 from gpuloader._sampling.buckets import Buckets
 from gpuloader._sampling.clock import Clock
-from gpuloader._sampling.ranks import share_of
+from gpuloader._sampling.ranks import share_of, wrapped_by
 
 _ORDER = 0
 
@@ -29,8 +29,11 @@ class PlannedBatches:
     def __init__(self, sampler: Any, batch_size: int | None = None, drop_last: bool = False) -> None:
         self.source, self.drop_last = sampler, drop_last
         self.batch_size = self.asked_size
-        self.sampler = Clock(sampler, drives_sampler=True)
+        self.clock = Clock(sampler, drives_sampler=True)
+        self.sampler: Any = self.clock
         """Where frameworks look for `set_epoch`."""
+        self.places: list[tuple[int, int]] = []
+        """The epoch and position of the batch just given to another loader, until the collate takes them."""
         self._seed = 0
         self._buckets: Buckets | None = None
 
@@ -42,9 +45,10 @@ class PlannedBatches:
         return len(self._batched(self.source) if self._buckets is None else self._buckets)
 
     def __iter__(self) -> Iterator[list[int]]:
-        epoch = self.sampler.prepare()
-        self.sampler.tick()
-        for batch in self.of_epoch(epoch):
+        epoch = self.clock.prepare()
+        self.clock.tick()
+        for position, batch in enumerate(self.of_epoch(epoch)):
+            self.places[:] = [(epoch, position)]
             yield batch if isinstance(batch, list) else batch.tolist()
 
     def of_epoch(self, epoch: int) -> Iterator[Any]:
@@ -80,6 +84,10 @@ def _blank(batch_size: int | None) -> PlannedBatches:
 
 def _reseeded(sampler: Any, generator: np.random.Generator) -> Any:
     """A copy of a sampler that takes a `generator`, seeded for this epoch. Any other keeps its own order."""
+    if (inner := wrapped_by(sampler)) is not None:
+        wrapper = copy.copy(sampler)
+        wrapper.dataset = type(sampler.dataset)(_reseeded(inner, generator))
+        return wrapper
     if not isinstance(getattr(sampler, "generator", False), torch.Generator | None):
         return sampler
     twin = copy.copy(sampler)

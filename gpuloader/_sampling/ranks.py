@@ -25,6 +25,12 @@ def share_of(sampler: Any) -> Share | None:
         return Share(sampler.shuffle, sampler.rank, sampler.num_replicas)
     # To predict on several ranks, Lightning wraps the loader's sampler so that no sample is repeated.
     if type(sampler).__name__ == "UnrepeatedDistributedSamplerWrapper":
-        inner = share_of(getattr(sampler.dataset, "_sampler", None))
+        inner = share_of(wrapped_by(sampler))
         return inner and Share(inner.shuffle or sampler.shuffle, sampler.rank, sampler.num_replicas, in_step=False)
     return None
+
+
+def wrapped_by(sampler: Any) -> Any:
+    """The sampler inside one of Lightning's distributed wrappers, or None if this is not one."""
+    is_wrapper = isinstance(sampler, DistributedSampler) and type(sampler.dataset).__name__ == "_DatasetSamplerWrapper"
+    return getattr(sampler.dataset, "_sampler", None) if is_wrapper else None
