@@ -65,6 +65,9 @@ class _Backend(backend_registration._DummyBackendModule):
     def current_device(self):
         return machine.index
 
+    def get_amp_supported_dtype(self):
+        return [torch.bfloat16]
+
     def get_rng_state(self, device=None):
         return torch.get_rng_state()
 
@@ -137,7 +140,19 @@ def _blocks(values):
     return [machine.timeline.blocks[address] for address in addresses if address in machine.timeline.blocks]
 
 
+def _pack(padded, lengths, batch_first):
+    """As on a GPU, the lengths must be on the host, and the batch sizes stay there."""
+    if isinstance(lengths, SimTensor):
+        raise RuntimeError(f"'lengths' argument should be a 1D CPU int64 tensor, but got one on {lengths.device}")
+    data, batch_sizes = aten._pack_padded_sequence(padded.host, lengths, batch_first)
+    data = SimTensor(data.clone(), padded.device)
+    machine.timeline.operation(machine.stream(padded.device), _blocks(padded), _blocks(data))
+    return data, batch_sizes
+
+
 def _dispatch(op, *args, **kwargs):
+    if op is aten._pack_padded_sequence.default:
+        return _pack(*args)
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     devices = [each.device for each in tensors if isinstance(each, SimTensor)]
     is_copy = op in (aten.copy_.default, aten._to_copy.default)
@@ -208,3 +223,15 @@ for _op in (*_ALLOCATE_ONLY[:2], aten.arange.default, aten.arange.start, aten.ar
 _library.impl(
     "_copy_from", lambda source, to, non_blocking=False: _dispatch(aten.copy_.default, to, source), "PrivateUse1"
 )
+
+
+def _autocast_linear(*tensors):
+    dtype = torch.get_autocast_dtype("sim")
+    with torch.autocast("sim", enabled=False):
+        return aten.linear(*(each if each is None else each.to(dtype) for each in tensors))
+
+
+# Autocast narrows linear layers, and leaves all else alone.
+_library.impl("linear", _autocast_linear, "AutocastPrivateUse1")
+_fallbacks = torch.library.Library("_", "IMPL")
+_fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")

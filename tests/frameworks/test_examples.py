@@ -1,0 +1,26 @@
+"""The examples and the manual's page run as written."""
+
+import re
+
+import pytest
+
+from tests.frameworks.support import job, torchrun
+from tests.support.processes import ROOT
+
+
+def test_the_lightning_example_learns(tmp_path):
+    printed = job(ROOT / "examples" / "lightning_classifier.py", cwd=tmp_path)
+    assert float(printed.rpartition("accuracy: ")[2].split()[0]) > 0.9
+
+
+def test_the_torchrun_example_learns(tmp_path):
+    printed = torchrun(ROOT / "examples" / "torchrun_classifier.py", cwd=tmp_path)
+    assert float(printed.rpartition("epoch 2: loss ")[2]) < 0.3
+
+
+def test_the_page_on_frameworks_runs_in_order(tmp_path):
+    pytest.importorskip("accelerate")
+    pytest.importorskip("transformers")
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "frameworks.md").read_text(), re.DOTALL)
+    assert blocks
+    job("-c", "\n".join(blocks), cwd=tmp_path)

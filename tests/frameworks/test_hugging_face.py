@@ -1,0 +1,99 @@
+"""Accelerate and the `Trainer` of transformers, in one process."""
+
+import pytest
+import torch
+from torch import nn
+
+from gpuloader import DataLoader, GPUDataset
+from gpuloader._store.store import Store
+from tests.frameworks.support import FIELDS, epochs_of, every_addition, length_of, plain, resident, samples
+from tests.support import oracle
+
+accelerate = pytest.importorskip("accelerate")
+
+
+@pytest.fixture
+def accelerator():
+    yield accelerate.Accelerator(cpu=True)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
+def fast_path_only(monkeypatch):
+    monkeypatch.setattr(Store, "sample", lambda *_: pytest.fail("a sample was fetched on its own"))
+
+
+@pytest.mark.usefixtures("fast_path_only")
+def test_prepare_keeps_the_fast_path_and_every_addition_and_starts_no_worker(accelerator):
+    def make():
+        return DataLoader(resident(), shuffle=True, num_workers=2, pin_memory=True, **every_addition())
+
+    prepared = accelerator.prepare(make())
+    assert not isinstance(prepared, DataLoader)
+    assert (prepared.num_workers, prepared.pin_memory) == (0, False)
+    assert epochs_of(prepared, 2) == epochs_of(make(), 2)
+
+
+def test_prepare_keeps_streaming(accelerator):
+    def make():
+        lengths = [length_of(number) for number in range(23)]
+        return DataLoader(samples(), shuffle=True, fields=FIELDS, bucket_by=lengths, max_tokens=40, crop={"x": 8})
+
+    assert epochs_of(accelerator.prepare(make()), 2) == epochs_of(make(), 2)
+
+
+def test_a_batch_is_not_changed_by_the_one_that_accelerate_reads_ahead(accelerator):
+    data = resident()
+    batches = list(accelerator.prepare(DataLoader(data, 4)))
+    assert [plain(batch) for batch in batches] == [plain(data.batch(batch["id"])) for batch in batches]
+    assert len(batches) == 6
+
+
+def test_skipping_batches_resumes_with_the_same_order_and_crops(accelerator):
+    def make():
+        return DataLoader(resident(), shuffle=True, **every_addition())
+
+    prepared = accelerator.prepare(make())
+    prepared.set_epoch(1)
+    assert epochs_of(accelerator.skip_first_batches(prepared, 2), 1) == epochs_of(make(), 2)[len(prepared) + 2 :]
+
+
+def test_find_batch_size_reads_a_batch_but_not_a_tuple_batch():
+    assert accelerate.utils.find_batch_size(resident().batch([0, 1])) == 2
+    batch = GPUDataset([(torch.ones(2), 0), (torch.ones(3), 1)]).batch([0, 1])
+    with pytest.raises(TypeError, match="TupleBatch"):
+        accelerate.utils.find_batch_size(batch)
+    assert accelerate.utils.find_batch_size(tuple(batch)) == batch.batch_size == 2
+
+
+class Classifier(nn.Linear):
+    def __init__(self):
+        torch.manual_seed(1)
+        super().__init__(3, 2)
+
+    def forward(self, x, labels):
+        logits = super().forward(x.mean(1))
+        return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+
+@pytest.mark.parametrize("remove_unused_columns", [False, True])
+def test_the_trainer_ends_with_the_weights_and_loss_that_a_list_gives(remove_unused_columns, tmp_path, request):
+    transformers = pytest.importorskip("transformers")
+    request.addfinalizer(lambda: accelerate.state.AcceleratorState._reset_state(reset_partial_state=True))
+    rows = [{"x": sample["x"], "labels": sample["y"], "id": sample["id"]} for sample in samples()]
+
+    def by_hand(batch):
+        labels = torch.tensor([row["labels"] for row in batch])
+        return {"x": oracle.pad([row["x"] for row in batch], (0,), 0), "labels": labels}
+
+    def trained(data, collate):
+        options = {"use_cpu": True, "save_strategy": "no", "report_to": [], "learning_rate": 0.1}
+        arguments = transformers.TrainingArguments(tmp_path, remove_unused_columns=remove_unused_columns, **options)
+        trainer = transformers.Trainer(Classifier(), arguments, collate, train_dataset=data, eval_dataset=data)
+        trainer.train()
+        return trainer.model.weight.tolist(), trainer.evaluate()["eval_loss"]
+
+    if not remove_unused_columns:
+        request.getfixturevalue("fast_path_only")
+    data = GPUDataset(rows, outputs=("x", "labels"))
+    assert trained(data, data.collate) == trained(rows, by_hand)

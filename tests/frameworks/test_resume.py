@@ -1,0 +1,156 @@
+"""After a checkpoint come the batches of an unbroken run."""
+
+import lightning.pytorch as pl
+import pytest
+from lightning.fabric import Fabric
+from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
+
+from gpuloader import DataLoader
+from gpuloader.lightning import GPUDataModule
+from tests.frameworks.support import (
+    FIELDS,
+    QUIET,
+    Model,
+    Scheduled,
+    epochs_of,
+    every_addition,
+    plain,
+    resident,
+    samples,
+    trainer,
+)
+
+pytestmark = QUIET
+COUNT = 13
+
+
+class Saving(pl.Callback):
+    """Saves wherever `ModelCheckpoint` can, and notes how many batches came before."""
+
+    def __init__(self, folder):
+        self.folder, self.saved = folder, {}
+
+    def save(self, runner, *_):
+        path = self.folder / f"{len(self.saved)}.ckpt"
+        runner.save_checkpoint(path)
+        self.saved[path] = runner.global_step
+
+    on_train_batch_end = on_validation_end = on_train_epoch_end = save
+
+
+def loaders():
+    return {"train_dataloaders": DataLoader(resident(COUNT), shuffle=True, **every_addition())}
+
+
+def loaders_with_validation():
+    return {**loaders(), "val_dataloaders": DataLoader(resident(2))}
+
+
+def streaming():
+    options = {"fields": FIELDS, "seed": 1, "crop": {"x": 3}}
+    return {"train_dataloaders": DataLoader(samples(COUNT), 5, shuffle=True, **options)}
+
+
+def own_batch_sampler():
+    class Fives(BatchSampler):
+        pass
+
+    batches = Fives(SequentialSampler(range(COUNT)), 5, drop_last=False)
+    return {"train_dataloaders": DataLoader(resident(COUNT), batch_sampler=batches, seed=1, crop={"x": 3})}
+
+
+def unbatched():
+    data = resident(6)
+    ready = [dict(data.batch([first, first + 1])) for first in (0, 2, 4)]
+    return {"train_dataloaders": DataLoader(ready, batch_size=None, shuffle=True, seed=1)}
+
+
+def module():
+    return {"datamodule": GPUDataModule(samples(COUNT), samples(2), fields=FIELDS, **every_addition())}
+
+
+def fitted(data, model=Model, checkpoint=None, **options):
+    model = model()
+    trainer(**options).fit(model, **data(), ckpt_path=checkpoint)
+    return model
+
+
+def check_every_checkpoint(data, folder, model=Model, **options):
+    saving = Saving(folder)
+    whole = fitted(data, model, callbacks=[saving], **options)
+    expected = whole.seen["train"]
+    for path, done in saving.saved.items():
+        if done < len(expected):
+            resumed = fitted(data, model, path, **options)
+            assert resumed.seen["train"] == expected[done:], f"{path.name}, after {done} batches"
+            assert resumed.linear.weight.equal(whole.linear.weight)
+    return expected
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 8}], ids=str)
+@pytest.mark.parametrize("data", [loaders, loaders_with_validation, streaming, own_batch_sampler, unbatched, module])
+def test_from_mid_epoch_from_the_last_step_and_from_the_end(data, limit, tmp_path):
+    batches = check_every_checkpoint(data, tmp_path, **limit)
+    assert batches[:3] != batches[3:6]
+    if data is not module:
+        assert batches == epochs_of(data()["train_dataloaders"], 3)[: len(batches)]
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        (loaders, {"max_steps": 7, "limit_train_batches": 2}),
+        (module, {"max_steps": 7, "val_check_interval": 2}),
+        (module, {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}),
+    ],
+)
+def test_with_short_epochs_validation_in_mid_epoch_and_reloading(data, options, tmp_path):
+    check_every_checkpoint(data, tmp_path, **options)
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 5}], ids=str)
+def test_although_estimated_stepping_batches_was_read(limit, tmp_path):
+    check_every_checkpoint(loaders, tmp_path, Scheduled, **limit)
+
+
+@pytest.mark.parametrize("data", [loaders, module])
+@pytest.mark.parametrize("at_epoch_end", [False, True])
+def test_a_run_that_max_steps_stops_again_and_again(data, at_epoch_end, tmp_path):
+    seen, checkpoint = [], None
+    for stop in (2, 3, 4, 6, 8, 9, 13):
+        model, saving = Model(), Saving(tmp_path / str(stop))
+        runner = trainer(max_steps=stop, callbacks=[saving])
+        runner.fit(model, **data(), ckpt_path=checkpoint)
+        if not at_epoch_end:
+            saving.save(runner)
+        *_, checkpoint = saving.saved
+        seen += model.seen["train"]
+    assert seen == fitted(data, max_steps=13).seen["train"]
+
+
+def test_a_resumed_loader_starts_over_for_another_trainer(tmp_path):
+    runner, data = trainer(max_steps=2), loaders()
+    runner.fit(Model(), **loaders())
+    runner.save_checkpoint(tmp_path / "cut.ckpt")
+    fitted(lambda: data, checkpoint=tmp_path / "cut.ckpt", max_steps=5)
+    assert fitted(lambda: data, max_steps=4).seen["train"] == fitted(loaders, max_steps=4).seen["train"]
+
+
+def test_under_fabric_which_counts_epochs_from_zero_again(tmp_path):
+    fabric = Fabric(accelerator="cpu")
+    first, second = (fabric.setup_dataloaders(loaders()["train_dataloaders"]) for _ in range(2))
+    epochs_of(first, 1)
+    batches = iter(first)
+    next(batches)
+    fabric.save(tmp_path / "fabric.ckpt", {"loader": first})
+    fabric.load(tmp_path / "fabric.ckpt", {"loader": second})
+    assert epochs_of(second, 3) == [*map(plain, batches), *epochs_of(first, 2)]
+
+
+def test_with_no_seed_fabrics_count_wins_and_draws_a_warning():
+    data = resident()
+    loader = DataLoader(data, sampler=DistributedSampler(data, 1, 0))
+    loader.set_epoch(2)
+    loader.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match="state is in epoch 2, but the epoch was then set to 0"):
+        next(iter(Fabric(accelerator="cpu").setup_dataloaders(loader)))
