@@ -12,7 +12,7 @@ from gpuloader._collate.collate import Collate
 from gpuloader._collate.shaping import UNSHAPED
 from gpuloader._collate.view import View
 from gpuloader._field import Field
-from gpuloader._loading import by_length, identity, members
+from gpuloader._loading import by_length, identity, members, rebuilding
 from gpuloader._loading.additions import Additions, is_whole
 from gpuloader._loading.epoch import Epoch
 from gpuloader._loading.feeds import Feed, Fetched, Resident
@@ -76,9 +76,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         sort_within_batch: str | int | None = None,
         crop: Mapping[Any, int] | None = None,
     ) -> None:
-        self._additions = additions = Additions(
+        additions = Additions(
             device, fields, names, outputs, transform, seed, bucket_by, max_tokens, num_shapes, sort_within_batch, crop
         )
+        self._additions = additions = rebuilding.recovered(additions, batch_sampler, collate_fn)
         vars(self).update(vars(additions))  # Frameworks rebuild a loader from attributes named as its arguments.
         if additions.among() and isinstance(collate_fn, Collate) and collate_fn.replaces is not None:
             (collate_fn,) = collate_fn.replaces

@@ -56,6 +56,8 @@ class Buckets:
         if evening and _rounded_up(_batches(buckets), share.ranks) > len(ranked):
             buckets = _cut(ranked, limits, drop_last, tolerance=0, required=1)  # The fewest batches there can be.
         repeats = _split_tail(buckets, -_batches(buckets) % share.ranks) if evening else 0
+        if not share.in_step and 0 < _batches(buckets) < share.ranks:  # Lightning refuses a rank with no batch.
+            _split_tail(buckets, share.ranks - _batches(buckets))
 
         self._buckets = [(bucket.start, bucket.stop) for bucket in buckets]
         self._ties = _ties_across(ranked, [bucket.stop for bucket in buckets])
