@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from gpuloader import Batch, Field, GPUDataset, TupleBatch
 from tests.support import oracle
+from tests.support.marks import needs_whole_graphs
 
 NAMES = ("mel", "speaker", "label", "name")
 
@@ -142,6 +143,7 @@ def test_everything_survives_being_rebuilt(batch, rebuild):
     assert batch["mel"] is not None
 
 
+@needs_whole_graphs
 def test_torch_compile_traces_a_batch_in_one_graph(batch):
     def step(batch):
         batch["label"] = batch.label + 1
@@ -172,6 +174,7 @@ def test_dotted_names_reach_the_nested_field_for_every_use():
     assert ("target.x" in batch, "target.pair.0" in batch) == (False, True)
 
 
+@needs_whole_graphs
 def test_torch_compile_traces_missing_fields_and_slices():
     def step(named, row):
         return named.get("absent", 1) + getattr(named, "absent", 1) + named.get("x") + sum(row[1:])

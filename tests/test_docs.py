@@ -15,8 +15,11 @@ def code_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page) and page.name != "frameworks.md"], ids=lambda page: page.name
+)
 def test_the_code_runs(page, tmp_path, monkeypatch):
+    """tests/frameworks runs the remaining page, in a process of its own."""
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for number, block in enumerate(code_of(page), 1):

@@ -10,7 +10,7 @@ import torch
 from gpuloader import DataLoader, Field, GPUDataset
 from tests.support import corpora, oracle, processes
 
-VCTK = processes.ROOT.parent / "shared" / "data" / "vctk_mels"
+VCTK = processes.REAL_DATA / "vctk_mels"
 
 
 def test_tacotron_mels_with_eight_outputs():
@@ -107,7 +107,7 @@ def test_leaving_the_interpreter_in_mid_epoch_prints_nothing():
     assert (done.stdout, done.stderr) == ("", "")
 
 
-@pytest.mark.skipif(not VCTK.is_dir(), reason="the VCTK mels are not beside this checkout")
+@pytest.mark.skipif(not VCTK.is_dir(), reason="set GPULOADER_TEST_DATA to the folder of real data")
 def test_an_epoch_of_real_mels():
     data = GPUDataset({"mel": np.load(path, mmap_mode="r"), "path": path} for path in sorted(VCTK.rglob("*.npy")))
     seen = []

@@ -103,12 +103,14 @@ class Order:
         distributed = isinstance(self.source, DistributedSampler)
         # Lightning seeds its sampler from `seed_everything`, on which an order that we plan does not depend.
         replaced = self.planned is not None and share_of(self.source) is not None
+        sampler_settings = None
+        if distributed:
+            seed = None if replaced else int(self.source.seed)
+            sampler_settings = [bool(self.source.shuffle), seed, bool(self.source.drop_last)]
         return {
             "sampler": type(self.source).__name__,
-            "sampler's settings": [self.source.shuffle, None if replaced else self.source.seed, self.source.drop_last]
-            if distributed
-            else None,
-            "ranks": self.source.num_replicas if distributed else 1,
+            "sampler's settings": sampler_settings,
+            "ranks": int(self.source.num_replicas) if distributed else 1,
             "batch_size": getattr(batches, "batch_size", None) if self.planned is None else self.planned.asked_size,
             "drop_last": bool(getattr(batches, "drop_last", False)),
         }

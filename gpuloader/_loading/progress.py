@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -88,6 +89,6 @@ def _checked(state: Any, settings: Mapping[str, Any]) -> Run:
             f"the state is from another dataset or other settings: {'; '.join(differences)}. "
             "Build the loader as it was, or begin a new epoch with set_epoch instead of loading the state."
         )
-    if state["position"] and settings["batches"] is not None and state["position"] >= settings["batches"]:
+    if state["position"] >= (settings.get("batches") or math.inf):
         raise DataError(_DAMAGED)
     return Run(state["epoch"], state["position"], dict(draws))

@@ -88,6 +88,8 @@ def _reseeded(sampler: Any, generator: np.random.Generator) -> Any:
         wrapper = copy.copy(sampler)
         wrapper.dataset = type(sampler.dataset)(_reseeded(inner, generator))
         return wrapper
+    if type(sampler) is BatchSampler:  # Given as `sampler`, for a dataset that takes a list of indices.
+        return BatchSampler(_reseeded(sampler.sampler, generator), sampler.batch_size, sampler.drop_last)
     if not isinstance(getattr(sampler, "generator", False), torch.Generator | None):
         return sampler
     twin = copy.copy(sampler)

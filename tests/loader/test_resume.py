@@ -6,7 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DistributedSampler, RandomSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader.transforms import SpecAugment
@@ -38,6 +45,9 @@ SEEDED = {
     "ranks": lambda: DataLoader(DATA, 2, sampler=second_rank(), seed=1, **AUGMENT),
     "ranks by length": lambda: DataLoader(DATA, sampler=second_rank(), max_tokens=24),
     "weighted": lambda: DataLoader(DATA, 4, sampler=WeightedRandomSampler(LENGTHS, 12), seed=2),
+    "batch sampler as sampler": lambda: DataLoader(
+        torch.arange(14), None, sampler=BatchSampler(RandomSampler(DATA), 4, False), seed=1
+    ),
     "streaming": lambda: DataLoader(SAMPLES, 4, True, fields=corpora.FIELDS, bucket_by=LENGTHS, **AUGMENT),
     "workers": lambda: DataLoader(SAMPLES, 5, True, num_workers=1, fields=corpora.FIELDS, seed=1),
     "sequential": lambda: DataLoader(DATA, 4),

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
 from tests.support import corpora, hostile, oracle
+from tests.support.marks import needs_whole_graphs
 
 ways = pytest.mark.parametrize("streaming", [False, True], ids=["resident", "streaming"])
 
@@ -136,6 +137,7 @@ def test_a_stock_loader_keeps_the_additions_through_the_collate_object():
 
 
 @pytest.mark.parametrize("options", [{"batch_size": 8}, {"max_tokens": 400}])
+@needs_whole_graphs
 def test_torch_compile_makes_no_more_graphs_than_num_shapes(options):
     rng = np.random.default_rng(0)
     samples = [

@@ -6,15 +6,15 @@ from torch.utils.data import DistributedSampler
 
 from benchmarks.batching import loader_over, quality
 from gpuloader._bench.workloads import WORKLOADS
-from tests.support.processes import ROOT
+from tests.support.processes import REAL_DATA
 
-LENGTHS = ROOT.parent / "shared" / "data" / "lengths"
+LENGTHS = REAL_DATA / "lengths"
 MADE = np.array(WORKLOADS["ljspeech"].spread.lengths(13_100))
 
 
 def real(name):
     if not LENGTHS.is_dir():
-        pytest.skip("the corpora's lengths are not beside this checkout")
+        pytest.skip("set GPULOADER_TEST_DATA to the folder of real data")
     return np.loadtxt(LENGTHS / f"{name}_frames.txt", dtype=np.int64)
 
 

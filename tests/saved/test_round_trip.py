@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import os
 import pickle
-import re
 import sys
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from gpuloader._saved import objects, overrides, saving
 from gpuloader._store import spec
 from gpuloader.sources import read
 from tests.saved.files import FIELDS, Parts, assert_alike, everything, samples
-from tests.support import oracle, processes
+from tests.support import oracle
 
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64]
 DTYPES += [torch.uint64, torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128]
@@ -231,11 +230,3 @@ def test_a_file_larger_than_memory(path):
 def test_read_points_to_load(path):
     with pytest.raises(DataError, match=r"use GPUDataset\.load"):
         read(path.rename(path.with_suffix(".bin")))
-
-
-def test_the_examples_run_in_order_in_an_empty_folder(tmp_path):
-    page = (processes.ROOT / "docs" / "saved-datasets.md").read_text(encoding="utf-8")
-    code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    pytest.importorskip("safetensors")
-    done = processes.script(code, cwd=tmp_path, env={"PYTHONPATH": str(processes.ROOT), "PYTHONWARNINGS": "error"})
-    assert done.stdout.splitlines() == re.findall(r"print\(.*  # (.*)", code) != []

@@ -1,8 +1,5 @@
 """Files that other people made. They are not part of the repository: GPULOADER_TEST_DATA names their folder."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -11,7 +8,7 @@ from gpuloader import GPUDataset
 from gpuloader.sources import read
 from tests.support import processes
 
-DATA = Path(os.environ.get("GPULOADER_TEST_DATA", processes.ROOT.parent / "shared" / "data"))
+DATA = processes.REAL_DATA
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="set GPULOADER_TEST_DATA to the folder of real data")
 
 

@@ -98,6 +98,8 @@ vars(torch.cuda).update(
     mem_get_info=lambda device: (machine.capacity - machine.allocated(device), machine.capacity),
     memory_allocated=machine.allocated,
     memory_reserved=machine.allocated,
+    max_memory_allocated=machine.allocated,  # The stand-in keeps no peak.
+    reset_peak_memory_stats=lambda device: None,
     cudart=lambda: SimpleNamespace(
         cudaHostRegister=_register, cudaHostUnregister=_unregister, cudaGetErrorString=lambda status: "out of memory"
     ),

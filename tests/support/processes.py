@@ -7,6 +7,8 @@ import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+REAL_DATA = Path(os.environ.get("GPULOADER_TEST_DATA", ROOT.parent / "shared" / "data"))
+"""Public corpora, which are not part of the repository. The tests that use them are skipped without them."""
 
 
 def run(*arguments, env=None, timeout=600, cwd=ROOT):
