@@ -16,6 +16,13 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_terminal_summary(terminalreporter):
+    """Show what tests recorded as their summary."""
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        if summary := dict(getattr(report, "user_properties", ())).get("summary"):
+            terminalreporter.write_line(summary)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -22,7 +22,7 @@ CUDA_PATH = [
 ]
 
 
-def test_the_cuda_path_runs_line_by_line_under_the_stand_ins(tmp_path, capsys):
+def test_the_cuda_path_runs_line_by_line_under_the_stand_ins(tmp_path, record_property):
     native.require_stand_in_gpu()
     if not importlib.util.find_spec("pytest_cov"):
         pytest.skip("needs pytest-cov")
@@ -31,8 +31,8 @@ def test_the_cuda_path_runs_line_by_line_under_the_stand_ins(tmp_path, capsys):
     env = {"GPULOADER_TESTS_SIMULATED": "1", "COVERAGE_FILE": str(tmp_path / "data")}
     done = processes.succeed("-m", "pytest", *options, "tests/simulated", "tests/cuda", env=env)
     files = {name: json.loads(report.read_text())["files"][f"gpuloader/{name}"] for name in CUDA_PATH}
-    with capsys.disabled():
-        print(f"\nUnder the stand-in GPU: {done.stdout.splitlines()[-1].replace(' passed', ' tests ran')}")
-        for name, file in files.items():
-            print(f"  {name:24} {file['summary']['covered_lines']}/{file['summary']['num_statements']} lines")
+    lines = [f"Under the stand-in GPU: {done.stdout.splitlines()[-1].replace(' passed', ' tests ran')}"]
+    for name, file in files.items():
+        lines.append(f"  {name:24} {file['summary']['covered_lines']}/{file['summary']['num_statements']} lines")
+    record_property("summary", "\n".join(lines))
     assert {name: file["missing_lines"] for name, file in files.items() if file["missing_lines"]} == {}

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from gpuloader import _runtime
 from gpuloader._collate.collate import Collate
 from gpuloader._collate.shaping import Turn
-from gpuloader._loading import members
+from gpuloader._loading import exits, members
 from gpuloader._sampling.torch_order import draw_seed
 from gpuloader._types import Ints
 
@@ -122,6 +122,8 @@ class Fetched:
             self._persistent = inner, relay
         relay.start, relay.size = start, size
         fetched = iter(inner)
+        if gpu is not None and loader.num_workers:
+            exits.stop_at_exit(fetched)
         items = _Paired(fetched, relay.sent, getattr(loader, "in_order", True))
         if collate is None:
             return Flow(items, lambda indices, batch, turn: batch)

@@ -73,7 +73,7 @@ def test_leaving_in_mid_epoch_or_from_a_forked_child_prints_nothing():
                 os._exit(0)
             assert os.wait()[1] == 0
         assert next(epochs[1]).speaker.tolist() == [2, 3]
-        streamed = iter(DataLoader(corpora.utterances(), 2, num_workers=1, fields=corpora.FIELDS))
+        streamed = iter(DataLoader(corpora.utterances(99), num_workers=2, prefetch_factor=40, fields=corpora.FIELDS))
         next(streamed)
         """
     )
