@@ -20,6 +20,13 @@ REFUSED = {
     "swallowed row": ('a.wav,"x\nb.wav,y"\nc.wav,z', 1, "line 2 looks like a row"),
     "two delimiters": ("1,2;3\n4,5;6", 1, "',' or by ';'.*delimiter="),
     "header or data": ("cat|chat\ndog|chien", 1, "header or data.*names="),
+    "word above numbers": (
+        "p225_001|Please call Stella|unknown\np225_002|Ask her|23\np226_001|Six spoons|31",
+        1,
+        "header or data",
+    ),
+    "word above files": ("a|Please call Stella\nb.npy|x\nc.npy|y", 1, "header or data"),
+    "odd title with one sign": ("No.,word\n1,x\n2,y", 1, "header or data"),
     "repeated header": ("id|text\na|x\nid|text\nb|y", 3, "repeats the header"),
     "repeated name": ("path|text|text\na.wav|x|y", 1, "two columns are named 'text'"),
     "misspelt first file": ("mels/a.np|x\nmels/b.npy|y\nmels/c.npy|z", 1, "'mels/a.np' does not end in"),

@@ -105,3 +105,13 @@ def test_a_manifest_of_several_blocks(write):
     assert columns(read(write(text)))["column2"] == texts
     with pytest.raises(DataError, match="line 3001: byte 0xff"):
         read(write(text + b"a.wav|\xff"))
+
+
+@pytest.mark.parametrize(
+    "title",
+    ["duration in sec.", "is_noisy?", "length of clip in seconds", "No.", "2nd_speaker", "wav_16000", "audio/path"],
+)
+def test_strong_signs_or_names_outweigh_an_odd_title(write, title):
+    assert list(read(write(f"wav,{title},text\na.wav,1.5,hi\nb.wav,2,yo"))[0]) == ["wav", title, "text"]
+    assert columns(read(write(f"{title},text\na.wav,hi")))[title] == ["a.wav"]
+    assert columns(read(write(f"{title},word\n1,x"), names=[title, "word"])) == {title: [1], "word": ["x"]}
