@@ -47,7 +47,7 @@ def _written_with_quoting(text: str, delimiter: str) -> bool:
 def _quoted_rows(text: str, delimiter: str) -> Iterator[Row]:
     """Unlike `csv.reader`, this takes spaces around quotes, keeps those inside, and has no global size limit."""
     quoted, plain = quoted_cell(delimiter), re.compile(rf"[^{re.escape(delimiter)}\n]*")
-    position, line, row = 0, 1, Row(1, [])
+    start, position, line, row = 0, 0, 1, Row(1, [])
     while position <= len(text):
         if match := quoted.match(text, position):
             cell = match[1].replace('""', '"')
@@ -63,9 +63,22 @@ def _quoted_rows(text: str, delimiter: str) -> Iterator[Row]:
         row.cells.append(cell)
         position = match.end() + 1
         if not text.startswith(delimiter, match.end()):
+            if line > row.line:
+                _refuse_whole_rows(text[start : match.end()], delimiter, row)
             yield row
             line += 1
-            row = Row(line, [])
+            start, row = position, Row(line, [])
+
+
+def _refuse_whole_rows(text: str, delimiter: str, row: Row) -> None:
+    """`text` is a row of several lines. If each would do as a row, its quotes may be two stray ones."""
+    first, *others = (part.count(delimiter) + 1 for part in text.split("\n") if part.strip())
+    if first >= len(row.cells) > 1 and all(width == len(row.cells) for width in others):
+        raise BadLine(
+            row.line,
+            f"a quote opens here and closes on a later line, but each line up to there looks like a row. "
+            f"{_QUOTE_ADVICE} If it is one cell of several lines, use JSON Lines.",
+        )
 
 
 def _refuse_swallowed_rows(cell: str, delimiter: str, line: int) -> None:

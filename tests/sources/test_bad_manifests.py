@@ -18,6 +18,7 @@ REFUSED = {
     "open quote": ('a.wav,x\nb.wav,"y\nc.wav,z', 2, "opens with a quote"),
     "text after a quote": ('a.wav,"x" y\nb.wav,z', 1, "opens with a quote"),
     "swallowed row": ('a.wav,"x\nb.wav,y"\nc.wav,z', 1, "line 2 looks like a row"),
+    "swallowed rows with no files": ('id,text\nu1,"Stop\nu2,go\nu3,now"\nu4,x', 2, "each line .* looks like a row"),
     "two delimiters": ("1,2;3\n4,5;6", 1, "',' or by ';'.*delimiter="),
     "header or data": ("cat|chat\ndog|chien", 1, "header or data.*names="),
     "word above numbers": (
