@@ -66,6 +66,8 @@ class SavedFile:
         offsets = tensor(f"{name}/offsets", torch.int64, samples + 1).numpy()
         self._check_offsets(name, offsets)
         types = tensor(f"{name}/types", torch.uint8, samples).numpy()
+        self.container.verify(f"{name}/offsets", [offsets.data])
+        self.container.verify(f"{name}/types", [types.data])
         if types.max() > objects.JSON:
             raise damaged(f"field {name!r} has an object of no known type")
         values = tensor(f"{name}/values", torch.uint8, int(offsets[-1])).numpy()

@@ -185,3 +185,8 @@ def test_limits(path, where, value, message):
         container = container[key]
     container[where[-1]] = value
     refused(parts.write(path), message)
+
+
+def test_damaged_offsets_of_text(path):
+    path.write_bytes(path.read_bytes().replace(np.array([0, 5, 10, 15]).tobytes(), np.array([0, 4, 10, 15]).tobytes()))
+    refused(path, "'path/offsets' does not match its checksum")
