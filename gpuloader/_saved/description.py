@@ -85,10 +85,12 @@ def decode(text: str, largest: int) -> Description:
         raise damaged(f"it claims {samples} samples")
     structure = _decode_node("", record.get("structure"), 0, itertools.count(1))
     entries = _item(record, "fields", dict)
-    if list(entries) != list(structure.leaf_names()) or (entries and not samples):
+    names = list(structure.leaf_names())
+    if sorted(entries) != sorted(names) or (entries and not samples):
         raise damaged("its fields are not those of its samples")
     fields, layouts = {}, {}
-    for name, entry in entries.items():
+    for name in names:
+        entry = entries[name]
         with naming(f"field {name!r}"):
             fields[name] = _decode_field(_item(entry, "options", dict))
             if fields[name].aligned_with not in (None, *entries):

@@ -5,7 +5,7 @@ import enum
 import json
 import math
 import os
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ def _as_text(value: Any) -> tuple[int, str]:
     if _is_text(value):
         return TEXT, value
     if isinstance(value, os.PathLike):
-        return PATH, os.fsdecode(value)
+        return PATH, value.as_posix() if isinstance(value, PurePath) else os.fsdecode(value).replace(os.sep, "/")
     _check_json(value, 0)
     return JSON, json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -190,3 +191,15 @@ def test_limits(path, where, value, message):
 def test_damaged_offsets_of_text(path):
     path.write_bytes(path.read_bytes().replace(np.array([0, 5, 10, 15]).tobytes(), np.array([0, 4, 10, 15]).tobytes()))
     refused(path, "'path/offsets' does not match its checksum")
+
+
+def test_the_order_of_the_fields_in_the_json_means_nothing(path):
+    parts = Parts(path)
+    parts.description["fields"] = dict(reversed(parts.description["fields"].items()))
+    assert_alike(GPUDataset.load(parts.write(path), device="cpu"), everything())
+
+
+def test_paths_are_saved_with_forward_slashes(tmp_path):
+    GPUDataset([{"x": 1, "path": PureWindowsPath("mels/a.npy")}], device="cpu").save(path := tmp_path / "paths")
+    assert b"mels/a.npy" in path.read_bytes()
+    assert GPUDataset.load(path, device="cpu")[0]["path"] == Path("mels/a.npy")
