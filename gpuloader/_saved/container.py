@@ -158,7 +158,7 @@ def _metadata_of(metadata: Any) -> dict[str, str]:
     if (version := metadata[_VERSION]) != str(VERSION):
         raise DataError(
             f"it is in version {str(version)[:20]!r} of the format, and this gpuloader reads version {VERSION}. "
-            "Upgrade with `pip install --upgrade gpuloader`."
+            "Upgrade gpuloader."
         )
     if not all(isinstance(value, str) for value in metadata.values()):
         raise damaged("its metadata is not all text")
