@@ -4,7 +4,9 @@ Unlike building a dataset, this refuses no array, so that all the odd ones can b
 """
 
 import collections
+import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,7 +16,7 @@ import torch
 from gpuloader._dtypes import from_bytes
 from gpuloader._saved.file import SavedFile
 from gpuloader._store.chunk import FieldChunk
-from gpuloader._store.column import Column, ragged_axes
+from gpuloader._store.column import Column, Objects, ragged_axes
 from gpuloader._store.reading import Reading
 from gpuloader._types import Ints
 
@@ -60,17 +62,31 @@ class Census(NamedTuple):
     samples: int
     tallies: Mapping[str, Tally]
     label: Callable[[int], object]
+    paths: Mapping[str, Mapping[int, Any] | Objects]
+    """The fields named `<column>_path`, by their column."""
+
+    def file_of(self, field: str, index: int) -> object:
+        """The file that a sample's field came from. An archive's fields are named `<column>.<name>`."""
+        for column, paths in self.paths.items():
+            if field == column or field.startswith(f"{column}."):
+                with contextlib.suppress(KeyError):
+                    if isinstance(path := paths[index], str | os.PathLike):
+                        return path
+        return self.label(index)
 
 
 def of_source(source: Any, num_workers: int, progress: bool | None) -> Census:
     tallies: dict[str, Tally] = collections.defaultdict(Tally)
     labels: list[object] = []
+    paths: dict[str, dict[int, Any]] = collections.defaultdict(dict)
     with Reading(source, None, num_workers, progress, probe=False).chunks() as chunks:
         for chunk in chunks:
             labels += chunk.labels
             for name, field in chunk.fields.items():
                 tallies[name].add(field)
-    return Census(len(labels), tallies, labels.__getitem__)
+                if name.endswith("_path"):
+                    paths[name.removesuffix("_path")].update(field.objects)
+    return Census(len(labels), tallies, labels.__getitem__, paths)
 
 
 def of_file(file: SavedFile) -> Census:
@@ -78,7 +94,12 @@ def of_file(file: SavedFile) -> Census:
     tallies = {
         name: _tally(each, count) if isinstance(each, Column) else Tally() for name, each in file.columns.items()
     }
-    return Census(count, tallies, file.label)
+    paths = {
+        name.removesuffix("_path"): each
+        for name, each in file.columns.items()
+        if name.endswith("_path") and not isinstance(each, Column)
+    }
+    return Census(count, tallies, file.label, paths)
 
 
 def _tally(column: Column, count: int) -> Tally:

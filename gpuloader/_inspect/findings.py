@@ -8,9 +8,12 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from gpuloader._dtypes import short_name
 from gpuloader._field import Field
 from gpuloader._inspect.census import Run, Tally
 from gpuloader._types import Ints
+
+_FEW_SIZES = 3
 
 
 class Problem(NamedTuple):
@@ -67,7 +70,7 @@ def of(tally: Tally) -> Findings | None:
         usual = np.concatenate([usual, blanks])
 
     dtype, unlike = _usual_dtype(runs)
-    doubles = [run for run in runs if run.dtype == torch.float64 and not run.loose]
+    doubles = [run for run in runs if _is_double_array(run)]
     other_rank = _indices([run for run in runs if run.shapes.shape[1] != rank])
     suspects = {
         TRANSPOSED: indices[transposed].tolist(),
@@ -76,9 +79,9 @@ def of(tally: Tally) -> Findings | None:
         NOT_FINITE: tally.not_finite,
         EMPTY: indices[(shapes == 0).any(axis=1)].tolist() + tally.blanks,
         FLOAT64: _indices(doubles),
-        OTHER_DTYPE: _indices([run for run in unlike if run.dtype != torch.float64 or run.loose]),
+        OTHER_DTYPE: _indices([run for run in unlike if not _is_double_array(run)]),
     }
-    common = _widest(runs) if unlike or doubles else None
+    common = _common_dtype(runs) if unlike or doubles else None
     return Findings(
         dtype=dtype,
         storage_dtype=tally.storage_dtype or dtype,
@@ -86,7 +89,9 @@ def of(tally: Tally) -> Findings | None:
         axes=axes,
         elements=sum(int(run.shapes.prod(axis=1).sum()) for run in runs),
         suspects={problem: sorted(set(found)) for problem, found in suspects.items() if found},
-        field=Field(dtype=torch.float32 if common == torch.float64 else common, axis=_axis_option(axes, tally)),
+        field=Field(
+            dtype=torch.float32 if common == torch.float64 and rank else common, axis=_axis_option(axes, tally)
+        ),
     )
 
 
@@ -98,6 +103,28 @@ def _axis_option(axes: tuple[int, ...], tally: Tally) -> int | tuple[int, int] |
 
 def _indices(runs: list[Run]) -> list[int]:
     return [index for run in runs for index in run.indices.tolist()]
+
+
+def _is_double_array(run: Run) -> bool:
+    """A single number is small, and may need every bit."""
+    return run.dtype == torch.float64 and not run.loose and run.shapes.shape[1] > 0
+
+
+def _common_dtype(runs: list[Run]) -> torch.dtype:
+    """One with the range of them all. By numpy's rules, since torch does not promote uint16."""
+    dtypes = {run.dtype for run in runs}
+    names = [
+        "complex64"
+        if each == torch.complex32
+        else "float32"
+        if each.is_floating_point and each.itemsize < 4
+        else short_name(each)
+        for each in dtypes
+    ]
+    common: torch.dtype = getattr(torch, np.result_type(*names).name)
+    if common.is_floating_point and not any(each.is_floating_point for each in dtypes):
+        return torch.int64  # No integer holds both uint64 and a sign. Loading refuses a value that does not fit.
+    return common
 
 
 def _widest(runs: list[Run]) -> torch.dtype:
@@ -127,6 +154,7 @@ def _odd_shapes(shapes: Ints) -> tuple[npt.NDArray[np.bool_], npt.NDArray[np.boo
     """Which samples differ from most on an axis that is not ragged, and which of those a transpose would mend.
 
     One axis is taken to be ragged, or two if at least half of the samples would otherwise be odd for no reason.
+    A second axis with only a few sizes, each of them repeated, rather shows that kinds of files were mixed.
     """
     count, rank = shapes.shape
     transposed = np.zeros(count, bool)
@@ -143,7 +171,9 @@ def _odd_shapes(shapes: Ints) -> tuple[npt.NDArray[np.bool_], npt.NDArray[np.boo
         swapped = shapes.copy()
         swapped[:, [ragged, axis]] = shapes[:, [axis, ragged]]
         transposed |= odd & ~differ(swapped, fixed)
-    if 2 * np.count_nonzero(odd & ~transposed) >= count or odd.all():
+    sizes = len(np.unique(shapes[:, fixed[0]]))
+    grouped = sizes <= min(_FEW_SIZES, count // 2) and sizes < len(np.unique(shapes[:, ragged]))
+    if (2 * np.count_nonzero(odd & ~transposed) >= count and not grouped) or odd.all():
         odd, transposed = differ(shapes, fixed[1:]), np.zeros(count, bool)
     if odd.all():  # The usual sizes never meet in one sample, so the first has to serve.
         odd = np.asarray((shapes[:, fixed[1:]] != shapes[0, fixed[1:]]).any(axis=1))

@@ -69,7 +69,7 @@ def build(path: str, census: Census, batch_size: int, opening: Opening) -> Repor
     found = {name: findings.of(tally) for name, tally in census.tallies.items()}
     arrays = {name: each for name, each in found.items() if each is not None}
     suspects = [
-        Suspects(name, *problem, [_suspect(index, census) for index in indices])
+        Suspects(name, *problem, [_suspect(name, index, census) for index in indices])
         for name, each in arrays.items()
         for problem, indices in each.suspects.items()
     ]
@@ -78,8 +78,8 @@ def build(path: str, census: Census, batch_size: int, opening: Opening) -> Repor
     return Report(path, census.samples, batch_size, fields, fit, suspects, _code(arrays, batch_size, opening))
 
 
-def _suspect(index: int, census: Census) -> Suspect:
-    label = census.label(index)
+def _suspect(name: str, index: int, census: Census) -> Suspect:
+    label = census.file_of(name, index)
     return Suspect(index, None if label is None else str(label))
 
 

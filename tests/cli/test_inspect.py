@@ -107,3 +107,32 @@ def test_only_a_plot_needs_matplotlib(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     run("inspect", "mels")
     assert "pip install matplotlib" in run("inspect", "mels", "--plot", "lengths.png", status=2)
+
+
+def test_two_kinds_of_files_are_not_a_second_ragged_axis(run):
+    for n in range(8):
+        np.save(f"mels/spec{n}.npy", np.zeros((10 + n, 1025), np.float32))
+    assert suspects(run("inspect", "mels", "--json", status=1)) == {"other shape": [f"spec{n}" for n in range(8)]}
+
+
+def test_the_code_keeps_float64_scalars(run):
+    np.savez("one.npz", start=np.float64(1e9 + 0.5))
+    assert first_batch(run("inspect", "one.npz"))["start"].item() == 1e9 + 0.5
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "common"),
+    [(torch.int16, torch.uint16, torch.int32), (torch.float16, torch.bfloat16, torch.float32)],
+)
+def test_the_proposed_dtype_holds_all_samples(run, first, second, common):
+    torch.save(torch.ones(2, dtype=first), "a.pt")
+    torch.save(torch.ones(3, dtype=second), "b.pt")
+    assert first_batch(run("inspect", "*.pt"))["data"].dtype == common
+
+
+def test_a_suspect_is_named_by_the_file_of_its_own_column(run):
+    np.save("pitch.npy", np.array([np.nan], np.float32))
+    Path("list.txt").write_text("mel|f0\nmels/0.npy|pitch.npy\n")
+    run("pack", "list.txt", "list.safetensors")
+    for path in ("list.txt", "list.safetensors"):
+        assert suspects(run("inspect", path, "--json")) == {"NaN or Inf": ["pitch"]}
