@@ -66,7 +66,9 @@ def _corpus(columns: Mapping[str, Column | Objects], indices: Sequence[int]) -> 
     arrays = {name: each for name, each in columns.items() if isinstance(each, Column)}
     samples = [{name: _value(each, index) for name, each in columns.items()} for index in indices]
     axes = {name: ragged_axes(each.shape) for name, each in arrays.items()}
-    fields = {name: _field(name, each, axes[name]) for name, each in arrays.items()}
+    fields = {
+        name: _field(name, each, axes[name], has_lengths=f"{name}_lengths" in columns) for name, each in arrays.items()
+    }
     return InMemory(samples, fields, functools.partial(_collate, axes))
 
 
@@ -74,12 +76,13 @@ def _value(column: Column | Objects, index: int) -> Any:
     return column.sample(index).to(column.dtype, copy=True) if isinstance(column, Column) else column[index]
 
 
-def _field(name: str, column: Column, axes: tuple[int, ...]) -> Field:
+def _field(name: str, column: Column, axes: tuple[int, ...], *, has_lengths: bool) -> Field:
     return Field(
         device="cpu" if name.endswith("_lengths") else None,  # As the training loop that we compare with does.
         storage_dtype=None if column.values.dtype == column.dtype else column.values.dtype,
         axis=(axes[0], axes[1]) if len(axes) == 2 else axes[0] if axes else None,
         pad_value=0 if axes else None,
+        lengths=False if axes and has_lengths else None,
     )
 
 
@@ -96,7 +99,7 @@ def _collate(axes: Mapping[str, tuple[int, ...]], samples: Sequence[Sample]) -> 
             batch[name] = pad_sequence(values, batch_first=True) if axes[name] == (0,) else _pad(values)
             sizes = torch.tensor([[value.shape[axis] for axis in axes[name]] for value in values])
             lengths[f"{name}_lengths"] = sizes.squeeze(1)
-    return batch | lengths
+    return batch | {name: each for name, each in lengths.items() if name not in batch}
 
 
 def _pad(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -80,14 +80,17 @@ def flags_for(message: str, arguments: argparse.Namespace) -> list[str]:
 
 
 def fields_of(source: Any, arguments: argparse.Namespace) -> dict[str, Field]:
-    """The fields that the flags ask for. Sample 0 tells which arrays a flag with no field's name is for."""
-    if not any(getattr(arguments, option) for option in _FIELD_OPTIONS):
-        return {}
+    """The fields that the flags ask for. Sample 0 tells which arrays a flag with no field's name is for.
+
+    An array that comes with its own `<name>_lengths` adds none.
+    """
     sample = source[0]
     tree = structure.infer(sample)
     values = dict(zip(tree.leaf_names(), tree.flatten(sample, 0, []), strict=True))
     arrays = {name: dtype for name, value in values.items() if (dtype := _dtype_of_array(value))}
-    options: dict[str, dict[str, Any]] = {name: {} for name in values}
+    options: dict[str, dict[str, Any]] = {
+        name: {"lengths": False} if name in arrays and f"{name}_lengths" in values else {} for name in values
+    }
     for option in _FIELD_OPTIONS:
         for field, value in sorted(getattr(arguments, option) or [], key=lambda each: each[0] is not None):
             if field is not None and field not in values:

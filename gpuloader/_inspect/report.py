@@ -73,6 +73,9 @@ def build(path: str, census: Census, batch_size: int, opening: Opening) -> Repor
         for name, each in arrays.items()
         for problem, indices in each.suspects.items()
     ]
+    for name, each in arrays.items():
+        if each.axes and f"{name}_lengths" in found and census.tallies[name].axes is None:  # Else settled when saved.
+            each.field = dataclasses.replace(each.field, lengths=False)
     fields = [FieldReport(name) if each is None else _field(name, each, batch_size) for name, each in found.items()]
     fit = _fit(sum(each.nbytes for each in arrays.values()))
     return Report(path, census.samples, batch_size, fields, fit, suspects, _code(arrays, batch_size, opening))

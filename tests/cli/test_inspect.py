@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from gpuloader import GPUDataset, _runtime
+from gpuloader._bench import own
+from gpuloader._saved.file import SavedFile
 from tests.saved.files import everything
 
 
@@ -136,3 +138,14 @@ def test_a_suspect_is_named_by_the_file_of_its_own_column(run):
     run("pack", "list.txt", "list.safetensors")
     for path in ("list.txt", "list.safetensors"):
         assert suspects(run("inspect", path, "--json")) == {"NaN or Inf": ["pitch"]}
+
+
+def test_files_that_hold_their_own_lengths(run):
+    for n in range(4):
+        np.savez(f"{n}.npz", mel=np.zeros((5 + n, 2), np.float32), mel_lengths=n)
+    run("pack", "*.npz", "own.safetensors")
+    for path in ("*.npz", "own.safetensors"):
+        assert sorted(first_batch(run("inspect", path))["mel_lengths"].tolist()) == [0, 1, 2, 3]
+    corpus = own.of_file(SavedFile.open("own.safetensors"), None)
+    assert corpus.collate([corpus[0], corpus[1]])["mel_lengths"].tolist() == [0, 1]
+    assert GPUDataset(corpus, corpus.fields).batch([0, 1])["mel_lengths"].tolist() == [0, 1]
