@@ -39,7 +39,18 @@ def find(path: str) -> list[str]:
         raise DataError(f"{path}: found no .npy, .npz or .pt file. Give a folder or a glob of them, or a manifest.")
     if broken := [each for each in found if not os.path.isfile(each)]:
         raise DataError(f"{path}: {listing(broken)}\nMend or remove the links.")
+    _refuse_repeated_folders(path, found)
     return found
+
+
+def _refuse_repeated_folders(path: str, found: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for folder in map(os.path.normpath, dict.fromkeys(map(os.path.dirname, found))):
+        if (first := seen.setdefault(os.path.realpath(folder), folder)) != folder:
+            raise DataError(
+                f"{path}: {first} and {folder} are the same folder, so its files would come twice. "
+                "Remove the link, or give a folder or a glob that reaches only one of them."
+            )
 
 
 def listing(missing: Sequence[str]) -> str:

@@ -38,7 +38,9 @@ def load_npy(file: IO[bytes], size: int, allow_pickle: bool) -> Any:
     if file.readinto(data) != claimed:  # type: ignore[attr-defined]
         raise BadFile(f"it ends before its data does. {DAMAGE_ADVICE}")
     array = data.view(dtype).reshape(shape, order="F" if fortran_order else "C")
-    return array.tolist() if dtype.kind == "U" and array.size else array
+    if dtype.kind != "U":
+        return array
+    return array.tolist() if array.size else []  # With no elements, a shape could claim any number of empty lists.
 
 
 def load_npz(file: IO[bytes], size: int, allow_pickle: bool) -> dict[str, Any]:

@@ -166,3 +166,17 @@ def test_workers(corpus, write, method):
         assert GPUDataset(source, num_workers=1).batch(range(4))["data_lengths"].tolist() == [2, 3, 4, 4]
         """
     )
+
+
+@links
+@pytest.mark.parametrize("pattern", ["", "*/*.npy"])
+def test_a_folder_that_is_reached_twice_is_refused(tmp_path, pattern):
+    fill(tmp_path, "v1/a.npy")
+    (tmp_path / "latest").symlink_to(tmp_path / "v1")
+    with pytest.raises(DataError, match=r"latest and .*v1 are the same folder"):
+        read(tmp_path / pattern)
+
+
+def test_an_empty_text_array_is_an_empty_list(tmp_path):
+    np.savez(tmp_path / "a.npz", words=np.array([], str))
+    assert repr(read(tmp_path)[0]["words"]) == "[]"
