@@ -1,6 +1,7 @@
 """The arguments that several commands share: where the data is, and how to read it."""
 
 import argparse
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from gpuloader import sources
-from gpuloader._errors import DataError, unknown_name
+from gpuloader._errors import BadSample, DataError, unknown_name
 from gpuloader._field import Field
 from gpuloader._saved import dtypes
 from gpuloader._saved.container import is_safetensors
@@ -82,15 +83,13 @@ def flags_for(message: str, arguments: argparse.Namespace) -> list[str]:
 def fields_of(source: Any, arguments: argparse.Namespace) -> dict[str, Field]:
     """The fields that the flags ask for. Sample 0 tells which arrays a flag with no field's name is for.
 
-    An array that comes with its own `<name>_lengths` adds none.
+    A ragged array that comes with its own `<name>_lengths` adds none.
     """
     sample = source[0]
     tree = structure.infer(sample)
     values = dict(zip(tree.leaf_names(), tree.flatten(sample, 0, []), strict=True))
     arrays = {name: dtype for name, value in values.items() if (dtype := _dtype_of_array(value))}
-    options: dict[str, dict[str, Any]] = {
-        name: {"lengths": False} if name in arrays and f"{name}_lengths" in values else {} for name in values
-    }
+    options: dict[str, dict[str, Any]] = {name: {} for name in values}
     for option in _FIELD_OPTIONS:
         for field, value in sorted(getattr(arguments, option) or [], key=lambda each: each[0] is not None):
             if field is not None and field not in values:
@@ -98,7 +97,23 @@ def fields_of(source: Any, arguments: argparse.Namespace) -> dict[str, Field]:
             for name in _suited(option, value, arrays) if field is None else [field]:
                 options[name][option] = value
         arrays = {name: options[name].get("dtype", dtype) for name, dtype in arrays.items()}
+    for name in arrays:
+        # Only if it is ragged, since any `lengths` would make a sequence of an array that is padded already.
+        if f"{name}_lengths" in values and ("axis" in options[name] or _is_ragged(source, tree, name)):
+            options[name]["lengths"] = False
     return {name: Field(**each) for name, each in options.items() if each}
+
+
+def _is_ragged(source: Any, tree: structure.Node, name: str) -> bool:
+    """Reads until two shapes differ."""
+    position, shapes = list(tree.leaf_names()).index(name), set()
+    for index in range(len(source)):
+        with contextlib.suppress(DataError, leaves.BadValue, BadSample):  # Reading reports it, with the sample's name.
+            if (found := leaves.as_array(tree.flatten(source[index], index, [])[position])) is not None:
+                shapes.add(tuple(found.bits.shape))
+        if len(shapes) > 1:
+            return True
+    return False
 
 
 def _dtype_of_array(value: Any) -> torch.dtype | None:

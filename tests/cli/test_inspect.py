@@ -149,3 +149,10 @@ def test_files_that_hold_their_own_lengths(run):
     corpus = own.of_file(SavedFile.open("own.safetensors"), None)
     assert corpus.collate([corpus[0], corpus[1]])["mel_lengths"].tolist() == [0, 1]
     assert GPUDataset(corpus, corpus.fields).batch([0, 1])["mel_lengths"].tolist() == [0, 1]
+
+
+def test_padded_files_with_their_own_lengths_stay_fixed(run):
+    for n in range(4):
+        np.savez(f"{n}.npz", mel=np.zeros((5, 2), np.float32), mel_lengths=n)
+    run("pack", "*.npz", "own.safetensors")
+    assert GPUDataset.load("own.safetensors").fields["mel"].axis is None
