@@ -45,7 +45,7 @@ class Recycler:
             self._lent.append((block, weakref.ref(lease)))
         finally:
             self._lock.release()
-        return torch.frombuffer(lease, dtype=dtype).resize_(size)
+        return torch.frombuffer(lease, dtype=dtype).resize_(*size)
 
     def _take(self, nbytes: int) -> npt.NDArray[np.uint8]:
         for position, (block, lease) in enumerate(self._lent):

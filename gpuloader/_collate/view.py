@@ -14,11 +14,7 @@ from gpuloader._types import Ints
 
 def checked_indices(indices: Any, count: int) -> Ints:
     """`indices` as a flat array in `[0, count)`. Negative ones count from the end."""
-    if isinstance(indices, torch.Tensor):
-        indices = indices.cpu().numpy()
-    elif not isinstance(indices, np.ndarray | list | tuple | range):
-        indices = list(indices)
-    array = np.asarray(indices)
+    array = indices if type(indices) is np.ndarray else _as_array(indices)
     if array.dtype != np.int64 or array.ndim != 1:
         array = _as_int64(array, count)
     if not len(array):
@@ -43,6 +39,12 @@ def checked_index(index: Any, count: int) -> int:
     if not -count <= position < count:
         raise _out_of_range(position, count)
     return position % count
+
+
+def _as_array(indices: Any) -> np.ndarray[Any, Any]:
+    if isinstance(indices, torch.Tensor):
+        return indices.cpu().numpy()
+    return np.asarray(indices if isinstance(indices, list | tuple | range) else list(indices))
 
 
 def _as_int64(array: np.ndarray[Any, Any], count: int) -> Ints:

@@ -3,12 +3,13 @@
 import copy
 import dataclasses
 import math
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 from gpuloader._errors import DataError
 from gpuloader._sampling.clock import Clock
-from gpuloader._sampling.torch_order import Draws
+from gpuloader._sampling.torch_order import Draws, as_json, from_json
 
 VERSION = 1
 _FORMAT = "gpuloader.DataLoader"
@@ -56,7 +57,7 @@ class Progress:
             run = Run(self.clock.upcoming(), draws=draws_ahead)
         elif run.over:
             run = Run(run.epoch + 1, draws=draws_ahead)
-        place = {"epoch": int(run.epoch), "position": run.position, "draws": dict(run.draws or draws_ahead)}
+        place = {"epoch": int(run.epoch), "position": run.position, "draws": as_json(run.draws or draws_ahead)}
         return {"format": _FORMAT, "version": VERSION, **place, "settings": copy.deepcopy(dict(settings))}
 
     def load(self, state: Any, settings: Mapping[str, Any], *, can_skip: bool) -> Run:
@@ -91,4 +92,7 @@ def _checked(state: Any, settings: Mapping[str, Any]) -> Run:
         )
     if state["position"] >= (settings.get("batches") or math.inf):
         raise DataError(_DAMAGED)
-    return Run(state["epoch"], state["position"], dict(draws))
+    try:
+        return Run(state["epoch"], state["position"], from_json(draws))
+    except (TypeError, ValueError, zlib.error):
+        raise DataError(_DAMAGED) from None

@@ -3,7 +3,7 @@
 import base64
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 from gpuloader._types import Ints
 
 Draws: TypeAlias = dict[str, Any]
-"""JSON values from which an epoch's order can be drawn again. Filled in as it is first drawn."""
+"""What an epoch's order can be drawn from again, filled in as it is first drawn. See `as_json`."""
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
@@ -41,7 +41,7 @@ def index_batches(sampler: Iterable[Any], draws: Draws) -> Iterator[Any]:
 def draws_ahead(sampler: Any) -> Draws:
     """The draws of an epoch that has not begun, as far as the sampler has a generator of its own."""
     generator = getattr(sampler.sampler if type(sampler) is BatchSampler else sampler, "generator", None)
-    return {"generator": _encode(generator)} if isinstance(generator, torch.Generator) else {}
+    return {"generator": _state(generator)} if isinstance(generator, torch.Generator) else {}
 
 
 def is_default(sampler: Any) -> bool:
@@ -80,10 +80,9 @@ def _repeatable(batches: Iterator[Any], generator: torch.Generator, draws: Draws
     if "generator" in draws:
         # torch's samplers are done with the global generator after their first index, and it is not ours to keep.
         borrowed = generator.get_state() if generator is torch.default_generator else None
-        state = bytearray(zlib.decompress(base64.b64decode(draws["generator"])))
-        generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
+        generator.set_state(torch.frombuffer(bytearray(draws["generator"]), dtype=torch.uint8))
     else:
-        draws["generator"] = _encode(generator)
+        draws["generator"] = _state(generator)
     first = list(itertools.islice(batches, 1))
     if borrowed is not None:
         generator.set_state(borrowed)
@@ -95,5 +94,14 @@ def _state(generator: torch.Generator) -> bytes:
     return generator.get_state().numpy().tobytes()
 
 
-def _encode(generator: torch.Generator) -> str:
-    return base64.b64encode(zlib.compress(_state(generator), 1)).decode()
+def as_json(draws: Draws) -> dict[str, Any]:
+    """A generator's state is compressed only now, since most epochs are never saved."""
+    if "generator" not in draws:
+        return dict(draws)
+    return {**draws, "generator": base64.b64encode(zlib.compress(draws["generator"], 1)).decode()}
+
+
+def from_json(values: Mapping[str, Any]) -> Draws:
+    if "generator" not in values:
+        return dict(values)
+    return {**values, "generator": zlib.decompress(base64.b64decode(values["generator"]))}

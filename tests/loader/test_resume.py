@@ -220,6 +220,7 @@ def test_another_loaders_state_is_refused(other, message):
         ({"format": None}, "not a gpuloader"),
         ({"position": -1}, "damaged"),
         ({"position": 99}, "damaged"),
+        ({"draws": {"generator": "AAAA"}}, "damaged"),
     ],
 )
 def test_a_state_that_cannot_be_read(change, message):
