@@ -15,6 +15,7 @@
 enum {
   BYTES_PER_THREAD = 128 << 10, /* With less to do, waking a thread costs more than it saves. */
   SLICES_PER_THREAD = 8,        /* Lets the others take over from a thread that starts late. */
+  SHORT_LINE_BYTES = 1024,
 };
 
 static inline i64 clamp(i64 x, i64 low, i64 high) { return x < low ? low : x > high ? high : x; }
@@ -78,6 +79,17 @@ static void write_lines(const Job *job, const Sample *s, i64 from, i64 to) {
   }
 }
 
+/* A whole padded sample with short lines. One fill and then a copy for each line beats two or three calls for each. */
+static void write_short_lines(const Job *job, const Sample *s) {
+  const i64 step = job->inner * job->dst_size, pitch = s->extent * step, width = job->width * step;
+  const size_t bytes = (size_t)(s->length * step);
+  char *dst = s->dst + s->lead * step;
+  const char *src = s->src;
+  if (s->length < job->width) write_pad(job, s->dst, job->planes * width);
+  for (i64 line = 0, lines = bytes ? job->planes : 0; line < lines; line++)
+    memcpy(dst + line * width, src + line * pitch, bytes);
+}
+
 /* Steps [from, to) of a time-major sample, in which one step of every line is contiguous in the output. */
 static void write_steps(const Job *job, const Sample *s, i64 from, i64 to) {
   const i64 lines = job->planes, dst_step = job->inner * job->dst_size, src_step = job->inner * job->src_size;
@@ -103,11 +115,14 @@ static void write_steps(const Job *job, const Sample *s, i64 from, i64 to) {
 static void write_slice(const i64 *message, const Job *job, i64 slice, i64 slices) {
   const int by_lines = job->step_stride == 1;
   const i64 each = by_lines ? job->planes * job->height * job->width : job->width;
+  const int is_short = by_lines && job->op == COPY && !job->rows && !job->position && job->line_stride == job->width &&
+                       job->width * job->inner * job->dst_size <= SHORT_LINE_BYTES;
   const i64 from = job->count * each * slice / slices, to = job->count * each * (slice + 1) / slices;
   for (i64 b = from / each; b * each < to; b++) {
     const Sample s = sample_of(message, job, b);
     const i64 begin = clamp(from - b * each, 0, each), end = clamp(to - b * each, 0, each);
-    if (by_lines) write_lines(job, &s, begin, end);
+    if (is_short && end - begin == each) write_short_lines(job, &s);
+    else if (by_lines) write_lines(job, &s, begin, end);
     else write_steps(job, &s, begin, end);
   }
 }

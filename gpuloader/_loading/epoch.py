@@ -42,7 +42,7 @@ class Epoch(Iterator[Any]):
             self._begin()
         run = self._run
         try:
-            made = self._take()
+            made = self._take() if self._ahead else self._make()
         except StopIteration:
             run.over = True
             raise
@@ -50,7 +50,7 @@ class Epoch(Iterator[Any]):
             run.position += 1
             run.over = run.over or run.position == self._length
         batch = made.batch.hand_over() if isinstance(made.batch, InFlight) else made.batch
-        if self._flow.collate is not None:
+        if self._flow.collate is not None and self._flow.collate.transform is not None:
             batch = self._flow.collate.transformed(batch, made.turn)
         if self._seen is not None:
             self._seen.append(_delivered(made))
@@ -85,8 +85,6 @@ class Epoch(Iterator[Any]):
         self._order.progress.begin(run)
 
     def _take(self) -> _Made:
-        if not self._ahead:
-            return self._make()
         if isinstance(self._ahead[0], _Made):
             return cast(_Made, self._ahead.pop())
         raise cast(Exception, self._ahead.pop())  # In no variable, or its traceback would keep this iterator alive.

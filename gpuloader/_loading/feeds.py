@@ -66,7 +66,7 @@ class Resident:
         collate = collate_fn
 
         def gather(indices: Any, _: None, turn: Turn) -> Any:
-            return collate.gather(view, view.locate(indices), turn)
+            return view.engine().batch(view.locate(indices), turn, collate.shaping)
 
         def fetch_and_collate(indices: Any, _: None, turn: Turn) -> Any:
             fetched = collate.steps.pack(_fetch(dataset, indices, batched))
