@@ -34,11 +34,14 @@ def build(
         _refuse_structure(name, {**shared, **own} if like is None else own)
     else:
         make = GPUDataset.load if isinstance(source, str | os.PathLike) else GPUDataset
-        options = {"device": "cpu" if on_cpu else None, **shared, **_structure_of(like), **own}
+        inherited = {"device": "cpu" if on_cpu else None, **shared, **_structure_of(like)}
+        options = {**inherited, **own}
+        if own.get("fields"):  # An empty dict inherits none.
+            options["fields"] = {**inherited.get("fields", {}), **own["fields"]}
         try:
             dataset = make(source, **options)
         except DataError as error:
-            hint = f" To give it a structure of its own, pass {name}_options={{'fields': ..., 'outputs': ...}}."
+            hint = f"\nTo give it a structure of its own, pass fields, names or outputs in {name}_options."
             raise DataError(f"the {name} split: {error}{'' if like is None else hint}") from None
     if like is not None and not own.keys() & set(STRUCTURE):
         _check_alike(name, members.members(dataset)[0], members.members(like)[0])
@@ -67,9 +70,11 @@ def _refuse_structure(name: str, options: Mapping[str, Any]) -> None:
 
 
 def _check_alike(name: str, dataset: GPUDataset, like: GPUDataset) -> None:
-    unlabelled = name == "predict" and dataset.fields.keys() < like.fields.keys()
-    if len(dataset) and len(like) and not unlabelled and (difference := members.difference([like, dataset])):
+    ours, theirs = like._store.schema, dataset._store.schema
+    unlabelled = name == "predict" and theirs.fields.keys() < ours.fields.keys()
+    difference = ours.difference_in_shared_fields(theirs) if unlabelled else ours.difference(theirs)
+    if len(dataset) and len(like) and difference:
         raise DataError(
             f"the {name} split's batches would be unlike the first split's: {difference}. Give both the same fields "
-            "and dtypes, as in GPUDataset(val, fields=train.fields), or give the data module their sources."
+            "and dtypes, as in GPUDataset(val, fields=train.fields), and declare a sequence with Field(axis=...)."
         )

@@ -53,13 +53,18 @@ class Schema:
         """In words, the first way in which the other's batches would be unlike ours."""
         if self.fields.keys() != other.fields.keys() or self.specs.keys() != other.specs.keys():
             return f"one has the arrays {list(self.specs)} and another {list(other.specs)}, or other objects"
-        for name, ours in self.specs.items():
-            for option, value in vars(ours).items():
+        same = outputs_.unordered(self.tree) == outputs_.unordered(other.tree)
+        return self.difference_in_shared_fields(other) or (None if same else "their batches hold different outputs")
+
+    def difference_in_shared_fields(self, other: "Schema") -> str | None:
+        for name in (name for name in self.specs if name in other.specs):
+            for option, value in vars(self.specs[name]).items():
                 theirs = getattr(other.specs[name], option)
                 if value != theirs and not (isinstance(value, spec.Target) and value.may_equal(theirs)):
+                    if option == "pad_value":  # As the user wrote it, not as bits.
+                        value, theirs = (each.fields[name].pad_value or 0 for each in (self, other))
                     return f"field {name!r} has {option} {value} in one and {theirs} in another"
-        same = outputs_.unordered(self.tree) == outputs_.unordered(other.tree)
-        return None if same else "their batches hold different outputs"
+        return None
 
     def warn_of_labels_padded_with_a_class(self, stacklevel: int) -> None:
         for name, each in self.specs.items():

@@ -240,3 +240,13 @@ def test_it_is_a_lightning_data_module_whose_fields_may_be_plain_dicts():
     data = GPUDataModule(samples(), fields={"x": {"pad_to": 15}, "id": Field(device="cpu")})
     assert isinstance(data, pl.LightningDataModule)
     assert next(iter(data.train_dataloader()))["x"].shape == (1, 15, 3)
+
+
+def test_a_splits_own_fields_join_the_shared_ones_and_an_unlabelled_split_is_checked():
+    clips = [{"mel": torch.ones(1 + n), "y": n} for n in range(2)]
+    options = {"fields": {"mel": Field(pad_value=-11)}, "batch_size": 2}
+    module = GPUDataModule(clips, clips, val_options={"fields": {"y": Field(device="cpu")}}, **options)
+    assert next(iter(module.val_dataloader())).mel[0].tolist() == [1, -11]
+    unlabelled = GPUDataset([{"mel": clip["mel"]} for clip in clips])
+    with pytest.raises(DataError, match="pad_value -11 in one and 0"):
+        GPUDataModule(clips, predict=unlabelled, **options).predict_dataloader()

@@ -49,7 +49,7 @@ def test_sample_index_counts_in_the_underlying_datasets():
 
 def test_unlike_datasets_are_left_to_torch_with_a_warning():
     joined = GPUDataset([[1]], {"data": Field(pad_value=1)}) + GPUDataset([[2]], {"data": Field(pad_value=2)})
-    with pytest.warns(UserWarning, match="field 'data' has pad_value"):
+    with pytest.warns(UserWarning, match="field 'data' has pad_value 1 in one and 2"):
         assert [batch.tolist() for batch in DataLoader(joined, 2)] == [[[1], [2]]]
 
 
