@@ -171,7 +171,7 @@ def test_saved_datasets_are_loaded_from_their_paths(tmp_path):
         (lambda: GPUDataModule(samples()).test_dataloader(), DataError, r"GPUDataModule\(test=...\)"),
         (lambda: GPUDataModule(resident(), fields=FIELDS).setup("fit"), DataError, "already a GPUDataset"),
         (lambda: GPUDataModule(resident(), GPUDataset(samples(1))).setup("fit"), DataError, "fields=train.fields"),
-        (lambda: GPUDataModule(samples(), predict=[{"y": 1}]).setup("predict"), DataError, "predict_options="),
+        (lambda: GPUDataModule(samples(), predict=[{"y": 1}]).setup("predict"), DataError, "in predict_options"),
     ],
 )
 def test_mistakes_are_errors_that_name_the_fix(make, error, message):
