@@ -1,11 +1,12 @@
 """What the loader itself costs: as the dataset grows, around ordinary datasets, and on the way to a CUDA launch.
 
-Run it as `python -m benchmarks.overhead`. Each figure is the best of interleaved rounds.
+Run it as `python -m benchmarks.overhead`. Loaders are interleaved, since a machine's speed drifts.
 """
 
 import contextlib
 import importlib.util
 import itertools
+import random
 import time
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -36,6 +37,20 @@ def microseconds(*loaders: Iterable[Any], batches: int | None = None) -> list[fl
     return best
 
 
+def batch_by_batch(*loaders: Iterable[Any]) -> list[float]:
+    """Mean microseconds, with the loaders taking turns at each batch, in an order that is drawn anew each time."""
+    spent, count = [0.0] * len(loaders), 0
+    for _ in range(ROUNDS):
+        epochs = list(map(iter, loaders))
+        for _ in range(len(epochs[0])):
+            count += 1
+            for number in random.sample(range(len(loaders)), len(loaders)):
+                began = time.perf_counter()
+                next(epochs[number])
+                spent[number] += time.perf_counter() - began
+    return [each / count * 1e6 for each in spent]
+
+
 def corpus(name: str) -> tuple[Corpus, int]:
     workload = WORKLOADS[name]
     return Corpus(workload, workload.spread.lengths(workload.samples)), workload.batch_size
@@ -53,12 +68,16 @@ def as_the_dataset_grows() -> None:
 def around_ordinary_datasets() -> None:
     for name in ("tts", "asr", "keywords", "tokens", "six-fields"):
         data, size = corpus(name)
-        theirs, ordinary, streaming = microseconds(
+        theirs, again, ordinary, streaming = batch_by_batch(
+            torch.utils.data.DataLoader(data, size, True, collate_fn=data.collate),
             torch.utils.data.DataLoader(data, size, True, collate_fn=data.collate),
             DataLoader(data, size, True, collate_fn=data.collate),
             DataLoader(data, size, True, fields=data.fields, device="cpu"),
         )
-        print(f"{name}: torch {theirs:.0f} µs; unchanged {ordinary / theirs:.3f}x, streaming {streaming / theirs:.2f}x")
+        print(
+            f"{name}: torch {theirs:.0f} µs; torch again {again / theirs:.3f}x, "
+            f"unchanged {ordinary / theirs:.3f}x, streaming {streaming / theirs:.2f}x"
+        )
 
 
 def on_the_way_to_a_launch() -> None:

@@ -67,7 +67,7 @@ def concrete(device: torch.device | None) -> torch.device:
 
 
 def is_cuda(device: torch.device) -> bool:
-    return device.type == CUDA
+    return device != CPU and device.type == CUDA  # Comparing is the cheaper: torch builds `type` anew each time.
 
 
 def synchronize(device: torch.device) -> None:
@@ -164,9 +164,13 @@ def send(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
     return move(torch.from_numpy(array), device)
 
 
+def _current_stream(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device.index)  # A number skips the checks that torch makes of a device.
+
+
 def keep_for_current_stream(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
     """Stop torch from reusing the memory of those on `device` before its current stream is done with them."""
-    stream = torch.cuda.current_stream(device)
+    stream = _current_stream(device)
     for tensor in tensors:
         if tensor.device == device:
             tensor.record_stream(stream)
@@ -186,11 +190,11 @@ def using(stream: Any) -> Iterator[None]:
 
 def record_event(device: torch.device) -> Any:
     """An event that completes once the work now queued on the current stream has."""
-    return torch.cuda.current_stream(device).record_event()
+    return _current_stream(device).record_event()
 
 
 def wait_on_device(event: Any, device: torch.device) -> None:
-    torch.cuda.current_stream(device).wait_event(event)
+    _current_stream(device).wait_event(event)
 
 
 def wait_on_host(event: Any) -> None:
@@ -240,6 +244,6 @@ class Kernel:
     def launch(self, blocks: int, threads: int, argument: npt.NDArray[Any]) -> None:
         # Left alone, CuPy would use the thread's current device and a stream of its own. Any object with a
         # `ptr` serves as a stream in CuPy 13 and 14, whereas each of its wrapper classes suits only one.
-        with torch.cuda.device(self._device):
-            stream = SimpleNamespace(ptr=torch.cuda.current_stream(self._device).cuda_stream)
+        with torch.cuda.device(self._device.index):
+            stream = SimpleNamespace(ptr=_current_stream(self._device).cuda_stream)
             self._function((blocks,), (threads,), (argument,), stream=stream)

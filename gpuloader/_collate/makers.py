@@ -28,6 +28,7 @@ class Draft:
     """A batch in the making."""
 
     indices: Ints
+    count: int
     sample_indices: Ints | None
     """What to report for each of the store's samples, if not its own number."""
     whole: Windows
@@ -48,36 +49,36 @@ def group(node: Group, children: Sequence[Maker]) -> Maker:
 
 
 def array(name: str, spec: Spec, stores: Sequence[Store], device: torch.device, recycler: Recycler | None) -> Maker:
-    axes, shape = spec.axes, spec.shape
+    axes, shape, dtype = spec.axes, spec.shape, spec.dtype
     before, after = (shape[: axes[0]], shape[axes[-1] + 1 :]) if axes else ((), shape)
     between = shape[axes[0] + 1 : axes[-1]] if axes else ()
     planes, inner = math.prod(before), math.prod(after)
-    form = Form(spec.dtype, spec.storage_dtype, spec.pad_value, planes, inner, planes * math.prod(between))
-    dtype, batch_first, packed = spec.dtype, spec.batch_first, spec.packed
-    step_bytes = form.unit * inner * dtype.itemsize
+    form = Form(dtype, spec.storage_dtype, spec.pad_value, planes, inner, planes * math.prod(between))
+    usual = len(axes) == 1 and spec.batch_first and not spec.packed
+    large = WORTH_RECYCLING // dtype.itemsize
+    only = stores[0] if len(stores) == 1 else None
     scattered = getattr(stores[0].column(name), "samples", ())
-    like = torch.empty(0, dtype=dtype, device=device)  # Its new_empty costs half of torch.empty with options.
+    like = torch.empty(0, dtype=dtype, device=device)  # Its new_empty costs less than torch.empty with options.
 
     def make(draft: Draft) -> torch.Tensor:
-        count = len(draft.indices)
         windows = draft.windows[name] if axes else draft.whole
-        width = windows.width
-        strides = (planes * windows.height * width, width, 1)
-        if not axes:
-            size = (count, *after)
+        count, width = draft.count, windows.width
+        if usual:
+            size, strides = (count,) + before + (width,) + after, (planes * width, width, 1)  # noqa: RUF005
+        elif not axes:
+            size, strides = (count, *after), (1, 1, 1)
         elif len(axes) == 2:
             size = (count, *before, windows.height // (math.prod(between) or 1), *between, width, *after)
-        elif packed:
+            strides = (planes * windows.height * width, width, 1)
+        elif spec.packed:
             windows, total = windows.packed()
             size, strides = (*before, total, *after), (0, total, 1)
-        elif batch_first:
-            size = (count, *before, width, *after)
         else:
             size, strides = (width, count, *before, *after), (planes, 1, count * planes)
-        is_large = count * windows.height * width * step_bytes >= WORTH_RECYCLING
-        out = recycler.empty(size, dtype) if recycler and is_large else like.new_empty(*size)
-        if 0 not in size:
-            sources = (stores[0].values(name),) if len(stores) == 1 else tuple(each.values(name) for each in stores)
+        elements = math.prod(size)
+        out = recycler.empty(size, dtype) if elements >= large and recycler else like.new_empty(*size)
+        if elements:
+            sources = (only.values(name),) if only else tuple(each.values(name) for each in stores)
             if scattered:  # Each sample is a source of its own.
                 sources = scattered
                 windows = dataclasses.replace(windows, start=np.zeros(count, np.int64), part=draft.indices)
@@ -89,7 +90,7 @@ def array(name: str, spec: Spec, stores: Sequence[Store], device: torch.device, 
 
 def mask(name: str, device: torch.device) -> Maker:
     def make(draft: Draft) -> torch.Tensor:
-        count, field = len(draft.indices), draft.windows[name]
+        count, field = draft.count, draft.windows[name]
         out = torch.empty((count, field.width), dtype=torch.bool, device=device)
         if count and field.width:
             windows = Windows(np.ones(count, np.int64), None, field.width, field.length, None, field.lead)
@@ -107,7 +108,7 @@ def lengths(name: str, ruler: Ruler, device: torch.device) -> Maker:
 
 def cu_seqlens(name: str, device: torch.device) -> Maker:
     def make(draft: Draft) -> torch.Tensor:
-        ends = np.zeros(len(draft.indices) + 1, np.int64)
+        ends = np.zeros(draft.count + 1, np.int64)
         np.cumsum(_length(draft, name), out=ends[1:])
         if ends[-1] >= 2**31:
             raise DataError(f"field {name!r} packs to {ends[-1]} steps, too many for int32; use smaller batches")

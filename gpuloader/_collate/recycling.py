@@ -37,7 +37,7 @@ class Recycler:
     def empty(self, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         nbytes = math.prod(size) * dtype.itemsize
         # Never wait: after a fork, the thread that holds the lock may not exist.
-        if nbytes < WORTH_RECYCLING or not self._lock.acquire(blocking=False):
+        if not self._lock.acquire(blocking=False):
             return torch.empty(size, dtype=dtype, device=CPU)
         try:
             block = self._take(nbytes)

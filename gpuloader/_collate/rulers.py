@@ -48,8 +48,8 @@ class Ruler:
 
     def measure(self, indices: Ints, part: Ints | None, measured: Mapping[str, Windows], cut: Cut = UNCUT) -> Windows:
         """The field's windows. `measured` has those of the fields that others are aligned with."""
-        start = self._begins.take(indices)
-        length = self._ends.take(indices) - start
+        start = self._begins[indices]
+        length = self._ends[indices] - start
         extent = skip = None
         if cut.window is not None and cut.generator is not None:
             extent, length = length, np.minimum(length, cut.window)
@@ -77,8 +77,8 @@ class AlignedRuler(Ruler):
         if rate == 1:  # The lengths are equal, and so the offsets are too.
             return leader
         assert leader.length is not None
-        start = self._begins.take(indices)
-        extent = self._ends.take(indices) - start
+        start = self._begins[indices]
+        extent = self._ends[indices] - start
         skip = None if leader.skip is None else np.minimum(leader.skip * rate, extent)
         length = np.minimum(extent if skip is None else extent - skip, leader.length * rate)
         lead = None if leader.lead is None else leader.lead * rate
@@ -98,7 +98,7 @@ class TwoAxisRuler(Ruler):
         tallest, width = cut.sizes or (self._padded(first), self._padded(length))
         height, rows = tallest * self._between, first * self._between
         lead, top = (width - length, height - rows) if self._left else (None, None)
-        return Windows(self._begins.take(indices), part, width, length, None, lead, height, rows, top)
+        return Windows(self._begins[indices], part, width, length, None, lead, height, rows, top)
 
     def lengths(self, windows: Windows, indices: Ints) -> Ints:
         return self._sizes.take(indices, axis=0)

@@ -40,7 +40,7 @@ class Form(NamedTuple):
     """Steps for each count of `start`."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Windows:
     """Which part of each sample is read, and where it sits in the padding. Arrays are contiguous `[B]`."""
 

@@ -74,8 +74,8 @@ def execute(gathers: Sequence[Gather], device: torch.device) -> None:
     """Write outputs that are all on `device`: in one call, but for casts that only torch can do."""
     direct = []
     for gather in gathers:
-        dtype, source_dtype = gather.form[:2]
-        if dtype is source_dtype or wire.op_for(source_dtype, dtype) is not None:
+        form = gather.form
+        if form.dtype is form.source_dtype or wire.op_for(form.source_dtype, form.dtype) is not None:
             direct.append(gather)
         else:
             torch_ops.run([gather], device)

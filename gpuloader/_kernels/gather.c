@@ -5,6 +5,7 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "blocks.h"
 #include "job.h"
 
 #ifdef __linux__
@@ -14,8 +15,10 @@
 
 enum {
   BYTES_PER_THREAD = 128 << 10, /* With less to do, waking a thread costs more than it saves. */
-  SLICES_PER_THREAD = 8,        /* Lets the others take over from a thread that starts late. */
-  SHORT_LINE_BYTES = 1024,
+  BYTES_PER_SLICE = 512 << 10,  /* Slices let the other threads take over from one that starts late. */
+  BYTES_AHEAD = 4096,
+  SAMPLES_AHEAD = 4,
+  HEAD_BYTES = 1024,
 };
 
 static inline i64 clamp(i64 x, i64 low, i64 high) { return x < low ? low : x > high ? high : x; }
@@ -79,7 +82,7 @@ static void write_lines(const Job *job, const Sample *s, i64 from, i64 to) {
   }
 }
 
-/* A whole padded sample with short lines. One fill and then a copy for each line beats two or three calls for each. */
+/* A whole sample whose lines are shorter than a block: one fill, then a copy for each line. */
 static void write_short_lines(const Job *job, const Sample *s) {
   const i64 step = job->inner * job->dst_size, pitch = s->extent * step, width = job->width * step;
   const size_t bytes = (size_t)(s->length * step);
@@ -88,6 +91,27 @@ static void write_short_lines(const Job *job, const Sample *s) {
   if (s->length < job->width) write_pad(job, s->dst, job->planes * width);
   for (i64 line = 0, lines = bytes ? job->planes : 0; line < lines; line++)
     memcpy(dst + line * width, src + line * pitch, bytes);
+}
+
+/* A whole sample of longer lines, such as a mel [80, T]. A memcpy for each would leave the memory idle between
+ * calls, so each is copied inline while a later one, of this sample or of `next`, is prefetched. */
+WIDEST static void write_long_lines(const Job *job, const Sample *s, const Sample *next) {
+  const i64 step = job->inner * job->dst_size, lines = job->planes, width = job->width * step;
+  const i64 bytes = s->length * step, pitch = s->extent * step, next_pitch = next->extent * step;
+  const i64 ahead = clamp(BYTES_AHEAD / bytes, 1, lines);
+  const char *src = s->src, *next_src = next->src;
+  char *dst = s->dst + s->lead * step;
+  u64 pad[BLOCK / sizeof(u64)];
+  for (size_t i = 0; i < BLOCK / sizeof(u64); i++) pad[i] = job->pad[i % 2];
+
+  write_pad(job, s->dst, s->lead * step);
+  for (i64 line = 0, later = ahead; line < lines; line++, later++) {
+    const char *wanted = later < lines ? src + later * pitch : next_src + (later - lines) * next_pitch;
+    copy_blocks(dst + line * width, src + line * pitch, bytes, wanted);
+    /* The next line, which is at least a block long, overwrites the excess. */
+    if (line + 1 < lines && bytes < width) repeat_block(dst + line * width + bytes, (const char *)pad, width - bytes);
+  }
+  write_pad(job, dst + (lines - 1) * width + bytes, width - bytes - s->lead * step);
 }
 
 /* Steps [from, to) of a time-major sample, in which one step of every line is contiguous in the output. */
@@ -114,16 +138,28 @@ static void write_steps(const Job *job, const Sample *s, i64 from, i64 to) {
 /* One of `slices` equal parts of a job. Parts may end inside a sample, so a batch of one is shared too. */
 static void write_slice(const i64 *message, const Job *job, i64 slice, i64 slices) {
   const int by_lines = job->step_stride == 1;
+  const int plain_lines = by_lines && job->op == COPY && !job->rows && !job->position && job->line_stride == job->width;
+  const int prefetches = job->planes == 1 && job->width * job->inner * job->src_size > BLOCK;
   const i64 each = by_lines ? job->planes * job->height * job->width : job->width;
-  const int is_short = by_lines && job->op == COPY && !job->rows && !job->position && job->line_stride == job->width &&
-                       job->width * job->inner * job->dst_size <= SHORT_LINE_BYTES;
   const i64 from = job->count * each * slice / slices, to = job->count * each * (slice + 1) / slices;
-  for (i64 b = from / each; b * each < to; b++) {
+  const i64 stop = (to + each - 1) / each;
+  for (i64 b = from / each, prefetched = b; b < stop; b++) {
+    /* The processor cannot guess where samples begin. Not a function: GCC drops calls to one that only prefetches. */
+    while (prefetches && prefetched < clamp(b + SAMPLES_AHEAD, 0, stop - 1)) {
+      const Sample later = sample_of(message, job, ++prefetched);
+      for (i64 at = 0; at < clamp(later.src_end - later.src, 0, HEAD_BYTES); at += BLOCK) PREFETCH(later.src + at);
+    }
     const Sample s = sample_of(message, job, b);
     const i64 begin = clamp(from - b * each, 0, each), end = clamp(to - b * each, 0, each);
-    if (is_short && end - begin == each) write_short_lines(job, &s);
-    else if (by_lines) write_lines(job, &s, begin, end);
-    else write_steps(job, &s, begin, end);
+    const int whole = plain_lines && end - begin == each;
+    if (whole && s.length * job->inner * job->dst_size < BLOCK) {
+      write_short_lines(job, &s);
+    } else if (whole && job->planes > 1) {
+      const Sample next = sample_of(message, job, clamp(b + 1, 0, stop - 1));
+      write_long_lines(job, &s, &next);
+    } else {
+      (by_lines ? write_lines : write_steps)(job, &s, begin, end);
+    }
   }
 }
 
@@ -166,7 +202,7 @@ static int run(const i64 *message, int threads) {
     return 1;
   }
   /* Always the full team: libgomp ends the threads that a smaller one leaves out, and starts them anew. */
-  Team team = {message, (i64)useful * SLICES_PER_THREAD, 0};
+  Team team = {message, useful * clamp(bytes / useful / BYTES_PER_SLICE, 1, 8), 0};
   parallel(work, &team, (unsigned)threads, 0);
   return threads;
 }

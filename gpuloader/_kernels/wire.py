@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from gpuloader._dtypes import is_integer
-from gpuloader._kernels.description import Form, Gather
+from gpuloader._kernels.description import Form, Gather, Windows
 
 WORD = 8
 _COUNT = struct.Struct("=q")
@@ -65,28 +65,26 @@ def _pack_form(form: Form) -> bytes:
 
 def pack(gathers: Sequence[Gather]) -> bytes:
     """A count, that many jobs, then the per-sample columns, once for all the jobs that share their windows."""
-    jobs: list[bytes] = [_COUNT.pack(len(gathers))]
+    jobs: list[Any] = [_COUNT.pack(len(gathers))]
     columns: list[Any] = []
     free = 1 + len(gathers) * _JOB_WORDS
-    placed: dict[int, bytes] = {}
-    for form, sources, w, out, strides in gathers:
+    placed: dict[Windows, bytes] = {}
+    for form, sources, w, out, (sample, line, step) in gathers:
         count = len(w.start)
-        places = placed.get(id(w))
-        if places is None:
-            references = []
-            for column in (w.start, w.length, w.extent, w.lead, w.rows, w.top, w.skip, w.position):
-                if column is None:
-                    references.append(0)
-                else:
-                    references.append(free)
-                    columns.append(column)
-                    free += count
-            places = placed[id(w)] = _PLACES.pack(*references)
-        source, bases = sources[0].data_ptr() if sources else 0, 0
+        if w not in placed:
+            places = [0, 0, 0, 0, 0, 0, 0, 0]
+            own = [w.start, w.length, w.extent, w.lead, w.rows, w.top, w.skip, w.position]
+            plain = w.extent is w.lead is w.rows is w.top is w.skip is w.position is None
+            for at in (0, 1) if plain else range(8):  # Most windows have no other column.
+                if own[at] is not None:
+                    columns.append(own[at])
+                    places[at], free = free, free + count
+            placed[w] = _PLACES.pack(*places)
+        dst, src, bases = out.data_ptr(), sources[0].data_ptr() if sources else 0, 0
         if w.part is not None and sources:
             columns.append(np.fromiter([each.data_ptr() for each in sources], np.int64, len(sources)).take(w.part))
             bases, free = free, free + count
         jobs.append(
-            _JOB.pack(_pack_form(form), out.data_ptr(), source, count, w.height, w.width, *strides, bases, places)
+            _JOB.pack(_pack_form(form), dst, src, count, w.height, w.width, sample, line, step, bases, placed[w])
         )
     return b"".join(jobs + columns)

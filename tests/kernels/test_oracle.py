@@ -45,6 +45,19 @@ def test_mels_large_enough_for_several_threads_and_tiles(executor, count, axis, 
     oracle.assert_same(batch, oracle.pad(mels[:count], (axis,), -11.5, left=True, batch_first=batch_first))
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.complex128])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_lines_and_padding_of_every_length_around_a_cache_line(executor, dtype, side):
+    value = 2 - 3j if dtype.is_complex else 7
+    rows = [random_bits(np.random.default_rng(n), [3, n], dtype) for n in range(200 // dtype.itemsize)]
+    data = GPUDataset(rows, {"data": Field(axis=1, pad_value=value, pad_side=side)}, device="cpu")
+    with hostile.running(executor, 1, 3):
+        for last in range(len(rows)):  # The last sample has the output's end and the poison behind it.
+            chosen = [len(rows) - 1 - last, last]
+            expected = oracle.pad([rows[index] for index in chosen], (1,), value, left=side == "left")
+            oracle.assert_same(data.batch(chosen), expected)
+
+
 def test_more_samples_than_a_grid_axis_or_the_kernel_arguments_hold(executor):
     rows = [[1], [], [2, 3]]
     indices = np.arange(70_000) % 3

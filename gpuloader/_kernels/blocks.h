@@ -1,0 +1,52 @@
+/* Inline copies for the host kernel, in blocks of a cache line, with stores aligned to them. */
+#ifndef GPULOADER_BLOCKS_H
+#define GPULOADER_BLOCKS_H
+
+#include <stdint.h>
+
+enum { BLOCK = 64 };
+
+#ifdef __GNUC__
+typedef char HalfBlock __attribute__((vector_size(BLOCK / 2), aligned(1), may_alias));
+#define PREFETCH(address) __builtin_prefetch(address)
+#else
+typedef struct {
+  char bytes[BLOCK / 2];
+} HalfBlock;
+#define PREFETCH(address) ((void)(address))
+#endif
+
+/* Builds a function a second time for AVX2. glibc picks one as the module loads, so a wheel runs on any x86-64. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define WIDEST __attribute__((target_clones("avx2", "default")))
+#else
+#define WIDEST
+#endif
+
+static inline void copy_block(char *dst, const char *src) {
+  ((HalfBlock *)dst)[0] = ((const HalfBlock *)src)[0];
+  ((HalfBlock *)dst)[1] = ((const HalfBlock *)src)[1];
+}
+
+static inline int64_t to_next_block(const char *dst) { return BLOCK - (int64_t)((uintptr_t)dst % BLOCK); }
+
+/* Copies a block or more, and prefetches as many bytes at `wanted`, which need not be readable.
+ * The first and last blocks overlap their neighbours, so nothing outside either range is touched. */
+static inline void copy_blocks(char *dst, const char *src, int64_t bytes, const char *wanted) {
+  PREFETCH(wanted);
+  copy_block(dst, src);
+  for (int64_t at = to_next_block(dst); at < bytes - BLOCK; at += BLOCK) {
+    PREFETCH(wanted + at);
+    copy_block(dst + at, src + at);
+  }
+  PREFETCH(wanted + bytes - 1);
+  copy_block(dst + bytes - BLOCK, src + bytes - BLOCK);
+}
+
+/* Fills with a block of one repeated element, to whose size `dst` is aligned. It may write up to a block too far. */
+static inline void repeat_block(char *dst, const char *block, int64_t bytes) {
+  copy_block(dst, block);
+  for (int64_t at = to_next_block(dst); at < bytes; at += BLOCK) copy_block(dst + at, block);
+}
+
+#endif
