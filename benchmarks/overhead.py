@@ -14,41 +14,28 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from gpuloader import DataLoader, GPUDataset
 from gpuloader._bench.workloads import WORKLOADS, Corpus
 from gpuloader._kernels import cuda, executors
 
-ROUNDS = 15
+ROUNDS = 101
 
 
-def microseconds(*loaders: Iterable[Any], batches: int | None = None) -> list[float]:
-    """For each batch of an epoch. With `batches`, for just so many, after the first."""
-    best = [float("inf")] * len(loaders)
-    for _ in range(ROUNDS):
-        for number, loader in enumerate(loaders):
-            epoch = iter(loader) if batches else loader
+def microseconds(*loaders: Iterable[Any], batches: int | None = None) -> npt.NDArray[np.float64]:
+    """`[loaders, rounds]`: the time for each batch of an epoch. With `batches`, of just so many, after the first."""
+    times = np.empty((len(loaders), ROUNDS))
+    for round_ in range(ROUNDS):
+        for number in random.sample(range(len(loaders)), len(loaders)):
+            epoch = iter(loaders[number]) if batches else loaders[number]
             if batches:
                 next(epoch)
             began = time.perf_counter()
             count = sum(1 for _ in itertools.islice(epoch, batches))
-            best[number] = min(best[number], (time.perf_counter() - began) / count * 1e6)
-    return best
-
-
-def batch_by_batch(*loaders: Iterable[Any]) -> list[float]:
-    """Mean microseconds, with the loaders taking turns at each batch, in an order that is drawn anew each time."""
-    spent, count = [0.0] * len(loaders), 0
-    for _ in range(ROUNDS):
-        epochs = list(map(iter, loaders))
-        for _ in range(len(epochs[0])):
-            count += 1
-            for number in random.sample(range(len(loaders)), len(loaders)):
-                began = time.perf_counter()
-                next(epochs[number])
-                spent[number] += time.perf_counter() - began
-    return [each / count * 1e6 for each in spent]
+            times[number, round_] = (time.perf_counter() - began) / count * 1e6
+    return times
 
 
 def corpus(name: str) -> tuple[Corpus, int]:
@@ -61,23 +48,22 @@ def as_the_dataset_grows() -> None:
     loaders = [
         DataLoader(GPUDataset(np.ones(n, np.int64) for n in lengths[:count]), 32, True) for count in (10_000, None)
     ]
-    small, large = microseconds(*loaders, batches=300)
+    small, large = microseconds(*loaders, batches=300).min(axis=1)
     print(f"32 token sequences: {small:.1f} µs from 10,000 samples, {large:.1f} µs from 1,000,000")
 
 
 def around_ordinary_datasets() -> None:
-    for name in ("tts", "asr", "keywords", "tokens", "six-fields"):
+    """The median of each round's ratio. A second loader of torch's shows how small a difference can be told."""
+    for name in ("tts", "asr", "keywords", "tokens", "six-fields", "tiny"):
         data, size = corpus(name)
-        theirs, again, ordinary, streaming = batch_by_batch(
+        theirs, *others = microseconds(
             torch.utils.data.DataLoader(data, size, True, collate_fn=data.collate),
             torch.utils.data.DataLoader(data, size, True, collate_fn=data.collate),
             DataLoader(data, size, True, collate_fn=data.collate),
             DataLoader(data, size, True, fields=data.fields, device="cpu"),
         )
-        print(
-            f"{name}: torch {theirs:.0f} µs; torch again {again / theirs:.3f}x, "
-            f"unchanged {ordinary / theirs:.3f}x, streaming {streaming / theirs:.2f}x"
-        )
+        again, ordinary, streaming = np.median(others / theirs, axis=1)
+        print(f"{name}, over torch's time: torch again {again:.3f}, ordinary {ordinary:.3f}, streaming {streaming:.2f}")
 
 
 def on_the_way_to_a_launch() -> None:
@@ -92,7 +78,7 @@ def on_the_way_to_a_launch() -> None:
         mock.patch.multiple(torch.cuda, device=contextlib.nullcontext, current_stream=lambda device: stream),
         executors.using(executors.Executor("cuda", cuda.run, ""), torch.device("cpu")),
     ):
-        print(f"a six-field batch, up to the stand-in driver: {microseconds(loader)[0]:.1f} µs")
+        print(f"a six-field batch, up to the stand-in driver: {microseconds(loader).min():.1f} µs")
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def existing_device(device: DeviceLike, wanted_by: str) -> torch.device:
 def concrete(device: torch.device | None) -> torch.device:
     """The device that `device` means right now: None is the accelerator, and no index is the current one."""
     device = device or accelerator() or CPU
-    if device.type == "cpu" or device.index is not None:
+    if device == CPU or device.index is not None:
         return device
     return torch.empty(0, device=device).device
 

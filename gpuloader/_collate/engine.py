@@ -1,6 +1,7 @@
 """The collate engine: a batch from sample indices, in an amount of Python that does not depend on their number."""
 
 import collections
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from gpuloader._collate.staging import Staging
 from gpuloader._errors import DataError
 from gpuloader._kernels import executors
 from gpuloader._kernels.description import Windows
-from gpuloader._store.outputs import Group, Output, Tree, walk
+from gpuloader._store.outputs import Group, Output, Tree
 from gpuloader._store.store import Store
 from gpuloader._types import Ints
 
@@ -31,17 +32,14 @@ class Engine:
         """`recyclers` lets engines that follow one another share their host memory."""
         self._stores = stores
         self._recyclers = {} if recyclers is None else recyclers
-        self._firsts = np.cumsum([0, *(store.count for store in stores[:-1])], dtype=np.int64)
+        self._firsts = np.array([0, *itertools.accumulate(store.count for store in stores[:-1])], np.int64)
         self._schema = schema = stores[0].schema
         self._rulers = {
             name: ruler_for(spec, [store.column(name) for store in stores])
             for name, spec in schema.specs.items()
             if spec.axes
         }
-        used = {output.field for output in walk(schema.tree)} & self._rulers.keys()
-        used |= {leader for name in used if (leader := schema.specs[name].aligned_with) is not None}
-        leaders_first = sorted(used, key=lambda name: (schema.specs[name].aligned_with is not None, name))
-        self._measured = [(name, self._rulers[name]) for name in leaders_first]
+        self._measured = [(name, self._rulers[name]) for name in schema.measured]
         self.fed_from_host: list[torch.device] = []
         """The devices that get a field which lives on the host."""
         self._make = self._maker(schema.tree)

@@ -20,7 +20,6 @@ from gpuloader._kernels import executors
 from gpuloader._store import declared, spec, structure
 from gpuloader._store.chunk import label_in
 from gpuloader._store.column import RAGGED, Column, Kind, ragged_axes
-from gpuloader._store.outputs import walk
 from gpuloader._store.schema import Schema
 from gpuloader._store.store import Store
 
@@ -43,6 +42,7 @@ class Padder:
         self._like: Schema | None = None
         self._structure: structure.Node | None = None
         self._kinds: dict[str, Kind | None] = {}
+        self._named: tuple[structure.Node | None, int, dict[str, Field]] = (None, 0, {})
         self._schemas: dict[Any, Schema] = {}
         self._recyclers: dict[str, Recycler] = {}
 
@@ -81,7 +81,7 @@ class Padder:
                 raise parcel.refusal.bad
             schema = self._schema_of(parcel)
             spec.check_lengths(schema.specs, {name: _array(parcel, name) for name in schema.specs})
-        if turn.sample_indices is None and any(output.kind == "index" for output in walk(schema.tree)):
+        if turn.sample_indices is None and any(output.kind == "index" for output in schema.delivered):
             raise DataError(
                 "the output 'sample_index' is unknown for these samples: it needs a map-style dataset and "
                 "gpuloader.DataLoader, with in_order=True. Otherwise, make the index a field of the sample."
@@ -103,14 +103,19 @@ class Padder:
         return structure.infer(sample, names).without_classes()
 
     def _fields_of(self, found: structure.Node) -> dict[str, Field]:
-        fields = self.fields
+        """Worked out again only for another structure, or once more kinds are known."""
+        earlier, known, named = self._named
+        if earlier is found and known == len(self._kinds):
+            return named
+        fields, kinds = self.fields, self._kinds.copy()
         if self._like is not None:
             present = set(found.leaf_names())
             fields = {name: field for name, field in fields.items() if name in present or given(field)}
         named = declared.by_name(fields, found)
-        for name, kind in self._kinds.items():  # An axis that an earlier batch revealed holds for the later ones.
+        for name, kind in kinds.items():  # An axis that an earlier batch revealed holds for the later ones.
             if kind is not None and RAGGED in kind.shape and name in named and named[name].axis is None:
                 named[name] = dataclasses.replace(named[name], axis=ragged_axes(kind.shape)[0])
+        self._named = found, len(kinds), named
         return named
 
     def _schema_of(self, parcel: Parcel) -> Schema:
@@ -126,14 +131,14 @@ class Padder:
                 )
         kinds = {name: _kind(parcel.columns[name]) for name in found.leaf_names()}
         key = (found, *kinds.values())
-        if key not in self._schemas:
+        if (schema := self._schemas.get(key)) is None:
             for name, kind in kinds.items():
                 self._check_kind(name, kind)
             schema = Schema.of(found, self._fields_of(found), parcel.columns, self._outputs, self.device, self._like)
             if self._like is None:
                 schema.warn_of_labels_padded_with_a_class(stacklevel=2)
             self._schemas = {key: schema}
-        return self._schemas[key]
+        return schema
 
     def _check_kind(self, name: str, kind: Kind | None) -> None:
         known = self._kinds.setdefault(name, kind) if self._like is None else self._kinds.get(name, kind)

@@ -110,7 +110,7 @@ def _of_tensors(name: str, tensors: Sequence[torch.Tensor], field: Field, is_seq
         return None
     sizes = itertools.chain.from_iterable(map(_SHAPE, tensors))
     shapes = np.fromiter(sizes, np.int64, len(tensors) * rank).reshape(len(tensors), rank)
-    if rank and not shapes.any():
+    if rank and not np.count_nonzero(shapes):
         return None
     axes = find_axes(name, shapes, range(len(tensors)), field, is_sequence=is_sequence, infer=False)
     column = Scattered.of(torch.empty(0, dtype=dtype, device=device), dtype, shapes, axes, device)

@@ -82,7 +82,7 @@ def pack(gathers: Sequence[Gather]) -> bytes:
             placed[w] = _PLACES.pack(*places)
         dst, src, bases = out.data_ptr(), sources[0].data_ptr() if sources else 0, 0
         if w.part is not None and sources:
-            columns.append(np.fromiter([each.data_ptr() for each in sources], np.int64, len(sources)).take(w.part))
+            columns.append(np.fromiter([each.data_ptr() for each in sources], np.int64, len(sources))[w.part])
             bases, free = free, free + count
         jobs.append(
             _JOB.pack(_pack_form(form), dst, src, count, w.height, w.width, sample, line, step, bases, placed[w])

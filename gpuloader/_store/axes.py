@@ -20,7 +20,7 @@ def find_axes(
         infer: Whether these are all the samples there are, so that their shapes can settle the axis.
     """
     rank = shapes.shape[1]
-    varying = tuple(axis for axis in range(rank) if (shapes[:, axis] != shapes[0, axis]).any())
+    varying = tuple(axis for axis, sizes in enumerate(shapes.T) if np.count_nonzero(sizes != sizes[0]))
     if field.axis is not None:
         axes = declared_axes(name, field.axis, rank)
         if stray := [axis for axis in varying if axis not in axes]:

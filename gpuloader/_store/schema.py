@@ -1,6 +1,7 @@
 """`Schema`: everything about a dataset's batches that doesn't depend on which samples are in them."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -48,6 +49,30 @@ class Schema:
         tree = outputs_.arrange(structure, fields, specs, outputs)
         resolved = {name: _with_axis(field, specs.get(name)) for name, field in fields.items()}
         return cls(structure, specs, tree, resolved, None if outputs is None else tuple(outputs), device)
+
+    # These are cached because a stream makes a store and an engine of one schema for every batch.
+
+    @functools.cached_property
+    def delivered(self) -> list[outputs_.Output]:
+        """The leaves of `tree`."""
+        return list(outputs_.walk(self.tree))
+
+    @functools.cached_property
+    def gathered(self) -> set[str]:
+        """The array fields that batches hold."""
+        return {output.field for output in self.delivered if output.kind == "array"}
+
+    @functools.cached_property
+    def measured(self) -> list[str]:
+        """The sequences whose lengths a batch needs, those that others are aligned with first."""
+        used = {output.field for output in self.delivered} & {name for name, each in self.specs.items() if each.axes}
+        used |= {leader for name in used if (leader := self.specs[name].aligned_with) is not None}
+        return sorted(used, key=lambda name: (self.specs[name].aligned_with is not None, name))
+
+    @functools.cached_property
+    def devices(self) -> set[torch.device | None]:
+        """Every device that a field or an output names."""
+        return {each.target.device for each in self.delivered} | {each.target.device for each in self.specs.values()}
 
     def difference(self, other: "Schema") -> str | None:
         """In words, the first way in which the other's batches would be unlike ours."""

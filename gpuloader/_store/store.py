@@ -14,7 +14,6 @@ from torch.utils.data import get_worker_info
 from gpuloader import _runtime
 from gpuloader._store import homes, placement
 from gpuloader._store.column import Column, Objects
-from gpuloader._store.outputs import walk
 from gpuloader._store.placement import Place, Plan
 from gpuloader._store.schema import Schema
 from gpuloader._store.spec import Target
@@ -89,9 +88,8 @@ class Store:
         self.check_usable()
         if self._plan is not None:
             return self._plan
-        wanted = self._gathered()
         wishes = [
-            Place(name, self.column(name).values.nbytes, self.device_of(spec.target), *self._wish(name, wanted))
+            Place(name, self.column(name).values.nbytes, self.device_of(spec.target), *self._wish(name))
             for name, spec in self.schema.specs.items()
         ]
         return placement.plan(wishes, self.memory_limit, _taken())
@@ -116,8 +114,8 @@ class Store:
 
     def send(self, *, to_host: bool = False) -> None:
         """The upload of a store that is one batch: unplanned, and queued on the current stream."""
-        self._devices = dict.fromkeys(self._targets(), _runtime.CPU) if to_host else self._current_devices()
-        for name in self._gathered():
+        self._devices = dict.fromkeys(self.schema.devices, _runtime.CPU) if to_host else self._current_devices()
+        for name in self.schema.gathered:
             column = self.arrays[name]
             column.values = _runtime.move(column.values, self.device_of(self.schema.specs[name].target))
 
@@ -150,18 +148,13 @@ class Store:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _pid=os.getpid())
 
-    def _gathered(self) -> set[str]:
-        return {output.field for output in walk(self.schema.tree) if output.kind == "array"}
-
-    def _wish(self, name: str, wanted: set[str]) -> tuple[str, str]:
-        return (self.schema.fields[name].home or "auto", "") if name in wanted else ("host", "not in the outputs")
-
-    def _targets(self) -> set[torch.device | None]:
-        outputs, specs = walk(self.schema.tree), self.schema.specs.values()
-        return {each.target.device for each in outputs} | {each.target.device for each in specs}
+    def _wish(self, name: str) -> tuple[str, str]:
+        if name not in self.schema.gathered:
+            return "host", "not in the outputs"
+        return self.schema.fields[name].home or "auto", ""
 
     def _current_devices(self) -> dict[torch.device | None, torch.device]:
-        return {device: _runtime.concrete(device) for device in self._targets()}
+        return {device: _runtime.concrete(device) for device in self.schema.devices}
 
     def _copied_home(self, plan: Plan) -> dict[str, torch.Tensor]:
         copies = {}
@@ -179,7 +172,7 @@ class Store:
         """A forked rank may still upload to a GPU of its own. No other forked process can use one."""
         if self._devices is None and get_worker_info() is None:
             return
-        devices = self._devices.values() if self._devices else self._targets()
+        devices = self._devices.values() if self._devices else self.schema.devices
         if any((device or _runtime.accelerator() or _runtime.CPU).type != "cpu" for device in devices):
             raise RuntimeError(
                 "this GPUDataset is on an accelerator, which a forked process cannot use. Load it with "
