@@ -11,10 +11,12 @@ from torch.utils.data import Dataset
 
 from gpuloader import _runtime
 from gpuloader._collate.collate import Collate
+from gpuloader._collate.indices import checked_index, checked_indices
 from gpuloader._collate.padder import Padder
 from gpuloader._collate.samples import Samples
-from gpuloader._collate.shaping import UNSHAPED, Turn
-from gpuloader._collate.view import View, checked_index, checked_indices
+from gpuloader._collate.shaping import UNSHAPED
+from gpuloader._collate.turn import Turn
+from gpuloader._collate.view import View
 from gpuloader._errors import DataError
 from gpuloader._field import Field
 from gpuloader._saved import loading, saving

@@ -15,9 +15,11 @@ from gpuloader._field import Field
 from gpuloader._loading import by_length, identity, members, rebuilding
 from gpuloader._loading.additions import Additions, is_whole
 from gpuloader._loading.epoch import Epoch
-from gpuloader._loading.feeds import Feed, Fetched, Resident
+from gpuloader._loading.feed import Feed
+from gpuloader._loading.fetched import Fetched
 from gpuloader._loading.order import Order
 from gpuloader._loading.prefetch import SideStreams
+from gpuloader._loading.resident import Resident
 from gpuloader._sampling.buckets import Buckets
 from gpuloader._types import DeviceLike
 

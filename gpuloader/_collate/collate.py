@@ -8,8 +8,9 @@ import torch
 from torch.utils.data import get_worker_info
 
 from gpuloader._collate.samples import Samples
-from gpuloader._collate.shaping import UNSHAPED, Shaping, Turn
+from gpuloader._collate.shaping import UNSHAPED, Shaping
 from gpuloader._collate.transforming import transformed
+from gpuloader._collate.turn import Turn
 from gpuloader._collate.view import View
 from gpuloader._store.declared import Fields
 from gpuloader._store.schema import Schema

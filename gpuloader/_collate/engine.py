@@ -12,8 +12,9 @@ from gpuloader._collate import makers
 from gpuloader._collate.makers import Draft, Maker
 from gpuloader._collate.recycling import Recycler
 from gpuloader._collate.rulers import UNCUT, Cut, ruler_for
-from gpuloader._collate.shaping import UNSHAPED, Shaping, Turn
+from gpuloader._collate.shaping import UNSHAPED, Shaping
 from gpuloader._collate.staging import Staging
+from gpuloader._collate.turn import Turn
 from gpuloader._errors import DataError
 from gpuloader._kernels import executors
 from gpuloader._kernels.description import Windows

@@ -12,7 +12,8 @@ from gpuloader import _runtime
 from gpuloader._collate.engine import Engine
 from gpuloader._collate.parcel import Parcel, Refusal, columns_of
 from gpuloader._collate.recycling import Recycler
-from gpuloader._collate.shaping import UNSHAPED, Shaping, Turn
+from gpuloader._collate.shaping import UNSHAPED, Shaping
+from gpuloader._collate.turn import Turn
 from gpuloader._dtypes import wider
 from gpuloader._errors import BadSample, DataError, naming_samples
 from gpuloader._field import Field, given

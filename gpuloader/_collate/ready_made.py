@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from gpuloader import _runtime
 from gpuloader._batch import PLAIN, Batch, Layout, TupleBatch, tensors_in, visit
-from gpuloader._collate.shaping import Shaping, Turn
+from gpuloader._collate.shaping import Shaping
+from gpuloader._collate.turn import Turn
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import given
 from gpuloader._store import declared, spec, structure

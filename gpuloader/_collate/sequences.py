@@ -7,8 +7,8 @@ import torch
 
 from gpuloader import _runtime
 from gpuloader._batch import Batch, Layout, TupleBatch
-from gpuloader._collate.shaping import Turn
 from gpuloader._collate.transforming import current_turn
+from gpuloader._collate.turn import Turn
 from gpuloader._errors import DataError
 from gpuloader._store.outputs import layout_of
 from gpuloader._store.structure import BARE_NAME

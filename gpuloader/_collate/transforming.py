@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuloader._batch import Batch, Traits, TupleBatch, batch_class, tensors_in, visit
-from gpuloader._collate.shaping import Turn
+from gpuloader._collate.turn import Turn
 
 current_turn: contextvars.ContextVar[Turn | None] = contextvars.ContextVar("gpuloader_turn", default=None)
 

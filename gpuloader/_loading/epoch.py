@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from gpuloader._collate.shaping import Turn
 from gpuloader._collate.staging import Staging
-from gpuloader._loading.feeds import Feed
+from gpuloader._collate.turn import Turn
+from gpuloader._loading.feed import Feed
 from gpuloader._loading.order import Order
 from gpuloader._loading.prefetch import InFlight, SideStreams
 from gpuloader._sampling.torch_order import peek_seed

@@ -1,10 +1,9 @@
-"""Where an epoch's batches come from: gathers from a resident dataset, or torch's own loader and workers."""
+"""The feed of any dataset that is not resident: torch's own loader and workers."""
 
 import collections
-import itertools
 import operator
-from collections.abc import Callable, Iterator, Sized
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator, Sized
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,95 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from gpuloader import _runtime
 from gpuloader._collate.collate import Collate
-from gpuloader._collate.shaping import Turn
-from gpuloader._loading import exits, members
-from gpuloader._sampling.torch_order import draw_seed
+from gpuloader._collate.turn import Turn
+from gpuloader._loading import exits
+from gpuloader._loading.feed import Flow, Start, as_list, first_gpu
 from gpuloader._types import Ints
-
-Start = Callable[[], Iterator[Any]]
-"""Starts the sampler."""
-
-
-class Flow(NamedTuple):
-    """One epoch of a feed."""
-
-    items: Iterator[tuple[Any, Any]]
-    """For each batch, its indices if they are known, and what was fetched for it."""
-    make: Callable[[Any, Any, Turn], Any]
-    """The batch of such an item."""
-    side_device: Callable[[], torch.device | None] = lambda: None
-    """The GPU that `make` copies to, if running it early on a side stream would help."""
-    collate: Collate | None = None
-    """Whose transform is still to be applied."""
-    may_run_ahead: bool = True
-    """False where taking an item runs the user's dataset in this process, which torch does only on demand."""
-
-
-class Feed(Protocol):
-    def open(self, loader: DataLoader[Any], start: Start, size: Sized) -> Flow: ...
-
-
-class Resident:
-    """Starts no workers, but moves the random state as they would have."""
-
-    def __init__(self, loader: DataLoader[Any], *, seeded: bool) -> None:
-        self._draws = not seeded
-        self._read_ahead = 0 if seeded else loader.num_workers * (loader.prefetch_factor or 0)
-        self._draws_once = loader.persistent_workers
-
-    def open(self, loader: DataLoader[Any], start: Start, size: Sized) -> Flow:
-        batches = start()
-        if self._draws:
-            draw_seed(loader.generator)  # torch's seed for its workers, drawn even when it has none.
-            self._draws = not self._draws_once
-            if self._read_ahead:  # As it starts workers, torch starts the sampler over.
-                batches = start()
-        if self._read_ahead:
-            batches = _running_ahead(batches, collections.deque(itertools.islice(batches, self._read_ahead)))
-
-        dataset, collate_fn, batched = loader.dataset, loader.collate_fn, loader.batch_sampler is not None
-        view = members.view_of(dataset)
-        items = zip(batches, itertools.repeat(None))
-        if not isinstance(collate_fn, Collate):
-            return Flow(items, lambda indices, _, turn: collate_fn(_fetch(dataset, indices, batched)))
-        collate = collate_fn
-
-        def gather(indices: Any, _: None, turn: Turn) -> Any:
-            return view.engine().batch(view.locate(indices), turn, collate.shaping)
-
-        def fetch_and_collate(indices: Any, _: None, turn: Turn) -> Any:
-            fetched = collate.steps.pack(_fetch(dataset, indices, batched))
-            turn.sample_indices = view.locate(indices) if batched else None
-            return collate.steps.finish(fetched, turn, collate.shaping)
-
-        if batched and collate.serves(view) and members.is_unchanged(dataset):
-            return Flow(items, gather, lambda: _first_gpu(view.engine().fed_from_host), collate)
-        return Flow(items, fetch_and_collate, collate=collate)
-
-
-def _running_ahead(batches: Iterator[Any], queue: collections.deque[Any]) -> Iterator[Any]:
-    while queue:
-        queue.extend(itertools.islice(batches, 1))
-        yield queue.popleft()
-
-
-def _fetch(dataset: Any, indices: Any, batched: bool) -> Any:
-    """What torch would hand to `collate_fn`, but always with the samples made."""
-    for member in members.members(dataset):
-        member.upload()
-    if not batched:
-        return dataset[indices]
-    fetch_all = getattr(dataset, "__getitems__", None)
-    samples = fetch_all(_plain(indices)) if fetch_all else [dataset[index] for index in _plain(indices)]
-    return list(samples) if isinstance(samples, list) else samples
-
-
-def _plain(indices: Any) -> Any:
-    return indices.tolist() if isinstance(indices, np.ndarray) else indices
-
-
-def _first_gpu(devices: list[torch.device]) -> torch.device | None:
-    return next(filter(_runtime.is_cuda, devices), None)
 
 
 class Fetched:
@@ -116,7 +30,7 @@ class Fetched:
 
     def open(self, loader: DataLoader[Any], start: Start, size: Sized) -> Flow:
         collate = self._collate
-        gpu = None if collate is None else _first_gpu(_devices_of(collate))
+        gpu = None if collate is None else first_gpu(_devices_of(collate))
         inner, relay = self._persistent or self._inner(loader, gpu)
         if loader.persistent_workers:
             self._persistent = inner, relay
@@ -195,7 +109,7 @@ class _Relay:
     def __iter__(self) -> Iterator[Any]:
         sent: collections.deque[Any] = collections.deque()
         self.sent = sent
-        return (sent.append(indices) or indices for indices in map(_plain, self.start()))  # type: ignore[func-returns-value]
+        return (sent.append(indices) or indices for indices in map(as_list, self.start()))  # type: ignore[func-returns-value]
 
 
 class _Paired:
