@@ -1,14 +1,16 @@
-"""`doctor` and `bench` on a machine with a GPU."""
+"""`doctor` and the benchmarks on a machine with a GPU."""
 
 import json
 
 import pytest
 import torch
 
+from benchmarks import bandwidth
 from gpuloader import _runtime
 from gpuloader._bench import compare
 from gpuloader._cli import main
 from gpuloader._kernels import cuda, executors
+from tests.standins import gpu
 
 
 @pytest.fixture
@@ -60,3 +62,11 @@ def test_bench(monkeypatch, capsys):
     assert main(["bench", "--samples", "5", "--batch-size", "2", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["device"], report["executor"]) == ("sim:0 (stand-in)", "cuda")
+
+
+def test_the_bandwidth_benchmark_gathers_from_every_home(monkeypatch, capsys):
+    monkeypatch.setattr(compare, "ROUNDS", 1)
+    bandwidth.main(4, 2)
+    report = json.loads(capsys.readouterr().out)
+    assert (report["executor"], report["tts"].keys()) == ("cuda", report["asr"].keys())
+    assert {launch.reads_host for launch in gpu.launches} == {False, True}
