@@ -1,8 +1,11 @@
-"""How near a GPU's gathers come to the speed of its memory and of its bus, on batches too large for Python to matter.
+"""How near a GPU's gathers come to the speed of its memory and of its bus, on large batches.
 
-Run it as `python -m benchmarks.bandwidth [SAMPLES [BATCH_SIZE]]`. It prints JSON, from the best of interleaved epochs.
+Run it as `python -m benchmarks.bandwidth [SAMPLES [BATCH_SIZE]]`. It prints JSON, from the best of interleaved rounds.
+The copy on the device reads and writes a batch's padded size, whereas a gather reads no padding, so the time is also
+given for each byte moved. The bus carries real bytes only.
 """
 
+import itertools
 import json
 import sys
 from typing import Any
@@ -16,6 +19,8 @@ from gpuloader._bench.workloads import WORKLOADS, Corpus
 from gpuloader._kernels.executors import executor_for
 
 HOMES = ("device", "pinned", "host")
+EPOCHS_ON_DEVICE = 50
+"""In each round. One would be so short that the GPU's idling as it starts would count."""
 
 
 class Bus:
@@ -43,9 +48,13 @@ def measure(name: str, samples: int, batch_size: int, device: torch.device) -> d
     ways |= {"copy": CopyLimit(corpus, batch_size, device, sizes), "bus": Bus(corpus.nbytes, len(sizes), device)}
     best = dict.fromkeys(ways, 0.0)
     for _ in range(compare.ROUNDS):
-        best = {way: max(best[way], measures.rate(batches, device)) for way, batches in ways.items()}
+        for way, epoch in ways.items():
+            epochs = itertools.repeat(epoch, EPOCHS_ON_DEVICE if way in ("device", "copy") else 1)
+            best[way] = max(best[way], measures.rate(itertools.chain.from_iterable(epochs), device))
+    over_a_copy = best["copy"] / best["device"]
     return {
-        "device_time_over_a_copy": best["copy"] / best["device"],
+        "device_time_over_a_copy": over_a_copy,
+        "device_time_over_a_copy_per_byte_moved": over_a_copy * 2 * sum(sizes) / (sum(sizes) + corpus.nbytes),
         "pinned_share_of_the_bus": best["pinned"] / best["bus"],
         "host_share_of_the_bus": best["host"] / best["bus"],
         "copy_bytes_per_second": best["copy"] * sum(sizes) / len(sizes),

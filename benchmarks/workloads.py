@@ -24,7 +24,7 @@ def measure(name: str, folder: str | None) -> Report:
         lengths = [int(line) for line in Path(folder, f"{FILES[name]}.txt").read_text().split()]
     else:
         lengths = workload.spread.lengths(workload.samples)
-    return compare(Corpus(workload, lengths), workload.batch_size, _runtime.concrete(None), seconds=None, training=True)
+    return compare(Corpus(workload, lengths), workload.batch_size, _runtime.concrete(None), training=True)
 
 
 def main(picture: str, folder: str | None = None) -> None:

@@ -77,6 +77,8 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--epochs", type=int, default=30)
     arguments = parser.parse_args()
+    if arguments.epochs < 1:
+        parser.error("--epochs must be at least 1")
     torch.manual_seed(0)
 
     training, testing = [], []
@@ -104,7 +106,8 @@ def main():
         right = sum((model(b.mel, b.mel_mask).argmax(1) == b.digit).sum() for b in DataLoader(test, max_tokens=4000))
     print(f"accuracy on {len(test)} test recordings: {right.item() / len(test):.1%}")
     theirs = [train_epoch(model, optimizer, torchs_batches(training, device)) for _ in range(min(7, len(ours)))]
-    print(f"best epoch: {min(ours[-7:]):.2f} s with gpuloader, {min(theirs):.2f} s with torch's DataLoader")
+    print(f"best epoch: {min(ours[-7:]):.2f} s with gpuloader, batching by length and SpecAugment")
+    print(f"best epoch: {min(theirs):.2f} s with torch's DataLoader, random batches and no augmentation")
 
 
 if __name__ == "__main__":

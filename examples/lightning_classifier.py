@@ -1,4 +1,7 @@
-"""Train a recurrent classifier with Lightning, on every GPU there is, or else on the CPU."""
+"""Train a recurrent classifier with Lightning, on every GPU there is, or else on the CPU.
+
+It needs the `lightning` extra: pip install ".[lightning]"
+"""
 
 import lightning as L
 import torch

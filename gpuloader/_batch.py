@@ -133,7 +133,8 @@ class _Named:
         for key, value in self._items():
             if key == name:
                 return value
-        raise AttributeError(f"the batch has no field {name!r}")  # Python adds the nearest match from __dir__.
+        # Python adds the nearest match from __dir__.
+        raise AttributeError(f"the batch has no field {name!r}{self._how_to_add(name)}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(type(self), name):
@@ -175,7 +176,12 @@ class _Named:
         return inside[0][inside[1]]
 
     def _unknown(self, name: Any) -> str:
-        return unknown_name("field", name, (key for key, _ in self._items()))
+        return unknown_name("field", name, (key for key, _ in self._items())) + self._how_to_add(name)
+
+    def _how_to_add(self, name: Any) -> str:
+        field, _, suffix = str(name).rpartition("_")
+        could_add = suffix in ("lengths", "mask") and self._has(field)
+        return f" (if {field!r} is a sequence, list {name!r} in outputs= to get it)" if could_add else ""
 
 
 class Batch(_Named, MutableMapping[Any, Any]):

@@ -164,13 +164,13 @@ def send(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
     return move(torch.from_numpy(array), device)
 
 
-def _current_stream(device: torch.device) -> Any:
+def current_stream(device: torch.device) -> Any:
     return torch.cuda.current_stream(device.index)  # A number skips the checks that torch makes of a device.
 
 
 def keep_for_current_stream(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
     """Stop torch from reusing the memory of those on `device` before its current stream is done with them."""
-    stream = _current_stream(device)
+    stream = current_stream(device)
     for tensor in tensors:
         if tensor.device == device:
             tensor.record_stream(stream)
@@ -190,11 +190,11 @@ def using(stream: Any) -> Iterator[None]:
 
 def record_event(device: torch.device) -> Any:
     """An event that completes once the work now queued on the current stream has."""
-    return _current_stream(device).record_event()
+    return current_stream(device).record_event()
 
 
 def wait_on_device(event: Any, device: torch.device) -> None:
-    _current_stream(device).wait_event(event)
+    current_stream(device).wait_event(event)
 
 
 def wait_on_host(event: Any) -> None:
@@ -245,5 +245,5 @@ class Kernel:
         # Left alone, CuPy would use the thread's current device and a stream of its own. Any object with a
         # `ptr` serves as a stream in CuPy 13 and 14, whereas each of its wrapper classes suits only one.
         with torch.cuda.device(self._device.index):
-            stream = SimpleNamespace(ptr=_current_stream(self._device).cuda_stream)
+            stream = SimpleNamespace(ptr=current_stream(self._device).cuda_stream)
             self._function((blocks,), (threads,), (argument,), stream=stream)

@@ -181,3 +181,11 @@ def test_torch_compile_traces_missing_fields_and_slices():
 
     batches = GPUDataset([{"x": 1}]).batch([0]), GPUDataset([(1, 2, 3)]).batch([0])
     assert torch.compile(step, backend="eager", fullgraph=True)(*batches).tolist() == [8]
+
+
+def test_asking_a_tuple_batch_for_lengths_points_to_outputs():
+    batch = GPUDataset([([1, 2], 0), ([3], 1)], names=("mel", "label"), device="cpu").batch([0, 1])
+    with pytest.raises(AttributeError, match="list 'mel_lengths' in outputs="):
+        _ = batch.mel_lengths
+    with pytest.raises(KeyError, match="list 'mel_mask' in outputs="):
+        batch["mel_mask"]

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from gpuloader import Field
 from gpuloader._bench import compare, contenders
 from gpuloader._bench.workloads import WORKLOADS
-from gpuloader._cli import main
+from gpuloader._cli import bench, main
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +60,21 @@ def test_peers_the_limit_the_training_step_and_the_plot(tmp_path, capsys):
     assert peers["pre-padded"]["data_bytes"] > peers["pad_sequence"]["data_bytes"] == report["torch"]["data_bytes"]
     assert all(0 < each["waiting_share"] < 1 for each in (report["gpuloader"], report["torch"], *peers.values()))
     assert all(name in picture.read_text() for name in ("gpuloader", "plain copy", *peers))
+
+
+def test_when_time_is_short_three_rounds_are_run_and_the_report_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(compare, "ROUNDS", 7)
+    monkeypatch.setattr(bench, "_SECONDS", 0)
+    assert main(["bench", "--workload", "tokens", "--samples", "9"]) == 0
+    printed = capsys.readouterr().out
+    for expected in ("best of 3 interleaved", "--all-rounds runs all 7", "so few batches"):
+        assert expected in printed
+
+
+def test_the_training_step_refuses_empty_samples(tmp_path, capsys):
+    (tmp_path / "lengths.txt").write_text("0\n5\n")
+    assert main(["bench", "--workload", "tts", "--lengths", str(tmp_path / "lengths.txt"), "--training-step"]) == 1
+    assert "empty samples of 'x'" in capsys.readouterr().err
 
 
 def test_a_peer_that_pads_wrongly_fails_the_benchmark(monkeypatch, capsys):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import statistics
 import time
@@ -19,7 +20,9 @@ from gpuloader._errors import DataError
 from gpuloader._kernels.executors import executor_for
 
 ROUNDS = 7
-_SECONDS_TO_CHOOSE_WORKERS = 5
+_FEWEST_ROUNDS = 3
+_FEWEST_BATCHES = 10
+_SHARE_TO_CHOOSE_WORKERS = 0.3
 _C = TypeVar("_C", bound=Contender)
 
 
@@ -90,20 +93,24 @@ class _Entry(Generic[_C]):
 
 
 def compare(
-    corpus: InMemory, batch_size: int, device: torch.device, *, seconds: float | None, training: bool = False
+    corpus: InMemory, batch_size: int, device: torch.device, *, seconds: float = math.inf, training: bool = False
 ) -> Report:
-    """No further round begins after `seconds`, if that is given. With `training`, a model is trained from each."""
-    deadline = None if seconds is None else time.perf_counter() + seconds
+    """After `seconds`, only the fewest rounds that show a spread are run. With `training`, a model is trained too."""
+    deadline = time.perf_counter() + seconds
     sequence = next(((name, field.axis) for name, field in corpus.fields.items() if isinstance(field.axis, int)), None)
     if training and sequence is None:
         raise DataError("the training step needs a field with one ragged axis; name one with --axis")
+    if training and sequence is not None and not all(sample[sequence[0]].numel() for sample in corpus.samples):
+        raise DataError(f"the training step cannot take the empty samples of {sequence[0]!r}; leave them out")
     setting = corpus, batch_size, device
     notes: list[str] = []
 
     ours = _Entry(functools.partial(Ours, *setting), device)
     sizes = _check(ours.contender)
     _check(Torch(*setting))
-    theirs, tried = _best_torch(*setting, notes)
+    if len(sizes) < _FEWEST_BATCHES:
+        notes.append("An epoch has so few batches that these rates show little but the cost of starting one.")
+    theirs, tried = _best_torch(*setting, seconds * _SHARE_TO_CHOOSE_WORKERS, notes)
     peers = []
     for peer in PEERS:
         try:
@@ -115,11 +122,15 @@ def compare(
     limit = _Entry(functools.partial(CopyLimit, *setting, sizes), device)
 
     loaders: list[_Entry[Any]] = [ours, theirs, *peers]
-    while len(ours.rates) < ROUNDS and not (ours.rates and deadline and time.perf_counter() > deadline):
+    for number in range(ROUNDS):
+        if number >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            notes.append(f"There was time for only {number} rounds; --all-rounds runs all {ROUNDS}.")
+            break
         for entry in (*loaders, limit):
             entry.rates.append(measures.rate(entry.contender, device))
     if training and sequence is not None:
-        for entry in loaders:
+        for entry in (ours, *loaders):  # All get the same shapes, for which the first pass builds the convolutions.
+            entry.contender.generator.manual_seed(0)
             entry.waiting = measures.waiting_share(entry.contender, *sequence, device)
 
     executor = executor_for(device)
@@ -166,13 +177,13 @@ def _equal(found: Any, expected: Any, device: torch.device) -> bool:
 
 
 def _best_torch(
-    corpus: InMemory, batch_size: int, device: torch.device, notes: list[str]
+    corpus: InMemory, batch_size: int, device: torch.device, seconds: float, notes: list[str]
 ) -> tuple[_Entry[Torch], dict[int, float]]:
     """torch's loader at its fastest worker count, and the rate at each count tried."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    deadline = time.perf_counter() + _SECONDS_TO_CHOOSE_WORKERS
+    deadline = time.perf_counter() + seconds
     tried: dict[int, float] = {}
-    for workers in (count for count in (0, 2, 4, 8, 16) if count <= cores):
+    for workers in (count for count in ((0, 1, 2) if cores < 4 else (0, 2, 4, 8, 16)) if count <= cores):
         if len(tried) > 1 and time.perf_counter() > deadline:
             notes.append(f"There was no time to try torch with {workers} workers or more.")
             break

@@ -81,6 +81,9 @@ class Torch(Contender):
 class _Peer(Contender):
     """Pads the sequences in a way of its own. Everything else is stacked once, and indexed for each batch."""
 
+    on_device: tuple[torch.Tensor, ...]
+    """The current epoch's batches of indices."""
+
     def __init__(self, corpus: InMemory, batch_size: int, device: torch.device) -> None:
         super().__init__(corpus, batch_size, device)
         if corpus.crop or any(isinstance(field.axis, tuple) for field in corpus.fields.values()):
@@ -101,10 +104,11 @@ class _Peer(Contender):
         self._objects = columns
 
     def __iter__(self) -> Iterator[Mapping[str, Any]]:
-        order = self.order()
-        for indices, batch in zip(order, self.padded(order), strict=True):
+        order = self.on_device = self.order()
+        if self.device.type != "cpu":  # One copy for the whole epoch.
+            self.on_device = _runtime.move(torch.cat(order), self.device).split(self.batch_size)
+        for indices, on_device, batch in zip(order, self.on_device, self.padded(order), strict=True):
             if self._stacked:
-                on_device = _runtime.move(indices, self.device)
                 batch.update({name: values.index_select(0, on_device) for name, values in self._stacked.items()})
             batch.update({name: values.index_select(0, indices) for name, values in self._held.items()})
             batch.update(
@@ -158,8 +162,7 @@ class PrePadded(_Peer):
             self.nbytes += whole.nbytes - sum(tensor.nbytes for tensor in tensors)
 
     def padded(self, order: tuple[torch.Tensor, ...]) -> Iterator[dict[str, Any]]:
-        for indices in order:
-            on_device = _runtime.move(indices, self.device)
+        for indices, on_device in zip(order, self.on_device, strict=True):
             yield {
                 name: whole.narrow(axis, 0, int(self.lengths[name][indices].max())).index_select(0, on_device)
                 for name, (whole, axis) in self._tensors.items()
@@ -203,9 +206,11 @@ class Dali(_Peer):
 
     def padded(self, order: tuple[torch.Tensor, ...]) -> Iterator[dict[str, Any]]:
         self._batches = map(torch.Tensor.tolist, order)
+        # With no stream, DALI would make the host wait for each batch.
+        stream = [_runtime.current_stream(self.device)] if _runtime.is_cuda(self.device) else []
         try:
             while True:
-                outputs = zip(self.axes, self._pipeline.run(), strict=True)
+                outputs = zip(self.axes, self._pipeline.run(*stream), strict=True)
                 yield {name: from_dlpack(output.as_tensor()) for name, output in outputs}
         except StopIteration:
             self._pipeline.reset()

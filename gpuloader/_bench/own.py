@@ -95,11 +95,24 @@ def _collate(axes: Mapping[str, tuple[int, ...]], samples: Sequence[Sample]) -> 
             batch[name] = values
         elif not axes[name]:
             batch[name] = torch.stack(values)
+        elif len(axes[name]) == 1:
+            (axis,) = axes[name]
+            sizes = [value.shape[axis] for value in values]
+            batch[name] = _pad_one_axis(values, axis, sizes) if axis else pad_sequence(values, batch_first=True)
+            lengths[f"{name}_lengths"] = torch.tensor(sizes)
         else:
-            batch[name] = pad_sequence(values, batch_first=True) if axes[name] == (0,) else _pad(values)
-            sizes = torch.tensor([[value.shape[axis] for axis in axes[name]] for value in values])
-            lengths[f"{name}_lengths"] = sizes.squeeze(1)
+            batch[name] = _pad(values)
+            lengths[f"{name}_lengths"] = torch.tensor([[each.shape[axis] for axis in axes[name]] for each in values])
     return batch | {name: each for name, each in lengths.items() if name not in batch}
+
+
+def _pad_one_axis(tensors: Sequence[torch.Tensor], axis: int, sizes: Sequence[int]) -> torch.Tensor:
+    shape = tensors[0].shape
+    whole: tuple[Any, ...] = (slice(None),) * axis
+    out = tensors[0].new_zeros((len(tensors), *shape[:axis], max(sizes), *shape[axis + 1 :]))
+    for row, (tensor, size) in enumerate(zip(tensors, sizes, strict=True)):
+        out[(row, *whole, slice(size))] = tensor
+    return out
 
 
 def _pad(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import math
 import statistics
 import sys
 from pathlib import Path
@@ -60,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     corpus, batch_size, heading, facts = _made_up(arguments) if arguments.path is None else _own(arguments)
     if not arguments.json:
         print(f"{heading}, in batches of {batch_size}")
-    seconds = None if arguments.all_rounds else _SECONDS
+    seconds = math.inf if arguments.all_rounds else _SECONDS
     try:
         report = compare(corpus, batch_size, device, seconds=seconds, training=arguments.training_step)
     except Mismatch as error:
@@ -88,7 +89,8 @@ def _made_up(arguments: argparse.Namespace) -> _Subject:
     return _Subject(
         Corpus(workload, lengths),
         arguments.batch_size or workload.batch_size,
-        f"{name}: {workload.description}\n{len(lengths):,} samples of {shortest} to {longest} steps (median {median})",
+        f"{name}: {workload.description}\n"
+        f"{counted(len(lengths), 'sample')} of {shortest} to {longest} steps (median {median})",
         {"workload": name, "lengths": {"shortest": shortest, "median": median, "longest": longest}},
     )
 

@@ -11,7 +11,7 @@ from gpuloader._saved.file import SavedFile
 from gpuloader._text import counted, plain, size
 
 SUMMARY = "Pack a folder or a manifest into one file for GPUDataset.load. It may be larger than memory."
-EXAMPLE = "gpuloader pack mels/ mels.safetensors --storage-dtype float16 --workers 4"
+EXAMPLE = "gpuloader pack mels/ mels.safetensors --storage-dtype float16 --workers 2"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

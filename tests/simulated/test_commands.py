@@ -66,6 +66,7 @@ def test_bench(monkeypatch, capsys):
 
 def test_the_bandwidth_benchmark_gathers_from_every_home(monkeypatch, capsys):
     monkeypatch.setattr(compare, "ROUNDS", 1)
+    monkeypatch.setattr(bandwidth, "EPOCHS_ON_DEVICE", 2)
     bandwidth.main(4, 2)
     report = json.loads(capsys.readouterr().out)
     assert (report["executor"], report["tts"].keys()) == ("cuda", report["asr"].keys())
