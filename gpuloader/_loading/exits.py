@@ -5,8 +5,12 @@ A thread that is receiving a batch as its worker is terminated prints a tracebac
 
 import atexit
 import os
+import time
 import weakref
 from typing import Any
+
+_SECONDS_TO_RECEIVE = 0.5
+"""A thread that outlasts this is idle: it looks at the request to stop only every few seconds."""
 
 _owners: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
@@ -18,6 +22,11 @@ def stop_at_exit(iterator: Any) -> None:
 
 
 def _stop() -> None:
-    for iterator, owner in list(_owners.items()):
-        if owner == os.getpid() and hasattr(iterator, "_shutdown_workers"):  # torch has no public way.
-            iterator._shutdown_workers()
+    """torch has no public way, and its private shutdown starts a thread, which Python 3.12 forbids at exit."""
+    ours = [iterator for iterator, owner in list(_owners.items()) if owner == os.getpid()]
+    pinning = [iterator for iterator in ours if hasattr(iterator, "_pin_memory_thread_done_event")]
+    for iterator in pinning:
+        iterator._pin_memory_thread_done_event.set()
+    deadline = time.monotonic() + _SECONDS_TO_RECEIVE
+    for iterator in pinning:
+        iterator._pin_memory_thread.join(max(0, deadline - time.monotonic()))

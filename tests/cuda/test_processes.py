@@ -58,7 +58,7 @@ def test_leaving_in_mid_epoch_or_from_a_forked_child_prints_nothing():
     done = processes.script(
         f"""
         {PRELUDE}
-        import os, warnings
+        import os, threading, warnings
         from gpuloader import DataLoader
         from tests.support import corpora
 
@@ -75,6 +75,7 @@ def test_leaving_in_mid_epoch_or_from_a_forked_child_prints_nothing():
         assert next(epochs[1]).speaker.tolist() == [2, 3]
         streamed = iter(DataLoader(corpora.utterances(99), num_workers=2, prefetch_factor=40, fields=corpora.FIELDS))
         next(streamed)
+        threading.Thread.start = None  # Python 3.12 starts no thread at exit.
         """
     )
     assert (done.stdout, done.stderr) == ("", "")
