@@ -15,6 +15,7 @@ from gpuloader.sources import read
 from tests.saved.files import everything
 from tests.sources.test_real_data import DATA
 from tests.support import oracle
+from tests.support.marks import needs_newer_dtypes
 
 COMMANDS = {"bench": [], "inspect": [], "pack": ["out"]}
 
@@ -35,7 +36,9 @@ def test_bench_says_when_it_takes_only_some_samples(run, monkeypatch):
     oracle.assert_same(pickle.loads(pickle.dumps(corpus)).samples, corpus.samples)
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.uint16, torch.float8_e5m2, torch.complex128])
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.uint16, pytest.param(torch.float8_e5m2, marks=needs_newer_dtypes), torch.complex128]
+)
 def test_unusual_dtypes(run, dtype):
     GPUDataset([{"a": torch.ones(n).to(dtype), "b": torch.ones(2, n).to(dtype)} for n in (1, 2)]).save("saved")
     assert "equal batches" in run("bench", "saved")

@@ -10,6 +10,7 @@ from gpuloader import GPUDataset, _runtime
 from gpuloader._bench import own
 from gpuloader._saved.file import SavedFile
 from tests.saved.files import everything
+from tests.support.marks import needs_newer_dtypes
 
 
 def suspects(printed):
@@ -124,7 +125,10 @@ def test_the_code_keeps_float64_scalars(run):
 
 @pytest.mark.parametrize(
     ("first", "second", "common"),
-    [(torch.int16, torch.uint16, torch.int32), (torch.float16, torch.bfloat16, torch.float32)],
+    [
+        pytest.param(torch.int16, torch.uint16, torch.int32, marks=needs_newer_dtypes),
+        (torch.float16, torch.bfloat16, torch.float32),
+    ],
 )
 def test_the_proposed_dtype_holds_all_samples(run, first, second, common):
     torch.save(torch.ones(2, dtype=first), "a.pt")

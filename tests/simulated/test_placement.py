@@ -1,5 +1,6 @@
 """`home`, `memory_limit` and `plan`."""
 
+import contextlib
 import gc
 import mmap
 import warnings
@@ -150,6 +151,26 @@ def test_a_forked_rank_may_upload_but_not_use_its_parents_upload(monkeypatch):
     assert fresh.batch([0]).mel.device.type == "sim"
     with pytest.raises(RuntimeError, match="forked process"):
         uploaded.batch([0])
+
+
+def test_a_field_that_no_batch_holds_is_not_uploaded():
+    data = GPUDataset([SAMPLE], outputs=["small"]).upload()
+    assert [place.name for place in data.plan().places if place.home == "device"] == ["small"]
+    assert "not in the outputs" in str(data.plan())
+
+
+def test_a_thread_that_waited_for_anothers_upload_does_not_repeat_it(monkeypatch):
+    data, lock = GPUDataset([SAMPLE]), store._placing
+
+    @contextlib.contextmanager
+    def won_by_another():
+        monkeypatch.setattr(store, "_placing", lock)
+        data.upload()
+        monkeypatch.setattr(homes, "on_device", None)
+        yield
+
+    monkeypatch.setattr(store, "_placing", won_by_another())
+    assert data.batch([0]).small.cpu().tolist() == [[1] * 100]
 
 
 def test_staging_works_without_the_c_kernel(monkeypatch):
