@@ -41,5 +41,6 @@ for epoch in range(3):
     if distributed.get_rank() == 0:
         print(f"epoch {epoch}: loss {loss.item():.3f}")
 
+del model  # With gloo, torch can deadlock if a DDP model outlives its process group.
 distributed.barrier()
 distributed.destroy_process_group()

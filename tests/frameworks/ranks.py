@@ -1,5 +1,6 @@
 """What each rank of a two-process job does. It leaves a report in the working folder, for test_ranks.py."""
 
+import gc
 import json
 import re
 import sys
@@ -121,7 +122,10 @@ def torchrun():
         from accelerate import Accelerator
 
         train("accelerate", model, Accelerator(cpu=True).prepare(DataLoader(data, **BY_LENGTH)))
-    distributed.barrier()  # gloo can deadlock if it is torn down straight after a backward pass.
+    # A DDP model that outlives the group ends gloo's threads while it holds the GIL, which they may be waiting for.
+    del model
+    gc.collect()
+    distributed.barrier()
     distributed.destroy_process_group()
 
 
