@@ -14,6 +14,9 @@ from gpuloader._dataset import GPUDataset
 from gpuloader._loader import DataLoader
 from gpuloader._sampling.torch_order import draw_seed
 
+Order = tuple[torch.Tensor, ...]
+"""An epoch's batches of indices."""
+
 
 class Unsuited(Exception):
     """Why a contender is skipped."""
@@ -33,7 +36,7 @@ class Contender:
     def __iter__(self) -> Iterator[Mapping[str, Any]]:
         raise NotImplementedError
 
-    def order(self) -> tuple[torch.Tensor, ...]:
+    def order(self) -> Order:
         """The batches of indices that torch's loader would draw."""
         draw_seed(self.generator)
         return tuple(torch.randperm(len(self.corpus), generator=self.generator).split(self.batch_size))
@@ -81,9 +84,6 @@ class Torch(Contender):
 class _Peer(Contender):
     """Pads the sequences in a way of its own. Everything else is stacked once, and indexed for each batch."""
 
-    on_device: tuple[torch.Tensor, ...]
-    """The current epoch's batches of indices."""
-
     def __init__(self, corpus: InMemory, batch_size: int, device: torch.device) -> None:
         super().__init__(corpus, batch_size, device)
         if corpus.crop or any(isinstance(field.axis, tuple) for field in corpus.fields.values()):
@@ -104,10 +104,10 @@ class _Peer(Contender):
         self._objects = columns
 
     def __iter__(self) -> Iterator[Mapping[str, Any]]:
-        order = self.on_device = self.order()
+        order = moved = self.order()
         if self.device.type != "cpu":  # One copy for the whole epoch.
-            self.on_device = _runtime.move(torch.cat(order), self.device).split(self.batch_size)
-        for indices, on_device, batch in zip(order, self.on_device, self.padded(order), strict=True):
+            moved = _runtime.move(torch.cat(order), self.device).split(self.batch_size)
+        for indices, on_device, batch in zip(order, moved, self.padded(order, moved), strict=True):
             if self._stacked:
                 batch.update({name: values.index_select(0, on_device) for name, values in self._stacked.items()})
             batch.update({name: values.index_select(0, indices) for name, values in self._held.items()})
@@ -116,7 +116,8 @@ class _Peer(Contender):
             )
             yield batch
 
-    def padded(self, order: tuple[torch.Tensor, ...]) -> Iterator[dict[str, Any]]:
+    def padded(self, order: Order, moved: Order) -> Iterator[dict[str, Any]]:
+        """`moved` is `order` on the device."""
         raise NotImplementedError
 
 
@@ -132,7 +133,7 @@ class PadSequence(_Peer):
             for name, axis in self.axes.items()
         }
 
-    def padded(self, order: tuple[torch.Tensor, ...]) -> Iterator[dict[str, Any]]:
+    def padded(self, order: Order, moved: Order) -> Iterator[dict[str, Any]]:
         for indices in map(torch.Tensor.tolist, order):
             yield {
                 name: pad_sequence([tensors[index] for index in indices], True, self.pads[name]).movedim(
@@ -161,8 +162,8 @@ class PrePadded(_Peer):
             self._tensors[name] = whole.to(device), 1 + axis
             self.nbytes += whole.nbytes - sum(tensor.nbytes for tensor in tensors)
 
-    def padded(self, order: tuple[torch.Tensor, ...]) -> Iterator[dict[str, Any]]:
-        for indices, on_device in zip(order, self.on_device, strict=True):
+    def padded(self, order: Order, moved: Order) -> Iterator[dict[str, Any]]:
+        for indices, on_device in zip(order, moved, strict=True):
             yield {
                 name: whole.narrow(axis, 0, int(self.lengths[name][indices].max())).index_select(0, on_device)
                 for name, (whole, axis) in self._tensors.items()
@@ -177,7 +178,7 @@ class Dali(_Peer):
     def __init__(self, corpus: InMemory, batch_size: int, device: torch.device) -> None:
         if not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")):
             raise Unsuited("it is not installed; the package is nvidia-dali-cuda130")
-        if device.type not in ("cpu", "cuda"):
+        if not (device.type == "cpu" or _runtime.is_cuda(device)):
             raise Unsuited("it runs on the CPU and on CUDA")
         super().__init__(corpus, batch_size, device)
         if not self.axes or any(
@@ -204,7 +205,7 @@ class Dali(_Peer):
             )
         self._pipeline.build()
 
-    def padded(self, order: tuple[torch.Tensor, ...]) -> Iterator[dict[str, Any]]:
+    def padded(self, order: Order, moved: Order) -> Iterator[dict[str, Any]]:
         self._batches = map(torch.Tensor.tolist, order)
         # With no stream, DALI would make the host wait for each batch.
         stream = [_runtime.current_stream(self.device)] if _runtime.is_cuda(self.device) else []

@@ -10,7 +10,7 @@ from gpuloader import _runtime
 from gpuloader._bench import compare
 from gpuloader._cli import main
 from gpuloader._kernels import cuda, executors
-from tests.standins import gpu
+from tests.standins import dali, gpu
 
 
 @pytest.fixture
@@ -62,6 +62,15 @@ def test_bench(monkeypatch, capsys):
     assert main(["bench", "--samples", "5", "--batch-size", "2", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["device"], report["executor"]) == ("sim:0 (stand-in)", "cuda")
+
+
+def test_every_peer_delivers_to_the_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(compare, "ROUNDS", 1)
+    pipelines = dali.install(monkeypatch)
+    assert main(["bench", "--workload", "tiny", "--samples", "5", "--batch-size", "2", "--json"]) == 0
+    peers = json.loads(capsys.readouterr().out)["peers"]
+    assert [peer["name"] for peer in peers] == ["pad_sequence", "pre-padded", "DALI"]
+    assert {id(stream) for stream in pipelines[0].streams} == {id(torch.cuda.current_stream(0))}
 
 
 def test_the_bandwidth_benchmark_gathers_from_every_home(monkeypatch, capsys):

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 
-from gpuloader import DataError, Field, GPUDataset, MemoryPlanError, _runtime
+from gpuloader import DataError, DataLoader, Field, GPUDataset, MemoryPlanError, _runtime
 from gpuloader._kernels import executors, host
 from gpuloader._store import homes, store
 from tests.standins import gpu
@@ -177,3 +177,11 @@ def test_staging_works_without_the_c_kernel(monkeypatch):
     monkeypatch.setattr(host, "BUILT", False)
     monkeypatch.setattr(executors, "_chosen", {})
     oracle.assert_same(corpora.homed("host").batch(range(10)), corpora.collated(corpora.utterances()))
+
+
+def test_joined_datasets_that_went_to_different_gpus_are_refused():
+    first, second = GPUDataset([SAMPLE]).upload(), GPUDataset([SAMPLE])
+    with torch.cuda.device(1):
+        second.upload()
+    with pytest.raises(DataError, match=r"on sim:[01] in one of the joined datasets and on sim:[01] in another"):
+        next(iter(DataLoader(first + second, 2)))

@@ -232,3 +232,12 @@ def test_a_field_that_is_on_the_gpu_in_only_some_samples_has_chosen_no_device():
     samples = corpora.utterances(2)
     (batch,) = DataLoader([samples[0], GPUDataset(samples)[1]], 2, fields={"mel": Field(axis=1)})
     assert batch.mel.device == batch.speaker.device == GPU
+
+
+def test_an_object_with_a_pin_memory_of_its_own_pins_itself():
+    class Graph:
+        def pin_memory(self):
+            return "pinned"
+
+    (batch,) = DataLoader([0], collate_fn=lambda _: {"graph": Graph()}, device=GPU)
+    assert batch.graph == "pinned"
