@@ -78,6 +78,12 @@ def given(field: Field) -> dict[str, Any]:
     return {option: value for option, value in vars(field).items() if value is not None}
 
 
+def array_options(field: Field) -> list[str]:
+    """The options that were set and that objects cannot have. They are on the CPU, so that device is not one."""
+    on_cpu = field.device is not None and _runtime.parse_device(field.device) == _runtime.CPU
+    return [option for option in given(field) if not (option == "device" and on_cpu)]
+
+
 def declares_sequence(field: Field) -> bool:
     return any(option not in ("device", "dtype", "storage_dtype", "home") for option in given(field))
 

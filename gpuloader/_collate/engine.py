@@ -64,7 +64,7 @@ class Engine:
             _check_budget(*shaping.budget, len(indices), windows)
         turn.specs, turn.windows = self._schema.specs, windows
 
-        draft = Draft(indices, len(indices), turn.sample_indices, whole, windows, collections.defaultdict(list))
+        draft = Draft(indices, turn.sample_indices, whole, windows, collections.defaultdict(list))
         batch = self._make(draft)
         for device, gathers in draft.gathers.items():
             if device in self.fed_from_host:

@@ -28,7 +28,6 @@ class Draft:
     """A batch in the making."""
 
     indices: Ints
-    count: int
     sample_indices: Ints | None
     """What to report for each of the store's samples, if not its own number."""
     whole: Windows
@@ -62,7 +61,7 @@ def array(name: str, spec: Spec, stores: Sequence[Store], device: torch.device, 
 
     def make(draft: Draft) -> torch.Tensor:
         windows = draft.windows[name] if axes else draft.whole
-        count, width = draft.count, windows.width
+        count, width = len(draft.indices), windows.width
         if usual:
             size, strides = (count,) + before + (width,) + after, (planes * width, width, 1)  # noqa: RUF005
         elif not axes:
@@ -90,7 +89,7 @@ def array(name: str, spec: Spec, stores: Sequence[Store], device: torch.device, 
 
 def mask(name: str, device: torch.device) -> Maker:
     def make(draft: Draft) -> torch.Tensor:
-        count, field = draft.count, draft.windows[name]
+        count, field = len(draft.indices), draft.windows[name]
         out = torch.empty((count, field.width), dtype=torch.bool, device=device)
         if count and field.width:
             windows = Windows(np.ones(count, np.int64), None, field.width, field.length, None, field.lead)
@@ -108,7 +107,7 @@ def lengths(name: str, ruler: Ruler, device: torch.device) -> Maker:
 
 def cu_seqlens(name: str, device: torch.device) -> Maker:
     def make(draft: Draft) -> torch.Tensor:
-        ends = np.zeros(draft.count + 1, np.int64)
+        ends = np.zeros(len(draft.indices) + 1, np.int64)
         np.cumsum(_length(draft, name), out=ends[1:])
         if ends[-1] >= 2**31:
             raise DataError(f"field {name!r} packs to {ends[-1]} steps, too many for int32; use smaller batches")

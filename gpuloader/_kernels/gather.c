@@ -16,8 +16,9 @@
 enum {
   BYTES_PER_THREAD = 128 << 10, /* With less to do, waking a thread costs more than it saves. */
   BYTES_PER_SLICE = 512 << 10,  /* Slices let the other threads take over from one that starts late. */
-  BYTES_AHEAD = 4096,
-  SAMPLES_AHEAD = 4,
+  MOST_SLICES_PER_THREAD = 8,
+  BYTES_AHEAD = 4096, /* How far prefetching leads, in a sample of many lines. */
+  SAMPLES_AHEAD = 4,  /* And among samples of one line, of each of which it takes the first HEAD_BYTES. */
   HEAD_BYTES = 1024,
 };
 
@@ -202,7 +203,7 @@ static int run(const i64 *message, int threads) {
     return 1;
   }
   /* Always the full team: libgomp ends the threads that a smaller one leaves out, and starts them anew. */
-  Team team = {message, useful * clamp(bytes / useful / BYTES_PER_SLICE, 1, 8), 0};
+  Team team = {message, useful * clamp(bytes / useful / BYTES_PER_SLICE, 1, MOST_SLICES_PER_THREAD), 0};
   parallel(work, &team, (unsigned)threads, 0);
   return threads;
 }

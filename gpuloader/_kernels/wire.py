@@ -65,7 +65,7 @@ def _pack_form(form: Form) -> bytes:
 
 def pack(gathers: Sequence[Gather]) -> bytes:
     """A count, that many jobs, then the per-sample columns, once for all the jobs that share their windows."""
-    jobs: list[Any] = [_COUNT.pack(len(gathers))]
+    jobs: list[bytes] = [_COUNT.pack(len(gathers))]
     columns: list[Any] = []
     free = 1 + len(gathers) * _JOB_WORDS
     placed: dict[Windows, bytes] = {}

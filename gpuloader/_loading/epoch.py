@@ -5,11 +5,9 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
-import numpy as np
-
 from gpuloader._collate.staging import Staging
 from gpuloader._collate.turn import Turn
-from gpuloader._loading.feed import Feed
+from gpuloader._loading.feed import Feed, as_list
 from gpuloader._loading.order import Order
 from gpuloader._loading.prefetch import InFlight, SideStreams
 from gpuloader._sampling.torch_order import peek_seed
@@ -110,5 +108,5 @@ class Epoch(Iterator[Any]):
 
 def _delivered(made: _Made) -> list[Any]:
     """The indices in the order of the batch's rows."""
-    indices = made.indices.tolist() if isinstance(made.indices, np.ndarray) else list(made.indices or ())
+    indices = list(as_list(made.indices) or ())
     return indices if made.turn.order is None or not indices else [indices[row] for row in made.turn.order]

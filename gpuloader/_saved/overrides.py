@@ -6,9 +6,8 @@ from collections.abc import Mapping
 
 import torch
 
-from gpuloader import _runtime
 from gpuloader._errors import BadSample, DataError
-from gpuloader._field import Field, given
+from gpuloader._field import Field, array_options, given
 from gpuloader._saved.container import BLOCK_BYTES
 from gpuloader._saved.errors import naming
 from gpuloader._store import casts, declared
@@ -88,9 +87,7 @@ def _with_dtypes(name: str, column: Column, field: Field) -> Column:
 
 
 def _check_rides_along(name: str, field: Field, *, is_sequence: bool) -> None:
-    options = given(field)
-    if "device" in options and _runtime.parse_device(options["device"]) == _runtime.CPU:
-        del options["device"]
+    options = array_options(field)
     if options or is_sequence:
         raise DataError(
             f"field {name!r} holds objects, which can only ride along in a list. "

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuloader import _runtime
 from gpuloader._dtypes import from_bytes, short_name, to_bytes, wider
 from gpuloader._errors import BadSample, DataError
-from gpuloader._field import Field, given
+from gpuloader._field import Field, array_options
 from gpuloader._store import casts, leaves
 from gpuloader._store.axes import find_axes
 from gpuloader._store.buffer import Buffer
@@ -174,9 +173,7 @@ class ColumnBuilder:
         return complete
 
     def _finish_objects(self, first: int, is_sequence: bool) -> Objects:
-        options = given(self._field)
-        if "device" in options and _runtime.parse_device(options["device"]) == _runtime.CPU:
-            del options["device"]
+        options = array_options(self._field)
         if options or is_sequence:
             raise self._bad(
                 first,
