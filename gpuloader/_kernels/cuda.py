@@ -34,7 +34,7 @@ def source() -> str:
 @functools.cache
 def kernel(device: torch.device) -> _runtime.Kernel:
     """The kernel, compiled and loaded for `device`."""
-    return _runtime.Kernel(source(), "gather", device)
+    return _runtime.Kernel(source(), "gpuloader_gather", device)
 
 
 def run(gathers: Sequence[Gather], device: torch.device) -> None:

@@ -145,7 +145,7 @@ SHARED i64 peel(u64& index, i64 radix) {
   return (i64)(whole - index * (u64)radix);
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK) gather(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(BLOCK) gpuloader_gather(const __grid_constant__ Args args) {
   const i64* message = args.spilled ? args.spilled : args.message;
   const Share* shares = (const Share*)(message + args.shares);
   i64 j = 0, first_block = 0;
