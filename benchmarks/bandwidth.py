@@ -1,26 +1,29 @@
 """How near a GPU's gathers come to the speed of its memory and of its bus, on large batches.
 
 Run it as `python -m benchmarks.bandwidth [SAMPLES [BATCH_SIZE]]`. It prints JSON, from the best of interleaved rounds.
-The copy on the device reads and writes a batch's padded size, whereas a gather reads no padding, so the time is also
-given for each byte moved. The bus carries real bytes only.
+Each epoch is queued behind a long kernel and timed with CUDA events, so the times are the GPU's and not Python's. The
+host home is the exception: the host packs its batches, so that time is the wall clock's. The copy on the device reads
+and writes a batch's padded size, whereas a gather reads no padding, so the time is also given for each byte moved. The
+bus carries real bytes only.
 """
 
-import itertools
 import json
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from gpuloader import DataLoader, Field, GPUDataset, _runtime
-from gpuloader._bench import compare, measures
+from gpuloader._bench import measures
 from gpuloader._bench.contenders import CopyLimit
 from gpuloader._bench.workloads import WORKLOADS, Corpus
 from gpuloader._kernels.executors import executor_for
 
 HOMES = ("device", "pinned", "host")
-EPOCHS_ON_DEVICE = 50
-"""In each round. One would be so short that the GPU's idling as it starts would count."""
+ROUNDS = 7
+HEAD_START_CYCLES = 40_000_000
+"""About 20 ms, in which the host queues a whole epoch."""
 
 
 class Bus:
@@ -41,16 +44,44 @@ def checked_loader(corpus: Corpus, home: str, batch_size: int, device: torch.dev
     return DataLoader(data, batch_size, shuffle=True)
 
 
+def queued_rate(epoch: Iterable[Any]) -> float:
+    """Batches a second, by the GPU's clock, of work that was all queued before any of it began."""
+    cycles = HEAD_START_CYCLES
+    for _ in range(4):
+        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(cycles)
+        began.record()
+        count = sum(1 for _ in epoch)
+        ended.record()
+        was_queued = not began.query()
+        ended.synchronize()
+        if was_queued:
+            return count / began.elapsed_time(ended) * 1000
+        cycles *= 4
+    sys.exit("The host could not queue an epoch before the GPU began it, so the time would be the host's.")
+
+
+class Gathers:
+    """A loader's batches on the current stream, without the side stream that would start them early."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._data, self._batches = loader.dataset, list(loader.batch_sampler)
+
+    def __iter__(self) -> Any:
+        return map(self._data.batch, self._batches)
+
+
 def measure(name: str, samples: int, batch_size: int, device: torch.device) -> dict[str, float]:
     corpus = Corpus(WORKLOADS[name], WORKLOADS[name].spread.lengths(samples))
-    ways: dict[str, Any] = {home: checked_loader(corpus, home, batch_size, device) for home in HOMES}
+    loaders = {home: checked_loader(corpus, home, batch_size, device) for home in HOMES}
+    ways: dict[str, Any] = {home: Gathers(loaders[home]) for home in ("device", "pinned")}
     sizes = [batch["x"].nbytes for batch in ways["device"]]
     ways |= {"copy": CopyLimit(corpus, batch_size, device, sizes), "bus": Bus(corpus.nbytes, len(sizes), device)}
-    best = dict.fromkeys(ways, 0.0)
-    for _ in range(compare.ROUNDS):
+    best = dict.fromkeys([*ways, "host"], 0.0)
+    for _ in range(ROUNDS):
         for way, epoch in ways.items():
-            epochs = itertools.repeat(epoch, EPOCHS_ON_DEVICE if way in ("device", "copy") else 1)
-            best[way] = max(best[way], measures.rate(itertools.chain.from_iterable(epochs), device))
+            best[way] = max(best[way], queued_rate(epoch))
+        best["host"] = max(best["host"], measures.rate(loaders["host"], device))
     over_a_copy = best["copy"] / best["device"]
     return {
         "device_time_over_a_copy": over_a_copy,

@@ -1,17 +1,13 @@
-"""What the loader itself costs: as the dataset grows, around ordinary datasets, and on the way to a CUDA launch.
+"""What the loader itself costs: as the dataset grows, and around ordinary datasets.
 
 Run it as `python -m benchmarks.overhead`. Loaders are interleaved, since a machine's speed drifts.
 """
 
-import contextlib
-import importlib.util
 import itertools
 import random
 import time
 from collections.abc import Iterable
-from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import numpy.typing as npt
@@ -19,7 +15,6 @@ import torch
 
 from gpuloader import DataLoader, GPUDataset
 from gpuloader._bench.workloads import WORKLOADS, Corpus
-from gpuloader._kernels import cuda, executors
 
 ROUNDS = 101
 
@@ -66,23 +61,6 @@ def around_ordinary_datasets() -> None:
         print(f"{name}, over torch's time: torch again {again:.3f}, ordinary {ordinary:.3f}, streaming {streaming:.2f}")
 
 
-def on_the_way_to_a_launch() -> None:
-    """Real CuPy over a driver that does nothing. Tensors are on the CPU, and torch's CUDA calls cost nothing."""
-    from tests.standins import driver
-
-    driver.import_cupy(lambda: 0, lambda *launch: None)
-    data, size = corpus("tiny")
-    loader = DataLoader(GPUDataset(data.samples, data.fields, device="cpu"), size, True)
-    stream = SimpleNamespace(cuda_stream=0)
-    with (
-        mock.patch.multiple(torch.cuda, device=contextlib.nullcontext, current_stream=lambda device: stream),
-        executors.using(executors.Executor("cuda", cuda.run, ""), torch.device("cpu")),
-    ):
-        print(f"a six-field batch, up to the stand-in driver: {microseconds(loader).min():.1f} µs")
-
-
 if __name__ == "__main__":
     as_the_dataset_grows()
     around_ordinary_datasets()
-    if importlib.util.find_spec("cupy"):
-        on_the_way_to_a_launch()

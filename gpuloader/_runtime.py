@@ -1,7 +1,10 @@
 """Every call to `torch.cuda`, `torch.accelerator` and CuPy. Importing this touches none of them."""
 
 import contextlib
+import ctypes
 import importlib.util
+import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +16,6 @@ from gpuloader._errors import DataError
 from gpuloader._types import DeviceLike
 
 CPU = torch.device("cpu")
-CUDA = "cuda"
 _PORTABLE_AND_MAPPED = 0b11
 
 # ---- Devices ----
@@ -67,7 +69,7 @@ def concrete(device: torch.device | None) -> torch.device:
 
 
 def is_cuda(device: torch.device) -> bool:
-    return device != CPU and device.type == CUDA  # Comparing is the cheaper: torch builds `type` anew each time.
+    return device != CPU and device.type == "cuda"  # Comparing is the cheaper: torch builds `type` anew each time.
 
 
 def synchronize(device: torch.device) -> None:
@@ -102,15 +104,18 @@ def total_memory(device: torch.device) -> int | None:
 
 
 def free_memory(device: torch.device) -> int | None:
-    """The bytes that torch could still allocate, counting those in its cache, if the backend tells."""
+    """The bytes that this process could still allocate, counting those in torch's cache, if the backend tells."""
     if not is_cuda(device):
         return None
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    free, total = torch.cuda.mem_get_info(device)
+    fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)(device)  # Since torch 2.6.
+    reachable = min(free + torch.cuda.memory_reserved(device), int(fraction * total))
+    return max(0, reachable - torch.cuda.memory_allocated(device))
 
 
 def watch_peak(device: torch.device) -> Callable[[], int]:
     """A function that tells how far torch's allocations on a GPU have peaked above where they are now."""
+    torch.cuda.init()  # Unlike its neighbours, the next call does not start CUDA.
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     return lambda: torch.cuda.max_memory_allocated(device) - before
@@ -118,7 +123,9 @@ def watch_peak(device: torch.device) -> Callable[[], int]:
 
 def staging_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
     """Host memory that `device` can copy from while the host goes on."""
-    return torch.empty(nbytes, dtype=torch.uint8, device=CPU, pin_memory=is_cuda(device))
+    buffer = torch.empty(nbytes, dtype=torch.uint8, device=CPU, pin_memory=is_cuda(device))
+    _never_free_in_a_child(buffer.untyped_storage())
+    return buffer
 
 
 def page_lock(address: int, nbytes: int, device: torch.device) -> str | None:
@@ -139,13 +146,44 @@ def page_unlock(address: int, device: torch.device) -> None:
         torch.cuda.cudart().cudaHostUnregister(address)
 
 
+# ---- Forks ----
+
+_calling_cuda_when_freed: "set[weakref.ref[Any]]" = set()
+
+
+def _never_free_in_a_child(resource: Any) -> None:
+    """Freeing an event, or memory that was used on another stream, calls CUDA, and in a forked child that aborts."""
+    _calling_cuda_when_freed.add(weakref.ref(resource, _calling_cuda_when_freed.discard))
+
+
+def _leak_inherited() -> None:
+    for reference in list(_calling_cuda_when_freed):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(reference()))  # A list of them would be freed at exit.
+    _calling_cuda_when_freed.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leak_inherited)
+
 # ---- Streams ----
+
+
+def refuse_capture() -> None:
+    """A graph keeps the arguments of the launches that it captured, and those are one batch's indices."""
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "a batch was taken while a CUDA graph was being captured, so every replay would use the same samples. "
+            "Take the batch before the capture, and copy each later batch into its tensors."
+        )
 
 
 def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """`tensor.to(device)`. From the host to a GPU it is queued on the current stream, and the host goes on."""
     if tensor.is_cpu and is_cuda(device) and is_dense(tensor):
-        return pinned(tensor).to(device, non_blocking=True)
+        with on_device(device):  # Pinning makes a context, if there is none yet, on the current GPU.
+            source = pinned(tensor)
+        _never_free_in_a_child(source.untyped_storage())
+        return source.to(device, non_blocking=True)
     return tensor.to(device)
 
 
@@ -174,6 +212,7 @@ def keep_for_current_stream(tensors: Iterable[torch.Tensor], device: torch.devic
     for tensor in tensors:
         if tensor.device == device:
             tensor.record_stream(stream)
+            _never_free_in_a_child(tensor.untyped_storage())
 
 
 def new_stream(device: torch.device) -> Any:
@@ -182,15 +221,33 @@ def new_stream(device: torch.device) -> Any:
 
 @contextlib.contextmanager
 def using(stream: Any) -> Iterator[None]:
-    """Make `stream` its device's current one. Unlike `torch.cuda.stream`, this leaves the current device as it is."""
-    current = concrete(torch.device(CUDA))
-    with torch.cuda.stream(stream), torch.cuda.device(current):
+    """Make `stream` its device's current one.
+
+    Unlike `torch.cuda.stream`, this leaves the current device as it is, and makes no context there.
+    """
+    usual = current_stream(stream.device)
+    _set_stream(stream)
+    try:
         yield
+    finally:
+        _set_stream(usual)
+
+
+def _set_stream(stream: Any) -> None:
+    with on_device(stream.device):
+        torch.cuda.set_stream(stream)
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Make a GPU the current one. Threads that torch starts meanwhile keep it."""
+    return torch.cuda.device(device.index)
 
 
 def record_event(device: torch.device) -> Any:
     """An event that completes once the work now queued on the current stream has."""
-    return current_stream(device).record_event()
+    event = current_stream(device).record_event()
+    _never_free_in_a_child(event)
+    return event
 
 
 def wait_on_device(event: Any, device: torch.device) -> None:
@@ -209,6 +266,11 @@ def is_nvidia(device: torch.device) -> bool:
     return is_cuda(device) and torch.version.hip is None
 
 
+def can_run_the_kernel(device: torch.device) -> bool:
+    """Whether an NVIDIA GPU is new enough. The kernel reads its arguments in place, which began with Volta."""
+    return torch.cuda.get_device_capability(device) >= (7, 0)
+
+
 def has_cupy() -> bool:
     return importlib.util.find_spec("cupy") is not None
 
@@ -220,6 +282,20 @@ def cupy_package() -> str | None:
 
 def cupy_install_command() -> str:
     return f'pip install "{cupy_package()}>=13,<15"'
+
+
+def cupy_fix(error: Exception) -> str:
+    """What to do about an error that CuPy raised while it compiled."""
+    if isinstance(error, OSError) and error.filename is not None:
+        return "CuPy cannot write its cache, which is by default in your home folder. Set CUPY_CACHE_DIR to another."
+    major, minor, *_ = str(torch.version.cuda).split(".")
+    suffix = "" if int(major) >= 13 else f"-cu{major}"
+    # Held to torch's own CUDA. CuPy's [ctk] extra may upgrade the libraries that torch was built for.
+    wheels = " ".join(f'"nvidia-cuda-{part}{suffix}=={major}.{minor}.*"' for part in ("nvrtc", "runtime"))
+    return (
+        "CuPy cannot compile, most often for want of NVRTC or the CUDA headers. CuPy 13 finds pip's NVRTC only if "
+        f'torch has loaded it, so get CuPy 14 too. Run: pip install "{cupy_package()}>=14,<15" {wheels}'
+    )
 
 
 def has_same_address_on_device(address: int, device: torch.device) -> bool:

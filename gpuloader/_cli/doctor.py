@@ -68,20 +68,13 @@ def _describe(device: torch.device) -> dict[str, Any]:
 
 
 def _cupy_advice(installed: list[str], devices: list[torch.device]) -> list[str]:
-    gpus = list(filter(_runtime.is_nvidia, devices))
-    if not gpus:
-        return []
-    install, wanted = _runtime.cupy_install_command(), _runtime.cupy_package()
-    if not _runtime.has_cupy():
-        return [f"CuPy is missing, so batches are made by slower torch operations. Run: {install}"]
+    fixes = [executor_for(device).fix for device in devices if executor_for(device).fix]
+    wanted = _runtime.cupy_package()
     # Plain `cupy` comes from conda or from source, and its name does not tell its CUDA.
-    if len(installed) > 1 or set(installed) - {"cupy", wanted}:
+    if any(map(_runtime.is_nvidia, devices)) and (len(installed) > 1 or set(installed) - {"cupy", wanted}):
         problem = f"{' and '.join(installed)} installed, but torch's CUDA {torch.version.cuda} needs only {wanted}"
-        return [f"Found {problem}. Run: pip uninstall -y {' '.join(installed)} && {install}"]
-    if any(executor_for(gpu).name != "cuda" for gpu in gpus):
-        toolkit = f'pip install "{wanted}[ctk]>=14,<15"'
-        return [f"CuPy cannot compile, most often for want of NVRTC or the CUDA headers. Run: {toolkit}"]
-    return []
+        return [f"Found {problem}. Run: pip uninstall -y {' '.join(installed)} && {_runtime.cupy_install_command()}"]
+    return list(dict.fromkeys(fixes))
 
 
 def _text(report: dict[str, Any]) -> str:

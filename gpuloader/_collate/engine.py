@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpuloader import _runtime
 from gpuloader._collate import makers
 from gpuloader._collate.makers import Draft, Maker
 from gpuloader._collate.recycling import Recycler
@@ -44,11 +45,14 @@ class Engine:
         self.fed_from_host: list[torch.device] = []
         """The devices that get a field which lives on the host."""
         self._make = self._maker(schema.tree)
+        self.uses_cuda = any(_runtime.is_cuda(stores[0].device_of(each.target)) for each in schema.delivered)
 
     def batch(self, indices: Ints, turn: Turn, shaping: Shaping = UNSHAPED) -> Any:
         """The batch of `indices`, which are contiguous, in range and not negative."""
         for store in self._stores:
             store.check_usable()
+        if self.uses_cuda:
+            _runtime.refuse_capture()
         cuts: Mapping[str, Cut] = {}
         if shaping is not UNSHAPED:
             indices, cuts = self._sorted(indices, turn, shaping), self._cuts(indices, turn, shaping)

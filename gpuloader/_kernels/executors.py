@@ -16,10 +16,12 @@ class Executor(NamedTuple):
     name: str
     run: Callable[[Sequence[Gather], torch.device], None]
     reason: str
+    fix: str = ""
+    """What would let a faster one serve."""
 
 
-def _torch_ops(reason: str) -> Executor:
-    return Executor("torch", torch_ops.run, reason)
+def _torch_ops(reason: str, fix: str = "") -> Executor:
+    return Executor("torch", torch_ops.run, reason, fix)
 
 
 _chosen: dict[torch.device, Executor] = {}
@@ -53,14 +55,19 @@ def _choose(device: torch.device) -> Executor:
         return _torch_ops("the C kernel is not built; reinstall gpuloader where there is a C compiler")
     if not _runtime.is_nvidia(device):
         return _torch_ops("the CUDA kernel is for NVIDIA GPUs only")
+    if not _runtime.can_run_the_kernel(device):
+        return _torch_ops("the CUDA kernel needs a GPU of compute capability 7.0 or later")
     if not _runtime.has_cupy():
-        return _torch_ops(f"CuPy is not installed; get it with: {_runtime.cupy_install_command()}")
+        install = _runtime.cupy_install_command()
+        fix = f"CuPy is missing, so batches are made by slower torch operations. Run: {install}"
+        return _torch_ops(f"CuPy is not installed; get it with: {install}", fix)
     try:
         cuda.kernel(device)
     except Exception as error:  # CuPy has no common base for its import, compiler and driver errors.
         reason = f"CuPy could not build the kernel ({type(error).__name__}: {error})"
-        warnings.warn(f"gpuloader is using slower torch operations on {device}: {reason}", stacklevel=2)
-        return _torch_ops(reason)
+        fix = _runtime.cupy_fix(error)
+        warnings.warn(f"gpuloader is using slower torch operations on {device}: {reason}. {fix}", stacklevel=2)
+        return _torch_ops(reason, fix)
     return Executor("cuda", cuda.run, "CuPy compiled the kernel")
 
 

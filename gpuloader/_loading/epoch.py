@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
+from gpuloader import _runtime
 from gpuloader._collate.staging import Staging
 from gpuloader._collate.turn import Turn
 from gpuloader._loading.feed import Feed, as_list
@@ -39,6 +40,8 @@ class Epoch(Iterator[Any]):
         if not self._run.begun:
             self._begin()
         run = self._run
+        if self._side is not None:
+            _runtime.refuse_capture()
         try:
             made = self._take() if self._ahead else self._make()
         except StopIteration:
@@ -47,7 +50,7 @@ class Epoch(Iterator[Any]):
         finally:
             run.position += 1
             run.over = run.over or run.position == self._length
-        batch = made.batch.hand_over() if isinstance(made.batch, InFlight) else made.batch
+        batch = self._streams.hand_over(made.batch) if isinstance(made.batch, InFlight) else made.batch
         if self._flow.collate is not None and self._flow.collate.transform is not None:
             batch = self._flow.collate.transformed(batch, made.turn)
         if self._seen is not None:

@@ -35,9 +35,14 @@ class Fetched:
         if loader.persistent_workers:
             self._persistent = inner, relay
         relay.start, relay.size = start, size
-        fetched = iter(inner)
         if gpu is not None and loader.num_workers:
+            with _runtime.on_device(gpu):  # Else the pinning thread would make a context on GPU 0.
+                fetched = iter(inner)
             exits.stop_at_exit(fetched)
+        else:
+            if gpu is not None:
+                torch.empty(1, device=gpu)  # torch pins in a context that exists, or else makes one on GPU 0.
+            fetched = iter(inner)
         items = _Paired(fetched, relay.sent, getattr(loader, "in_order", True))
         if collate is None:
             return Flow(items, lambda indices, batch, turn: batch)

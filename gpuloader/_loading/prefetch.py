@@ -1,5 +1,6 @@
 """Making a batch on a side stream, so that its copy to the GPU overlaps the training step before it."""
 
+import collections
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,9 @@ import torch
 from gpuloader import _runtime
 from gpuloader._batch import tensors_in
 
+_STEPS_AHEAD = 3
+"""How many batches the host may hand over that the GPU has not reached. Each holds its memory until then."""
+
 
 class InFlight(NamedTuple):
     """A batch that the consumer's stream must not touch until it is handed over."""
@@ -15,12 +19,6 @@ class InFlight(NamedTuple):
     batch: Any
     device: torch.device
     made: Any
-
-    def hand_over(self) -> Any:
-        _runtime.wait_on_device(self.made, self.device)
-        # The memory belongs to the side stream, which would otherwise reuse it as soon as it is freed.
-        _runtime.keep_for_current_stream(tensors_in(self.batch), self.device)
-        return self.batch
 
 
 class SideStreams:
@@ -31,6 +29,7 @@ class SideStreams:
 
     def __init__(self) -> None:
         self._streams: dict[torch.device, Any] = {}
+        self._reached: collections.deque[Any] = collections.deque()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SideStreams, ()
@@ -38,5 +37,16 @@ class SideStreams:
     def start(self, device: torch.device, make: Callable[[], Any]) -> InFlight:
         if device not in self._streams:
             self._streams.setdefault(device, _runtime.new_stream(device))
-        with _runtime.using(self._streams[device]):
+        # The batch may be for a later call, on which this one's inference mode must leave no mark.
+        with _runtime.using(self._streams[device]), torch.inference_mode(False):
             return InFlight(make(), device, _runtime.record_event(device))
+
+    def hand_over(self, in_flight: InFlight) -> Any:
+        batch, device, made = in_flight
+        _runtime.wait_on_device(made, device)
+        # The memory belongs to the side stream, which would otherwise reuse it as soon as it is freed.
+        _runtime.keep_for_current_stream(tensors_in(batch), device)
+        self._reached.append(_runtime.record_event(device))
+        if len(self._reached) > _STEPS_AHEAD:
+            _runtime.wait_on_host(self._reached.popleft())
+        return batch

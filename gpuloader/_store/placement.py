@@ -15,6 +15,8 @@ WAYS_OUT = (
     "Store a field narrower with Field(storage_dtype=torch.float16), keep it off the device with "
     "Field(home='host') or Field(home='pinned'), or change memory_limit."
 )
+_SHARE_OF_FREE = 0.9
+"""Of a busy device's free memory, the most that fields with a choice take. Their batches need the rest."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +64,19 @@ class Plan:
             amounts += f", and {free:,} are free"
         return MemoryPlanError(f"{problem}: {amounts}.\n{self}\n{WAYS_OUT}")
 
+    def pinning_error(self, problem: str) -> MemoryPlanError:
+        needed = sum(each.nbytes for each in self.places if each.home == "pinned")
+        return MemoryPlanError(
+            f"{problem}: {needed:,} bytes of page-locked host memory are needed.\n{self}\n"
+            "Use Field(home='host'), which pins only two batches' worth, or store a field narrower with "
+            "Field(storage_dtype=torch.float16)."
+        )
+
+    def spilling(self, place: Place) -> "Plan":
+        """This plan, with a field on the host that turned out not to fit its device."""
+        moved = dataclasses.replace(place, home="host", reason="the device ran out of memory", spilled=True)
+        return Plan(tuple(moved if each is place else each for each in self.places), self.allowances)
+
     def spill_warning(self) -> str | None:
         spilled = [f"{each.name!r} ({size(each.nbytes)}, {each.reason})" for each in self.places if each.spilled]
         if not spilled:
@@ -86,12 +101,13 @@ def plan(wishes: Sequence[Place], limit: int | float, taken: Mapping[torch.devic
     """
     devices = dict.fromkeys(wish.device for wish in wishes if wish.device.type != "cpu")
     allowances = {device: _allowance(device, limit, taken.get(device, 0)) for device in devices}
-    left = dict(allowances)
+    left, free = dict(allowances), {device: _runtime.free_memory(device) for device in devices}
     granted = {}
     for wish in sorted(wishes, key=lambda wish: (wish.home != "device", wish.nbytes)):
-        place = granted[wish.name] = _grant(wish, left.get(wish.device))
-        if place.home == "device" and (room := left[wish.device]) is not None:
-            left[wish.device] = max(0, room - wish.nbytes)
+        place = granted[wish.name] = _grant(wish, left.get(wish.device), free.get(wish.device))
+        for rooms in (left, free):
+            if place.home == "device" and (room := rooms[wish.device]) is not None:
+                rooms[wish.device] = max(0, room - wish.nbytes)
     return Plan(tuple(granted[wish.name] for wish in wishes), allowances)
 
 
@@ -102,7 +118,7 @@ def _allowance(device: torch.device, limit: int | float, taken: int) -> int | No
     return None if total is None else max(0, int(limit * total) - taken)
 
 
-def _grant(wish: Place, room: int | None) -> Place:
+def _grant(wish: Place, room: int | None, free: int | None) -> Place:
     if wish.device.type == "cpu":
         return dataclasses.replace(wish, home="host")
     if wish.home == "pinned" and not _runtime.is_cuda(wish.device):
@@ -110,5 +126,7 @@ def _grant(wish: Place, room: int | None) -> Place:
     fits = room is None or wish.nbytes <= room
     shortage = "" if fits else f"memory_limit leaves only {size(room or 0)}"
     if wish.home == "auto":
+        if fits and free is not None and wish.nbytes > free * _SHARE_OF_FREE:
+            fits, shortage = False, f"the device has only {size(free)} free"
         return dataclasses.replace(wish, home="device" if fits else "host", reason=shortage, spilled=not fits)
     return dataclasses.replace(wish, reason=shortage) if wish.home == "device" else wish

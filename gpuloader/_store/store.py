@@ -105,7 +105,8 @@ class Store:
             if self._devices is not None:
                 return
             plan.check()
-            for name, values in self._copied_home(plan).items():
+            plan, copies = self._copied_home(plan)
+            for name, values in copies.items():
                 self.arrays[name].values = values
             self._plan, self._pid, self._devices = plan, os.getpid(), self._current_devices()
             _uploaded.add(self)
@@ -156,17 +157,23 @@ class Store:
     def _current_devices(self) -> dict[torch.device | None, torch.device]:
         return {device: _runtime.concrete(device) for device in self.schema.devices}
 
-    def _copied_home(self, plan: Plan) -> dict[str, torch.Tensor]:
-        copies = {}
-        for place in (place for place in plan.places if place.home != "host"):
+    def _copied_home(self, plan: Plan) -> tuple[Plan, dict[str, torch.Tensor]]:
+        """The plan as it was carried out, and the copies. Free memory may be fragmented, or taken meanwhile."""
+        copies, moving = {}, [place for place in plan.places if place.home != "host"]
+        for place in sorted(moving, key=lambda place: (self._wish(place.name)[0] == "auto", place.nbytes)):
             copy = homes.on_device if place.home == "device" else homes.pinned
             try:
                 copies[place.name] = copy(self.arrays[place.name].values, place.device)
             except (torch.cuda.OutOfMemoryError, MemoryError) as error:
+                if self._wish(place.name)[0] == "auto":
+                    plan = plan.spilling(place)
+                    continue
                 copies.clear()  # The error's traceback must not keep them, or a second try would fail too.
-                detail = f" ({error})" if isinstance(error, MemoryError) else ""
-                raise plan.error(place.device, f"memory ran out at field {place.name!r}{detail}") from None
-        return copies
+                problem = f"memory ran out at field {place.name!r}"
+                if place.home == "pinned":
+                    raise plan.pinning_error(f"{problem} ({error})") from None
+                raise plan.error(place.device, problem) from None
+        return plan, copies
 
     def _check_fork(self) -> None:
         """A forked rank may still upload to a GPU of its own. No other forked process can use one."""

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from gpuloader import DataLoader, Field, GPUDataset
 from gpuloader._kernels import executors
 from gpuloader._kernels.description import Form, Gather, Windows
-from tests.standins import SIMULATED
 from tests.support import oracle
 from tests.support.cases import cases
 
@@ -72,9 +71,8 @@ def test_crops_and_numbers_made_on_the_device(device, home):
         assert found.mel_lengths.device == found.mel_mask.device == found.audio_cu_seqlens.device == device
 
 
-@pytest.mark.skipif(SIMULATED, reason="tests/kernels has this case, without 2 GB of device memory")
 def test_offsets_above_2_to_the_31(device):
-    source = torch.zeros(2**31 + 100, dtype=torch.uint8, device=device)
+    source = torch.empty(2**31 + 100, dtype=torch.uint8, device=device)
     source[-50:] = torch.arange(50, device=device)
     out = torch.empty(60, dtype=torch.uint8, device=device)
     windows = Windows(np.array([len(source) - 50]), None, 60, np.array([50]))

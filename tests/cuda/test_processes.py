@@ -7,10 +7,8 @@ import pytest
 import torch
 
 from gpuloader import GPUDataset
-from tests.standins import SIMULATED
 from tests.support import corpora, oracle, processes
 
-PRELUDE = "import tests.standins.gpu" if SIMULATED else "import torch"
 forking = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 
 
@@ -40,10 +38,12 @@ def test_a_forked_worker_is_served_by_a_cpu_dataset(device):
 
 
 @pytest.mark.parametrize("home", ["device", "pinned"])
+@pytest.mark.usefixtures("no_garbage")
 def test_a_pickled_dataset_starts_on_the_host_again(home, device):
     with corpora.homed(home).upload() as data:
-        twin = pickle.loads(pickle.dumps(data))
-    assert twin._store.arrays["mel"].values.is_cpu
+        pickled = pickle.dumps(data)
+    before, twin = torch.cuda.memory_allocated(device), pickle.loads(pickled)
+    assert torch.cuda.memory_allocated(device) == before
     assert twin.batch([0]).mel.device == device
     oracle.assert_same(twin.batch(range(10)), corpora.collated(corpora.utterances()))
 
@@ -56,8 +56,7 @@ def test_a_source_that_mixes_devices_keeps_them(device):
 
 def test_leaving_in_mid_epoch_or_from_a_forked_child_prints_nothing():
     done = processes.script(
-        f"""
-        {PRELUDE}
+        """
         import os, threading, warnings
         from gpuloader import DataLoader
         from tests.support import corpora
@@ -79,3 +78,53 @@ def test_leaving_in_mid_epoch_or_from_a_forked_child_prints_nothing():
         """
     )
     assert (done.stdout, done.stderr) == ("", "")
+
+
+@forking
+def test_a_forked_child_may_collect_close_and_exit_with_our_tensors_alive():
+    done = processes.script(
+        """
+        import gc, os, sys, torch, warnings
+        from gpuloader import DataLoader
+        from tests.cuda.test_streams import WAYS, loader_for
+
+        warnings.filterwarnings("ignore", category=DeprecationWarning)
+        gc.disable()
+        loaders = [loader_for(way) for way in WAYS if way != "workers"]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            garbage = [list(loader) for loader in loaders]
+        epochs = [iter(loader) for loader in loaders]
+        kept = [next(epoch).mel.detach()[0] for epoch in epochs]
+        garbage.append(garbage)
+        del garbage
+
+        def close():
+            for loader in loaders[:3]:
+                loader.dataset.close()
+
+        for action in (gc.collect, close, kept.clear, epochs.clear, loaders.clear, sys.exit):
+            if os.fork() == 0:
+                action()
+                os._exit(0)
+            assert os.wait()[1] == 0, action
+        assert [next(epoch).speaker.tolist() for epoch in epochs] == [[4, 5, 6, 7]] * 5
+        """
+    )
+    assert (done.stdout, done.stderr) == ("", "")
+
+
+@forking
+def test_a_forked_rank_may_upload_what_its_parent_built():
+    processes.script(
+        """
+        import os
+        from tests.support import corpora, oracle
+
+        data = corpora.homed("device")
+        if os.fork() == 0:
+            batch = data.batch(range(10))
+            oracle.assert_same(batch, corpora.collated(corpora.utterances()))
+            os._exit(not batch.mel.is_cuda)
+        assert os.wait()[1] == 0
+        """
+    )

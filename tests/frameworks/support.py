@@ -113,15 +113,15 @@ def trainer(package=pl, **options):
     return package.Trainer(**{"accelerator": "cpu", "num_sanity_val_steps": 0, **off, **options})
 
 
-def job(*arguments, cwd):
+def job(*arguments, cwd, gpus=""):
     """Run Python on this checkout, and end the ranks that it started if it hangs. Returns what it printed."""
     env = {
         **os.environ,
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "MASTER_ADDR": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": loopback(),
         "OMP_NUM_THREADS": "1",
-        "CUDA_VISIBLE_DEVICES": "",
+        "CUDA_VISIBLE_DEVICES": gpus,
         "HF_HUB_OFFLINE": "1",
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -140,9 +140,9 @@ def job(*arguments, cwd):
     return out
 
 
-def torchrun(*arguments, cwd):
+def torchrun(*arguments, **options):
     rendezvous = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-    return job("-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous, *arguments, cwd=cwd)
+    return job("-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous, *arguments, **options)
 
 
 def loopback():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.standins import native
+from tests.kernels import native
 from tests.support import processes
 
 
@@ -18,7 +18,7 @@ def test_a_read_past_the_source_is_caught(build, tmp_path):
     code = f"""
 import pathlib, numpy, torch
 from gpuloader._kernels.description import Form, Gather, Windows
-from tests.standins import native
+from tests.kernels import native
 folder = pathlib.Path({str(tmp_path)!r})
 form, windows = Form(torch.float32, torch.float32, bytes(4)), Windows(numpy.zeros(1, "i8"), width=1001)
 source = torch.from_numpy(numpy.ones(1000, "f4"))

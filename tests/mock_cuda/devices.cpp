@@ -60,6 +60,7 @@ Error cudaDeviceGetAttribute(int* out, cudaDeviceAttr which, int) {
       {cudaDevAttrComputeCapabilityMajor, 9},
       {cudaDevAttrComputeCapabilityMinor, 0},
       {cudaDevAttrMaxGridDimX, INT_MAX},
+      {cudaDevAttrMaxThreadsPerMultiProcessor, 2048},
       {cudaDevAttrMultiProcessorCount, MULTIPROCESSORS},
       {cudaDevAttrMaxSharedMemoryPerBlock, SHARED_BYTES_PER_BLOCK},
   };

@@ -17,7 +17,7 @@ def test_it_compiles_with_wide_accesses_and_no_local_memory(architecture, monkey
     finally:
         log = nvrtc.getProgramLog(program)
         print(log)
-    assert b".text.gather\0" in nvrtc.getCUBIN(program)
+    assert b".text.gpuloader_gather\0" in nvrtc.getCUBIN(program)
     assert "warning" not in log
     assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
     ptx = nvrtc.getPTX(program).decode()

@@ -1,48 +1,33 @@
-"""The real frameworks on a second device: what they move, and what stays on the CPU."""
+"""The real frameworks on the GPU: what they move, and what stays on the CPU."""
 
 import copy
 
-import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.fabric import Fabric, accelerators, strategies
-from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel, scatter
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from gpuloader import DataLoader, Field, GPUDataset
-from gpuloader.lightning import GPUDataModule
-from tests.frameworks.support import FIELDS, QUIET, every_addition, loopback, resident, samples, trainer
-from tests.standins.device import machine
+pl = pytest.importorskip("lightning.pytorch")
+
+from lightning.fabric import Fabric  # noqa: E402
+
+from gpuloader import DataLoader, Field, GPUDataset  # noqa: E402
+from gpuloader.lightning import GPUDataModule  # noqa: E402
+from tests.frameworks.support import FIELDS, QUIET, every_addition, loopback, resident, samples, trainer  # noqa: E402
 
 pytestmark = QUIET
-PLACES = {"x": "sim:0", "y": "sim:0", "id": "cpu", "x_lengths": "cpu"}
+PLACES = {"x": "cuda:0", "y": "cuda:0", "id": "cpu", "x_lengths": "cpu"}
 
 
-class Sim(Accelerator, accelerators.Accelerator):
-    """Does for `sim` what Lightning's CUDA accelerator does."""
-
-    def setup_device(self, device):
-        machine.index = device.index
-
-    def teardown(self):
-        machine.index = 0
-
-    parse_devices = staticmethod(lambda devices: devices)
-    get_parallel_devices = staticmethod(lambda devices: [torch.device("sim", 0)])
-    auto_device_count = staticmethod(lambda: 1)
-    is_available = staticmethod(lambda: True)
-    name = staticmethod(lambda: "sim")
+@pytest.fixture(autouse=True)
+def _back_to_the_first_gpu():
+    yield
+    torch.cuda.set_device(0)
 
 
-def on_sim(index=0, precision="32-true", **options):
-    # Left alone, Lightning would ask for CUDA's autocast.
-    chosen = {"plugins": MixedPrecision(precision, "sim")} if precision == "bf16-mixed" else {"precision": precision}
-    strategy = SingleDeviceStrategy(torch.device("sim", index), accelerator=Sim())
-    return trainer(accelerator="auto", devices=1, strategy=strategy, max_epochs=1, **chosen, **options)
+def on_gpu(index=0, **options):
+    return trainer(accelerator="cuda", devices=[index], max_epochs=1, **options)
 
 
 def places(batch):
@@ -90,7 +75,7 @@ class Packing(pl.LightningModule):
     ],
 )
 def test_held_fields_reach_every_step_on_the_cpu_with_no_hook(kind, precision, dtypes):
-    model, loader, runner = Packing(), DataLoader(dataset(kind), 4), on_sim(precision=precision)
+    model, loader, runner = Packing(), DataLoader(dataset(kind), 4), on_gpu(precision=precision)
     before = model.linear.weight.detach().clone()
     runner.fit(model, loader, loader)
     runner.predict(model, loader)
@@ -105,37 +90,38 @@ def test_a_plain_dict_is_moved_whole_so_that_packing_fails():
             pack_padded_sequence(batch["x"], batch["x_lengths"], batch_first=True, enforce_sorted=False)
 
     with pytest.raises(RuntimeError, match="1D CPU int64"):
-        on_sim().fit(Plain(), iter([dict(resident().batch([0, 1]))]))
+        on_gpu().fit(Plain(), iter([dict(resident().batch([0, 1]))]))
 
 
 def test_a_streamed_or_transformed_batch_keeps_its_held_fields_too():
     model = Packing()
     loader = DataLoader(samples(4), 4, fields=FIELDS, transform=lambda batch: {**batch})
-    on_sim(precision="bf16-true").fit(model, loader)
+    on_gpu(precision="bf16-true").fit(model, loader)
     assert model.seen == [PLACES]
 
 
-def test_data_built_beforehand_is_uploaded_once_and_to_the_ranks_own_device():
-    data = resident(200)
+@pytest.mark.usefixtures("second")
+def test_data_built_beforehand_is_uploaded_once_and_to_the_ranks_own_device(mock):
+    data, before = resident(200), mock.counts()
     model, loader = Packing(), DataLoader(data, **every_addition())
-    on_sim(1, limit_val_batches=1).validate(model, GPUDataModule(val=data, batch_size=2), verbose=False)
-    on_sim(1, limit_predict_batches=1).predict(model, loader)
-    assert data.batch([0]).x.device == torch.device("sim", 1)
-    assert model.seen == [{**PLACES, "x": "sim:1", "y": "sim:1"}] * 2
-    assert len([size for _, size in machine.transfers if size > data.nbytes / 2]) == 1
+    on_gpu(1, limit_val_batches=1).validate(model, GPUDataModule(val=data, batch_size=2), verbose=False)
+    on_gpu(1, limit_predict_batches=1).predict(model, loader)
+    assert data.batch([0]).x.device == torch.device("cuda", 1)
+    assert model.seen == [{**PLACES, "x": "cuda:1", "y": "cuda:1"}] * 2
+    assert 0.5 < (mock.counts() - before)["bytes pageable to device"] / data.nbytes < 1.5
 
 
-def test_the_data_module_leaves_the_accelerator_alone_when_training_on_the_cpu():
+def test_the_data_module_leaves_the_accelerator_alone_when_training_on_the_cpu(mock):
     model = Packing()
-    trainer(max_steps=1).fit(model, GPUDataModule(samples(), fields=FIELDS))
+    with mock.counting() as calls:
+        trainer(max_steps=1).fit(model, GPUDataModule(samples(), fields=FIELDS))
     assert set(model.seen[0].values()) == {"cpu"}
-    assert not machine.transfers
+    assert not any(name.startswith("copies") for name in calls)
 
 
 @pytest.mark.parametrize("kind", ["Batch", "TupleBatch"])
 def test_fabric_leaves_held_fields_in_its_loader_and_in_its_module(kind):
-    strategy = strategies.SingleDeviceStrategy(torch.device("sim", 0), accelerator=Sim())
-    fabric = Fabric(strategy=strategy, devices=1, precision="bf16-true")
+    fabric = Fabric(accelerator="cuda", devices=1, precision="bf16-true")
     batch = next(iter(fabric.setup_dataloaders(DataLoader(dataset(kind), 4))))
     assert places(batch) == fabric.setup(Reporting())(batch) == PLACES
 
@@ -150,11 +136,9 @@ class Reporting(nn.Linear):
 
 @pytest.fixture
 def ddp(monkeypatch):
-    """gloo cannot reach `sim`, so the parameters stay on the CPU. Inputs are moved as they are for a GPU."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback())
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    model = DistributedDataParallel(Reporting())
-    model.device_ids, model.device_type, model.use_side_stream_for_tensor_copies = [0], "sim", False
+    model = DistributedDataParallel(Reporting().cuda(), device_ids=[0])
     with torch.no_grad():
         yield model
     distributed.destroy_process_group()
@@ -164,9 +148,10 @@ def ddp(monkeypatch):
 def test_ddp_leaves_a_whole_batch_alone_but_moves_one_that_is_unpacked(kind, ddp):
     batch = dataset(kind).batch([0, 1])
     assert ddp(batch) == PLACES
-    assert ddp(**batch) == ddp({**batch}) == dict.fromkeys(PLACES, "sim:0")
+    assert ddp(**batch) == ddp({**batch}) == dict.fromkeys(PLACES, "cuda:0")
 
 
+@pytest.mark.usefixtures("second")
 def test_data_parallel_would_hand_the_whole_batch_to_every_replica():
     batch = resident().batch([0, 1])
     assert [each is batch for each in scatter(batch, [0, 1])] == [True, True]
@@ -176,13 +161,12 @@ def test_a_batch_that_is_pinned_as_a_mapping_still_holds_its_fields():
     batch = resident(device="cpu").batch([0, 1])
     pinned = copy.copy(batch)  # As torch 2.4 does it.
     pinned.update({name: value.pin_memory() for name, value in batch.items()})
-    assert places(pinned.to("sim")) == PLACES
+    assert places(pinned.to("cuda")) == PLACES
 
 
 @pytest.fixture
-def accelerate(monkeypatch):
+def accelerate():
     package = pytest.importorskip("accelerate")
-    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "sim:0")
     yield package
     package.state.AcceleratorState._reset_state(reset_partial_state=True)
 
@@ -190,7 +174,7 @@ def accelerate(monkeypatch):
 @pytest.mark.parametrize("kind", ["Batch", "TupleBatch"])
 def test_accelerate_leaves_held_fields(kind, accelerate):
     accelerator = accelerate.Accelerator()
-    assert accelerator.device == torch.device("sim", 0)
+    assert accelerator.device.type == "cuda"
     loader = accelerator.prepare(DataLoader(dataset(kind), 5, num_workers=2, pin_memory=True))
     assert [places(batch) for batch in loader] == [PLACES] * 2
 
@@ -217,8 +201,8 @@ def test_hugging_faces_trainer_moves_held_fields_unless_one_method_is_overridden
     data = GPUDataset(samples(4), {"id": Field(device="cpu")})
     options = {"remove_unused_columns": False, "dataloader_pin_memory": False, "report_to": []}
     arguments = transformers.TrainingArguments(tmp_path, **options)
-    vars(arguments)["_setup_devices"] = torch.device("sim", 0)  # It knows only the usual accelerators.
+    arguments._n_gpu = 1  # With two, it would wrap the model in DataParallel.
     kind = Holding if overrides else transformers.Trainer
     runner = kind(Scoring(), arguments, data_collator=data.collate, train_dataset=data)
     runner.prediction_step(runner.model, next(iter(runner.get_train_dataloader())), prediction_loss_only=True)
-    assert seen == [PLACES if overrides else dict.fromkeys(PLACES, "sim:0")]
+    assert seen == [PLACES if overrides else dict.fromkeys(PLACES, "cuda:0")]

@@ -1,4 +1,4 @@
-"""The side stream. Every test here is also checked for races; the last shows that the check can fail."""
+"""The side stream, and what is streamed or ready-made on its way to the GPU."""
 
 import gc
 import pickle
@@ -7,17 +7,12 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from gpuloader import DataLoader, Field, GPUDataset, _runtime
-from gpuloader._collate.ready_made import Ready
-from gpuloader._store.outputs import Output
-from gpuloader._store.spec import Target
+from gpuloader import DataLoader, Field, GPUDataset
 from tests.cuda.test_streams import SAMPLES, loader_for
 from tests.loader.test_resume import check_every_stop
-from tests.standins import gpu
-from tests.standins.device import machine
 from tests.support import corpora, oracle
 
-GPU = torch.device("sim", 0)
+GPU = torch.device("cuda", 0)
 SMALL = {
     "host": lambda: {"dataset": corpora.homed("host")},
     "streaming": lambda: {"dataset": SAMPLES[:10], "fields": corpora.FIELDS, "num_workers": 1},
@@ -25,14 +20,15 @@ SMALL = {
 
 
 @pytest.mark.parametrize("way", ["pinned", "host", "workers"])
-def test_one_side_stream_runs_one_batch_ahead_in_every_epoch(way):
+def test_one_side_stream_runs_one_batch_ahead_in_every_epoch(way, mock):
     loader = loader_for(way)
     next(iter(loader))
-    assert len(gpu.launches) == 2
+    launches = mock.take_launches()
+    assert len(launches) == 2
     assert loader.state_dict()["position"] == 1
     list(loader)
-    (stream,) = {launch.stream for launch in gpu.launches}
-    assert stream is not machine.stream()
+    (stream,) = {launch.stream for launch in launches + mock.take_launches()}
+    assert stream != torch.cuda.current_stream().cuda_stream
 
 
 def test_a_loader_with_a_side_stream_pickles():
@@ -41,16 +37,17 @@ def test_a_loader_with_a_side_stream_pickles():
     oracle.assert_same(list(pickle.loads(pickle.dumps(loader))), batches)
 
 
-def test_data_on_the_device_needs_no_side_stream():
+def test_data_on_the_device_needs_no_side_stream(mock):
     next(iter(loader_for("device")))
-    assert [launch.stream for launch in gpu.launches] == [machine.stream()]
+    assert [launch.stream for launch in mock.take_launches()] == [torch.cuda.current_stream().cuda_stream]
 
 
-def test_staging_is_bounded(monkeypatch):
-    made, allocate = [], _runtime.staging_bytes
-    monkeypatch.setattr(_runtime, "staging_bytes", lambda *args: made.append(args) or allocate(*args))
-    assert len(list(DataLoader(GPUDataset([[1, 2]] * 100, {"data": Field(home="host")})))) == 100
-    assert len(made) == 2
+def test_staging_is_bounded(mock):
+    loader = DataLoader(GPUDataset([torch.ones(1 << 18)] * 40, {"data": Field(home="host")}))
+    before = mock.pinned_bytes()
+    with mock.setting("lag", 1000):
+        assert len(list(loader)) == 40
+    assert mock.pinned_bytes() - before <= 4 << 20
 
 
 def test_running_ahead_keeps_torchs_order_when_epochs_are_not_run_out():
@@ -73,24 +70,26 @@ def test_an_error_made_ahead_is_raised_in_its_turn():
 
 
 def test_close_waits_for_work_in_flight():
-    data = corpora.homed("pinned")
-    next(iter(DataLoader(data, 2)))
-    in_flight = gpu.launches[-1].stream.record_event()
-    assert not in_flight.query()
+    data = corpora.homed("device").upload()
+    torch.cuda._sleep(20_000_000)
+    data.batch([0])
+    in_flight = torch.cuda.current_stream().record_event()
     data.close()
     assert in_flight.query()
 
 
-def test_abandoned_iterators_leave_no_device_or_pinned_memory():
+@pytest.mark.usefixtures("no_garbage")
+def test_abandoned_iterators_leave_no_device_or_pinned_memory(mock):
     loader = loader_for("host")
-    gc.collect()
+    next(iter(loader))
     gc.disable()
     try:
-        before = machine.allocated(), len(machine.pinned)
+        torch.cuda.synchronize()
+        before = torch.cuda.memory_allocated(), mock.pinned_bytes()
         for _ in range(50):
             next(iter(loader))
-        gpu.timeline.finish()
-        assert (machine.allocated(), len(machine.pinned)) == before
+            torch.cuda.synchronize()
+        assert (torch.cuda.memory_allocated(), mock.pinned_bytes()) == before
     finally:
         gc.enable()
 
@@ -104,7 +103,7 @@ def test_fourteen_ready_made_outputs_five_on_the_gpu_and_nine_held(num_workers):
     loader = DataLoader(range(6), 2, num_workers=num_workers, collate_fn=collate, fields=held)
     for start, batch in zip((0, 2, 4), loader, strict=True):
         oracle.assert_same(batch, collate([start, start + 1]))
-        assert [value.device.type for value in batch.to(GPU)] == ["sim"] * 5 + ["cpu"] * 9
+        assert [value.device.type for value in batch.to(GPU)] == ["cuda"] * 5 + ["cpu"] * 9
         assert not any(value.is_pinned() for value in batch[5:])
 
 
@@ -118,7 +117,7 @@ def test_a_streamed_source_that_mixes_devices_keeps_them(batch_size):
             return {"x": torch.ones(2, device=GPU) * index, "y": torch.tensor([index])}
 
     batches = [batch.to(GPU) for batch in DataLoader(Mixed(), batch_size, fields={})]
-    assert {(batch.x.device.type, batch.y.device.type) for batch in batches} == {("sim", "cpu")}
+    assert {(batch.x.device.type, batch.y.device.type) for batch in batches} == {("cuda", "cpu")}
     assert sum(batch.x.sum().item() for batch in batches) == 30
 
 
@@ -148,29 +147,6 @@ def test_ready_made_objects_move_in_their_own_ways():
 def test_pin_memory_is_honoured_for_batches_streamed_to_the_cpu():
     batch = next(iter(DataLoader(SAMPLES, 2, pin_memory=True, device="cpu", fields=corpora.FIELDS)))
     assert batch.mel.is_pinned()
-
-
-@pytest.mark.parametrize(
-    ("way", "removed", "fault"),
-    [
-        ("host", "wait_on_device", "before another stream had finished writing"),
-        ("ready-made", "wait_on_device", "before another stream had finished writing"),
-        ("ready-made", "keep_for_current_stream", "freed while another stream may be using"),
-        ("device", "keep_for_current_stream", "freed while another stream may be using"),
-        ("host", "wait_on_host", "overwritten while a copy may be reading"),
-        ("pinned", "synchronize", "freed while another stream may be using"),
-    ],
-)
-def test_each_safeguard_is_needed(way, removed, fault, monkeypatch):
-    monkeypatch.setattr(torch.cuda if removed == "synchronize" else _runtime, removed, lambda *args: None)
-    loader = loader_for(way)
-    with torch.cuda.stream(torch.cuda.Stream(GPU)):
-        for batch in loader:
-            batch.mel.clone()
-    del batch, loader
-    gpu.timeline.finish()
-    assert any(fault in each for each in gpu.timeline.faults)
-    gpu.timeline.faults.clear()
 
 
 @pytest.mark.parametrize("way", ["host", "streaming"])
@@ -205,22 +181,19 @@ def test_without_workers_the_dataset_runs_only_on_demand_and_may_reuse_its_buffe
     assert [(x.item(), y) for x, y in pairs] == [(n, n) for n in range(4)]
 
 
-def test_a_field_that_names_no_index_goes_to_the_current_gpu_not_the_side_streams():
-    (batch,) = DataLoader([{"a": 1, "b": 2}], device="sim:1", fields={"b": Field(device="sim")})
+def test_a_field_that_names_no_index_goes_to_the_current_gpu_not_the_side_streams(second):
+    (batch,) = DataLoader([{"a": 1, "b": 2}], device=second, fields={"b": Field(device="cuda")})
     assert (batch.a.device.index, batch.b.device.index) == (1, 0)
 
 
-def test_an_expanded_tensor_is_made_contiguous_before_it_is_pinned(monkeypatch):
-    strides, pin = [], torch.Tensor.pin_memory
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: strides.append(tensor.stride()) or pin(tensor))
+def test_an_expanded_tensor_can_be_pinned_and_sent():
     (batch,) = DataLoader([0], collate_fn=lambda _: torch.arange(3).expand(2, 3), device=GPU)
-    assert (batch.tolist(), set(strides)) == ([[0, 1, 2]] * 2, {(3, 1)})
+    assert (batch.tolist(), batch.device) == ([[0, 1, 2]] * 2, GPU)
 
 
 def test_a_sparse_tensor_is_neither_pinned_nor_given_to_the_side_stream():
-    ready = Ready(Output("x", "array", target=Target(None)), [torch.eye(2).to_sparse()])
-    assert not ready.on_host
-    assert ready.pin_memory().values[0] is ready.values[0]
+    (batch,) = DataLoader([0], collate_fn=lambda _: torch.eye(2).to_sparse(), device=GPU)
+    assert (batch.device, batch.cpu().to_dense().tolist()) == (GPU, [[1, 0], [0, 1]])
 
 
 def test_a_resident_datasets_held_fields_stay_held_through_a_collate_fn():

@@ -12,8 +12,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import torch
-from torch.utils import backend_registration
 
 from gpuloader._kernels import cuda, host
 
@@ -26,14 +24,6 @@ _SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 def _require_compiler():
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("needs Linux and g++")
-
-
-def require_stand_in_gpu():
-    _require_compiler()
-    if torch.cuda.is_available():
-        pytest.skip("there is a real GPU, which tests/cuda uses")
-    if not (importlib.util.find_spec("cupy") and hasattr(backend_registration, "_DummyBackendModule")):
-        pytest.skip("the stand-in GPU needs CuPy and a recent torch")
 
 
 def sanitized_env():

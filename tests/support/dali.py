@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import torch
 
-from gpuloader import _runtime
 from gpuloader._bench import contenders
 from tests.support import oracle
 
@@ -50,7 +49,7 @@ class Pipeline(contextlib.nullcontext):
     def _output(self, node, arrays):
         tensors = list(map(torch.from_numpy, arrays))
         padded = oracle.pad(tensors, tuple(range(tensors[0].ndim)), node.fill_value)
-        device = torch.device(_runtime.CUDA, self._device_id) if node.on_gpu else "cpu"
+        device = torch.device("cuda", self._device_id) if node.on_gpu else "cpu"
         return SimpleNamespace(as_tensor=lambda: padded.to(device))
 
 
