@@ -1,5 +1,6 @@
 """The entry point: checks the options, and chooses between files and a manifest."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +9,10 @@ from torch.utils.data import Dataset
 
 from gpuloader._errors import DataError
 from gpuloader._saved.container import is_safetensors
-from gpuloader.sources import _delimited, _delimiter, _folders, _jsonl
-from gpuloader.sources._arrays import ArrayLoader
-from gpuloader.sources._filenames import is_array_file
-from gpuloader.sources._lines import read_lines
-from gpuloader.sources._manifest import Manifest
-from gpuloader.sources._table import BadLine, Table
+from gpuloader.sources._arrays import is_array_file, load_file
+from gpuloader.sources._cells import BadLine
+from gpuloader.sources._datasets import Files, Manifest
+from gpuloader.sources._table import read_table
 
 
 def read(
@@ -45,39 +44,26 @@ def read(
     """
     path = os.fspath(path)
     _check_options(names, delimiter, encoding)
-    load = ArrayLoader(allow_pickle)
+    # Relative paths keep their meaning if the process later changes its directory.
+    load = functools.partial(load_file, folder=os.getcwd(), allow_pickle=allow_pickle)
     try:
         if not os.path.exists(path) and not any(mark in path for mark in "*?["):
             raise DataError(f"{path}: there is no such file or folder.")
         if os.path.isdir(path) or is_array_file(path) or not os.path.exists(path):
-            _refuse(path, "array files", root=root, names=names, delimiter=delimiter, encoding=encoding)
-            return _folders.Files(_folders.find(path), load)
+            for option, value in {"root": root, "names": names, "delimiter": delimiter, "encoding": encoding}.items():
+                if value is not None:
+                    raise DataError(f"{path}: {option}= does not apply to array files. Leave it out.")
+            return Files(path, load)
         if is_safetensors(path):
             raise DataError(f"{path}: it is a safetensors file. If it is a saved dataset, use GPUDataset.load.")
-        table = _table(path, names, delimiter, encoding)
-        return Manifest(path, table, os.path.dirname(path) if root is None else os.fspath(root), load)
+        columns, lines = read_table(path, names, delimiter, encoding)
+        if not lines:
+            raise DataError(f"{path}: the manifest has no rows of data. Give it a line for each sample.")
+        return Manifest(path, columns, lines, os.path.dirname(path) if root is None else os.fspath(root), load)
     except BadLine as bad:
-        raise bad.located_in(path) from None
+        raise DataError(f"{path}, {bad}") from None
     except OSError as error:
         raise DataError(f"{error.filename or path}: it cannot be read ({error.strerror}).") from None
-
-
-def _table(path: str, names: Sequence[str] | None, delimiter: str | None, encoding: str | None) -> Table:
-    lines, suffix = read_lines(path, encoding), os.path.splitext(path)[1].lower()
-    if delimiter is None and _jsonl.recognises(lines, suffix):
-        _refuse(path, "JSON Lines", names=names)
-        table = _jsonl.parse(lines)
-    else:
-        table = _delimited.parse(lines, delimiter or _delimiter.detect(lines, suffix), names)
-    if not table.lines:
-        raise DataError(f"{path}: the manifest has no rows of data. Give it a line for each sample.")
-    return table
-
-
-def _refuse(path: str, kind: str, **options: object) -> None:
-    for option, value in options.items():
-        if value is not None:
-            raise DataError(f"{path}: {option}= does not apply to {kind}. Leave it out.")
 
 
 def _check_options(names: Sequence[str] | None, delimiter: str | None, encoding: str | None) -> None:

@@ -15,6 +15,8 @@ REFUSED = {
     "undecodable byte": (b"a.wav|x\rb.wav|caf\xe9\r", 2, "byte 0xe9 is not valid utf-8.*encoding="),
     "cut utf-16": ("a.wav|x\nb.wav|y".encode("utf-16")[:-1], 2, "not valid utf-16"),
     "binary": (b"RIFF\x24\0\0\0WAVE", 1, "not text"),
+    "raw integers": (b"A\0\0\0B\0\0\0", 1, "not text"),
+    "half a pair in utf-16": ("a.wav|x\nb.wav|\ud800y\n".encode("utf-16", "surrogatepass"), 2, "not valid utf-16"),
     "open quote": ('a.wav,x\nb.wav,"y\nc.wav,z', 2, "opens with a quote"),
     "text after a quote": ('a.wav,"x" y\nb.wav,z', 1, "opens with a quote"),
     "swallowed row": ('a.wav,"x\nb.wav,y"\nc.wav,z', 1, "line 2 looks like a row"),
@@ -99,6 +101,7 @@ def test_a_truncated_array_is_reported_with_its_line(corpus, write):
         ("a|x\nmels/b.npy|y", {"names": ["mel", "text"]}, "line 1: .*header or data"),
         ("a.wav|x", {"delimiter": "||"}, "one character"),
         ("a.wav|x", {"encoding": "utf-9"}, "unknown encoding"),
+        ("a.wav|x", {"encoding": "utf-16"}, "line 1: .*BOM.*name its encoding"),
         ('{"a": 1}', {"names": ["b"]}, "does not apply to JSON Lines"),
     ],
 )

@@ -92,11 +92,22 @@ def test_a_manifests_options_are_not_ignored(corpus, option):
     [np.asfortranarray(mel(1)), mel(1).astype(">f8"), np.array(3, np.int8), np.zeros((0, 80)), np.eye(2, dtype=bool)],
     ids=["fortran", "big-endian", "scalar", "empty", "bool"],
 )
-@pytest.mark.parametrize("version", [(1, 0), (2, 0)])
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
 def test_arrays_come_back_as_saved(write, array, version):
     data = read(write(saved(np.lib.format.write_array, array, version), "x.npy"))[0]["data"]
     np.testing.assert_array_equal(data, array, strict=True)
     assert data.flags.writeable
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_version_3_keeps_its_field_names_and_is_checked_for_size(write):
+    array = np.array([(1.5, 2)], [("音高", "f4"), ("счёт", "i2")])
+    contents = saved(np.save, array)
+    assert contents.startswith(b"\x93NUMPY\x03")
+    for name, each in {"x.npy": contents, "x.npz": saved(np.savez, data=array)}.items():
+        np.testing.assert_array_equal(read(write(each, name))[0]["data"], array, strict=True)
+    with pytest.raises(DataError, match=r"describes 6 bytes .* but 5 follow"):
+        read(write(contents[:-1], "x.npy"))[0]
 
 
 @pytest.mark.parametrize(

@@ -1,30 +1,112 @@
-"""The dataset that has one sample for each row of a `Table`, with the array files that its cells name."""
+"""The two datasets that `read` returns, and finding their files: in a folder or a glob, or by a manifest's cells."""
 
 import copy
+import glob
 import itertools
 import operator
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import Dataset
 
 from gpuloader._errors import DataError
-from gpuloader.sources._arrays import ArrayLoader
-from gpuloader.sources._filenames import is_array_file
-from gpuloader.sources._folders import listing
-from gpuloader.sources._table import BadLine, Table, excerpt
+from gpuloader.sources._arrays import is_array_file
+from gpuloader.sources._cells import BadLine, excerpt
+from gpuloader.sources._table import Columns
+
+_MISSING_SHOWN = 10
+
+
+class Files(Dataset[dict[str, Any]]):
+    """One sample for each array file."""
+
+    def __init__(self, path: str, load: Callable[[str], Any]) -> None:
+        self._paths, self._load = _find(path), load
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        path = self._paths[operator.index(index)]
+        contents = self._load(path)
+        if not isinstance(contents, Mapping):
+            return {"data": contents, "path": path}
+        # First, because errors label a sample with the first field that could be its name.
+        return {"file" if "path" in contents else "path": path, **contents}
+
+
+def _find(path: str) -> list[str]:
+    """The array files that a file, a folder or a glob stands for, sorted folder by folder."""
+    matches = [path] if os.path.exists(path) else glob.glob(_in_any_case(path), recursive=True)
+    found = sorted(set(_arrays_in(matches)), key=lambda each: each.split(os.sep))
+    if not found:
+        raise DataError(f"{path}: found no .npy, .npz or .pt file. Give a folder or a glob of them, or a manifest.")
+    if broken := [each for each in found if not os.path.isfile(each)]:
+        raise DataError(f"{path}: {_listing(broken)}\nMend or remove the links.")
+    _refuse_repeated_folders(path, found)
+    return found
+
+
+def _refuse_repeated_folders(path: str, found: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for folder in map(os.path.normpath, dict.fromkeys(map(os.path.dirname, found))):
+        if (first := seen.setdefault(os.path.realpath(folder), folder)) != folder:
+            raise DataError(
+                f"{path}: {first} and {folder} are the same folder, so its files would come twice. "
+                "Remove the link, or give a folder or a glob that reaches only one of them."
+            )
+
+
+def _listing(missing: Sequence[str]) -> str:
+    lines = ["1 file is missing:" if len(missing) == 1 else f"{len(missing):,} files are missing:"]
+    lines += missing[:_MISSING_SHOWN]
+    if len(missing) > _MISSING_SHOWN:
+        lines.append(f"and {len(missing) - _MISSING_SHOWN:,} more")
+    return "\n  ".join(lines)
+
+
+def _in_any_case(pattern: str) -> str:
+    """`*.npy` should not leave `A.NPY` out on some systems and take it on others."""
+    if not is_array_file(pattern):
+        return pattern
+    stem, _, suffix = pattern.rpartition(".")
+    return f"{stem}." + "".join(f"[{letter.lower()}{letter.upper()}]" for letter in suffix)
+
+
+def _arrays_in(matches: Iterable[str]) -> Iterator[str]:
+    for match in matches:
+        if os.path.isdir(match):
+            yield from _walk(match, frozenset())
+        elif is_array_file(match):
+            yield match
+
+
+def _walk(folder: str, ancestors: frozenset[str]) -> Iterator[str]:
+    """Links are followed, except one that leads back to a folder that we are inside."""
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        return
+    with os.scandir(folder) as scan:
+        entries = [entry for entry in scan if not entry.name.startswith(".")]
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(entry.path, ancestors | {real})
+        elif is_array_file(entry.name):
+            yield entry.path
 
 
 class Manifest(Dataset[dict[str, Any]]):
-    """Every array file is known to exist once this is built, and none has been opened."""
+    """One sample for each row. Every array file is known to exist once this is built, and none has been opened."""
 
-    def __init__(self, manifest: str, table: Table, root: str, load: ArrayLoader) -> None:
-        self._manifest, self._lines, self._load = manifest, table.lines, load
-        files = [key for key, cells in table.columns.items() if _names_arrays(key, cells, table.lines)]
-        names = _field_names(list(table.columns), files)
-        paths = _locate(manifest, {names[key]: table.columns[key] for key in files}, table.lines, root)
+    def __init__(
+        self, manifest: str, columns: Columns, lines: list[int], root: str, load: Callable[[str], Any]
+    ) -> None:
+        self._manifest, self._lines, self._load = manifest, lines, load
+        files = [key for key, cells in columns.items() if _names_arrays(key, cells, lines)]
+        names = _field_names(list(columns), files)
+        paths = _locate(manifest, {names[key]: columns[key] for key in files}, lines, root)
         self._arrays = frozenset(paths)
 
         # The paths go first, because errors label a sample with the first field that could be its name.
@@ -32,7 +114,7 @@ class Manifest(Dataset[dict[str, Any]]):
         for name, column in paths.items():
             label = next(each for each in _labels(name) if each not in self._columns and each not in names.values())
             self._columns[label] = column
-        self._columns |= {name: paths.get(name, table.columns[key]) for key, name in names.items()}
+        self._columns |= {name: paths.get(name, columns[key]) for key, name in names.items()}
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -47,7 +129,7 @@ class Manifest(Dataset[dict[str, Any]]):
             try:
                 sample |= self._fields_in(column[index], name)
             except DataError as error:
-                raise BadLine(self._lines[index], str(error)).located_in(self._manifest) from error.__cause__
+                raise DataError(f"{self._manifest}, line {self._lines[index]}: {error}") from error.__cause__
         return sample
 
     def _fields_in(self, path: str, name: str) -> Mapping[str, Any]:
@@ -112,7 +194,7 @@ def _locate(
                 paths[name].append(found)
     if missing:
         raise DataError(
-            f"{manifest}: {listing(missing)}\nRelative paths start from {os.path.abspath(root)}. "
+            f"{manifest}: {_listing(missing)}\nRelative paths start from {os.path.abspath(root)}. "
             "Pass root= if they should start elsewhere."
         )
     return paths
