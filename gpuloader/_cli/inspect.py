@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from gpuloader._cli import options
 from gpuloader._field import Field
 from gpuloader._inspect import census, render, report
-from gpuloader._saved.errors import naming
+from gpuloader._saved.container import naming
 from gpuloader._saved.file import SavedFile
 
 SUMMARY = "Show what a dataset holds, whether it fits, which files look wrong, and the code to load it."

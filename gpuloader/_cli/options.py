@@ -12,8 +12,7 @@ import torch
 from gpuloader import sources
 from gpuloader._errors import BadSample, DataError, unknown_name
 from gpuloader._field import Field
-from gpuloader._saved import dtypes
-from gpuloader._saved.container import is_safetensors
+from gpuloader._saved.container import dtype_named, is_safetensors
 from gpuloader._saved.file import SavedFile
 from gpuloader._store import casts, leaves, structure
 
@@ -160,7 +159,7 @@ def _delimiter(text: str) -> str:
 def _dtype(text: str) -> tuple[str | None, torch.dtype]:
     field, _, name = text.rpartition("=")
     try:
-        return field or None, dtypes.named(name.removeprefix("torch."))
+        return field or None, dtype_named(name.removeprefix("torch."))
     except DataError:
         raise argparse.ArgumentTypeError(f"{name!r} is not a dtype such as float16, bfloat16 or int16") from None
 

@@ -3,6 +3,7 @@
 The library itself is not used. It cannot write from a stream, nor open a file that is larger than memory.
 """
 
+import contextlib
 import hashlib
 import json
 import mmap
@@ -16,17 +17,61 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import torch
 
+from gpuloader._dtypes import short_name
 from gpuloader._errors import DataError
-from gpuloader._saved import atomic, dtypes, limits
-from gpuloader._saved.errors import REMAKE, damaged
+from gpuloader._saved import atomic
+from gpuloader._store.structure import MAX_DEPTH
 
 VERSION = 1
 BLOCK_BYTES = 8 << 20
+REMAKE = "Copy the file again, or save or pack the dataset again."
 
 _METADATA, _VERSION, _DESCRIPTION = "__metadata__", "gpuloader_version", "gpuloader_dataset"
 _LENGTH_BYTES = 8
+_MAX_HEADER_BYTES = 2**24
 _ALIGNMENT = 64
 _FOREIGN = "Give a file made by GPUDataset.save or `gpuloader pack`; gpuloader.sources.read reads other files."
+_TAGS = {
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+_AS_BYTES = ("complex32", "complex64", "complex128", "float8_e4m3fnuz", "float8_e5m2fnuz")
+"""Some or all releases of safetensors have no name for these."""
+
+
+def damaged(problem: str) -> DataError:
+    return DataError(f"it is damaged: {problem}. {REMAKE}")
+
+
+@contextlib.contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Put a file's or a field's name before the message of each `DataError`."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{subject}: {error}") from None
+
+
+def dtype_named(name: object) -> torch.dtype:
+    if name not in (*_TAGS, *_AS_BYTES):
+        raise DataError(f"a saved dataset cannot hold the dtype {str(name)[:40]!r}; use a usual one, such as float32")
+    dtype: torch.dtype = getattr(torch, str(name))
+    return dtype
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return short_name(dtype_named(short_name(dtype)))
+
+
+def _declaration(dtype: torch.dtype, nbytes: int) -> dict[str, object]:
+    """The dtype and shape in the header, for a flat tensor of so many bytes."""
+    tag = _TAGS.get(short_name(dtype))
+    return {"dtype": tag or "U8", "shape": [nbytes // dtype.itemsize if tag else nbytes]}
 
 
 class Section(NamedTuple):
@@ -62,7 +107,7 @@ def _header(description: str, sections: Mapping[str, Section], checksums: Mappin
     header: dict[str, Any] = {_METADATA: metadata}
     position = 0
     for name, (dtype, nbytes, _) in sections.items():
-        header[name] = {**dtypes.declaration(dtype, nbytes), "data_offsets": [position, position + nbytes]}
+        header[name] = {**_declaration(dtype, nbytes), "data_offsets": [position, position + nbytes]}
         position += nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
@@ -98,7 +143,7 @@ class Container:
         if name not in self._spans:
             raise damaged(f"the tensor {name!r} is missing")
         start, stop = self._spans[name]
-        expected = dtypes.declaration(dtype, count * dtype.itemsize)
+        expected = _declaration(dtype, count * dtype.itemsize)
         if stop - start != count * dtype.itemsize or any(self._entries[name].get(k) != v for k, v in expected.items()):
             raise damaged(f"the tensor {name!r} should be {expected['dtype']} of shape {expected['shape']}")
         if not count:
@@ -128,7 +173,7 @@ def parse(text: str | bytes, what: str) -> dict[str, Any]:
     try:
         parsed = json.loads(text)
     except RecursionError:
-        raise damaged(f"{what} is nested more than {limits.NESTING} deep") from None
+        raise damaged(f"{what} is nested more than {MAX_DEPTH} deep") from None
     except ValueError:
         raise damaged(f"{what} is not valid JSON") from None
     if not isinstance(parsed, dict):
@@ -144,8 +189,8 @@ def _read_header(file: IO[bytes], size: int) -> bytes:
     length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
     if not length or not opening.endswith(b"{"):
         raise DataError(f"it is not a saved dataset. {_FOREIGN}")
-    if length > limits.HEADER_BYTES:
-        raise DataError(f"its header has {length:,} bytes; the limit is {limits.HEADER_BYTES:,}. {_FOREIGN}")
+    if length > _MAX_HEADER_BYTES:
+        raise DataError(f"its header has {length:,} bytes; the limit is {_MAX_HEADER_BYTES:,}. {_FOREIGN}")
     if _LENGTH_BYTES + length > size:
         raise DataError(f"it is truncated: its header alone needs {length:,} bytes, but it has {size:,}. {REMAKE}")
     return b"{" + file.read(length - 1)

@@ -11,31 +11,33 @@ import torch
 
 from gpuloader._errors import DataError
 from gpuloader._field import Field, given
-from gpuloader._saved import container, dtypes, limits
-from gpuloader._saved.errors import damaged, naming
+from gpuloader._saved.container import damaged, dtype_name, dtype_named, naming, parse
 from gpuloader._store import casts
 from gpuloader._store.column import RAGGED
-from gpuloader._store.structure import BARE_NAME, Node, join
+from gpuloader._store.structure import BARE_NAME, MAX_DEPTH, Node, join
 
 _T = TypeVar("_T")
 _CONTAINERS = {"dict": dict, "tuple": tuple, "list": list}
 _OPTIONS = frozenset(option.name for option in dataclasses.fields(Field))
 
+# Far above real use, so that a damaged or foreign file is refused before it costs time or memory.
+MAX_NAME_CHARACTERS = 1024
+_MAX_NAMES = 4096
+"""Of fields and the containers around them; and again of outputs."""
+_MAX_AXES = 32
+_OPTION_LIMITS = {"rate": 2**20, "pad_to": 2**31, "pad_to_multiple": 2**31}
+"""Lengths are multiplied by these, or rounded to them, in int64."""
 
-class Layout(NamedTuple):
-    """Of an array field."""
-
-    dtype: torch.dtype
-    storage_dtype: torch.dtype
-    shape: tuple[int, ...]
+ArrayType = tuple[torch.dtype, torch.dtype, tuple[int, ...]]
+"""An array field's dtype, storage dtype and shape."""
 
 
 class Description(NamedTuple):
     samples: int
     structure: Node
     fields: Mapping[str, Field]
-    layouts: Mapping[str, Layout]
-    """A field with none holds objects."""
+    arrays: Mapping[str, ArrayType]
+    """The other fields hold objects."""
     outputs: tuple[str, ...] | None
 
 
@@ -43,7 +45,7 @@ def encode(description: Description) -> str:
     fields = {}
     for name, field in description.fields.items():
         with naming(f"field {name!r}"):
-            fields[name] = _encode_layout(description.layouts.get(name))
+            fields[name] = _encode_array(description.arrays.get(name))
             fields[name]["options"] = {option: _encode_option(option, each) for option, each in given(field).items()}
     structure = _encode_node(description.structure)
     record = {"samples": description.samples, "structure": structure, "fields": fields, "outputs": description.outputs}
@@ -60,16 +62,16 @@ def _encode_node(node: Node) -> dict[str, Any] | None:
     return {"type": kind, "keys": node.keys, "children": [_encode_node(child) for child in node.children]}
 
 
-def _encode_layout(layout: Layout | None) -> dict[str, Any]:
-    if layout is None:
+def _encode_array(array: ArrayType | None) -> dict[str, Any]:
+    if array is None:
         return {"type": "objects"}
-    dtype, storage_dtype = dtypes.name_of(layout.dtype), dtypes.name_of(layout.storage_dtype)
-    return {"type": "array", "dtype": dtype, "storage_dtype": storage_dtype, "shape": layout.shape}
+    dtype, storage_dtype, shape = array
+    return {"type": "array", "dtype": dtype_name(dtype), "storage_dtype": dtype_name(storage_dtype), "shape": shape}
 
 
 def _encode_option(option: str, value: Any) -> Any:
     if isinstance(value, torch.dtype):
-        return dtypes.name_of(value)
+        return dtype_name(value)
     if isinstance(value, complex):
         return [_encode_option(option, value.real), _encode_option(option, value.imag)]
     if isinstance(value, torch.device) or (isinstance(value, float) and not math.isfinite(value)):
@@ -79,7 +81,7 @@ def _encode_option(option: str, value: Any) -> Any:
 
 def decode(text: str, largest: int) -> Description:
     """`largest` bounds every count and size."""
-    record = container.parse(text, "its description")
+    record = parse(text, "its description")
     samples = _item(record, "samples", int)
     if not 0 <= samples <= largest:
         raise damaged(f"it claims {samples} samples")
@@ -88,7 +90,7 @@ def decode(text: str, largest: int) -> Description:
     names = list(structure.leaf_names())
     if sorted(entries) != sorted(names) or (entries and not samples):
         raise damaged("its fields are not those of its samples")
-    fields, layouts = {}, {}
+    fields, arrays = {}, {}
     for name in names:
         entry = entries[name]
         with naming(f"field {name!r}"):
@@ -96,17 +98,17 @@ def decode(text: str, largest: int) -> Description:
             if fields[name].aligned_with not in (None, *entries):
                 raise damaged("it is aligned with a field that is not there")
             if _item(entry, "type", str) != "objects":
-                layouts[name] = _decode_layout(entry, largest)
-    return Description(samples, structure, fields, layouts, _decode_outputs(record))
+                arrays[name] = _decode_array(entry, largest)
+    return Description(samples, structure, fields, arrays, _decode_outputs(record))
 
 
 def _decode_node(name: str, record: Any, depth: int, numbers: Iterator[int]) -> Node:
-    if depth > limits.NESTING:
-        raise DataError(f"its samples are nested more than {limits.NESTING} deep. Flatten them.")
-    if next(numbers) > limits.NAMES:
-        raise DataError(f"its samples have more than {limits.NAMES:,} fields and containers. Stack some into arrays.")
-    if len(name) > limits.NAME_CHARACTERS:
-        raise DataError(f"the name {name[:40]!r}... has more than {limits.NAME_CHARACTERS:,} characters. Shorten it.")
+    if depth > MAX_DEPTH:
+        raise DataError(f"its samples are nested more than {MAX_DEPTH} deep. Flatten them.")
+    if next(numbers) > _MAX_NAMES:
+        raise DataError(f"its samples have more than {_MAX_NAMES:,} fields and containers. Stack some into arrays.")
+    if len(name) > MAX_NAME_CHARACTERS:
+        raise DataError(f"the name {name[:40]!r}... has more than {MAX_NAME_CHARACTERS:,} characters. Shorten it.")
     if record is None:
         return Node(name if depth else BARE_NAME)
     kind, keys, children = _item(record, "type", str), _item(record, "keys", list), _item(record, "children", list)
@@ -120,20 +122,20 @@ def _decode_node(name: str, record: Any, depth: int, numbers: Iterator[int]) -> 
     return Node(name, "mapping" if kind == "dict" else "tuple", tuple(keys), tuple(nodes), _CONTAINERS[kind])
 
 
-def _decode_layout(entry: dict[str, Any], largest: int) -> Layout:
+def _decode_array(entry: dict[str, Any], largest: int) -> ArrayType:
     if entry["type"] != "array":
         raise damaged("it holds neither arrays nor objects")
-    dtype, storage_dtype = dtypes.named(entry.get("dtype")), dtypes.named(entry.get("storage_dtype"))
+    dtype, storage_dtype = dtype_named(entry.get("dtype")), dtype_named(entry.get("storage_dtype"))
     if not casts.is_narrower(storage_dtype, dtype):
         raise damaged(f"{dtype} cannot be stored as {storage_dtype}")
     shape = _item(entry, "shape", list)
-    if len(shape) > limits.AXES:
-        raise DataError(f"its samples have {len(shape)} axes; the limit is {limits.AXES}. Merge some.")
+    if len(shape) > _MAX_AXES:
+        raise DataError(f"its samples have {len(shape)} axes; the limit is {_MAX_AXES}. Merge some.")
     if not all(type(size) is int and size >= RAGGED for size in shape) or shape.count(RAGGED) > 2:
         raise damaged("its shape is not valid")
     if math.prod(size for size in shape if size > 0) > largest:
         raise damaged("its shape is larger than the file")
-    return Layout(dtype, storage_dtype, tuple(shape))
+    return dtype, storage_dtype, tuple(shape)
 
 
 def _decode_field(record: dict[str, Any]) -> Field:
@@ -143,7 +145,7 @@ def _decode_field(record: dict[str, Any]) -> Field:
         field = Field(**{option: _decode_option(option, value) for option, value in record.items()})
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise damaged(f"its options are not valid ({str(error)[:200]})") from None
-    for option, limit in limits.OPTIONS.items():
+    for option, limit in _OPTION_LIMITS.items():
         if (getattr(field, option) or 0) > limit:
             raise DataError(f"its {option} is over the limit of {limit:,}. Lower it.")
     return field
@@ -151,7 +153,7 @@ def _decode_field(record: dict[str, Any]) -> Field:
 
 def _decode_option(option: str, value: Any) -> Any:
     if option in ("dtype", "storage_dtype"):
-        return dtypes.named(value)
+        return dtype_named(value)
     if option == "pad_value" and isinstance(value, list):
         real, imaginary = map(float, value)
         return complex(real, imaginary)
@@ -162,8 +164,8 @@ def _decode_outputs(record: dict[str, Any]) -> tuple[str, ...] | None:
     if record.get("outputs") is None:
         return None
     outputs = _item(record, "outputs", list)
-    if len(outputs) > limits.NAMES or not all(isinstance(name, str) for name in outputs):
-        raise damaged(f"its outputs are not a list of at most {limits.NAMES:,} names")
+    if len(outputs) > _MAX_NAMES or not all(isinstance(name, str) for name in outputs):
+        raise damaged(f"its outputs are not a list of at most {_MAX_NAMES:,} names")
     return tuple(outputs)
 
 

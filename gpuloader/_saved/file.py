@@ -8,12 +8,14 @@ import numpy as np
 import torch
 
 from gpuloader._errors import DataError
-from gpuloader._saved import atomic, description, limits, objects
-from gpuloader._saved.container import Container
-from gpuloader._saved.errors import damaged, naming
+from gpuloader._saved import atomic, description, objects
+from gpuloader._saved.container import Container, damaged, naming
 from gpuloader._store.chunk import label_in
 from gpuloader._store.column import RAGGED, Column, Objects
 from gpuloader._types import Ints
+
+_MAX_EMPTY_SIZE = 2**24
+"""For a count or a size that exceeds the file's own, as only those of empty arrays can."""
 
 
 class SavedFile:
@@ -22,10 +24,10 @@ class SavedFile:
     def __init__(self, file: IO[bytes], path: str) -> None:
         self.path = path
         self.container = Container(file)
-        self._largest = max(self.container.size, limits.EMPTY_SIZE)
+        self._largest = max(self.container.size, _MAX_EMPTY_SIZE)
         self.description = described = description.decode(self.container.description, self._largest)
         self.columns: dict[str, Column | Objects] = {
-            name: self._array(name, described.layouts[name]) if name in described.layouts else self._objects(name)
+            name: self._array(name, *described.arrays[name]) if name in described.arrays else self._objects(name)
             for name in described.fields
         }
 
@@ -48,8 +50,8 @@ class SavedFile:
         """A sample's own file or name, if it has one."""
         return label_in({name: each[index] for name, each in self.columns.items() if not isinstance(each, Column)})
 
-    def _array(self, name: str, layout: description.Layout) -> Column:
-        samples, ragged = self.description.samples, layout.shape.count(RAGGED)
+    def _array(self, name: str, dtype: torch.dtype, storage_dtype: torch.dtype, shape: tuple[int, ...]) -> Column:
+        samples, ragged = self.description.samples, shape.count(RAGGED)
         offsets = sizes = None
         if ragged:
             offsets = self._index(f"{name}/offsets", samples + 1)
@@ -58,8 +60,8 @@ class SavedFile:
                 sizes = self._index(f"{name}/sizes", 2 * samples).reshape(samples, 2)
                 self._check_sizes(name, sizes, offsets)
         steps = samples if offsets is None else int(offsets[-1])
-        values = self.container.tensor(f"{name}/values", layout.storage_dtype, steps * abs(math.prod(layout.shape)))
-        return Column(values, layout.dtype, layout.shape, offsets, sizes)
+        values = self.container.tensor(f"{name}/values", storage_dtype, steps * abs(math.prod(shape)))
+        return Column(values, dtype, shape, offsets, sizes)
 
     def _objects(self, name: str) -> Objects:
         samples, tensor = self.description.samples, self.container.tensor
@@ -71,7 +73,7 @@ class SavedFile:
         if types.max() > objects.JSON:
             raise damaged(f"field {name!r} has an object of no known type")
         values = tensor(f"{name}/values", torch.uint8, int(offsets[-1])).numpy()
-        return objects.Decoder(objects.Encoded(values, offsets, types), self.path, name)
+        return objects.Decoder(values, offsets, types, self.path, name)
 
     def _index(self, name: str, count: int) -> Ints:
         """A copy, since the kernels trust it and the file could change after it was checked."""

@@ -8,7 +8,7 @@ import torch
 
 from gpuloader._errors import DataError, naming_samples
 from gpuloader._saved import overrides
-from gpuloader._saved.errors import naming
+from gpuloader._saved.container import naming
 from gpuloader._saved.file import SavedFile
 from gpuloader._store import declared
 from gpuloader._store.column import Column, Objects

@@ -6,32 +6,27 @@ import json
 import math
 import os
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from gpuloader._errors import BadSample, DataError
-from gpuloader._saved import limits
-from gpuloader._saved.errors import REMAKE
+from gpuloader._saved.container import REMAKE
 from gpuloader._store.column import Objects, objects_of
 from gpuloader._store.leaves import BadValue, describe
+from gpuloader._store.structure import MAX_DEPTH
 from gpuloader._types import Ints
 
 TEXT, PATH, JSON = range(3)
 _CODEC = ("utf-8", "surrogatepass")  # A file's name that is not valid UTF-8 holds lone surrogates.
 
 
-class Encoded(NamedTuple):
-    values: npt.NDArray[np.uint8]
-    offsets: Ints
-    """`[N + 1]`, into `values`."""
-    types: npt.NDArray[np.uint8]
-    """`[N]`: `TEXT`, `PATH` or `JSON`."""
+def encode(name: str, objects: Objects) -> dict[str, npt.NDArray[Any]]:
+    """The field's tensors: the bytes, `N + 1` offsets into them, and `TEXT`, `PATH` or `JSON` for each object.
 
-
-def encode(name: str, objects: Objects) -> Encoded:
-    """Raises `BadSample` for an object that would not come back equal."""
+    Raises `BadSample` for an object that would not come back equal.
+    """
     values, offsets, types = bytearray(), array.array("q", [0]), bytearray()
     for index in range(len(objects)):
         try:
@@ -42,7 +37,7 @@ def encode(name: str, objects: Objects) -> Encoded:
         values += text.encode(*_CODEC)
         offsets.append(len(values))
         types.append(kind)
-    return Encoded(np.frombuffer(values, np.uint8), np.frombuffer(offsets, np.int64), np.frombuffer(types, np.uint8))
+    return {"values": np.asarray(values), "offsets": np.frombuffer(offsets, np.int64), "types": np.asarray(types)}
 
 
 def _as_text(value: Any) -> tuple[int, str]:
@@ -60,8 +55,8 @@ def _is_text(value: Any) -> bool:
 
 def _check_json(value: Any, depth: int) -> None:
     """`json` itself would turn tuples into lists and keys into text."""
-    if depth > limits.NESTING:
-        raise BadValue(f"a value nested more than {limits.NESTING} deep")
+    if depth > MAX_DEPTH:
+        raise BadValue(f"a value nested more than {MAX_DEPTH} deep")
     if type(value) is list or (type(value) is dict and all(map(_is_text, value))):
         for item in value if isinstance(value, list) else value.values():
             _check_json(item, depth + 1)
@@ -76,8 +71,10 @@ def _is_finite(value: Any) -> bool:
 class Decoder:
     """A field's `Objects`, over the mapped file."""
 
-    def __init__(self, encoded: Encoded, path: str, name: str) -> None:
-        self._values, self._offsets, self._types = (part.data for part in encoded)
+    def __init__(
+        self, values: npt.NDArray[np.uint8], offsets: Ints, types: npt.NDArray[np.uint8], path: str, name: str
+    ) -> None:
+        self._values, self._offsets, self._types = values.data, offsets.data, types.data
         self._path, self._name = path, name
 
     def __len__(self) -> int:

@@ -8,8 +8,7 @@ import torch
 
 from gpuloader._errors import BadSample, DataError
 from gpuloader._field import Field, array_options, given
-from gpuloader._saved.container import BLOCK_BYTES
-from gpuloader._saved.errors import naming
+from gpuloader._saved.container import BLOCK_BYTES, naming
 from gpuloader._store import casts, declared
 from gpuloader._store.axes import declared_axes, find_axes
 from gpuloader._store.builder import check_storage, misfit_problem

@@ -11,8 +11,7 @@ from gpuloader._dtypes import to_bytes
 from gpuloader._errors import naming_samples
 from gpuloader._field import Field
 from gpuloader._saved import atomic, container, description, objects
-from gpuloader._saved.container import Section
-from gpuloader._saved.errors import naming
+from gpuloader._saved.container import Section, naming
 from gpuloader._saved.file import SavedFile
 from gpuloader._store.chunk import label_in
 from gpuloader._store.declared import name_of
@@ -39,7 +38,7 @@ def _description(store: Store) -> description.Description:
         store.count,
         schema.structure,
         {name: _portable(name, schema) for name in schema.fields},
-        {name: description.Layout(each.dtype, each.storage_dtype, each.shape) for name, each in schema.specs.items()},
+        {name: (each.dtype, each.storage_dtype, each.shape) for name, each in schema.specs.items()},
         schema.outputs and tuple(name_of(key, schema.structure) for key in schema.outputs),
     )
 
@@ -57,7 +56,7 @@ def _sections(store: Store, blocks_of: Callable[[str], Iterable[bytes]] | None) 
         parts: dict[str, Any]
         if name in riders:
             with naming_samples(lambda index: label_in({key: each[index] for key, each in riders.items()})):
-                parts = objects.encode(name, riders[name])._asdict()
+                parts = objects.encode(name, riders[name])
         else:
             column = store.column(name)
             values, parts = column.values, {"offsets": column.offsets, "sizes": column.sizes}

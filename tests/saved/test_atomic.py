@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from gpuloader import DataError, GPUDataset
-from gpuloader._saved import limits
+from gpuloader._saved.description import MAX_NAME_CHARACTERS
 from tests.support import processes
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
@@ -72,7 +72,7 @@ def test_the_data_then_the_header_then_the_name_reach_the_disk(path, monkeypatch
 def test_a_dataset_that_could_not_be_loaded_is_not_saved(path):
     before = path.read_bytes()
     with pytest.raises(DataError, match=r"cannot save .*1,024 characters"):
-        GPUDataset([{"x" * (limits.NAME_CHARACTERS + 1): 1}]).save(path)
+        GPUDataset([{"x" * (MAX_NAME_CHARACTERS + 1): 1}]).save(path)
     with pytest.raises(DataError, match=r"the key 1\.5"):
         GPUDataset([{1.5: 1}]).save(path)
     assert path.read_bytes() == before
