@@ -86,8 +86,12 @@ def test_abandoned_iterators_leak_nothing(make, epochs):
             if not loader.persistent_workers and thread.name == "QueueFeederThread":
                 thread.join(5)
         gc.collect()
-        threads, children = threading.active_count(), len(multiprocessing.active_children())
-        return threads, children, len(os.listdir("/proc/self/fd")), tracemalloc.get_traced_memory()[0]
+        return {
+            "threads": threading.active_count(),
+            "children": len(multiprocessing.active_children()),
+            "descriptors": len(os.listdir("/proc/self/fd")),
+            "bytes": tracemalloc.get_traced_memory()[0],
+        }
 
     loader = make()
     gc.collect()
@@ -96,9 +100,10 @@ def test_abandoned_iterators_leak_nothing(make, epochs):
         before, after = abandon(20), abandon(epochs)
     finally:
         tracemalloc.stop()
-    assert after[:2] <= before[:2]
-    assert after[2] - before[2] < 10  # Batches that a live worker has fetched ahead hold a few.
-    assert after[3] - before[3] < 300_000
+    assert after["threads"] <= before["threads"]
+    assert after["children"] <= before["children"]
+    assert after["descriptors"] - before["descriptors"] < 10  # Batches that a live worker has fetched ahead hold a few.
+    assert after["bytes"] - before["bytes"] < 300_000
 
 
 def test_a_read_that_runs_out_of_memory_says_how_much_it_needs():
