@@ -1,5 +1,9 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""The manual's code runs and prints what it shows, and its links lead somewhere.
 
+A page shows a result as `print(value)  # what is printed`, on one line, or with an `assert`.
+"""
+
+import inspect
 import re
 
 import pytest
@@ -15,15 +19,31 @@ def code_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
+def shown_in(block):
+    """What the comments say is printed, by line number."""
+    matches = (re.search(r"\bprint\(.*?\)  # (.*)", line) for line in block.splitlines())
+    return {number: match[1] for number, match in enumerate(matches, 1) if match}
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if code_of(page) and page.name != "frameworks.md"], ids=lambda page: page.name
 )
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def test_the_code_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch):
     """tests/frameworks runs the remaining page, in a process of its own."""
+
+    def record(*values):
+        printed[inspect.currentframe().f_back.f_lineno] = " ".join(map(str, values))
+
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "__main__"}
+    namespace = {"__name__": "__main__", "print": record}
     for number, block in enumerate(code_of(page), 1):
+        printed, shown = {}, shown_in(block)
         exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
+        assert {line: printed.get(line) for line in shown} == shown, f"block {number}"
+
+
+def test_the_page_that_runs_elsewhere_shows_results_only_with_assert():
+    assert not any(map(shown_in, code_of(ROOT / "docs" / "frameworks.md")))
 
 
 @pages
