@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from gpuloader import DataLoader, Field, GPUDataset, _runtime
-from gpuloader._bench import measures
-from gpuloader._bench.contenders import CopyLimit
-from gpuloader._bench.workloads import WORKLOADS, Corpus
 from gpuloader._kernels.executors import executor_for
+from gpuloader._tools.bench import measures
+from gpuloader._tools.bench.contenders import CopyLimit
+from gpuloader._tools.bench.workloads import WORKLOADS, Corpus
 
 HOMES = ("device", "pinned", "host")
 ROUNDS = 7

@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 
 from gpuloader import GPUDataset
-from gpuloader._bench.measures import peak_growth
-from gpuloader._cli import main as command
 from gpuloader._saved import packing
+from gpuloader._tools.bench.measures import peak_growth
+from gpuloader._tools.cli import main as command
 
 LOADS = 5
 

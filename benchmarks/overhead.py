@@ -14,7 +14,7 @@ import numpy.typing as npt
 import torch
 
 from gpuloader import DataLoader, GPUDataset
-from gpuloader._bench.workloads import WORKLOADS, Corpus
+from gpuloader._tools.bench.workloads import WORKLOADS, Corpus
 
 ROUNDS = 101
 

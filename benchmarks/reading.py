@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuloader import GPUDataset
-from gpuloader._bench.measures import peak_growth
+from gpuloader._tools.bench.measures import peak_growth
 
 
 class Made:

@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 from gpuloader import _runtime
-from gpuloader._bench import render
-from gpuloader._bench.compare import Report, compare
-from gpuloader._bench.workloads import WORKLOADS, Corpus
+from gpuloader._tools.bench import render
+from gpuloader._tools.bench.compare import Report, compare
+from gpuloader._tools.bench.workloads import WORKLOADS, Corpus
 
 FILES = {"tts": "ljspeech_frames", "asr": "ljspeech_frames", "keywords": "digits_frames", "tokens": "ljspeech_tokens"}
 

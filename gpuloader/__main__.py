@@ -2,7 +2,7 @@
 
 import sys
 
-from gpuloader._cli import main
+from gpuloader._tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

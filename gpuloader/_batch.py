@@ -6,7 +6,7 @@ knows about its fields lives on a cached subclass, because frameworks rebuild it
 
 import functools
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, MutableMapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from gpuloader._dtypes import short_name
-from gpuloader._errors import unknown_name
+from gpuloader._errors import check_version, unknown_name
 from gpuloader._types import DeviceLike
 
 _Self = TypeVar("_Self", bound="_Named")
@@ -148,10 +148,20 @@ class _Named:
         return self._map(lambda _, value: value)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Version 1 of a pickled batch, which names no class but the public one."""
         cls = type(self)
         if "_traits" not in vars(cls):
             return cls, (self._values.copy(),)
-        return _restore, (cls.__base__, self._traits, self._values.copy())
+        names, held, layouts = self._traits
+        plain = {"names": names, "held": list(held), "layouts": [(key, *layout) for key, layout in layouts]}
+        return cls.__base__, (), {"version": 1, "values": self._values.copy(), **plain}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version("pickled batch", state["version"], 1)
+        layouts = tuple((key, Layout(*layout)) for key, *layout in state["layouts"])
+        traits = Traits(state["names"], frozenset(state["held"]), layouts)
+        object.__setattr__(self, "__class__", batch_class(cast(Any, type(self)), traits))
+        object.__setattr__(self, "_values", state["values"])
 
     def __repr__(self) -> str:
         held = self._traits.held
@@ -296,15 +306,11 @@ class TupleBatch(_Named, Sequence[Any]):
 
 
 @functools.cache
-def batch_class(base: type[Batch] | type[TupleBatch], traits: Traits) -> Any:
+def batch_class(base: type[_Named], traits: Traits) -> Any:
     """The subclass of `base` whose instances have these traits."""
     cls = type(base.__name__, (base,), {"__slots__": (), "__module__": base.__module__, "_traits": traits})
     _register(cls)
     return cls
-
-
-def _restore(base: type[Batch] | type[TupleBatch], traits: Traits, values: Any) -> Any:
-    return batch_class(base, traits)(values)
 
 
 def _register(cls: type[Any]) -> None:

@@ -1,6 +1,7 @@
 """`GPUDataset`."""
 
-import inspect
+import copyreg
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
@@ -10,20 +11,23 @@ import torch
 from torch.utils.data import Dataset
 
 from gpuloader import _runtime
-from gpuloader._collate.collate import Collate
-from gpuloader._collate.indices import checked_index, checked_indices
-from gpuloader._collate.padder import Padder
-from gpuloader._collate.samples import Samples
-from gpuloader._collate.shaping import UNSHAPED
-from gpuloader._collate.turn import Turn
-from gpuloader._collate.view import View
+from gpuloader._compat import old_pickles
+from gpuloader._compat.lazy_samples import LazySamples, is_asked_through_a_wrapper
+from gpuloader._compat.rebuilding import CollateFn
 from gpuloader._errors import DataError
 from gpuloader._field import Field
-from gpuloader._saved import loading, saving
+from gpuloader._gather.gatherer import Gatherer
+from gpuloader._gather.request import Request
+from gpuloader._ingest import reading
+from gpuloader._ingest.padded import Padded
+from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.padding import PaddingCollator
+from gpuloader._saved import loading, pickling, saving
 from gpuloader._saved.file import SavedFile
-from gpuloader._store import declared, placement, reading
-from gpuloader._store.padded import Padded
-from gpuloader._store.store import DEFAULT_MEMORY_LIMIT
+from gpuloader._schema import declared
+from gpuloader._storage import placement
+from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT, Store
+from gpuloader._storage.view import checked_index, checked_indices
 from gpuloader._types import DeviceLike
 
 _Self = TypeVar("_Self", bound="GPUDataset")
@@ -85,8 +89,23 @@ class GPUDataset(Dataset[Any]):
                 allow_random=allow_random,
                 memory_limit=memory_limit,
             )
-        self._view = View([self._store])
-        self._collate = Collate(Padder.like(self._store.schema), self._store.schema)
+
+    @functools.cached_property
+    def _gatherer(self) -> Gatherer:
+        return Gatherer([self._store])
+
+    @functools.cached_property
+    def _collate_fn(self) -> CollateFn:
+        return CollateFn(Collation(PaddingCollator.like(self._store.schema), self._store.schema))
+
+    def __getstate__(self) -> dict[str, Any]:
+        derived = ("_gatherer", "_collate_fn", *old_pickles.ATTRIBUTES)
+        return {name: value for name, value in vars(self).items() if name not in derived}
+
+    @classmethod
+    def _restore(cls, state: dict[str, Any]) -> Store:
+        """Pickles name this method, so that they need name no private module. It must stay."""
+        return pickling.store_from(state)
 
     @classmethod
     def from_padded(
@@ -152,31 +171,27 @@ class GPUDataset(Dataset[Any]):
 
         It is None when a wrapper asks for it from `__getattr__`: torch would bypass that wrapper's `__getitem__`.
         """
-        frame = inspect.currentframe()
-        caller = frame.f_back if frame else None
-        del frame  # A frame that refers to itself would keep the dataset alive until a collection.
-        forwarded = caller is not None and caller.f_code.co_name in ("__getattr__", "__getattribute__")
-        return None if forwarded else self._fetch
+        return None if is_asked_through_a_wrapper() else self._fetch
 
     def _fetch(self, indices: Sequence[int]) -> list[Any]:
         if type(self).__getitem__ is not GPUDataset.__getitem__:
             self._store.upload()
             return [self[index] for index in indices]
         self._store.check_usable()
-        return Samples(self._view, checked_indices(indices, self._store.count), self.__getitem__)
+        return LazySamples(self._gatherer, checked_indices(indices, self._store.count), self.__getitem__)
 
     def batch(self, indices: Iterable[int] | torch.Tensor) -> Any:
         """The collated batch of these samples. It shares no memory with the dataset or with other batches."""
         checked = checked_indices(indices, len(self))
         if type(self).__getitem__ is GPUDataset.__getitem__:
-            return self._collate.gather(self._view, self._view.locate(checked), Turn())
-        steps = self._collate.steps
-        return steps.finish(steps.pack(self._fetch(checked.tolist())), Turn(sample_indices=checked), UNSHAPED)
+            return self._gatherer.batch(checked_indices(checked, self._store.count))[0]
+        collator = self._collate_fn.collation.collator
+        return collator.finish(collator.prepare(self._fetch(checked.tolist())), Request(sample_indices=checked))[0]
 
     @property
     def collate(self) -> Callable[[Sequence[Any]], Any]:
         """A `collate_fn`. It gives torch's own DataLoader the fast path, and pads any list of like samples."""
-        return self._collate
+        return self._collate_fn
 
     @property
     def fields(self) -> dict[Any, Field]:
@@ -207,7 +222,7 @@ class GPUDataset(Dataset[Any]):
         """The bytes stored for all array fields, with their offsets. Objects that ride along are not counted."""
         return self._store.nbytes
 
-    def plan(self) -> placement.Plan:
+    def plan(self) -> placement.MemoryPlan:
         """A printable table of each field's bytes and home, as it is or as an upload would make it now."""
         return self._store.plan()
 
@@ -223,7 +238,6 @@ class GPUDataset(Dataset[Any]):
     def close(self) -> None:
         """Wait for work in flight, and free the data. Batches stay valid; any other use raises `RuntimeError`."""
         self._store.close()
-        self._view.forget_engine()
 
     def __enter__(self: _Self) -> _Self:
         self._store.check_open()
@@ -237,3 +251,7 @@ class GPUDataset(Dataset[Any]):
     def __repr__(self) -> str:
         size = "closed" if self._store.closed else f"{self.nbytes:,} bytes"
         return f"{type(self).__name__}({len(self)} samples, fields {list(self.fields)}, {size})"
+
+
+copyreg.pickle(Store, lambda store: (GPUDataset._restore, (pickling.state_of(store),)))
+old_pickles.install()

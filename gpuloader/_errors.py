@@ -1,8 +1,11 @@
-"""The errors that users see, and the helpers that word them."""
+"""The errors that users see, and the helpers that word them and the warnings."""
 
 import contextlib
 import difflib
+import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 
 import torch
 
@@ -28,6 +31,15 @@ class BadSample(Exception):
 
 
 @contextlib.contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Put a file's or a field's name before the message of each `DataError`."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{subject}: {error}") from None
+
+
+@contextlib.contextmanager
 def naming_samples(label_of: Callable[[int], object]) -> Iterator[None]:
     """Raise each `BadSample` as a `DataError` that also gives the sample's file or name, if it has one."""
     try:
@@ -46,3 +58,21 @@ def unknown_name(what: str, name: object, known: Iterable[object]) -> str:
     nearest = difflib.get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return f"unknown {what} {name!r}.{hint} The choices are: {', '.join(map(repr, names)) or 'none'}."
+
+
+def check_version(what: str, found: object, known: int) -> None:
+    if found != known:
+        raise DataError(f"the {what} has version {found!r}, but this release reads version {known}; upgrade gpuloader")
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in the package the cause was found."""
+    warnings.warn(message, stacklevel=nearest_caller()[1])
+
+
+def nearest_caller() -> tuple[FrameType, int]:
+    """The innermost frame outside this package, and its stack level as seen by whoever asks."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).partition(".")[0] == "gpuloader":
+        frame, level = frame.f_back, level + 1
+    return frame, level

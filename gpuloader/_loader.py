@@ -1,6 +1,7 @@
 """`DataLoader`."""
 
-import warnings
+import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, TypeVar, cast
 
@@ -8,19 +9,26 @@ import numpy.typing as npt
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
-from gpuloader._collate.collate import Collate
-from gpuloader._collate.shaping import UNSHAPED
-from gpuloader._collate.view import View
+from gpuloader import _members
+from gpuloader._compat import lightning_epochs, lightning_wrappers, rebuilding
+from gpuloader._compat.inner_loader import InnerLoader
+from gpuloader._compat.rebuilding import CollateFn
+from gpuloader._errors import DataError, warn
 from gpuloader._field import Field
-from gpuloader._loading import by_length, identity, members, rebuilding
-from gpuloader._loading.additions import Additions, is_whole
-from gpuloader._loading.epoch import Epoch
-from gpuloader._loading.feed import Feed
-from gpuloader._loading.fetched import Fetched
-from gpuloader._loading.order import Order
-from gpuloader._loading.prefetch import SideStreams
-from gpuloader._loading.resident import Resident
-from gpuloader._sampling.buckets import Buckets
+from gpuloader._gather.shaping import UNSHAPED
+from gpuloader._order.plan import Order
+from gpuloader._order.progress import Position, Progress, position_in
+from gpuloader._order.sampled import SamplerOrder, WorkerDraws
+from gpuloader._order.seeded import SeededOrder
+from gpuloader._pipeline import by_length
+from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.iterator import BatchIterator
+from gpuloader._pipeline.options import Options, is_whole
+from gpuloader._pipeline.prefetch import Prefetcher
+from gpuloader._pipeline.settings import settings_of
+from gpuloader._pipeline.sources import BatchSource, GatherSource, SampleSource
+from gpuloader._pipeline.workers import WorkerSource
+from gpuloader._storage.view import View
 from gpuloader._types import DeviceLike
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -31,7 +39,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     A `GPUDataset`, or a `Subset` or `ConcatDataset` of like ones, is served by one gather for each batch. No
     worker starts and nothing is pinned, whatever the arguments ask for. Any other dataset is left to torch,
-    unless an addition is given: then it is streamed, by torch's workers, to padded batches on the device.
+    unless an argument below is given: then it is streamed, by torch's workers, to padded batches on the device.
 
     Args:
         device: For a streamed or ready-made batch, as on `GPUDataset`. So are `fields`, `names` and `outputs`.
@@ -78,22 +86,19 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         sort_within_batch: str | int | None = None,
         crop: Mapping[Any, int] | None = None,
     ) -> None:
-        additions = Additions(
+        options = Options(
             device, fields, names, outputs, transform, seed, bucket_by, max_tokens, num_shapes, sort_within_batch, crop
         )
-        self._additions = additions = rebuilding.recovered(additions, batch_sampler, collate_fn)
-        vars(self).update(vars(additions))  # Frameworks rebuild a loader from attributes named as its arguments.
-        if additions.among() and isinstance(collate_fn, Collate) and collate_fn.replaces is not None:
-            (collate_fn,) = collate_fn.replaces
-        own = _resident_collate(dataset, warn=collate_fn is None and not additions.among())
-        self._is_resident = own is not None
-        batched = batch_size is not None or batch_sampler is not None or additions.by_length
-        collate = None
-        if additions.among():
-            stored = own is not None and members.is_unchanged(dataset)
-            collate_fn = collate = additions.collate(collate_fn, own, batched=batched, stored=stored)
-        elif collate_fn is None and batched:
-            collate_fn = own
+        options, collate_fn = rebuilding.recovered(options, batch_sampler, collate_fn)
+        vars(self).update(vars(options))  # Frameworks rebuild a loader from attributes named as its arguments.
+        own = _resident_collate_fn(dataset, warn_if_unlike=collate_fn is None and not options.given())
+        self._options, self._is_resident = options, own is not None
+        batched = batch_size is not None or batch_sampler is not None or options.by_length
+        collation = None
+        if options.given():
+            given = collate_fn.collation if isinstance(collate_fn, CollateFn) and batched else collate_fn
+            stored = own is not None and _members.is_unchanged(dataset)
+            collation = options.collation(given, own.collation if own else None, batched=batched, stored=stored)
 
         super().__init__(
             dataset,
@@ -102,7 +107,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             sampler,
             batch_sampler,
             num_workers,
-            collate_fn,
+            own if collate_fn is None and batched else collate_fn,
             pin_memory,
             drop_last,
             timeout,
@@ -115,10 +120,15 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             **({} if in_order else {"in_order": False}),  # torch has had it since 2.6.
         )
         self.in_order = in_order
-        self._order = Order(self, additions)
-        self._buckets = None if collate is None else self._plan(collate)
-        self._streams = SideStreams()
-        self._feed: Feed = Resident(self, seeded=self._order.planned is not None) if own else Fetched(collate)
+        self._order, collation = self._choose_order(collation)
+        seeded = self._order if isinstance(self._order, SeededOrder) else None
+        self._progress = Progress(self._order.sampler, drives_sampler=options.effective_seed is not None)
+        self._listener = lightning_epochs.EpochListener(self._progress)
+        if collation is not None:
+            self._show_to_frameworks(collation, collate_fn, seeded)
+        self._worker_draws = WorkerDraws(self) if seeded is None else None
+        self._source, self._source_chosen_for = self._choose_source(collation), self.collate_fn
+        self._prefetcher = Prefetcher()
         if self._is_resident:
             self.multiprocessing_context = None
             # Written directly, since torch forbids changing `persistent_workers`.
@@ -127,7 +137,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             )
 
     def __iter__(self) -> Any:
-        return Epoch(self, self._order, self._feed, self._streams)
+        if self._is_resident and self.collate_fn is not self._source_chosen_for:  # torch lets users assign another.
+            self._source, self._source_chosen_for = self._choose_source(None), self.collate_fn
+        self._listener.on_iter()
+        new_record = functools.partial(lightning_wrappers.new_record, self.batch_sampler)
+        return BatchIterator(self, self._order, self._progress, self._source, self._prefetcher, new_record)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the iterators made from now on, and pass it on to a sampler that takes one.
@@ -136,11 +150,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """
         if not is_whole(epoch):
             raise ValueError(f"epoch must be an integer from 0 up; found {epoch!r}")
-        self._order.progress.clock.set_epoch(int(epoch))
+        self._progress.set_epoch(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as JSON values. After an epoch's last, that is the next epoch."""
-        return self._order.progress.state(self._settings(), self._order.draws_ahead())
+        return self._progress.state(self._settings(), self._order.draws_ahead())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iterator carry on from `state`. The samples before that place are not read.
@@ -148,48 +162,73 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         Raises:
             DataError: The state is from another dataset or other settings. The message says what differs.
         """
+        position = position_in(state, {} if lightning_epochs.settings_may_differ(state) else self._settings())
         can_skip = not isinstance(self.dataset, IterableDataset) and (self.in_order or not self.num_workers)
-        run = self._order.progress.load(state, self._settings(), can_skip=can_skip)
-        if run.position and not can_skip:
-            warnings.warn(
+        self._progress.load(position if can_skip else Position(position.epoch))
+        self._listener.on_load(position.epoch)
+        if position.batch and not can_skip:
+            warn(
                 "An iterable dataset, or in_order=False, gives no way to skip the batches already delivered, "
-                "so the epoch starts over.",
-                stacklevel=2,
+                "so the epoch starts over."
             )
 
     def check_worker_number_rationality(self) -> None:
         if not self._is_resident:
             super().check_worker_number_rationality()
 
-    def _view(self) -> View | None:
-        return members.view_of(self.dataset) if self._is_resident else None
+    def _choose_order(self, collation: Collation | None) -> tuple[Order, Collation | None]:
+        """The order, and `collation` with the shaping that goes with it."""
+        options, seed = self._options, self._options.effective_seed
+        seeded = None if seed is None else rebuilding.seeded_order(self)
+        if collation is not None:
+            shaping, buckets = collation.shaping, None
+            if options.by_length:
+                if seeded is None:
+                    raise DataError(
+                        "batching by length makes the batches itself, so it needs a map-style dataset and no "
+                        "batch_sampler. Wrap an iterable in GPUDataset, and give batch_size or max_tokens."
+                    )
+                count = len(cast(Sized, self.dataset))
+                buckets, shaping = by_length.plan(options, seeded, collation, self._view(), count)
+            if collation.schema is not None and collation.schema.fields and shaping is not UNSHAPED:
+                shaping = shaping.resolved(collation.schema)
+            collation = dataclasses.replace(collation, shaping=shaping)
+            if seeded is not None:
+                return dataclasses.replace(seeded, seed=seed or 0, buckets=buckets), collation
+        return SamplerOrder(self.sampler, lightning_wrappers.unwrapped(self.batch_sampler)), collation
 
-    def _plan(self, collate: Collate) -> Buckets | None:
-        planned, buckets = self._order.planned, None
-        if planned is not None and self._additions.by_length:
-            count = len(cast(Sized, self.dataset))
-            buckets, collate.shaping = by_length.plan(self._additions, planned, collate, self._view(), count)
-        if planned is not None:
-            planned.plan(self._additions.effective_seed or 0, buckets)
-        if collate.schema is not None and collate.schema.fields and collate.shaping is not UNSHAPED:
-            collate.shaping = collate.shaping.resolved(collate.schema)
-        return buckets
+    def _choose_source(self, collation: Collation | None) -> BatchSource:
+        if not self._is_resident:
+            return WorkerSource(collation, InnerLoader)
+        collation = self.collate_fn.collation if isinstance(self.collate_fn, CollateFn) else None
+        stored = self.batch_sampler is not None and _members.is_unchanged(self.dataset)
+        gathers = stored and collation is not None and collation.serves(_members.members(self.dataset)[0]._store.schema)
+        return (GatherSource if gathers else SampleSource)(collation, _members.view_of, self._worker_draws)
+
+    def _show_to_frameworks(self, collation: Collation, collate_fn: Any, seeded: SeededOrder | None) -> None:
+        batch_sampler = None
+        if seeded is not None and seeded.is_batched:
+            batch_sampler = rebuilding.show_order(self, seeded, self._progress, self._listener)
+        elif collation.seed is not None:
+            rebuilding.show_epoch(self, self._order.sampler, self._listener)
+        options = None if batch_sampler is None else self._options
+        self.collate_fn = CollateFn(collation, (collate_fn,), options, batch_sampler)
+
+    def _view(self) -> View | None:
+        return _members.view_of(self.dataset) if self._is_resident else None
 
     def _settings(self) -> dict[str, Any]:
-        dataset = identity.of_dataset(self.dataset, self._view())
-        additions = identity.of_additions(self._additions, self._buckets)
-        return {**dataset, **self._order.settings(), **additions, "batches": self._order.known_length()}
+        return settings_of(self.dataset, self._view(), self._order, self._options)
 
 
-def _resident_collate(dataset: Any, *, warn: bool) -> Collate | None:
-    """The collate of a resident dataset, or None for any other."""
-    found = members.members(dataset)
-    if (difference := members.difference(found)) is None:
-        return found[0]._collate if found else None
-    if warn:
-        warnings.warn(
+def _resident_collate_fn(dataset: Any, *, warn_if_unlike: bool) -> CollateFn | None:
+    """The `collate` of a resident dataset, or None for any other."""
+    found = _members.members(dataset)
+    if (difference := _members.difference(found)) is None:
+        return found[0]._collate_fn if found else None
+    if warn_if_unlike:
+        warn(
             f"These GPUDatasets cannot be gathered from together, so torch will collate them: {difference}. "
-            "Build them with the same fields and dtypes, as in GPUDataset(second, fields=first.fields).",
-            stacklevel=3,
+            "Build them with the same fields and dtypes, as in GPUDataset(second, fields=first.fields)."
         )
     return None

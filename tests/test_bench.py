@@ -6,9 +6,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from gpuloader import Field
-from gpuloader._bench import compare, contenders
-from gpuloader._bench.workloads import WORKLOADS
-from gpuloader._cli import bench, main
+from gpuloader._tools.bench import compare, contenders
+from gpuloader._tools.bench.workloads import WORKLOADS
+from gpuloader._tools.cli import bench, main
 
 
 @pytest.fixture(autouse=True)

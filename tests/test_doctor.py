@@ -1,4 +1,4 @@
-from gpuloader._cli import main
+from gpuloader._tools.cli import main
 
 
 def test_it_reports_versions_executors_and_checks(capsys):

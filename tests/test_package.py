@@ -1,9 +1,9 @@
 """The package as users get it."""
 
 import ast
-import graphlib
 import inspect
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -17,7 +17,7 @@ from tests.support import processes
 
 CHECK = """
 import sys, gpuloader
-from gpuloader._cli import main
+from gpuloader._tools.cli import main
 from gpuloader._kernels import cuda
 assert gpuloader.__file__.startswith(sys.argv[1]), gpuloader.__file__
 assert "__global__" in cuda.source()
@@ -83,15 +83,37 @@ def test_one_wheel_serves_every_python_and_holds_only_the_package(built):
     assert all(name.startswith("gpuloader") for name in zipfile.ZipFile(wheel).namelist())
 
 
-def test_no_imports_go_in_a_circle():
+LAYERS = [
+    *("_types", "_text", "_dtypes", "_errors", "_runtime", "_field", "_batch"),
+    *("_schema", "_kernels", "_storage", "_ingest", "_saved", "_order", "_gather", "_pipeline", "_compat"),
+    *("_dataset", "_members", "_loader", "sources", "transforms", "lightning", "__init__", "_tools", "__main__"),
+]
+
+
+def imports_between_layers():
     root = Path(gpuloader.__file__).parent
-    modules = {".".join(path.relative_to(root.parent).with_suffix("").parts): path for path in root.rglob("*.py")}
-
-    def imports(path):
+    for path in root.rglob("*.py"):
+        layer = path.relative_to(root).with_suffix("").parts[0]
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom):
-                yield from {node.module, *(f"{node.module}.{each.name}" for each in node.names)} & modules.keys()
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for package, *rest in (f"{prefix}{each.name}".split(".") for each in node.names):
+                    if package == "gpuloader":
+                        yield layer, rest[0] if rest and rest[0] in LAYERS else "__init__"
 
-    graph = {name: set(imports(path)) for name, path in modules.items()}
-    assert "gpuloader._dataset" in graph["gpuloader._loading.members"]
-    graphlib.TopologicalSorter(graph).prepare()
+
+def test_each_folder_imports_only_those_before_it():
+    root = Path(gpuloader.__file__).parent
+    assert {path.relative_to(root).with_suffix("").parts[0] for path in root.rglob("*.py")} == set(LAYERS)
+    assert [pair for pair in imports_between_layers() if LAYERS.index(pair[0]) < LAYERS.index(pair[1])] == []
+
+
+def test_only_the_public_classes_import_the_workarounds():
+    importers = {layer for layer, imported in imports_between_layers() if imported == "_compat"}
+    assert importers == {"_compat", "_dataset", "_loader", "lightning"}
+
+
+def test_the_architecture_page_lists_the_folders_in_that_order():
+    page = (processes.ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    folders = [layer for layer in LAYERS if (Path(gpuloader.__file__).parent / layer).is_dir()]
+    assert re.findall(r"^\| `(\w+)/` \|", page, re.MULTILINE) == folders

@@ -1,13 +1,13 @@
 """Choosing the executor for a device."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from gpuloader import _runtime
+from gpuloader._errors import warn
 from gpuloader._kernels import cuda, host, torch_ops, wire
 from gpuloader._kernels.description import Gather
 
@@ -66,7 +66,7 @@ def _choose(device: torch.device) -> Executor:
     except Exception as error:  # CuPy has no common base for its import, compiler and driver errors.
         reason = f"CuPy could not build the kernel ({type(error).__name__}: {error})"
         fix = _runtime.cupy_fix(error)
-        warnings.warn(f"gpuloader is using slower torch operations on {device}: {reason}. {fix}", stacklevel=2)
+        warn(f"gpuloader is using slower torch operations on {device}: {reason}. {fix}")
         return _torch_ops(reason, fix)
     return Executor("cuda", cuda.run, "CuPy compiled the kernel")
 

@@ -3,7 +3,6 @@
 The library itself is not used. It cannot write from a stream, nor open a file that is larger than memory.
 """
 
-import contextlib
 import hashlib
 import json
 import mmap
@@ -20,7 +19,7 @@ import torch
 from gpuloader._dtypes import short_name
 from gpuloader._errors import DataError
 from gpuloader._saved import atomic
-from gpuloader._store.structure import MAX_DEPTH
+from gpuloader._schema.structure import MAX_DEPTH
 
 VERSION = 1
 BLOCK_BYTES = 8 << 20
@@ -46,15 +45,6 @@ _AS_BYTES = ("complex32", "complex64", "complex128", "float8_e4m3fnuz", "float8_
 
 def damaged(problem: str) -> DataError:
     return DataError(f"it is damaged: {problem}. {REMAKE}")
-
-
-@contextlib.contextmanager
-def naming(subject: str) -> Iterator[None]:
-    """Put a file's or a field's name before the message of each `DataError`."""
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{subject}: {error}") from None
 
 
 def dtype_named(name: object) -> torch.dtype:

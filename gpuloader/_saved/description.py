@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from gpuloader._errors import DataError
+from gpuloader._errors import DataError, naming
 from gpuloader._field import Field, given
-from gpuloader._saved.container import damaged, dtype_name, dtype_named, naming, parse
-from gpuloader._store import casts
-from gpuloader._store.column import RAGGED
-from gpuloader._store.structure import BARE_NAME, MAX_DEPTH, Node, join
+from gpuloader._saved.container import damaged, dtype_name, dtype_named, parse
+from gpuloader._schema import casts
+from gpuloader._schema.spec import RAGGED, ArrayType
+from gpuloader._schema.structure import BARE_NAME, MAX_DEPTH, Node, join
 
 _T = TypeVar("_T")
 _CONTAINERS = {"dict": dict, "tuple": tuple, "list": list}
@@ -27,9 +27,6 @@ _MAX_NAMES = 4096
 _MAX_AXES = 32
 _OPTION_LIMITS = {"rate": 2**20, "pad_to": 2**31, "pad_to_multiple": 2**31}
 """Lengths are multiplied by these, or rounded to them, in int64."""
-
-ArrayType = tuple[torch.dtype, torch.dtype, tuple[int, ...]]
-"""An array field's dtype, storage dtype and shape."""
 
 
 class Description(NamedTuple):
@@ -135,7 +132,7 @@ def _decode_array(entry: dict[str, Any], largest: int) -> ArrayType:
         raise damaged("its shape is not valid")
     if math.prod(size for size in shape if size > 0) > largest:
         raise damaged("its shape is larger than the file")
-    return dtype, storage_dtype, tuple(shape)
+    return ArrayType(dtype, storage_dtype, tuple(shape))
 
 
 def _decode_field(record: dict[str, Any]) -> Field:

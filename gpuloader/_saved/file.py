@@ -7,11 +7,12 @@ from typing import IO
 import numpy as np
 import torch
 
-from gpuloader._errors import DataError
+from gpuloader._errors import DataError, naming
+from gpuloader._ingest.chunk import label_in
 from gpuloader._saved import atomic, description, objects
-from gpuloader._saved.container import Container, damaged, naming
-from gpuloader._store.chunk import label_in
-from gpuloader._store.column import RAGGED, Column, Objects
+from gpuloader._saved.container import Container, damaged
+from gpuloader._schema.spec import RAGGED
+from gpuloader._storage.column import Column, Objects
 from gpuloader._types import Ints
 
 _MAX_EMPTY_SIZE = 2**24

@@ -13,9 +13,9 @@ import numpy.typing as npt
 
 from gpuloader._errors import BadSample, DataError
 from gpuloader._saved.container import REMAKE
-from gpuloader._store.column import Objects, objects_of
-from gpuloader._store.leaves import BadValue, describe
-from gpuloader._store.structure import MAX_DEPTH
+from gpuloader._schema.leaves import BadValue, describe
+from gpuloader._schema.structure import MAX_DEPTH
+from gpuloader._storage.column import Objects, objects_of
 from gpuloader._types import Ints
 
 TEXT, PATH, JSON = range(3)

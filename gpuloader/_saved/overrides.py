@@ -6,13 +6,14 @@ from collections.abc import Mapping
 
 import torch
 
-from gpuloader._errors import BadSample, DataError
+from gpuloader._errors import BadSample, DataError, naming
 from gpuloader._field import Field, array_options, given
-from gpuloader._saved.container import BLOCK_BYTES, naming
-from gpuloader._store import casts, declared
-from gpuloader._store.axes import declared_axes, find_axes
-from gpuloader._store.builder import check_storage, misfit_problem
-from gpuloader._store.column import Column, Objects, ragged_axes
+from gpuloader._ingest.axes import declared_axes, find_axes
+from gpuloader._ingest.builder import check_storage, misfit_problem
+from gpuloader._saved.container import BLOCK_BYTES
+from gpuloader._schema import casts, declared
+from gpuloader._schema.spec import ragged_axes
+from gpuloader._storage.column import Column, Objects
 
 _YIELDING = ("pad_value", "pad_to", "pad_to_multiple", "pad_side", "batch_first", "mask", "lengths_device")
 """None means "as saved", so nothing can unset these. They give way to an option that rules them out."""

@@ -10,13 +10,13 @@ from typing import IO, Any
 import torch
 from tqdm.auto import tqdm
 
+from gpuloader._ingest import reading
+from gpuloader._ingest.buffer import Buffer
 from gpuloader._runtime import CPU
 from gpuloader._saved import atomic, saving
 from gpuloader._saved.container import BLOCK_BYTES
-from gpuloader._store import reading
-from gpuloader._store.buffer import Buffer
-from gpuloader._store.declared import Fields
-from gpuloader._store.store import DEFAULT_MEMORY_LIMIT
+from gpuloader._schema.declared import Fields
+from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT
 
 
 def pack(

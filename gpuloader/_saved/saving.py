@@ -8,15 +8,16 @@ import numpy as np
 import torch
 
 from gpuloader._dtypes import to_bytes
-from gpuloader._errors import naming_samples
+from gpuloader._errors import naming, naming_samples
 from gpuloader._field import Field
+from gpuloader._ingest.chunk import label_in
 from gpuloader._saved import atomic, container, description, objects
-from gpuloader._saved.container import Section, naming
+from gpuloader._saved.container import Section
 from gpuloader._saved.file import SavedFile
-from gpuloader._store.chunk import label_in
-from gpuloader._store.declared import name_of
-from gpuloader._store.schema import Schema
-from gpuloader._store.store import Store
+from gpuloader._schema.declared import name_of
+from gpuloader._schema.schema import Schema
+from gpuloader._storage.column import Column
+from gpuloader._storage.store import Store
 
 
 def save(
@@ -38,7 +39,7 @@ def _description(store: Store) -> description.Description:
         store.count,
         schema.structure,
         {name: _portable(name, schema) for name in schema.fields},
-        {name: (each.dtype, each.storage_dtype, each.shape) for name, each in schema.specs.items()},
+        schema.types,
         schema.outputs and tuple(name_of(key, schema.structure) for key in schema.outputs),
     )
 
@@ -51,14 +52,14 @@ def _portable(name: str, schema: Schema) -> Field:
 
 
 def _sections(store: Store, blocks_of: Callable[[str], Iterable[bytes]] | None) -> Iterator[tuple[str, Section]]:
-    riders = {name: store.riders(name) for name in store.schema.fields if name not in store.schema.specs}
+    columns = store.columns()
+    others = {name: column for name, column in columns.items() if not isinstance(column, Column)}
     for name in store.schema.fields:
         parts: dict[str, Any]
-        if name in riders:
-            with naming_samples(lambda index: label_in({key: each[index] for key, each in riders.items()})):
-                parts = objects.encode(name, riders[name])
+        if not isinstance(column := columns[name], Column):
+            with naming_samples(lambda index: label_in({key: each[index] for key, each in others.items()})):
+                parts = objects.encode(name, column)
         else:
-            column = store.column(name)
             values, parts = column.values, {"offsets": column.offsets, "sizes": column.sizes}
             blocks = _blocks(values) if blocks_of is None else blocks_of(name)
             yield f"{name}/values", Section(values.dtype, values.nbytes, blocks)

@@ -16,7 +16,7 @@ import torch
 from numpy.lib import format as npy_format
 
 from gpuloader._errors import DataError
-from gpuloader._store.structure import MAX_DEPTH
+from gpuloader._schema.structure import MAX_DEPTH
 
 _MAX_HEADER_BYTES = 10_000
 _MAX_EXPANDED_BYTES = 2**28

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpuloader._store.leaves import inexact_in_float64
+from gpuloader._schema.leaves import inexact_in_float64
 from gpuloader.sources._arrays import is_array_file
 
 BARE_DELIMITERS = ("|", "\t")

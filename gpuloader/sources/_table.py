@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuloader._errors import DataError
-from gpuloader._store.structure import MAX_DEPTH
+from gpuloader._schema.structure import MAX_DEPTH
 from gpuloader.sources._arrays import leaves
 from gpuloader.sources._cells import BadLine, Row, convert_column, excerpt, has_decimal_commas, split_rows
 from gpuloader.sources._guess import guess_delimiter, split_header, usual_width

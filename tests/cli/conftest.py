@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpuloader._bench import compare
-from gpuloader._cli import main
+from gpuloader._tools.bench import compare
+from gpuloader._tools.cli import main
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from gpuloader import GPUDataset
-from gpuloader._bench import own
+from gpuloader._tools.bench import own
 from gpuloader.sources import read
 from tests.saved.files import everything
 from tests.sources.test_real_data import DATA

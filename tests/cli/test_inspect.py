@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from gpuloader import GPUDataset, _runtime
-from gpuloader._bench import own
 from gpuloader._saved.file import SavedFile
+from gpuloader._tools.bench import own
 from tests.saved.files import everything
 from tests.support.marks import needs_newer_dtypes
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from gpuloader import Field, GPUDataset
+from gpuloader._ingest import builder, reader
 from gpuloader._saved import packing
-from gpuloader._store import builder, reader
 from gpuloader.sources import read
 from tests.support import processes
 
@@ -106,7 +106,7 @@ def test_running_out_of_room_while_spooling_or_writing():
     done = processes.script(
         """
         import resource
-        from gpuloader._cli import main
+        from gpuloader._tools.cli import main
 
         for room in (1000, 2000):
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))

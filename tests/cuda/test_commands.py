@@ -7,9 +7,9 @@ import torch
 
 from benchmarks import bandwidth
 from gpuloader import _runtime
-from gpuloader._bench import compare
-from gpuloader._cli import main
 from gpuloader._kernels import cuda
+from gpuloader._tools.bench import compare
+from gpuloader._tools.cli import main
 from tests.support import dali, processes
 
 
@@ -92,8 +92,8 @@ def test_an_error_is_a_failed_check(report, monkeypatch):
 def test_bench_on_a_named_device_starts_cuda_itself():
     done = processes.script(
         """
-        from gpuloader._bench import compare
-        from gpuloader._cli import main
+        from gpuloader._tools.bench import compare
+        from gpuloader._tools.cli import main
         compare.ROUNDS = 1
         main(["bench", "--device", "cuda:0", "--workload", "tokens", "--samples", "5", "--batch-size", "2", "--json"])
         """

@@ -7,8 +7,8 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import Dataset, SequentialSampler, random_split
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
-from gpuloader._lightning.options import Options
 from gpuloader.lightning import GPUDataModule
+from gpuloader.lightning._options import SharedOptions as Options
 from tests.frameworks.support import (
     FIELDS,
     QUIET,

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from gpuloader import DataLoader, GPUDataset
-from gpuloader._store.store import Store
+from gpuloader._storage.store import Store
 from tests.frameworks.support import FIELDS, epochs_of, every_addition, length_of, plain, resident, samples
 from tests.support import oracle
 

@@ -10,7 +10,7 @@ from torch.utils import data as torch_data
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
-from gpuloader._store.store import Store
+from gpuloader._storage.store import Store
 from tests.support import corpora, oracle
 
 SAMPLES = corpora.utterances() + corpora.utterances(5, first=10)

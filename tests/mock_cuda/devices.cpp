@@ -61,6 +61,8 @@ Error cudaDeviceGetAttribute(int* out, cudaDeviceAttr which, int) {
       {cudaDevAttrComputeCapabilityMinor, 0},
       {cudaDevAttrMaxGridDimX, INT_MAX},
       {cudaDevAttrMaxThreadsPerMultiProcessor, 2048},
+      {cudaDevAttrWarpSize, 32},
+      {cudaDevAttrMaxThreadsPerBlock, 1024},
       {cudaDevAttrMultiProcessorCount, MULTIPROCESSORS},
       {cudaDevAttrMaxSharedMemoryPerBlock, SHARED_BYTES_PER_BLOCK},
   };

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, Subset, WeightedRandomSampler
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
-from gpuloader._sampling.boundaries import best_boundaries
+from gpuloader._order.boundaries import best_boundaries
 from tests.dataset.test_sources import Stream
 
 any_lengths = st.one_of(

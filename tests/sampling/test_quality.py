@@ -5,7 +5,7 @@ import pytest
 from torch.utils.data import DistributedSampler
 
 from benchmarks.batching import loader_over, quality
-from gpuloader._bench.workloads import WORKLOADS
+from gpuloader._tools.bench.workloads import WORKLOADS
 from tests.support.processes import REAL_DATA
 
 LENGTHS = REAL_DATA / "lengths"

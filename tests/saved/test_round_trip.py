@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader._saved import objects, overrides, saving
-from gpuloader._store import spec
+from gpuloader._schema import spec
 from gpuloader.sources import read
 from tests.saved.files import FIELDS, Parts, assert_alike, everything, samples
 from tests.support import oracle
@@ -112,7 +112,10 @@ def test_an_empty_dataset(path):
 
 def test_a_field_held_because_the_source_mixed_devices_stays_held(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(spec, "default_targets", lambda origins, device: {"x": spec.Target(device), "y": spec.HELD})
+        patch.setattr(
+            "gpuloader._ingest.checks.default_targets",
+            lambda origins, device: {"x": spec.Target(device), "y": spec.HELD},
+        )
         GPUDataset([{"x": 1, "y": 2}], device="cpu").save(path)
     moved = GPUDataset.load(path, device="cpu").batch([0]).to("meta")
     assert (moved.x.device.type, moved.y.device.type) == ("meta", "cpu")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
-from gpuloader._bench import contenders
+from gpuloader._tools.bench import contenders
 from tests.support import oracle
 
 

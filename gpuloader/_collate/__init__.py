@@ -1,1 +1,0 @@
-"""From indices, or from a list of samples, to a batch."""

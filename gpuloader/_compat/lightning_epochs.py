@@ -1,0 +1,71 @@
+"""Epochs that Lightning announces, in numbers that cannot be trusted once it has resumed.
+
+Fabric counts from 0 again. The `Trainer` numbers the rest of an epoch that `max_steps` cut short as the next one, and
+after an epoch-end checkpoint with `max_steps` it runs a spurious epoch of one batch or none. So a loaded state says
+where we are, and the framework only says when to move on. Tested by tests/frameworks/test_resume.py.
+"""
+
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from gpuloader._order.progress import Position, Progress
+
+
+class EpochListener:
+    """It stands where frameworks look for a sampler's `set_epoch`."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._announced = 0
+        self._lead = 0
+        """By how much the framework's numbers exceed ours."""
+        self._resumed: int | None = None
+        """The epoch of the loaded state, until it is finished."""
+        self._steps: int | float | None = None
+        """The batches in each of a `Trainer`'s epochs, which `limit_train_batches` makes fewer than ours."""
+
+    def set_epoch(self, epoch: int) -> None:
+        loop = _running("on_advance_start")  # The Trainer's fit loop.
+        self._steps = getattr(loop, "max_batches", None)
+        if getattr(loop, "total_batch_idx", -1) >= 0 and hasattr(loop, "_load_combined_loader_states"):
+            loop._load_combined_loader_states()  # Still undone if `estimated_stepping_batches` was read.
+        if epoch < self._announced:
+            self._lead = 0
+        self._announced = epoch
+        if (ours := self._carry_on()) is not None:
+            self._lead = epoch - ours
+        self._progress.set_epoch(epoch - self._lead)
+
+    def on_load(self, epoch: int) -> None:
+        self._resumed = epoch
+
+    def on_iter(self) -> None:
+        if self._progress.current is not None and self._progress.current.over:
+            self._resumed = None
+
+    def _carry_on(self) -> int | None:
+        """While the resumed epoch lasts, make ready to go on from the last batch, and return that place's epoch."""
+        last = self._progress.loaded or self._progress.current
+        if last is None or last.epoch != self._resumed:
+            return None
+        finished = last.begun if self._steps is None else last.over or last.batch >= self._steps
+        if finished and last.begun:
+            self._resumed = None
+            return last.epoch + 1
+        position = Position(last.epoch + 1) if finished else Position(last.epoch, last.batch, last.draws)
+        position.stop = self._steps if isinstance(self._steps, int) else None  # The Trainer has lost count.
+        self._progress.carry_on_from(position)
+        self._resumed = position.epoch
+        return position.epoch
+
+
+def settings_may_differ(state: Any) -> bool:
+    """Between epochs a `Trainer` may change a loader's settings, as its Tuner does."""
+    return isinstance(state, Mapping) and not state.get("position") and _running("_load_state_dicts") is not None
+
+
+def _running(method: str) -> Any:
+    """The object whose `method` this thread is inside, or None. Lightning shows a loader nothing of itself."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == method)
+    return next((frame.f_locals.get("self") for frame in frames), None)

@@ -1,0 +1,50 @@
+"""The wrappers that Lightning puts round a loader's samplers. Tested by tests/frameworks/test_trainer.py."""
+
+import copy
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+
+from gpuloader._order import seeded
+from gpuloader._order.plan import Share
+
+
+def is_recorder(batch_sampler: Any) -> bool:
+    """Whether this is the wrapper in which Lightning, to predict, notes the indices that a batch sampler gives."""
+    return type(batch_sampler).__name__ == "_IndexBatchSamplerWrapper"
+
+
+def unwrapped(batch_sampler: Any) -> Any:
+    return batch_sampler._batch_sampler if is_recorder(batch_sampler) else batch_sampler
+
+
+def new_record(batch_sampler: Any) -> list[Any] | None:
+    """The list in which Lightning's prediction writer expects each batch's indices, if it does."""
+    if not is_recorder(batch_sampler):
+        return None
+    record: list[Any] = []
+    batch_sampler.seen_batch_indices = record
+    return record
+
+
+def share_of(sampler: Any) -> Share | None:
+    """To predict on several ranks, Lightning wraps the loader's sampler so that no sample is repeated."""
+    if type(sampler).__name__ != "UnrepeatedDistributedSamplerWrapper":
+        return seeded.share_of(sampler)
+    inner = share_of(_inside(sampler))
+    return inner and Share(inner.shuffle or sampler.shuffle, sampler.rank, sampler.num_replicas, in_step=False)
+
+
+def reseeded(sampler: Any, generator: np.random.Generator) -> Any:
+    if (inner := _inside(sampler)) is None:
+        return seeded.reseeded(sampler, generator)
+    wrapper = copy.copy(sampler)
+    wrapper.dataset = type(sampler.dataset)(reseeded(inner, generator))
+    return wrapper
+
+
+def _inside(sampler: Any) -> Any:
+    """The sampler inside one of Lightning's distributed wrappers, or None if this is not one."""
+    is_wrapper = isinstance(sampler, DistributedSampler) and type(sampler.dataset).__name__ == "_DatasetSamplerWrapper"
+    return getattr(sampler.dataset, "_sampler", None) if is_wrapper else None

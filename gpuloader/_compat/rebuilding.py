@@ -1,0 +1,164 @@
+"""Lightning and Accelerate rebuild a loader from its samplers and its `collate_fn`, and see nothing else of it.
+
+So those two carry the order, the epoch and the options. Tested by tests/frameworks/.
+"""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler, get_worker_info
+
+from gpuloader._compat import lightning_wrappers as wrappers
+from gpuloader._compat.lazy_samples import LazySamples
+from gpuloader._compat.lightning_epochs import EpochListener
+from gpuloader._gather.request import Request
+from gpuloader._order.progress import Progress
+from gpuloader._order.seeded import SeededOrder
+from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.options import Options
+from gpuloader._pipeline.sources import as_list
+from gpuloader._pipeline.transforming import transformed
+
+
+class SeededBatchSampler:
+    """A `SeededOrder` with the attributes by which frameworks rebuild, shard and drive a batch sampler.
+
+    Lightning rebuilds it from a sampler, `batch_size` and `drop_last` alone. Accelerate needs `batch_size` to be None
+    unless only the last batch can be short. So the size that the user asked for lives on a cached subclass, where it
+    survives both.
+    """
+
+    asked_size: ClassVar[int | None] = None
+
+    def __init__(self, sampler: Any, batch_size: int | None = None, drop_last: bool = False) -> None:
+        progress = Progress(sampler, drives_sampler=True)
+        self.follow(_seeded(sampler, self.asked_size, drop_last), progress, progress)
+
+    def follow(self, order: SeededOrder, progress: Progress, listener: Any) -> "SeededBatchSampler":
+        self.order, self._progress, self.drop_last = order, progress, order.drop_last
+        self.batch_size = order.batch_size if order.buckets is None else None
+        self.sampler = listener
+        """Where frameworks look for `set_epoch`."""
+        self.latest: tuple[int, int] | None = None
+        """The epoch and position of the batch just given to a loader that is not ours."""
+        return self
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        epoch = self._progress.begin_untracked()
+        for position, indices in enumerate(self.order.batches(epoch, {})):
+            self.latest = epoch, position
+            yield as_list(indices) if self.order.is_batched else [indices]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (self.asked_size,), vars(self)
+
+
+@functools.cache
+def _subclass(batch_size: int | None) -> type[SeededBatchSampler]:
+    return type(SeededBatchSampler.__name__, (SeededBatchSampler,), {"asked_size": batch_size, "__module__": __name__})
+
+
+def _blank(batch_size: int | None) -> SeededBatchSampler:
+    return object.__new__(_subclass(batch_size))
+
+
+def _seeded(sampler: Any, batch_size: int | None, drop_last: bool) -> SeededOrder:
+    return SeededOrder(sampler, batch_size, drop_last, wrappers.share_of(sampler), wrappers.reseeded)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class CollateFn:
+    """A `Collation` as a `collate_fn`, for loaders that are not ours."""
+
+    collation: Collation
+    replaces: tuple[Any] | None = None
+    """If a loader made this, the `collate_fn` that it was given."""
+    options: Options | None = None
+    """And if it has a `SeededBatchSampler`, its options and that sampler."""
+    sampler: SeededBatchSampler | None = None
+    _calls: int = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "sampler": None}  # A worker has no use for it.
+
+    def __call__(self, samples: Any) -> Any:
+        collation = self.collation
+        request = Request(collation.shaping, self._next_key() if collation.is_random else ())
+        gatherer = samples.gatherer if isinstance(samples, LazySamples) else None
+        if gatherer is not None and collation.serves(gatherer.stores[0].schema):
+            batch, info = gatherer.batch(samples.indices, request)
+        else:
+            batch, info = collation.collator.finish(collation.collator.prepare(samples), request)
+        return batch if collation.transform is None else transformed(collation.transform, batch, info, request)
+
+    def _next_key(self) -> tuple[int, ...]:
+        """Another loader tells us neither epoch nor position, so we ask our batch sampler, or else count calls."""
+        self._calls += 1
+        worker = get_worker_info()  # A worker's count starts over in each epoch, but its seed is new.
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        rank = torch.distributed.get_rank() if distributed else 0
+        seed = torch.initial_seed() if self.collation.seed is None else self.collation.seed
+        if worker is None and self.sampler is not None and self.sampler.latest is not None:
+            (epoch, position), self.sampler.latest = self.sampler.latest, None
+            return seed, epoch, rank, position
+        return seed, self._calls, worker.seed if worker else 0, rank
+
+
+def recovered(options: Options, batch_sampler: Any, collate_fn: Any) -> tuple[Options, Any]:
+    """The options and the `collate_fn` that the user gave, for a loader that may have been rebuilt from another.
+
+    Lightning passes a subclass that takes `**kwargs` only the arguments of torch's loader.
+    """
+    if not isinstance(collate_fn, CollateFn):
+        return options, collate_fn
+    if collate_fn.options is not None and isinstance(wrappers.unwrapped(batch_sampler), SeededBatchSampler):
+        options = dataclasses.replace(collate_fn.options, **{name: getattr(options, name) for name in options.given()})
+    return options, collate_fn.replaces[0] if options.given() and collate_fn.replaces else collate_fn
+
+
+def seeded_order(loader: DataLoader[Any]) -> SeededOrder | None:
+    """An order that can take the place of the loader's samplers, unless its batches are someone else's to form."""
+    batch_sampler = wrappers.unwrapped(loader.batch_sampler)
+    if isinstance(batch_sampler, SeededBatchSampler):
+        return _seeded(batch_sampler.order.sampler, batch_sampler.asked_size, batch_sampler.drop_last)
+    if isinstance(loader.dataset, IterableDataset):
+        return None
+    if type(batch_sampler) is BatchSampler:
+        return _seeded(batch_sampler.sampler, batch_sampler.batch_size, batch_sampler.drop_last)
+    return _seeded(loader.sampler, None, False) if batch_sampler is None else None
+
+
+def show_order(loader: DataLoader[Any], order: SeededOrder, progress: Progress, listener: EpochListener) -> Any:
+    """Put `order` in the place of the loader's batch sampler, and return it as one."""
+    batch_sampler = _blank(order.batch_size).follow(order, progress, listener)
+    if wrappers.is_recorder(loader.batch_sampler):
+        vars(loader.batch_sampler).update(_batch_sampler=batch_sampler, sampler=progress)
+        return None
+    vars(loader).update(batch_sampler=batch_sampler, sampler=order.sampler)  # torch forbids setting them.
+    # Inside a hook, Lightning notes a loader's arguments, and rebuilds one with a batch sampler of ours from those
+    # plus `batch_size=1`. `DataLoader(data, 32)` would then be given it twice, unless they become keywords.
+    noted = vars(loader)
+    values, names = noted.get("__pl_saved_args", ()), noted.get("__pl_saved_arg_names", ())
+    if len(values) == len(names) > 1:
+        noted["__pl_saved_kwargs"] = {**dict(zip(names[1:], values[1:], strict=True)), **noted["__pl_saved_kwargs"]}
+        noted["__pl_saved_args"], noted["__pl_saved_arg_names"] = values[:1], names[:1]
+    return batch_sampler
+
+
+def show_epoch(loader: DataLoader[Any], sampler: Any, listener: EpochListener) -> None:
+    """Put `set_epoch` on `loader.sampler`, where Lightning looks for it, if `sampler` has no epoch of its own.
+
+    The copy keeps its class, by which Lightning decides how to shard it.
+    """
+    ignored = wrappers.is_recorder(loader.batch_sampler) or isinstance(loader.dataset, IterableDataset)
+    if not ignored and not isinstance(sampler, DistributedSampler) and isinstance(loader.sampler, Sampler):
+        twin: Any = copy.copy(loader.sampler)
+        twin.set_epoch = listener.set_epoch
+        vars(loader)["sampler"] = twin

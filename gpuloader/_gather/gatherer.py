@@ -1,0 +1,57 @@
+"""`Gatherer`: a gather program bound to stores."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from gpuloader._errors import DataError
+from gpuloader._gather.program import GatherProgram, Inputs
+from gpuloader._gather.request import PLAIN_REQUEST, BatchInfo, Request
+from gpuloader._storage.store import Store
+from gpuloader._types import Ints
+
+
+class Gatherer:
+    """Uploads its stores at the first batch, and lets go of their columns when one is closed."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self.stores = tuple(stores)
+        self._bound: tuple[GatherProgram, Inputs] | None = None
+        self._pid = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Gatherer, (self.stores,)
+
+    def batch(self, indices: Ints, request: Request = PLAIN_REQUEST) -> tuple[Any, BatchInfo]:
+        """`indices` number the samples one store after another."""
+        program, inputs = self.bound()
+        return program.run(inputs, indices, request)
+
+    def bound(self) -> tuple[GatherProgram, Inputs]:
+        bound = self._bound  # Read once: another thread may close a store at any moment.
+        if bound is None or self._pid != os.getpid():
+            for store in self.stores:
+                store.upload()
+                store.readers.add(self)
+            inputs = Inputs([store.columns() for store in self.stores], [store.count for store in self.stores])
+            self._check_devices()
+            bound = GatherProgram(self.stores[0].schema, self.stores[0].devices()), inputs
+            self._bound, self._pid = bound, os.getpid()
+            if any(store.closed for store in self.stores):
+                self.release()
+        return bound
+
+    def release(self) -> None:
+        self._bound = None
+
+    def _check_devices(self) -> None:
+        first, *others = (
+            {output.name: store.devices()[output.target.device] for output in store.schema.delivered}
+            for store in self.stores
+        )
+        for other in others:
+            for name in (name for name in first if first[name] != other[name]):
+                raise DataError(
+                    f"field {name!r} is on {first[name]} in one of the joined datasets and on {other[name]} in "
+                    "another; give them the same device"
+                )

@@ -1,0 +1,82 @@
+"""What a loader asks of each batch beyond the dataset's own options."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from gpuloader._errors import DataError
+from gpuloader._schema import declared
+from gpuloader._schema.schema import Schema
+from gpuloader._types import Ints
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """The few combinations of padded lengths that batches may have, smallest first."""
+
+    field: Any
+    """The field whose longest sample picks the combination."""
+    sizes: Mapping[Any, Ints]
+    """For that field and others, `[combinations, ragged axes]`."""
+
+    def sizes_for(self, longest: int) -> dict[Any, list[int]]:
+        boundaries = self.sizes[self.field][:, 0]
+        choice = int(boundaries.searchsorted(longest))
+        if choice == len(boundaries):
+            raise DataError(
+                f"field {self.field!r} has a sample of length {longest}, but num_shapes was planned for lengths "
+                f"up to {boundaries[-1]}; give bucket_by every sample's true length"
+            )
+        return {name: sizes[choice].tolist() for name, sizes in self.sizes.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Shaping:
+    crop: Mapping[Any, int] = dataclasses.field(default_factory=dict)
+    sort_by: Any = None
+    shapes: Shapes | None = None
+    budget: tuple[tuple[Any, ...], int] | None = None
+    """Fields of which one must keep to `max_tokens`. That can fail only if the user gave the lengths."""
+
+    def resolved(self, schema: Schema) -> "Shaping":
+        """The same, keyed by the names of fields that exist and can be treated so."""
+
+        def name(key: Any) -> str:
+            return declared.leaf_named(key, schema.structure)
+
+        crop = {sequence_named(key, schema, "crop"): window for key, window in self.crop.items()}
+        for cropped in crop:
+            if (leader := schema.specs[cropped].aligned_with) is not None:
+                raise DataError(
+                    f"crop names {cropped!r}, which follows the crop of {leader!r}; crop that field instead"
+                )
+        shapes = self.shapes
+        return Shaping(
+            crop,
+            None if self.sort_by is None else sequence_named(self.sort_by, schema, "sort_within_batch"),
+            shapes and Shapes(name(shapes.field), {name(key): sizes for key, sizes in shapes.sizes.items()}),
+            self.budget and (tuple(map(name, self.budget[0])), self.budget[1]),
+        )
+
+    def check_budget(self, count: int, widths: Mapping[str, int]) -> None:
+        names, max_tokens = self.budget or ((), 0)
+        if names and all(name in widths and count * widths[name] > max_tokens for name in names):
+            padded = " and ".join(f"{name!r} is padded to {widths[name]}" for name in names)
+            raise DataError(
+                f"in a batch of {count}, {padded}, which exceeds max_tokens={max_tokens}; "
+                "give bucket_by every sample's true length"
+            )
+
+
+UNSHAPED = Shaping()
+
+
+def sequence_named(key: Any, schema: Schema, option: str) -> str:
+    """The name of the field that an option refers to, which must have one ragged axis."""
+    name = declared.leaf_named(key, schema.structure)
+    if name not in schema.specs or len(schema.specs[name].axes) != 1:
+        raise DataError(
+            f"{option} names {name!r}, which is not a sequence with one ragged axis. "
+            f"If it should be, pass fields={{{name!r}: Field(axis=...)}}."
+        )
+    return name

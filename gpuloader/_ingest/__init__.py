@@ -1,0 +1,1 @@
+"""From samples to checked, unpadded columns."""

@@ -1,0 +1,77 @@
+"""From finished columns to their schema, with the checks that need every sample's length."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuloader import _runtime
+from gpuloader._errors import BadSample
+from gpuloader._field import Field
+from gpuloader._schema.schema import Schema
+from gpuloader._schema.spec import Spec, default_targets
+from gpuloader._schema.structure import Node
+from gpuloader._storage.column import Column, Columns
+
+_ALIGNMENT_SLACK = 2
+"""Steps by which fields of different rates may disagree: framing adds or drops one at each end."""
+
+
+def schema_of(
+    structure: Node,
+    fields: Mapping[str, Field],
+    columns: Columns,
+    outputs: Sequence[Any] | None,
+    device: torch.device | None,
+    like: Schema | None = None,
+) -> Schema:
+    """The schema of `columns`. Raises `BadSample` for a sample that does not fit the fields.
+
+    Fields that `like` has go to the devices they go to there, wherever these columns came from.
+    """
+    arrays = {name: column for name, column in columns.items() if isinstance(column, Column)}
+    for name in arrays:
+        for named in (fields[name].device, fields[name].lengths_device):
+            if named not in (None, "same"):
+                _runtime.existing_device(named, f"field {name!r}")
+    targets = default_targets({name: column.origin for name, column in arrays.items()}, device)
+    if like is not None:
+        targets.update({name: spec.target for name, spec in like.specs.items()})
+    types = {name: column.array_type for name, column in arrays.items()}
+    schema = Schema.of(structure, fields, types, targets, outputs, device)
+    check_lengths(schema.specs, arrays)
+    return schema
+
+
+def check_lengths(specs: Mapping[str, Spec], columns: Mapping[str, Column]) -> None:
+    """Raise `BadSample` if a sample would have to be cut to fit `pad_to` or its alignment."""
+    for name, spec in specs.items():
+        if spec.pad_to is not None:
+            lengths = columns[name].lengths()
+            longest = lengths if lengths.ndim == 1 else lengths.max(axis=1)
+            if longest.max() > spec.pad_to:
+                index = int((longest > spec.pad_to).argmax())
+                raise BadSample(
+                    name,
+                    index,
+                    f"its length {longest[index]} exceeds pad_to={spec.pad_to}. "
+                    f"Raise pad_to to {longest.max()}, or shorten the sample.",
+                )
+        if spec.aligned_with is not None:
+            _check_alignment(name, spec, columns[name], columns[spec.aligned_with])
+
+
+def _check_alignment(name: str, spec: Spec, column: Column, leader: Column) -> None:
+    lengths, steps = column.lengths(), leader.lengths()
+    slack = 0 if spec.rate == 1 else _ALIGNMENT_SLACK * spec.rate
+    apart = np.abs(lengths - steps * spec.rate) > slack
+    if apart.any():
+        index = int(apart.argmax())
+        expected = f"{steps[index] * spec.rate}" + (f" give or take {slack}" if slack else "")
+        raise BadSample(
+            name,
+            index,
+            f"its length is {lengths[index]}, but {spec.aligned_with!r} has {steps[index]} steps, so at "
+            f"rate={spec.rate} it should be {expected}. Correct the sample or the rate, or drop aligned_with.",
+        )

@@ -1,1 +1,0 @@
-"""The parts of `DataLoader`: its additions, where batches come from, and one pass over them."""

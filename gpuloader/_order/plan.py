@@ -1,0 +1,66 @@
+"""What an order is: it says which samples make up each batch of an epoch."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from gpuloader._types import Ints
+
+Draws: TypeAlias = dict[str, Any]
+"""What an epoch's order can be drawn from again, filled in as it is first drawn."""
+
+
+class Share(NamedTuple):
+    """One rank's share of every sample."""
+
+    shuffle: bool
+    rank: int = 0
+    ranks: int = 1
+    in_step: bool = True
+    """Whether all ranks must take the same number of steps."""
+
+
+class EpochPlan(NamedTuple):
+    """An epoch as arrays: batch `b` is the `sizes[b]` indices from `starts[b]`."""
+
+    indices: Ints
+    """They may be stored narrower than int64."""
+    starts: Ints
+    sizes: Ints
+
+    @classmethod
+    def in_batches_of(cls, size: int, indices: Ints, count: int) -> "EpochPlan":
+        """The first `count` batches of `indices`. The last may be short."""
+        starts = np.arange(count, dtype=np.int64) * size
+        return cls(indices, starts, np.minimum(size, len(indices) - starts))
+
+    def batches(self) -> Iterator[Ints]:
+        indices, ends = self.indices, self.starts + self.sizes
+        for start, end in zip(self.starts.data, ends.data, strict=True):
+            yield indices[start:end].astype(np.int64, copy=False)
+
+
+class Order(Protocol):
+    """`SamplerOrder` follows a sampler, as torch would. `SeededOrder` plans each epoch itself."""
+
+    sampler: Any
+    """The one that gives single indices."""
+    batch_size: int | None
+    drop_last: bool
+
+    def __len__(self) -> int:
+        """The batches in an epoch. Raises `TypeError` if that is not known."""
+
+    def batches(self, epoch: int, draws: Draws) -> Iterator[Any]:
+        """Each batch's indices, or each single index if the loader does not batch."""
+
+    def draws_ahead(self) -> Draws:
+        """The draws of an epoch that has not begun, as far as they are fixed already."""
+
+
+def known_length(order: Order) -> int | None:
+    try:
+        return len(order)
+    except TypeError:
+        return None

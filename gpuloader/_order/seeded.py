@@ -1,0 +1,81 @@
+"""The order of a loader with `seed` or batching by length: a function of the seed and the epoch alone."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
+
+from gpuloader._order.buckets import Buckets
+from gpuloader._order.plan import Draws, EpochPlan, Share
+from gpuloader._order.sampled import is_default
+
+_ORDER = 0
+"""The first number of the order's random key. Crops and transforms count on from 1."""
+
+
+def share_of(sampler: Any) -> Share | None:
+    """None for a sampler that chooses or weighs samples in a way of its own."""
+    if is_default(sampler):
+        return Share(isinstance(sampler, RandomSampler))
+    if type(sampler) is DistributedSampler:
+        return Share(sampler.shuffle, sampler.rank, sampler.num_replicas)
+    return None
+
+
+def reseeded(sampler: Any, generator: np.random.Generator) -> Any:
+    """A copy of a sampler that takes a `generator`, seeded for this epoch. Any other keeps its own order."""
+    if type(sampler) is BatchSampler:  # Given as `sampler`, for a dataset that takes a list of indices.
+        return BatchSampler(reseeded(sampler.sampler, generator), sampler.batch_size, sampler.drop_last)
+    if not isinstance(getattr(sampler, "generator", False), torch.Generator | None):
+        return sampler
+    twin = copy.copy(sampler)
+    twin.generator = torch.Generator().manual_seed(int(generator.integers(2**63)))
+    return twin
+
+
+@dataclasses.dataclass(eq=False)
+class SeededOrder:
+    """Takes the place of a sampler that has a `share`. Any other is followed, after `reseed`."""
+
+    sampler: Any
+    batch_size: int | None
+    drop_last: bool
+    share: Share | None
+    reseed: Callable[[Any, np.random.Generator], Any] = reseeded
+    seed: int = 0
+    buckets: Buckets | None = None
+
+    @property
+    def is_batched(self) -> bool:
+        return self.batch_size is not None or self.buckets is not None
+
+    def __len__(self) -> int:
+        return len(self._batched(self.sampler) if self.buckets is None else self.buckets)
+
+    def batches(self, epoch: int, draws: Draws) -> Iterator[Any]:
+        generator = np.random.default_rng([_ORDER, self.seed, epoch])
+        if self.share is None:
+            sampler = self.reseed(self.sampler, generator)
+            return iter(self._batched(sampler) if self.is_batched else sampler)
+        plan = self._plan(self.share, generator)
+        return plan.batches() if self.is_batched else iter(plan.indices.data)
+
+    def draws_ahead(self) -> Draws:
+        return {}
+
+    def _plan(self, share: Share, generator: np.random.Generator) -> EpochPlan:
+        if self.buckets is not None:
+            return self.buckets.plan(generator)
+        samples: Any = self.sampler.dataset if isinstance(self.sampler, DistributedSampler) else self.sampler
+        order = generator.permutation(len(samples)) if share.shuffle else np.arange(len(samples))
+        if share.in_step:  # As DistributedSampler does, repeat or drop a few so that the ranks come out even.
+            order = np.resize(order, len(self.sampler) * share.ranks)
+        mine = order[share.rank :: share.ranks].astype(np.int64)
+        return EpochPlan.in_batches_of(self.batch_size or 1, mine, len(self))
+
+    def _batched(self, sampler: Any) -> BatchSampler:
+        return BatchSampler(sampler, self.batch_size or 1, self.drop_last)

@@ -1,0 +1,1 @@
+"""The loader's parts: its options, its batch sources and its iterator."""

@@ -1,0 +1,169 @@
+"""From `bucket_by`, `max_tokens` and `num_shapes` to buckets, and to the shapes and budget of their batches."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gpuloader._errors import DataError
+from gpuloader._field import Field, declares_sequence
+from gpuloader._gather.measuring import padded_length
+from gpuloader._gather.shaping import Shapes, Shaping, sequence_named
+from gpuloader._order.boundaries import best_boundaries, filling
+from gpuloader._order.buckets import Buckets, Limits
+from gpuloader._order.seeded import SeededOrder
+from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.options import Options
+from gpuloader._storage.view import View
+from gpuloader._types import Ints
+
+
+class _Padding(NamedTuple):
+    """How one field that is ragged on its own is padded."""
+
+    window: int | None = None
+    pad_to: int | None = None
+    multiple: int = 1
+
+    def widths(self, lengths: Ints) -> Ints:
+        return padded_length(lengths, *self)
+
+
+class _Measure(NamedTuple):
+    """What the buckets go by."""
+
+    fields: tuple[Any, ...]
+    """The field that is measured, or all that the user's lengths could be of."""
+    lengths: Ints
+    widths: Ints
+    rate: int = 1
+    """Tokens to each step of `widths`."""
+
+
+def plan(
+    options: Options, order: SeededOrder, collation: Collation, view: View | None, count: int
+) -> tuple[Buckets, Shaping]:
+    """The buckets of `count` samples, and `collation.shaping` with any fixed shapes and budget added."""
+    share, sampler = order.share, order.sampler
+    if share is None:
+        raise DataError(
+            f"batching by length plans the order itself, so it cannot follow a {type(sampler).__name__}. "
+            "Use shuffle, or torch's DistributedSampler; to leave samples out, use a Subset."
+        )
+    covered = len(getattr(sampler, "data_source", None) or sampler.dataset) if count else 0
+    if covered != count:
+        raise DataError(
+            f"the sampler was made for {covered} samples, but batching by length covers all {count} of the dataset. "
+            "To leave samples out, use a Subset."
+        )
+    max_tokens, size = options.max_tokens, order.batch_size
+    limits = Limits(max_tokens and int(max_tokens), None if max_tokens and size == 1 else size)
+    if limits == (None, None):
+        raise DataError("batching by length needs a batch_size, or max_tokens")
+    shaping = collation.shaping
+    if not count:
+        return Buckets(np.empty(0, np.int64), limits, share, drop_last=False, exact=False), shaping
+
+    fields = collation.collator.fields if view is None else view.schema.fields
+    paddings = _paddings(fields, shaping.crop if view is None else shaping.resolved(view.schema).crop)
+    if options.bucket_by is None or type(options.bucket_by) in (str, int):
+        measure = _of_field(options.bucket_by, view, paddings)
+    else:
+        measure = _of_lengths(options.bucket_by, count, paddings)
+    widths = measure.widths
+    if options.num_shapes is not None:
+        boundaries = best_boundaries(widths, int(options.num_shapes))
+        if order.drop_last:
+            boundaries = filling(boundaries, widths, lambda width: limits.batch_size(width * measure.rate))
+        widths, shapes = _fixed_shapes(measure, boundaries, fields, paddings, view)
+        shaping = dataclasses.replace(shaping, shapes=shapes)
+    if max_tokens is not None:
+        _check_each_fits(measure, max_tokens)
+        if measure.fields:
+            shaping = dataclasses.replace(shaping, budget=(measure.fields, max_tokens // measure.rate))
+    widths = widths if measure.rate == 1 else widths * measure.rate
+    return Buckets(widths, limits, share, drop_last=order.drop_last, exact=shaping.shapes is not None), shaping
+
+
+def _paddings(fields: Mapping[Any, Field], crop: Mapping[Any, int]) -> dict[Any, _Padding]:
+    leaders = [field.aligned_with for field in fields.values() if field.aligned_with is not None]
+    own = {key: field for key, field in fields.items() if declares_sequence(field) and field.aligned_with is None}
+    own |= {key: fields.get(key, Field()) for key in leaders}
+    return {key: _Padding(crop.get(key), field.pad_to, field.pad_to_multiple or 1) for key, field in own.items()}
+
+
+def _of_field(key: Any, view: View | None, paddings: Mapping[Any, _Padding]) -> _Measure:
+    if view is None:
+        raise DataError(
+            "a streamed dataset's lengths are not known in advance, so pass them: bucket_by=[length of each sample]. "
+            "Or wrap the dataset in GPUDataset, and name the field."
+        )
+    if key is None:
+        if len(paddings) != 1:
+            raise DataError(
+                f"say which field's length to batch by, as in bucket_by={next(iter(paddings), 'mel')!r}; "
+                f"the fields that are ragged on their own are {list(paddings)}"
+            )
+        (key,) = paddings
+    name = sequence_named(key, view.schema, "bucket_by")
+    spec = view.schema.specs[name]
+    leader = spec.aligned_with or name
+    lengths = view.lengths(leader)
+    widths = paddings[leader].widths(lengths)
+    return _Measure((leader,), lengths if leader == name else view.lengths(name), widths, spec.rate)
+
+
+def _of_lengths(given: Any, count: int, paddings: Mapping[Any, _Padding]) -> _Measure:
+    lengths = np.asarray(given.cpu() if isinstance(given, torch.Tensor) else given)
+    if lengths.shape != (count,) or lengths.dtype.kind not in "iu" or lengths.min() < 0:
+        raise DataError(
+            f"bucket_by must be a field's name, or a whole number from 0 up for each of the {count} samples; "
+            f"found {lengths.dtype} values of shape {list(lengths.shape)}"
+        )
+    lengths = lengths.astype(np.int64, copy=False)
+    candidates = {key: padding for key, padding in paddings.items() if padding.pad_to is None} or paddings
+    # If they could be several fields' lengths, the cap must hold for whichever is padded the most.
+    each = [padding.widths(lengths) for padding in set(candidates.values())] or [lengths]
+    widths = each[0] if len(each) == 1 else np.maximum.reduce(each)
+    return _Measure(tuple(candidates), lengths, widths)
+
+
+def _check_each_fits(measure: _Measure, max_tokens: int) -> None:
+    if (needed := int(measure.widths.max()) * measure.rate) > max_tokens:
+        index = int((measure.widths > max_tokens // measure.rate).argmax())
+        raise DataError(
+            f"sample {index} has length {measure.lengths[index]}, which is padded to "
+            f"{measure.widths[index] * measure.rate} and alone exceeds max_tokens={max_tokens}. "
+            f"Raise max_tokens to {needed}, crop the field, or leave such samples out with a Subset."
+        )
+
+
+def _fixed_shapes(
+    measure: _Measure,
+    boundaries: Ints,
+    fields: Mapping[Any, Field],
+    paddings: Mapping[Any, _Padding],
+    view: View | None,
+) -> tuple[Ints, Shapes]:
+    """Each sample's width once it is rounded up to a shape, and the shapes."""
+    if packed := [key for key, field in fields.items() if field.layout == "packed"]:
+        raise DataError(f"num_shapes cannot fix the shape of the packed field {packed[0]!r}; drop one of the two")
+    free = [key for key, each in paddings.items() if key not in measure.fields and not (each.pad_to or each.window)]
+    if len(measure.fields) != 1 or (free and view is None):
+        raise DataError(
+            "with lengths given in bucket_by, num_shapes needs exactly one declared sequence without pad_to or "
+            f"aligned_with, to which the lengths belong; found {[k for k, p in paddings.items() if not p.pad_to]}"
+        )
+    bucket = boundaries.searchsorted(measure.widths)
+    (field,) = measure.fields
+    sizes = {field: boundaries.reshape(-1, 1)}
+    for key in free:
+        assert view is not None
+        lengths = view.lengths(key).reshape(len(bucket), -1)
+        longest = np.zeros((len(boundaries), lengths.shape[1]), np.int64)
+        np.maximum.at(longest, bucket, lengths)
+        # Never falling, so that a sample also fits the shapes above its own.
+        sizes[key] = paddings[key].widths(np.maximum.accumulate(longest))
+    return boundaries[bucket], Shapes(field, sizes)

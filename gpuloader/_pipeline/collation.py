@@ -1,0 +1,43 @@
+"""`Collation`: how a loader turns samples into batches."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from gpuloader._gather.request import BatchInfo, Request
+from gpuloader._gather.shaping import UNSHAPED, Shaping
+from gpuloader._schema.declared import Fields
+from gpuloader._schema.schema import Schema
+
+
+class Collator(Protocol):
+    """Collates a list of samples in two steps: `PaddingCollator`, or `ReadyMadeCollator` for the user's own."""
+
+    fields: Fields
+    device: torch.device | None
+
+    def prepare(self, samples: Any, /) -> Any:
+        """The step that may run in a worker. Its result has `pin_memory()`, and tells if it is all `on_host`."""
+
+    def finish(self, prepared: Any, request: Request, /) -> tuple[Any, BatchInfo]:
+        """The batch, on its devices."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Collation:
+    collator: Collator
+    """For samples that are not gathered straight from a store."""
+    schema: Schema | None = None
+    """Of the stores that it may gather from."""
+    shaping: Shaping = UNSHAPED
+    transform: Callable[[Any], Any] | None = None
+    seed: int | None = None
+
+    def serves(self, schema: Schema) -> bool:
+        return self.schema is not None and (schema is self.schema or not self.schema.difference(schema))
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.shaping.crop) or self.transform is not None

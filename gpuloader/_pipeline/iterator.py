@@ -1,0 +1,134 @@
+"""The loader's iterator: it takes an epoch from the order, and each batch from the batch source."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
+
+from torch.utils.data import DataLoader, DistributedSampler
+
+from gpuloader import _runtime
+from gpuloader._gather.request import BatchInfo, Request
+from gpuloader._gather.shaping import UNSHAPED
+from gpuloader._gather.staging import Staging
+from gpuloader._order.plan import Order, known_length
+from gpuloader._order.progress import Position, Progress
+from gpuloader._order.sampled import peek_seed
+from gpuloader._pipeline.prefetch import Prefetcher
+from gpuloader._pipeline.sources import BatchSource, as_list
+from gpuloader._pipeline.transforming import transformed
+
+
+class _Delivery(NamedTuple):
+    indices: Any
+    request: Request
+    batch: Any
+    info: BatchInfo
+    event: Any = None
+    """Set if the batch is being made on the side stream."""
+
+
+class BatchIterator(Iterator[Any]):
+    """Like torch's iterator, and unlike a generator, it has a length and carries on after a batch fails.
+
+    It has no thread. Where a batch must cross to a GPU, the next one is queued on a side stream before this one
+    is returned, so that it is copied while the GPU trains.
+    """
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        order: Order,
+        progress: Progress,
+        source: BatchSource,
+        prefetcher: Prefetcher,
+        new_record: Callable[[], list[Any] | None],
+    ) -> None:
+        """`new_record` gives a list for each batch's indices, in the order of its rows, if anyone wants them."""
+        self._loader, self._order, self._progress, self._source = loader, order, progress, source
+        self._prefetcher, self._new_record = prefetcher, new_record
+        self._ahead: list[_Delivery | Exception] = []
+        self._open()
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        if not self._position.begun:
+            self._begin()
+        position = self._position
+        if self._uses_cuda:
+            _runtime.refuse_capture()
+        try:
+            indices, request, batch, info, event = self._take() if self._ahead else self._deliver()
+        except StopIteration:
+            position.over = True
+            raise
+        finally:
+            position.batch += 1
+            position.over = position.over or position.batch == self._length
+        if event is not None and self._gpu is not None:
+            self._prefetcher.hand_over(batch, event, self._gpu)
+        if self._transform is not None:
+            batch = transformed(self._transform, batch, info, request)
+        if self._record is not None:
+            indices = list(as_list(indices) or ())
+            self._record.append(indices if info.order is None or not indices else [indices[row] for row in info.order])
+        if self._gpu is not None and self._source.may_run_ahead:
+            self._look_ahead()
+        return batch
+
+    def _open(self) -> None:
+        self._position = self._progress.prepare()
+        start = functools.partial(_rest_of_epoch, self._order, self._position, self._position.batch)
+        self._fetched = self._source.fetch(self._loader, start)
+
+    def _begin(self) -> None:
+        """Fix the order only now: the epoch may be set, or a state loaded, after the iterator was made."""
+        if self._progress.is_stale(self._position):
+            self._open()
+        position, collation, sampler = self._position, self._source.collation, self._order.sampler
+        self._length = known_length(self._order)
+        self._gpu = self._source.prefetch_device() if self._length != 0 else None
+        self._uses_cuda = self._length != 0 and self._source.uses_cuda()
+        self._record = self._new_record()
+        self._transform = None if collation is None else collation.transform
+        key: tuple[int, ...] = ()
+        if collation is not None and collation.is_random:
+            seed = collation.seed
+            if seed is None:
+                seed = position.draws.setdefault("augmentation", peek_seed(self._loader.generator))
+            key = (seed, position.epoch, sampler.rank if isinstance(sampler, DistributedSampler) else 0)
+        self._request = Request(UNSHAPED if collation is None else collation.shaping, key, Staging())
+        self._progress.begin(position)
+
+    def _deliver(self) -> _Delivery:
+        indices, fetched = next(self._fetched)
+        request = self._request
+        if request.key:
+            request = request._replace(key=(*request.key, self._position.batch))
+        if self._gpu is None or not self._source.can_prefetch(fetched):
+            return _Delivery(indices, request, *self._source.deliver(indices, fetched, request))
+        (batch, info), event = self._prefetcher.start(
+            self._gpu, lambda: self._source.deliver(indices, fetched, request)
+        )
+        return _Delivery(indices, request, batch, info, event)
+
+    def _look_ahead(self) -> None:
+        # The last batch is not made early: samplers draw random numbers as they run out, and the order of later
+        # epochs depends on whether they did.
+        if self._length is None or self._position.batch + 1 < self._length:
+            try:
+                self._ahead.append(self._deliver())
+            except Exception as error:  # It belongs to the next batch, and is raised in its turn.
+                self._ahead.append(error)
+
+    def _take(self) -> _Delivery:
+        if isinstance(self._ahead[0], _Delivery):
+            return cast(_Delivery, self._ahead.pop())
+        raise cast(Exception, self._ahead.pop())  # In no variable, or its traceback would keep this iterator alive.
+
+
+def _rest_of_epoch(order: Order, position: Position, first: int) -> Iterator[Any]:
+    batches = order.batches(position.epoch, position.draws)
+    return itertools.islice(batches, first, position.stop) if first or position.stop is not None else batches

@@ -1,0 +1,114 @@
+"""The loader's own arguments: checking them, and the collation that they ask for."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.utils.data import default_convert
+
+from gpuloader import _runtime
+from gpuloader._errors import DataError
+from gpuloader._gather.shaping import UNSHAPED, Shaping
+from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.padding import PaddingCollator
+from gpuloader._pipeline.ready_made import ReadyMadeCollator
+from gpuloader._schema import declared
+from gpuloader._schema.outputs import check_outputs
+from gpuloader._schema.spec import Target
+from gpuloader._types import DeviceLike
+
+_DATASET_OPTIONS = ("device", "fields", "names", "outputs")
+_SHAPING_OPTIONS = ("crop", "sort_within_batch", "num_shapes")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Options:
+    device: DeviceLike | None
+    fields: declared.Fields | None
+    names: Sequence[str] | None
+    outputs: Sequence[Any] | None
+    transform: Callable[[Any], Any] | None
+    seed: int | None
+    bucket_by: Any
+    max_tokens: int | None
+    num_shapes: int | None
+    sort_within_batch: str | int | None
+    crop: Mapping[Any, int] | None
+
+    def __post_init__(self) -> None:
+        declared.check_fields(self.fields)
+        if self.outputs is not None:
+            check_outputs(self.outputs)
+        if self.transform is not None and not callable(self.transform):
+            raise DataError(f"transform must be one callable from batch to batch; found {self.transform!r}")
+        if self.crop is not None and not isinstance(self.crop, Mapping):
+            raise DataError(f"crop must map fields to window lengths, as in {{'mel': 32}}; found {self.crop!r}")
+        if self.sort_within_batch is not None and type(self.sort_within_batch) not in (str, int):
+            raise DataError(f"sort_within_batch must be a field's name; found {self.sort_within_batch!r}")
+        counts = {"max_tokens": self.max_tokens, "num_shapes": self.num_shapes}
+        for name, value in {**counts, **{f"crop[{key!r}]": n for key, n in (self.crop or {}).items()}}.items():
+            if (value is not None or name not in counts) and not (is_whole(value) and value):
+                raise DataError(f"{name} must be a positive integer; found {value!r}")
+        if self.seed is not None and not is_whole(self.seed):
+            raise DataError(f"seed must be an integer from 0 up; found {self.seed!r}")
+
+    def given(self, names: Sequence[str] | None = None) -> list[str]:
+        """The names of those that were given."""
+        return [name for name in names or vars(self) if getattr(self, name) is not None]
+
+    @property
+    def by_length(self) -> bool:
+        return bool(self.given(("bucket_by", "max_tokens", "num_shapes")))
+
+    @property
+    def effective_seed(self) -> int | None:
+        return int(self.seed or 0) if self.seed is not None or self.by_length else None
+
+    @property
+    def windows(self) -> dict[Any, int]:
+        return {key: int(window) for key, window in (self.crop or {}).items()}
+
+    def collation(self, collate_fn: Any, own: Collation | None, *, batched: bool, stored: bool) -> Collation:
+        """The loader's collation, but for what batching by length adds.
+
+        Args:
+            collate_fn: The user's, if any. For one of ours, its `Collation`.
+            own: A resident dataset's.
+            stored: Whether the dataset gives its stored samples unchanged.
+        """
+        device = None if self.device is None else _runtime.existing_device(self.device, "the loader")
+        options = (self.fields or {}, self.names, self.outputs, device or (own.collator.device if own else None))
+        ours = collate_fn if isinstance(collate_fn, Collation) else own if collate_fn is None else None
+        misplaced = self.given(_DATASET_OPTIONS)
+        if not batched or (collate_fn is not None and ours is None):
+            if unusable := self.given(_SHAPING_OPTIONS):
+                raise DataError(
+                    f"{' and '.join(unusable)} cannot apply to a ready-made batch; "
+                    "drop the collate_fn and give a batch_size, so that gpuloader collates"
+                )
+            base = Collation(ReadyMadeCollator(collate_fn or default_convert, *options, _named_targets(own)))
+        elif ours is None or (misplaced and collate_fn is None and not stored):
+            base = Collation(PaddingCollator(*options))
+        elif not misplaced:
+            base = ours
+        else:
+            raise DataError(
+                f"pass {' and '.join(misplaced)} to GPUDataset, not to the loader: "
+                "a resident dataset settles them when it is built"
+            )
+        shaping = UNSHAPED
+        if self.crop or self.sort_within_batch is not None:
+            shaping = Shaping(self.windows, self.sort_within_batch)
+        return Collation(base.collator, base.schema, shaping, self.transform, self.effective_seed)
+
+
+def _named_targets(own: Collation | None) -> dict[str, Target]:
+    """Where a resident dataset sends the fields that name a device."""
+    if own is None or own.schema is None:
+        return {}
+    return {name: spec.target for name, spec in own.schema.specs.items() if own.schema.fields[name].device is not None}
+
+
+def is_whole(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0

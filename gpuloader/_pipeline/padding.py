@@ -1,0 +1,189 @@
+"""Padding samples that are not in a store: streamed ones, and any list given to a dataset's `collate`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from gpuloader import _runtime
+from gpuloader._dtypes import wider
+from gpuloader._errors import BadSample, DataError, naming_samples
+from gpuloader._field import Field, given
+from gpuloader._gather.program import GatherProgram, Inputs
+from gpuloader._gather.request import BatchInfo, Request
+from gpuloader._gather.shaping import UNSHAPED
+from gpuloader._ingest.checks import check_lengths, schema_of
+from gpuloader._ingest.chunk import label_in
+from gpuloader._ingest.unpadded import UnpaddedBatch, columns_of
+from gpuloader._kernels import executors
+from gpuloader._schema import declared, structure
+from gpuloader._schema.schema import Devices, Schema
+from gpuloader._schema.spec import RAGGED, ArrayType, ragged_axes
+from gpuloader._storage.column import Column
+
+
+class PaddingCollator:
+    """`prepare` may run in a worker, and `finish` runs where the batch is used.
+
+    A stream's first batch sets the structure, dtypes and shapes that all later ones must have.
+    """
+
+    def __init__(
+        self,
+        fields: declared.Fields,
+        names: Sequence[str] | None,
+        outputs: Sequence[Any] | None,
+        device: torch.device | None,
+    ) -> None:
+        self.fields, self.device = fields, device
+        self._names, self._outputs = names, outputs
+        self._like: Schema | None = None
+        self._structure: structure.Node | None = None
+        self._types: dict[str, ArrayType | None] = {}
+        self._named: tuple[structure.Node | None, int, dict[str, Field]] = (None, 0, {})
+        self._schemas: dict[Any, Schema] = {}
+        self._program: GatherProgram | None = None
+
+    @classmethod
+    def like(cls, schema: Schema) -> "PaddingCollator":
+        """For a dataset's own samples, to which a subclass or a collate may have made changes."""
+        fields = {name: dataclasses.replace(each, storage_dtype=None) for name, each in schema.fields.items()}
+        collator = cls(fields, None, schema.outputs, schema.device)
+        collator._like, collator._structure = schema, schema.structure.without_classes()
+        types = {name: each._replace(storage_dtype=each.dtype) for name, each in schema.types.items()}
+        collator._types = {name: types.get(name) for name in fields}
+        return collator
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_program": None}
+
+    def prepare(self, samples: Sequence[Any]) -> UnpaddedBatch:
+        if not len(samples):
+            raise DataError("there are no samples to collate; a batch must have at least one")
+        found = self._structure_of(samples[0])
+        fields = self._fields_of(found)
+        try:
+            columns = columns_of(samples, found, fields, self._types)
+        except BadSample as bad:
+            return UnpaddedBatch(found, len(samples), {}, refusal=(bad, label_in(samples[bad.index])))
+        if self._like is None:
+            for name, column in columns.items():
+                self._types.setdefault(name, _type_of(column))
+        staying = frozenset(name for name, field in fields.items() if _is_cpu(field.device))
+        unpadded = UnpaddedBatch(found, len(samples), columns, staying)
+        return unpadded if unpadded.on_host and get_worker_info() is None else unpadded.join()
+
+    def finish(self, unpadded: UnpaddedBatch, request: Request) -> tuple[Any, BatchInfo]:
+        arrays = {name: column for name, column in unpadded.columns.items() if isinstance(column, Column)}
+        with naming_samples(lambda row: _whereabouts(unpadded, request, row)):
+            if unpadded.refusal is not None:
+                raise unpadded.refusal[0]
+            schema = self._schema_of(unpadded)
+            check_lengths(schema.specs, arrays)
+        if request.sample_indices is None and any(output.kind == "index" for output in schema.delivered):
+            raise DataError(
+                "the output 'sample_index' is unknown for these samples: it needs a map-style dataset and "
+                "gpuloader.DataLoader, with in_order=True. Otherwise, make the index a field of the sample."
+            )
+        in_worker = get_worker_info() is not None  # Whoever runs the workers moves the batch later.
+        devices = dict.fromkeys(schema.devices, _runtime.CPU) if in_worker else schema.current_devices()
+        program = self._program
+        if program is None or program.schema is not schema or program.devices != devices:
+            program = self._program = GatherProgram(schema, devices)
+        columns: dict[str, Any] = unpadded.join(keeping=_read_in_place(schema, devices)).columns
+        for name in schema.gathered:
+            columns[name].values = _runtime.move(columns[name].values, devices[schema.specs[name].target.device])
+        if request.shaping is not UNSHAPED:
+            request = request._replace(shaping=request.shaping.resolved(schema))
+        return program.run(Inputs([columns], [unpadded.count]), np.arange(unpadded.count, dtype=np.int64), request)
+
+    def _structure_of(self, sample: Any) -> structure.Node:
+        if self._structure is None:
+            self._structure = structure.infer(sample, self._names).without_classes()
+        if self._like is None or self._structure.fits(sample):
+            return self._structure
+        # A tuple that gained or lost items at its end keeps the names of the others.
+        keys = self._structure.keys if self._structure.kind == "tuple" and isinstance(sample, tuple | list) else None
+        names = None if keys is None else [keys[at] if at < len(keys) else str(at) for at in range(len(sample))]
+        return structure.infer(sample, names).without_classes()
+
+    def _fields_of(self, found: structure.Node) -> dict[str, Field]:
+        """Worked out again only for another structure, or once more types are known."""
+        earlier, known, named = self._named
+        if earlier is found and known == len(self._types):
+            return named
+        fields, types = self.fields, self._types.copy()
+        if self._like is not None:
+            present = set(found.leaf_names())
+            fields = {name: field for name, field in fields.items() if name in present or given(field)}
+        named = declared.by_name(fields, found)
+        for name, array in types.items():  # An axis that an earlier batch revealed holds for the later ones.
+            if array is not None and RAGGED in array.shape and name in named and named[name].axis is None:
+                named[name] = dataclasses.replace(named[name], axis=ragged_axes(array.shape)[0])
+        self._named = found, len(types), named
+        return named
+
+    def _schema_of(self, unpadded: UnpaddedBatch) -> Schema:
+        found = unpadded.structure
+        if self._like is None:
+            found = self._structure = self._structure or found
+            if set(unpadded.columns) != set(found.leaf_names()):
+                raise BadSample(
+                    "",
+                    0,
+                    f"found the fields {list(unpadded.columns)}, but earlier samples have {list(found.leaf_names())}. "
+                    "Give all samples one structure.",
+                )
+        types = {name: _type_of(unpadded.columns[name]) for name in found.leaf_names()}
+        key = (found, *types.values())
+        if (schema := self._schemas.get(key)) is None:
+            for name, array in types.items():
+                self._check_type(name, array)
+            schema = schema_of(found, self._fields_of(found), unpadded.columns, self._outputs, self.device, self._like)
+            if self._like is None:
+                schema.warn_of_labels_padded_with_a_class()
+            self._schemas = {key: schema}
+        return schema
+
+    def _check_type(self, name: str, array: ArrayType | None) -> None:
+        known = self._types.setdefault(name, array) if self._like is None else self._types.get(name, array)
+        if array == known or (known is None and self._like is not None):  # A subclass may turn text into numbers.
+            return
+        if array is None or known is None:
+            fix = "Give every sample numbers there, or none."
+        elif self._like is not None and (RAGGED not in known.shape or array.shape == known.shape):
+            return  # Changed on purpose, and in a way that leaves the dataset's options meaningful.
+        elif array.shape == known.shape:
+            fix = f"Convert them all with Field(dtype={wider(known.dtype, array.dtype)})."
+        elif len(array.shape) == len(known.shape) and RAGGED not in known.shape:
+            axis = next(axis for axis, size in enumerate(array.shape) if size != known.shape[axis])
+            fix = f"If it is a sequence, pass fields={{{name!r}: Field(axis={axis})}}."
+        else:
+            fix = "Give every sample the same shape but for its ragged axis."
+        raise BadSample(name, 0, f"found {array or 'objects'}, but expected {known or 'objects'} as before. {fix}")
+
+
+def _read_in_place(schema: Schema, devices: Devices) -> set[str]:
+    """The fields that the C kernel will gather, and so can take straight from the samples' own memory."""
+    if executors.executor_for(_runtime.CPU).name != "host":
+        return set()
+    return {name for name, each in schema.specs.items() if devices[each.target.device] == _runtime.CPU}
+
+
+def _type_of(column: Any) -> ArrayType | None:
+    return column.array_type if isinstance(column, Column) else None
+
+
+def _is_cpu(device: Any) -> bool:
+    return device is not None and _runtime.parse_device(device) == _runtime.CPU
+
+
+def _whereabouts(unpadded: UnpaddedBatch, request: Request, row: int) -> str:
+    """What follows "sample 3" in an error."""
+    objects = {name: each[row] for name, each in unpadded.columns.items() if not isinstance(each, Column)}
+    label = label_in(objects) if unpadded.refusal is None else unpadded.refusal[1]
+    index = None if request.sample_indices is None else f"index {request.sample_indices[row]} of the dataset"
+    return ", ".join(str(part) for part in ("counted in this batch", index, label) if part is not None)

@@ -1,0 +1,70 @@
+"""What a loader state records of the dataset, the order and the options, so that another loader's state is refused."""
+
+import zlib
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DistributedSampler, IterableDataset
+
+from gpuloader._order.plan import Order, known_length
+from gpuloader._order.seeded import SeededOrder
+from gpuloader._pipeline.options import Options
+from gpuloader._storage.view import View
+
+
+def settings_of(dataset: Any, view: View | None, order: Order, options: Options) -> dict[str, Any]:
+    """The names are part of the state's format."""
+    return {**_of_dataset(dataset, view), **_of_order(order), **_of_options(options)}
+
+
+def _of_dataset(dataset: Any, view: View | None) -> dict[str, Any]:
+    """Values are left out: features computed again on another machine differ in their last bits."""
+    sized = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
+    settings: dict[str, Any] = {"samples": len(dataset) if sized else None}
+    if view is not None:
+        sequences = sorted(name for name, spec in view.schema.specs.items() if spec.axes)
+        settings["fields"] = sorted(view.schema.fields)
+        settings["checksum of the lengths"] = _checksum(*map(view.lengths, sequences))
+        settings["checksum of the subset"] = None if view.mapping is None else _checksum(view.mapping)
+    return settings
+
+
+def _of_order(order: Order) -> dict[str, Any]:
+    sampler, seeded = order.sampler, order if isinstance(order, SeededOrder) else None
+    buckets, sampler_settings = None if seeded is None else seeded.buckets, None
+    if isinstance(sampler, DistributedSampler):
+        # Frameworks seed the sampler in ways of their own, on which an order that replaces it does not depend.
+        seed = int(sampler.seed) if seeded is None or seeded.share is None else None
+        sampler_settings = [bool(sampler.shuffle), seed, bool(sampler.drop_last)]
+    return {
+        "sampler": type(sampler).__name__,
+        "sampler's settings": sampler_settings,
+        "ranks": int(sampler.num_replicas) if sampler_settings else 1,
+        "batch_size": order.batch_size,
+        "drop_last": bool(order.drop_last),
+        "checksum of the planned batch sizes": None if buckets is None else _checksum(buckets.sizes),
+        "batches": known_length(order),
+    }
+
+
+def _of_options(options: Options) -> dict[str, Any]:
+    bucket_by = options.bucket_by
+    if bucket_by is not None and type(bucket_by) not in (str, int):
+        bucket_by = f"lengths {_checksum(bucket_by.cpu() if isinstance(bucket_by, torch.Tensor) else bucket_by)}"
+    return {
+        "seed": None if options.effective_seed is None else str(options.effective_seed),
+        "bucket_by": bucket_by,
+        "max_tokens": options.max_tokens and int(options.max_tokens),
+        "num_shapes": options.num_shapes and int(options.num_shapes),
+        "sort_within_batch": options.sort_within_batch,
+        "crop": {str(key): window for key, window in options.windows.items()},
+    }
+
+
+def _checksum(*arrays: Any) -> str:
+    checksum = 0
+    for array in arrays:
+        checksum = zlib.crc32(np.ascontiguousarray(np.asarray(array), "<i8").reshape(-1).data, checksum)
+    return f"{checksum:08x}"

@@ -1,0 +1,125 @@
+"""The batch source of any dataset that is not resident: torch's own loader and workers."""
+
+import collections
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from gpuloader import _runtime
+from gpuloader._gather.request import NO_INFO, BatchInfo, Request
+from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.sources import BatchSource, StartOrder, as_list, first_gpu
+from gpuloader._types import Ints
+
+
+class WorkerSource(BatchSource):
+    """Leaves fetching to an inner loader of torch's, which is told where to start and whose indices we follow."""
+
+    def __init__(self, collation: Collation | None, inner_class: type[DataLoader[Any]]) -> None:
+        """With a `collation`, workers prepare and this process finishes. Without, the batches are torch's own."""
+        self.collation, self._inner_class = collation, inner_class
+        self._persistent: tuple[DataLoader[Any], _RelaySampler] | None = None
+        self._gpu: torch.device | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_persistent": None}
+
+    def fetch(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[tuple[Any, Any]]:
+        gpu = self._gpu = None if self.collation is None else first_gpu(_devices_of(self.collation))
+        self._dataset, self.may_run_ahead = loader.dataset, loader.num_workers > 0
+        self._pins_batches = loader.pin_memory and gpu is None and _runtime.is_cuda(_runtime.concrete(None))
+        inner, relay = self._persistent or self._inner(loader)
+        if loader.persistent_workers:
+            self._persistent = inner, relay
+        relay.start = start
+        if gpu is not None and loader.num_workers:
+            with _runtime.on_device(gpu):  # Else the pinning thread would make a context on GPU 0.
+                fetched = iter(inner)
+        else:
+            if gpu is not None:
+                torch.empty(1, device=gpu)  # torch pins in a context that exists, or else makes one on GPU 0.
+            fetched = iter(inner)
+        return iter(functools.partial(_next_with_indices, fetched, relay.sent, getattr(loader, "in_order", True)), None)
+
+    def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo]:
+        if self.collation is None:
+            return fetched, NO_INFO
+        request = request._replace(sample_indices=_underlying(self._dataset, indices))
+        batch, info = self.collation.collator.finish(fetched, request)
+        return batch.pin_memory() if self._pins_batches and hasattr(batch, "pin_memory") else batch, info
+
+    def prefetch_device(self) -> torch.device | None:
+        return self._gpu
+
+    def can_prefetch(self, fetched: Any) -> bool:
+        """What a dataset left on the GPU was queued on the consumer's stream, so that is where we go on with it."""
+        return bool(fetched.on_host)
+
+    def _inner(self, loader: DataLoader[Any]) -> tuple[DataLoader[Any], "_RelaySampler"]:
+        relay = _RelaySampler()
+        names = ("num_workers", "timeout", "worker_init_fn", "multiprocessing_context", "generator")
+        options = {name: getattr(loader, name) for name in (*names, "prefetch_factor", "persistent_workers")}
+        if isinstance(loader.dataset, IterableDataset):
+            options.update(batch_size=loader.batch_size, drop_last=loader.drop_last)
+        elif loader.batch_sampler is None:
+            options.update(batch_size=None, sampler=relay)
+        else:
+            options.update(batch_sampler=relay)
+        if not getattr(loader, "in_order", True):
+            options["in_order"] = False
+        if self.collation is None:
+            options.update(collate_fn=loader.collate_fn, pin_memory=loader.pin_memory)
+            options.update(pin_memory_device=loader.pin_memory_device)
+        else:
+            options.update(collate_fn=self.collation.collator.prepare, pin_memory=self._gpu is not None)
+        return self._inner_class(loader.dataset, **options), relay
+
+
+class _RelaySampler:
+    """Gives the inner loader our order, and notes the indices that it has taken."""
+
+    start: StartOrder
+
+    def __init__(self) -> None:
+        self.sent: collections.deque[Any] = collections.deque()
+
+    def __iter__(self) -> Iterator[Any]:
+        self.sent = collections.deque()
+        return _noting(self.start(), self.sent)
+
+
+def _noting(batches: Iterator[Any], sent: collections.deque[Any]) -> Iterator[Any]:
+    for indices in map(as_list, batches):
+        sent.append(indices)
+        yield indices
+
+
+def _next_with_indices(fetched: Iterator[Any], sent: collections.deque[Any], in_order: bool) -> tuple[Any, Any]:
+    try:
+        item = next(fetched)
+    finally:
+        indices = sent.popleft() if sent else None
+    return indices if in_order else None, item
+
+
+def _underlying(dataset: Any, indices: Any) -> Ints | None:
+    """A batch's indices in the dataset under any subsets, as a resident one reports them, if they are integers."""
+    if not isinstance(indices, list | tuple | range | torch.Tensor) or getattr(indices, "ndim", 1) != 1:
+        return None
+    while isinstance(dataset, Subset):
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    try:
+        return np.fromiter(map(operator.index, indices), np.int64)
+    except TypeError:
+        return None
+
+
+def _devices_of(collation: Collation) -> list[torch.device]:
+    named = [field.device for field in collation.collator.fields.values() if field.device is not None]
+    devices = [collation.collator.device, *(_runtime.existing_device(device, "a field") for device in named)]
+    return [_runtime.concrete(device) for device in devices]

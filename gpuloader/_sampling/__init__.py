@@ -1,1 +1,0 @@
-"""Which samples make each batch. Nothing here touches a device."""

@@ -1,0 +1,80 @@
+"""A store as the plain values that a pickled dataset holds. They name no private class, and carry a version."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuloader._dtypes import to_bytes
+from gpuloader._errors import check_version
+from gpuloader._saved import loading
+from gpuloader._schema.schema import Schema
+from gpuloader._schema.spec import ArrayType, Target
+from gpuloader._schema.structure import Node
+from gpuloader._storage.column import Column, Columns
+from gpuloader._storage.store import Store
+
+VERSION = 1
+
+
+def state_of(store: Store) -> dict[str, Any]:
+    """A loaded dataset is only its file's path and identity, so that every process maps the same pages."""
+    columns = {} if store.file or store.closed else store.columns()
+    return {**head_of(store), "columns": {name: _plain(column) for name, column in columns.items()}}
+
+
+def head_of(store: Store) -> dict[str, Any]:
+    """All of the state but the columns."""
+    schema = store.schema
+    return {
+        "version": VERSION,
+        "samples": store.count,
+        "memory_limit": store.memory_limit,
+        "closed": store.closed,
+        "file": store.file,
+        "structure": _plain_structure(schema.structure),
+        "fields": dict(schema.fields),
+        "types": {name: (each.dtype, each.storage_dtype, each.shape) for name, each in schema.specs.items()},
+        "targets": {name: (each.target.device, each.target.held) for name, each in schema.specs.items()},
+        "outputs": schema.outputs,
+        "device": schema.device,
+    }
+
+
+def store_from(state: dict[str, Any]) -> Store:
+    """It starts on the host again, and goes to the devices of the process that uses it."""
+    check_version("pickled dataset", state["version"], VERSION)
+    types = {name: ArrayType(*each) for name, each in state["types"].items()}
+    targets = {name: Target(*each) for name, each in state["targets"].items()}
+    structure = _structure(*state["structure"])
+    schema = Schema.of(structure, state["fields"], types, targets, state["outputs"], state["device"])
+    columns: Columns = {
+        name: _column(types[name], *each) if name in types else each for name, each in state["columns"].items()
+    }
+    if state["file"] and not state["closed"]:
+        path, identity = state["file"]
+        columns = loading.mapped_again(path, identity, schema)
+    store = Store(schema, columns, state["samples"], state["memory_limit"], state["file"])
+    store.closed = state["closed"]
+    return store
+
+
+def _plain(column: Any) -> Any:
+    """Values go as bytes. Sent to a process as a tensor, they would be moved into shared memory under our feet."""
+    if not isinstance(column, Column):
+        return column
+    return np.frombuffer(to_bytes(column.values.cpu()), np.uint8), column.offsets, column.sizes
+
+
+def _column(array: ArrayType, raw: Any, offsets: Any, sizes: Any) -> Column:
+    values = torch.empty(len(raw) // array.storage_dtype.itemsize, dtype=array.storage_dtype, device="cpu")
+    to_bytes(values)[:] = raw.data
+    return Column(values, array.dtype, array.shape, offsets, sizes)
+
+
+def _plain_structure(node: Node) -> tuple[Any, ...]:
+    return node.name, node.kind, node.keys, [_plain_structure(child) for child in node.children], node.container
+
+
+def _structure(name: str, kind: Any, keys: tuple[Any, ...], children: list[Any], container: Any) -> Node:
+    return Node(name, kind, keys, tuple(_structure(*child) for child in children), container)

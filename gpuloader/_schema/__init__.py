@@ -1,0 +1,1 @@
+"""What samples and batches look like. There is no data here."""

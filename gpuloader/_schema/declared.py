@@ -1,0 +1,60 @@
+"""Matching the user's `fields` to the fields that the samples have."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from gpuloader._errors import DataError, unknown_name
+from gpuloader._field import Field, declares_sequence
+from gpuloader._schema.structure import Node
+
+Fields: TypeAlias = Mapping[Any, Field]
+"""Keyed by name, or by position for tuples."""
+
+
+def check_fields(fields: Fields | None) -> dict[Any, Field]:
+    if fields is None:
+        return {}
+    if not isinstance(fields, Mapping):
+        raise DataError(f"fields must map names to Field objects, as in {{'mel': Field()}}; found {fields!r}")
+    for key, field in fields.items():
+        if not isinstance(field, Field):
+            raise DataError(f"fields[{key!r}] is {field!r}; it must be a Field, as in Field(pad_value=-1)")
+    return dict(fields)
+
+
+def name_of(key: Any, structure: Node) -> str:
+    """The name of the field that `key` names or numbers."""
+    children = structure.children
+    if structure.kind == "tuple" and type(key) is int and -len(children) <= key < len(children):
+        return children[key].name
+    return str(key)
+
+
+def leaf_named(key: Any, structure: Node) -> str:
+    name, known = name_of(key, structure), list(structure.leaf_names())
+    if name not in known:
+        raise DataError(unknown_name("field", key, known))
+    return name
+
+
+def by_name(fields: Fields, structure: Node) -> dict[str, Field]:
+    """A `Field` for every leaf, in order, with each `aligned_with` a name that exists."""
+    named: dict[str, Field] = {}
+    for key, field in fields.items():
+        name = leaf_named(key, structure)
+        if name in named:
+            raise DataError(f"fields gives {name!r} twice, by name and by position; keep one")
+        if field.aligned_with is not None:
+            field = dataclasses.replace(field, aligned_with=leaf_named(field.aligned_with, structure))
+        named[name] = field
+    return {name: named.get(name, _PLAIN) for name in structure.leaf_names()}
+
+
+def sequences(fields: Mapping[str, Field]) -> set[str]:
+    """The fields that are sequences whatever their lengths: by their own options, or as others align with them."""
+    leaders = {str(field.aligned_with) for field in fields.values() if field.aligned_with is not None}
+    return leaders | {name for name, field in fields.items() if declares_sequence(field)}
+
+
+_PLAIN = Field()

@@ -1,0 +1,200 @@
+"""What a batch holds, in which containers and under which names."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+from gpuloader._batch import PLAIN, Batch, Layout, Traits, TupleBatch, batch_class
+from gpuloader._errors import DataError, unknown_name
+from gpuloader._field import Field
+from gpuloader._schema.declared import name_of
+from gpuloader._schema.spec import HELD, Spec, Target
+from gpuloader._schema.structure import Node
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """One value of a batch."""
+
+    name: str
+    kind: Literal["array", "objects", "lengths", "mask", "cu_seqlens", "max_length", "index"]
+    field: str = ""
+    target: Target = HELD
+    layout: Layout = PLAIN
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """A `Batch` or a `TupleBatch`."""
+
+    kind: Literal["mapping", "tuple"]
+    keys: tuple[Any, ...]
+    children: tuple["Output | Group", ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Group, (self.kind, self.keys, self.children)  # Without the cached class, which has no name to go by.
+
+    @functools.cached_property
+    def is_flat(self) -> bool:
+        return all(isinstance(child, Output) for child in self.children)
+
+    @functools.cached_property
+    def batch_class(self) -> Any:
+        """The class of its batches."""
+        outputs = {key: each for key, each in zip(self.keys, self.children, strict=True) if isinstance(each, Output)}
+        tensors = {key: each for key, each in outputs.items() if each.kind not in ("objects", "max_length")}
+        lengths = {each.field: key for key, each in tensors.items() if each.kind == "lengths"}
+        layouts = {
+            key: each.layout._replace(lengths=lengths[each.field])
+            if each.kind == "array" and each.field in lengths and each.layout.lengths is None
+            else each.layout
+            for key, each in tensors.items()
+        }
+        traits = Traits(
+            self.keys if self.kind == "tuple" else (),
+            frozenset(key for key, each in tensors.items() if each.target.held),
+            tuple((key, layout) for key, layout in layouts.items() if layout != PLAIN),
+        )
+        return batch_class(TupleBatch if self.kind == "tuple" else Batch, traits)
+
+
+Tree: TypeAlias = Output | Group
+
+_SAMPLE_INDEX = Output("sample_index", "index")
+
+
+def walk(tree: Tree) -> Iterator[Output]:
+    if isinstance(tree, Output):
+        yield tree
+    else:
+        for child in tree.children:
+            yield from walk(child)
+
+
+def assemble(tree: Tree, values: Iterator[Any]) -> Any:
+    """The batch of `values`, which come in the order of `walk`."""
+    if isinstance(tree, Output):
+        return next(values)
+    children = values if tree.is_flat else (assemble(child, values) for child in tree.children)
+    if tree.kind == "mapping":
+        return tree.batch_class(zip(tree.keys, children, strict=False))
+    return tree.batch_class(itertools.islice(children, len(tree.keys)))
+
+
+def arrange(
+    structure: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec], outputs: Sequence[Any] | None
+) -> Tree:
+    """The batch's tree: the samples' own with additions, or the flat one that `outputs` asks for."""
+    catalogue = _Catalogue(fields, specs)
+    if outputs is None:
+        tree, _ = catalogue.default(structure)
+        _check_unique([output.name for output in walk(tree)])
+        return tree
+    check_outputs(outputs)
+    names = tuple(name_of(key, structure) for key in outputs)
+    if len(set(names)) < len(names):
+        raise DataError(f"outputs has {max(names, key=names.count)!r} more than once; list it once")
+    kind: Literal["mapping", "tuple"] = "mapping" if structure.kind == "mapping" else "tuple"
+    return Group(kind, names, catalogue.select(structure, names))
+
+
+def check_outputs(outputs: Any) -> None:
+    if isinstance(outputs, str) or not isinstance(outputs, Sequence) or not outputs:
+        raise DataError(f"outputs must be a sequence of names, such as ('mel', 'mel_lengths'); found {outputs!r}")
+
+
+def unordered(tree: Tree) -> Any:
+    """A value that is equal for trees which differ only in the order of their mappings' keys."""
+    if isinstance(tree, Output):
+        return tree.name, tree.kind, tree.field
+    children = [(key, unordered(child)) for key, child in zip(tree.keys, tree.children, strict=True)]
+    return dict(children) if tree.kind == "mapping" else children
+
+
+class _Catalogue:
+    """Everything that a batch could hold."""
+
+    def __init__(self, fields: Mapping[str, Field], specs: Mapping[str, Spec]) -> None:
+        self._fields, self._specs = fields, specs
+
+    def default(self, node: Node) -> tuple[Tree, list[Output]]:
+        """The tree of `node`, and the additions that it leaves to the nearest mapping around it."""
+        if node.kind == "leaf":
+            return self._own(node.name), [output for output, wanted in self._additions(node.name) if wanted]
+        trees = [self.default(child) for child in node.children]
+        children, added = tuple(tree for tree, _ in trees), [each for _, more in trees for each in more]
+        if node.kind == "tuple":
+            return Group("tuple", node.keys, children), added
+        keys = (*node.keys, *(output.name.removeprefix(f"{node.name}.") for output in added))
+        _check_unique(keys)
+        return Group("mapping", keys, (*children, *added)), []
+
+    def select(self, structure: Node, names: Sequence[str]) -> tuple[Tree, ...]:
+        present = [(node.name, self.default(node)[0]) for node in _nodes(structure) if node.name in names]
+        spare: dict[str, Tree] = {_SAMPLE_INDEX.name: _SAMPLE_INDEX}
+        for name in self._fields:
+            for output, wanted in self._additions(name):
+                if wanted:
+                    present.append((output.name, output))
+                else:
+                    spare[output.name] = output
+        _check_unique([name for name, _ in present if name in names])
+        choices = spare | dict(present)
+        for name in names:
+            if name not in choices:
+                raise DataError(unknown_name("output", name, {**self._fields, **choices}))
+        return tuple(choices[name] for name in names)
+
+    def _own(self, name: str) -> Output:
+        spec = self._specs.get(name)
+        if spec is None:
+            return Output(name, "objects", name)
+        return Output(name, "array", name, spec.target, layout_of(spec))
+
+    def _additions(self, name: str) -> Iterator[tuple[Output, bool]]:
+        """What a field can add, and whether it does so unasked."""
+        field, spec = self._fields[name], self._specs.get(name)
+        if spec is None or not spec.axes:
+            return
+        lengths = field.lengths
+        if lengths is None:
+            lengths = field.aligned_with is None or field.lengths_device is not None
+        yield Output(_added(name, "lengths", lengths), "lengths", name, spec.lengths_target), bool(lengths)
+        if spec.packed:
+            yield Output(f"{name}_cu_seqlens", "cu_seqlens", name, spec.target, Layout(surplus=1)), True
+            yield Output(f"{name}_max_length", "max_length", name), True
+        elif len(spec.axes) == 1:
+            yield Output(_added(name, "mask", field.mask), "mask", name, spec.target), bool(field.mask)
+
+
+def layout_of(spec: Spec) -> Layout:
+    if len(spec.axes) != 1:
+        return PLAIN
+    if spec.packed:
+        return Layout(None, spec.axes[0])
+    batch_axis, time_axis = (0, 1 + spec.axes[0]) if spec.batch_first else (1, 0)
+    left = spec.pad_side == "left"
+    # Aligned at a rate, a field may stop short of the right edge, so its length does not tell where it begins.
+    return Layout(batch_axis, time_axis, left, lengths=False if left and spec.rate > 1 else None)
+
+
+def _added(name: str, suffix: str, option: bool | str | None) -> str:
+    return option if isinstance(option, str) else f"{name}_{suffix}"
+
+
+def _nodes(node: Node) -> Iterator[Node]:
+    yield node
+    for child in node.children:
+        yield from _nodes(child)
+
+
+def _check_unique(names: Sequence[Any]) -> None:
+    for name, count in collections.Counter(names).items():
+        if count > 1:
+            raise DataError(
+                f"a batch would hold two things named {name!r}. Rename what a field adds, as in "
+                "Field(lengths='other_name'), or turn it off with lengths=False or mask=False."
+            )

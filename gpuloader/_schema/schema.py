@@ -1,0 +1,110 @@
+"""`Schema`: everything about a dataset's batches that doesn't depend on which samples are in them."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from gpuloader import _runtime
+from gpuloader._dtypes import is_integer
+from gpuloader._errors import warn
+from gpuloader._field import Field
+from gpuloader._schema import outputs as outputs_
+from gpuloader._schema import spec
+from gpuloader._schema.structure import Node
+
+Devices: TypeAlias = Mapping[torch.device | None, torch.device]
+"""For each device that a schema names, which may be None or lack an index, the one that it stands for."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Schema:
+    """Stores whose schemas have no `difference` can be gathered from together."""
+
+    structure: Node
+    specs: Mapping[str, spec.Spec]
+    """Of the array fields. The others ride along."""
+    tree: outputs_.Tree
+    fields: Mapping[str, Field]
+    """As given, plus each inferred axis."""
+    outputs: tuple[Any, ...] | None
+    device: torch.device | None
+
+    @classmethod
+    def of(
+        cls,
+        structure: Node,
+        fields: Mapping[str, Field],
+        types: Mapping[str, spec.ArrayType],
+        targets: Mapping[str, spec.Target],
+        outputs: Sequence[Any] | None,
+        device: torch.device | None,
+    ) -> "Schema":
+        """`types` has the array fields, and `targets` where they go if they name no device."""
+        specs = spec.resolve(fields, types, targets)
+        tree = outputs_.arrange(structure, fields, specs, outputs)
+        resolved = {name: _with_axis(field, specs.get(name)) for name, field in fields.items()}
+        return cls(structure, specs, tree, resolved, None if outputs is None else tuple(outputs), device)
+
+    @property
+    def types(self) -> dict[str, spec.ArrayType]:
+        return {name: spec.ArrayType(each.dtype, each.storage_dtype, each.shape) for name, each in self.specs.items()}
+
+    @functools.cached_property
+    def delivered(self) -> list[outputs_.Output]:
+        """The leaves of `tree`."""
+        return list(outputs_.walk(self.tree))
+
+    @functools.cached_property
+    def gathered(self) -> set[str]:
+        """The array fields that batches hold."""
+        return {output.field for output in self.delivered if output.kind == "array"}
+
+    @functools.cached_property
+    def measured(self) -> list[str]:
+        """The sequences whose lengths a batch needs, those that others are aligned with first."""
+        used = {output.field for output in self.delivered} & {name for name, each in self.specs.items() if each.axes}
+        used |= {leader for name in used if (leader := self.specs[name].aligned_with) is not None}
+        return sorted(used, key=lambda name: (self.specs[name].aligned_with is not None, name))
+
+    @functools.cached_property
+    def devices(self) -> set[torch.device | None]:
+        """Every device that a field or an output names."""
+        return {each.target.device for each in self.delivered} | {each.target.device for each in self.specs.values()}
+
+    def current_devices(self) -> Devices:
+        return {device: _runtime.concrete(device) for device in self.devices}
+
+    def difference(self, other: "Schema") -> str | None:
+        """In words, the first way in which the other's batches would be unlike ours."""
+        if self.fields.keys() != other.fields.keys() or self.specs.keys() != other.specs.keys():
+            return f"one has the arrays {list(self.specs)} and another {list(other.specs)}, or other objects"
+        same = outputs_.unordered(self.tree) == outputs_.unordered(other.tree)
+        return self.difference_in_shared_fields(other) or (None if same else "their batches hold different outputs")
+
+    def difference_in_shared_fields(self, other: "Schema") -> str | None:
+        for name in (name for name in self.specs if name in other.specs):
+            for option, value in vars(self.specs[name]).items():
+                theirs = getattr(other.specs[name], option)
+                if value != theirs and not (isinstance(value, spec.Target) and value.may_equal(theirs)):
+                    if option == "pad_value":  # As the user wrote it, not as bits.
+                        value, theirs = (each.fields[name].pad_value or 0 for each in (self, other))
+                    return f"field {name!r} has {option} {value} in one and {theirs} in another"
+        return None
+
+    def warn_of_labels_padded_with_a_class(self) -> None:
+        for name, each in self.specs.items():
+            is_labels = name.rpartition(".")[2] == "labels" and is_integer(each.dtype)
+            if is_labels and each.axes and not each.packed and self.fields[name].pad_value is None:
+                warn(
+                    f"Field {name!r} is padded with 0, which is also a class. Say which value your loss ignores, "
+                    f"as in fields={{{name!r}: Field(pad_value=-100)}}, or confirm with pad_value=0."
+                )
+
+
+def _with_axis(field: Field, resolved: spec.Spec | None) -> Field:
+    if resolved is None or not resolved.axes or field.axis is not None:
+        return field
+    return dataclasses.replace(field, axis=resolved.axes[0])

@@ -1,0 +1,196 @@
+"""The containers of a sample: found in the first one, and used to take every one apart and put it together."""
+
+import collections
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from gpuloader._errors import BadSample, DataError
+from gpuloader._schema import leaves
+
+BARE_NAME = "data"
+MAX_DEPTH = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """A container, or a leaf. Two structures are equal if their batches are, whatever the classes."""
+
+    name: str
+    """Dotted, and empty for the outermost container."""
+    kind: Literal["leaf", "mapping", "tuple"] = "leaf"
+    keys: tuple[Any, ...] = ()
+    """What a batch calls each child."""
+    children: tuple["Node", ...] = ()
+    container: Any = dataclasses.field(default=None, compare=False)
+
+    def leaf_names(self) -> Iterator[str]:
+        if self.kind == "leaf":
+            yield self.name
+        for child in self.children:
+            yield from child.leaf_names()
+
+    def flatten(self, value: Any, index: int, into: list[Any]) -> list[Any]:
+        """Append the leaves of sample `index`, whose containers must match."""
+        if self.kind == "leaf":
+            into.append(value)
+            return into
+        for child, item in zip(self.children, self._open(value, index), strict=True):
+            if child.kind == "leaf":
+                into.append(item)
+            else:
+                child.flatten(item, index, into)
+        return into
+
+    def transposed(self, samples: Sequence[Any]) -> Iterable[Sequence[Any]]:
+        """For each leaf, its value in every sample."""
+        flat = self.kind != "leaf" and all(child.kind == "leaf" for child in self.children)
+        usual, keys = (dict, self.keys) if self.kind == "mapping" else (tuple, range(len(self.keys)))
+        if flat and set(map(type, samples)) == {usual} and set(map(len, samples)) == {len(keys)}:
+            with contextlib.suppress(KeyError):  # The long way round gives the error.
+                return [list(map(operator.itemgetter(key), samples)) for key in keys]
+        return zip(*(self.flatten(sample, index, []) for index, sample in enumerate(samples)), strict=True)
+
+    def fits(self, sample: Any) -> bool:
+        try:
+            self.flatten(sample, 0, [])
+        except BadSample:
+            return False
+        return True
+
+    def without_classes(self) -> "Node":
+        """The same, safe to send to another process whatever classes the samples have."""
+        return Node(self.name, self.kind, self.keys, tuple(child.without_classes() for child in self.children))
+
+    def rebuild(self, values: Mapping[str, Any]) -> Any:
+        """A sample in the source's own containers, from its leaves by name."""
+        if self.kind == "leaf":
+            return values[self.name]
+        items = [child.rebuild(values) for child in self.children]
+        if self.kind == "tuple":
+            return self.container(*items) if hasattr(self.container, "_fields") else self.container(items)
+        if not dataclasses.is_dataclass(self.container):
+            return self.container(zip(self.keys, items, strict=True))
+        sample = object.__new__(self.container)  # type: ignore[arg-type]
+        for key, item in zip(self.keys, items, strict=True):  # Its __post_init__ has already had its turn.
+            object.__setattr__(sample, key, item)
+        return sample
+
+    def _open(self, value: Any, index: int) -> Sequence[Any]:
+        if self.kind == "tuple":
+            if not isinstance(value, tuple | list):
+                raise self._changed(index, "a tuple or list", leaves.describe(value))
+            if len(value) != len(self.keys):
+                raise self._changed(
+                    index,
+                    f"{len(self.keys)} items",
+                    f"{len(value)}",
+                    " A sequence of varying length must be one array, or a list of numbers or of strings.",
+                )
+            return value
+        mapping = value if type(value) is dict else as_mapping(value)
+        if mapping is None:
+            raise self._changed(index, "a mapping", leaves.describe(value))
+        items = [mapping[key] for key in self.keys if key in mapping]
+        if not len(items) == len(mapping) == len(self.keys):
+            raise self._other_keys(mapping, index)
+        return items
+
+    def _changed(self, index: int, expected: str, found: str, hint: str = "") -> BadSample:
+        problem = f"expected {expected} as in the first sample, found {found}. Give all samples one structure."
+        return BadSample(self.name, index, problem + hint)
+
+    def _other_keys(self, mapping: Mapping[Any, Any], index: int) -> BadSample:
+        for key, child in zip(self.keys, self.children, strict=True):
+            if key not in mapping:
+                problem = f"the key is missing; found only {list(mapping)}."
+                return BadSample(child.name, index, f"{problem} Give every sample the same keys.")
+        extra = next(key for key in mapping if key not in self.keys)
+        problem = f"the first sample has no such key, only {list(self.keys)}. Give every sample the same keys."
+        return BadSample(join(self.name, extra), index, problem)
+
+
+def infer(sample: Any, names: Sequence[str] | None = None) -> Node:
+    """The structure of `sample`. `names` names the positions of a tuple."""
+    if names is not None:
+        check_names(sample, names)
+        root = _tuple("", sample, tuple(names), 0)
+    elif isinstance(sample, list) and not _is_array(sample):
+        root = _tuple("", sample, None, 0)
+    else:
+        root = _node("", sample, 0)
+    for name, count in collections.Counter(root.leaf_names()).items():
+        if count > 1:
+            raise DataError(f"two fields are both named {name!r}; rename one of them")
+    return root
+
+
+def _node(name: str, value: Any, depth: int) -> Node:
+    if depth > MAX_DEPTH:
+        raise DataError(f"field {name!r} is nested more than {MAX_DEPTH} deep; flatten the sample")
+    mapping = as_mapping(value)
+    if mapping is not None:
+        children = tuple(_node(join(name, key), item, depth + 1) for key, item in mapping.items())
+        kept = dataclasses.is_dataclass(value) or type(value) is collections.OrderedDict
+        container = type(value) if kept and not _is_other_mapping(value) else dict
+        return Node(name, "mapping", tuple(mapping), children, container)
+    if isinstance(value, tuple) or (isinstance(value, list) and holds_arrays(value, depth)):
+        return _tuple(name, value, None, depth)
+    return Node(name if depth else BARE_NAME)
+
+
+def _tuple(name: str, value: Sequence[Any], keys: tuple[str, ...] | None, depth: int) -> Node:
+    named = hasattr(value, "_fields")
+    keys = keys or getattr(value, "_fields", None) or tuple(map(str, range(len(value))))
+    children = tuple(_node(join(name, key), item, depth + 1) for key, item in zip(keys, value, strict=True))
+    container = type(value) if named else list if isinstance(value, list) else tuple
+    return Node(name, "tuple", keys, children, container)
+
+
+def as_mapping(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def _is_other_mapping(value: Any) -> bool:
+    """A dataclass that is also a mapping keeps its values in ways that we cannot rebuild."""
+    return isinstance(value, Mapping) and dataclasses.is_dataclass(value)
+
+
+def holds_arrays(value: Any, depth: int = 0) -> bool:
+    """A list is a container only if there are arrays in it. Lists of words or of records ride along whole."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.ndim > 0
+    mapping = as_mapping(value)
+    items = mapping.values() if mapping is not None else value if isinstance(value, list | tuple) else ()
+    return depth <= MAX_DEPTH and any(holds_arrays(item, depth + 1) for item in items)
+
+
+def _is_array(sample: list[Any]) -> bool:
+    if any(isinstance(item, torch.Tensor) for item in sample):
+        return False
+    try:
+        return leaves.as_array(sample) is not None
+    except leaves.BadValue:  # `[[1, 2, 3], [4]]` is a pair of arrays. A flat list is one array, if a bad one.
+        return not any(isinstance(item, list | tuple) for item in sample)
+
+
+def check_names(sample: Any, names: Sequence[str]) -> None:
+    if isinstance(names, str) or not all(isinstance(name, str) and name for name in names):
+        raise DataError(f"names must be a sequence of strings, such as ('mel', 'label'); found {names!r}")
+    if not isinstance(sample, Sequence) or isinstance(sample, str):
+        raise DataError(f"names is for tuple samples, but sample 0 is {leaves.describe(sample)}; leave it out")
+    if len(names) != len(sample):
+        raise DataError(f"names has {len(names)} entries, but sample 0 has {len(sample)} items; name each one")
+
+
+def join(prefix: str, key: Any) -> str:
+    return f"{prefix}.{key}" if prefix else str(key)

@@ -1,0 +1,1 @@
+"""Where the bytes are: columns, their homes, and views over several stores."""

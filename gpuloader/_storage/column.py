@@ -1,0 +1,120 @@
+"""One field of every sample, unpadded."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from gpuloader._schema.spec import RAGGED, ArrayType, ragged_axes
+from gpuloader._types import Ints
+
+_Self = TypeVar("_Self", bound="Column")
+
+
+class Objects(Protocol):
+    """A field that rides along: one object for each sample. In memory it is an array of references."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+    def take(self, indices: Ints, /) -> npt.NDArray[np.object_]: ...
+
+
+def objects_of(values: list[Any]) -> npt.NDArray[np.object_]:
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+@dataclasses.dataclass
+class Column:
+    """Samples end to end in one flat buffer, each in C order. Only `values` ever leaves the host."""
+
+    values: torch.Tensor
+    """In the storage dtype."""
+    dtype: torch.dtype
+    """The dtype delivered."""
+    shape: tuple[int, ...]
+    """Of one sample, with `RAGGED` for the axes that vary."""
+    offsets: Ints | None = None
+    """`[N + 1]` for a sequence: the running sum of lengths, or of the product of two."""
+    sizes: Ints | None = None
+    """`[N, 2]` for two ragged axes."""
+    origin: torch.device | None = None
+    """Where the source had it, if as tensors that were all on one device."""
+
+    @classmethod
+    def of(
+        cls: type[_Self],
+        values: torch.Tensor,
+        dtype: torch.dtype,
+        shapes: Ints,
+        axes: tuple[int, ...],
+        origin: torch.device | None,
+    ) -> _Self:
+        """A column of samples with `shapes`, `[N, rank]`, which vary on `axes` only."""
+        shape = tuple(RAGGED if axis in axes else size for axis, size in enumerate(shapes[0].tolist()))
+        if not axes:
+            return cls(values, dtype, shape, origin=origin)
+        sizes = np.ascontiguousarray(shapes[:, axes]) if len(axes) == 2 else None
+        offsets = np.zeros(len(shapes) + 1, dtype=np.int64)
+        (shapes[:, axes[0]] if sizes is None else sizes.prod(axis=1)).cumsum(out=offsets[1:])
+        return cls(values, dtype, shape, offsets, sizes, origin)
+
+    @property
+    def array_type(self) -> ArrayType:
+        return ArrayType(self.dtype, self.values.dtype, self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + sum(index.nbytes for index in (self.offsets, self.sizes) if index is not None)
+
+    def lengths(self) -> Ints:
+        """A new array of every sample's length: `[N]`, or `[N, 2]` for two ragged axes."""
+        assert self.offsets is not None
+        return self.offsets[1:] - self.offsets[:-1] if self.sizes is None else self.sizes.copy()
+
+    def shapes(self, count: int) -> Ints:
+        """The shape of each of the `count` samples: `[N, rank]`."""
+        shapes = np.tile(np.array(self.shape, dtype=np.int64), (count, 1))
+        if self.offsets is not None:
+            shapes[:, ragged_axes(self.shape)] = self.lengths().reshape(count, -1)
+        return shapes
+
+    def samples_at(self, elements: int | Ints) -> Any:
+        """The sample that each of these elements of `values` belongs to."""
+        steps = elements // abs(math.prod(self.shape))
+        return steps if self.offsets is None else self.offsets.searchsorted(steps, side="right") - 1
+
+    def sample(self, index: int) -> torch.Tensor:
+        """A view of one sample, in the storage dtype."""
+        begin, end = (index, index + 1) if self.offsets is None else self.offsets[index : index + 2].tolist()
+        sizes = iter([end - begin] if self.sizes is None else self.sizes[index].tolist())
+        unit = abs(math.prod(self.shape))
+        shape = [next(sizes) if size == RAGGED else size for size in self.shape]
+        return self.values[begin * unit : end * unit].view(shape)
+
+
+Columns: TypeAlias = Mapping[str, Column | Objects]
+"""Every field of some samples, by name."""
+
+
+class Scattered(Column):
+    """One batch's column while its samples are still the tensors that the dataset gave. `values` is empty."""
+
+    samples: tuple[torch.Tensor, ...]
+
+    def is_plain_memory(self) -> bool:
+        """Whether each sample's bytes on the host are its values, in C order."""
+        tensor = torch.Tensor
+        if not (set(map(type, self.samples)) == {tensor} and self.values.is_cpu and not self.dtype.is_complex):
+            return False
+        return all(map(tensor.is_contiguous, self.samples)) and not any(map(tensor.is_neg, self.samples))
+
+    def joined(self) -> Column:
+        flat = self.samples if self.shape[:1] == (RAGGED,) and self.sizes is None else map(torch.ravel, self.samples)
+        values = torch.cat(tuple(flat)).detach().contiguous().view(-1)
+        return Column(values, self.dtype, self.shape, self.offsets, self.sizes, self.origin)

@@ -1,0 +1,182 @@
+"""`Store`: a dataset's columns, their move to their homes, and their end."""
+
+import collections
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from gpuloader import _runtime
+from gpuloader._errors import warn
+from gpuloader._schema.schema import Devices, Schema
+from gpuloader._storage import homes, placement
+from gpuloader._storage.column import Column, Columns
+from gpuloader._storage.placement import MemoryPlan, Place
+
+DEFAULT_MEMORY_LIMIT = 0.5
+
+_uploaded: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_placing = threading.RLock()
+"""One upload at a time, so that each counts what the others took."""
+
+
+def _unlock_in_child() -> None:
+    global _placing
+    _placing = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)
+
+
+class Store:
+    """Columns start on the host and move at the first `upload()`, so each rank gets its own GPU."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        columns: Columns,
+        count: int,
+        memory_limit: int | float = DEFAULT_MEMORY_LIMIT,
+        file: tuple[str, str] | None = None,
+    ) -> None:
+        """`file` is the path and identity of the saved dataset that the columns are mapped from."""
+        self.schema, self.count, self.memory_limit, self.file = schema, count, memory_limit, file
+        self.arrays = {name: column for name, column in columns.items() if isinstance(column, Column)}
+        self.objects = {name: column for name, column in columns.items() if not isinstance(column, Column)}
+        self.closed = False
+        self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Whatever holds on to the columns. Closing calls its `release()`."""
+        self._devices: Devices | None = None
+        self._plan: MemoryPlan | None = None
+        self._pid = os.getpid()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self.arrays.values())
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("this GPUDataset is closed and its memory was freed; build it again to use it")
+
+    def check_usable(self) -> None:
+        if self.closed or self._pid != os.getpid():
+            self.check_open()
+            self._check_fork()
+
+    def column(self, name: str) -> Column:
+        arrays = self.arrays  # Read first: another thread may close the store at any moment.
+        self.check_open()
+        return arrays[name]
+
+    def columns(self) -> Columns:
+        columns: Columns = {**self.arrays, **self.objects}
+        self.check_open()
+        return columns
+
+    def devices(self) -> Devices:
+        """As they were fixed at upload, or would be now."""
+        return self._devices or self.schema.current_devices()
+
+    def plan(self) -> MemoryPlan:
+        """Where the fields are, or where an upload would put them now."""
+        self.check_usable()
+        if self._plan is not None:
+            return self._plan
+        devices = self.devices()
+        wishes = [
+            Place(name, self.column(name).values.nbytes, devices[spec.target.device], *self._wish(name))
+            for name, spec in self.schema.specs.items()
+        ]
+        return placement.plan(wishes, self.memory_limit, _taken())
+
+    def upload(self) -> None:
+        """Move the fields to their homes, unless that is done. If it fails, nothing has changed."""
+        self.check_usable()
+        if self._devices is not None:
+            return
+        # Lightning's first batch is in inference mode, which must not mark the store.
+        with _placing, torch.inference_mode(False):
+            plan = self.plan()
+            if self._devices is not None:
+                return
+            plan.check()
+            plan, copies = self._copied_home(plan)
+            for name, values in copies.items():
+                self.arrays[name].values = values
+            self._plan, self._pid, self._devices = plan, os.getpid(), self.schema.current_devices()
+            _uploaded.add(self)
+        if warning := plan.spill_warning():
+            warn(warning)
+
+    def sample(self, index: int) -> Any:
+        """A copy of one sample in the source's structure, each field on its device."""
+        self.check_usable()
+        devices = self.devices()
+        values = {name: column[index] for name, column in self.objects.items()}
+        for name, column in self.arrays.items():
+            device = devices[self.schema.specs[name].target.device]
+            values[name] = column.sample(index).to(device, column.dtype, copy=True)
+            if _runtime.is_cuda(device):
+                _runtime.keep_for_current_stream([column.values], device)
+        self.check_open()
+        return self.schema.structure.rebuild(values)
+
+    def close(self) -> None:
+        """Wait for the devices, and let go of the data. A gather on another thread keeps what it needs."""
+        with _placing:
+            was_open, self.closed = not self.closed, True
+            if was_open and self._pid == os.getpid():
+                for device in set((self._devices or {}).values()):
+                    _runtime.synchronize(device)
+            self.arrays, self.objects = {}, {}
+            _uploaded.discard(self)
+            for reader in list(self.readers):
+                reader.release()
+
+    def _wish(self, name: str) -> tuple[str, str]:
+        if name not in self.schema.gathered:
+            return "host", "not in the outputs"
+        return self.schema.fields[name].home or "auto", ""
+
+    def _copied_home(self, plan: MemoryPlan) -> tuple[MemoryPlan, dict[str, torch.Tensor]]:
+        """The plan as it was carried out, and the copies. Free memory may be fragmented, or taken meanwhile."""
+        copies, moving = {}, [place for place in plan.places if place.home != "host"]
+        for place in sorted(moving, key=lambda place: (self._wish(place.name)[0] == "auto", place.nbytes)):
+            copy = homes.on_device if place.home == "device" else homes.pinned
+            try:
+                copies[place.name] = copy(self.arrays[place.name].values, place.device)
+            except (torch.cuda.OutOfMemoryError, MemoryError) as error:
+                if self._wish(place.name)[0] == "auto":
+                    plan = plan.spilling(place)
+                    continue
+                copies.clear()  # The error's traceback must not keep them, or a second try would fail too.
+                problem = f"memory ran out at field {place.name!r}"
+                if place.home == "pinned":
+                    raise plan.pinning_error(f"{problem} ({error})") from None
+                raise plan.error(place.device, problem) from None
+        return plan, copies
+
+    def _check_fork(self) -> None:
+        """A forked rank may still upload to a GPU of its own. No other forked process can use one."""
+        if self._devices is None and get_worker_info() is None:
+            return
+        devices = self._devices.values() if self._devices else self.schema.devices
+        if any((device or _runtime.accelerator() or _runtime.CPU).type != "cpu" for device in devices):
+            raise RuntimeError(
+                "this GPUDataset is on an accelerator, which a forked process cannot use. Load it with "
+                "gpuloader.DataLoader, which needs no workers, or with num_workers=0; or build it with device='cpu'."
+            )
+
+
+def _taken() -> Mapping[torch.device, int]:
+    """The bytes that live datasets hold on each device."""
+    taken: collections.Counter[torch.device] = collections.Counter()
+    with _placing:
+        for plan in [store._plan for store in _uploaded if store._plan is not None]:
+            taken.update({device: plan.bytes_on(device) for device in plan.allowances})
+    return taken

@@ -1,1 +1,0 @@
-"""From samples to flat, unpadded columns, and what is known about them."""

@@ -1,0 +1,123 @@
+"""A corpus of the user's own samples, with a collate of the kind that they would write by hand."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Subset
+
+from gpuloader._field import Field
+from gpuloader._ingest import reading
+from gpuloader._ingest.reader import Reader
+from gpuloader._runtime import CPU
+from gpuloader._saved.file import SavedFile
+from gpuloader._schema.declared import Fields
+from gpuloader._schema.spec import ragged_axes
+from gpuloader._storage.column import Column, Objects
+from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT
+from gpuloader._tools.bench.workloads import InMemory, Sample
+
+MOST_SAMPLES = 4096
+MOST_BYTES = 10**9
+"""Each loader holds the samples in memory, so by default a large dataset is represented by some of them."""
+_PROBES = 16
+
+
+def of_source(source: Any, fields: Fields, count: int | None, num_workers: int) -> InMemory:
+    def mean_bytes() -> float:
+        probes = _spread(len(source), _PROBES)
+        return sum(chunk.nbytes for chunk in Reader(Subset(source, probes), None).in_order(len(probes))) / len(probes)
+
+    store = reading.read(
+        Subset(source, _chosen(len(source), count, mean_bytes)),
+        fields,
+        names=None,
+        outputs=None,
+        device=CPU,
+        num_workers=num_workers,
+        progress=None,
+        allow_random=True,
+        memory_limit=DEFAULT_MEMORY_LIMIT,
+    )
+    columns: dict[str, Column | Objects] = {**store.arrays, **store.objects}
+    return _corpus({name: columns[name] for name in store.schema.fields}, range(store.count))
+
+
+def of_file(file: SavedFile, count: int | None) -> InMemory:
+    total, arrays = file.description.samples, [each for each in file.columns.values() if isinstance(each, Column)]
+    delivered = sum(len(each.values) * each.dtype.itemsize for each in arrays)
+    return _corpus(file.columns, _chosen(total, count, lambda: delivered / total))
+
+
+def _chosen(total: int, count: int | None, mean_bytes: Callable[[], float]) -> list[int]:
+    return _spread(total, count or max(1, min(MOST_SAMPLES, int(MOST_BYTES / max(mean_bytes(), 1)))))
+
+
+def _spread(total: int, count: int) -> list[int]:
+    """Evenly spaced, since sorted files are often grouped by speaker or by length."""
+    count = min(total, count)
+    return [int(index) for index in np.arange(count) * total // count]
+
+
+def _corpus(columns: Mapping[str, Column | Objects], indices: Sequence[int]) -> InMemory:
+    """Samples are flat dicts, padded with zeros on the right, whatever options were saved."""
+    arrays = {name: each for name, each in columns.items() if isinstance(each, Column)}
+    samples = [{name: _value(each, index) for name, each in columns.items()} for index in indices]
+    axes = {name: ragged_axes(each.shape) for name, each in arrays.items()}
+    fields = {
+        name: _field(name, each, axes[name], has_lengths=f"{name}_lengths" in columns) for name, each in arrays.items()
+    }
+    return InMemory(samples, fields, functools.partial(_collate, axes))
+
+
+def _value(column: Column | Objects, index: int) -> Any:
+    return column.sample(index).to(column.dtype, copy=True) if isinstance(column, Column) else column[index]
+
+
+def _field(name: str, column: Column, axes: tuple[int, ...], *, has_lengths: bool) -> Field:
+    return Field(
+        device="cpu" if name.endswith("_lengths") else None,  # As the training loop that we compare with does.
+        storage_dtype=None if column.values.dtype == column.dtype else column.values.dtype,
+        axis=(axes[0], axes[1]) if len(axes) == 2 else axes[0] if axes else None,
+        pad_value=0 if axes else None,
+        lengths=False if axes and has_lengths else None,
+    )
+
+
+def _collate(axes: Mapping[str, tuple[int, ...]], samples: Sequence[Sample]) -> Sample:
+    batch: Sample = {}
+    lengths: Sample = {}
+    for name in samples[0]:
+        values = [sample[name] for sample in samples]
+        if name not in axes:
+            batch[name] = values
+        elif not axes[name]:
+            batch[name] = torch.stack(values)
+        elif len(axes[name]) == 1:
+            (axis,) = axes[name]
+            sizes = [value.shape[axis] for value in values]
+            batch[name] = _pad_one_axis(values, axis, sizes) if axis else pad_sequence(values, batch_first=True)
+            lengths[f"{name}_lengths"] = torch.tensor(sizes)
+        else:
+            batch[name] = _pad(values)
+            lengths[f"{name}_lengths"] = torch.tensor([[each.shape[axis] for axis in axes[name]] for each in values])
+    return batch | {name: each for name, each in lengths.items() if name not in batch}
+
+
+def _pad_one_axis(tensors: Sequence[torch.Tensor], axis: int, sizes: Sequence[int]) -> torch.Tensor:
+    shape = tensors[0].shape
+    whole: tuple[Any, ...] = (slice(None),) * axis
+    out = tensors[0].new_zeros((len(tensors), *shape[:axis], max(sizes), *shape[axis + 1 :]))
+    for row, (tensor, size) in enumerate(zip(tensors, sizes, strict=True)):
+        out[(row, *whole, slice(size))] = tensor
+    return out
+
+
+def _pad(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    out = tensors[0].new_zeros((len(tensors), *map(max, zip(*(tensor.shape for tensor in tensors), strict=True))))
+    for row, tensor in enumerate(tensors):
+        out[row][tuple(slice(size) for size in tensor.shape)] = tensor
+    return out

@@ -1,0 +1,185 @@
+"""The arguments that several commands share: where the data is, and how to read it."""
+
+import argparse
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from gpuloader import sources
+from gpuloader._errors import BadSample, DataError, unknown_name
+from gpuloader._field import Field
+from gpuloader._saved.container import dtype_named, is_safetensors
+from gpuloader._saved.file import SavedFile
+from gpuloader._schema import casts, leaves, structure
+
+_PICTURES = (".png", ".svg", ".pdf")
+PATH_HELP = "a folder or a quoted glob of .npy, .npz or .pt files, or a manifest"
+_READ_OPTIONS = ("root", "names", "delimiter", "encoding", "allow_pickle")
+_FIELD_OPTIONS = ("dtype", "storage_dtype", "axis")
+
+
+class UsageError(Exception):
+    """Arguments that argparse accepts, but that make no sense here."""
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer below 2**31")
+    return int(text)
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading files")
+    group.add_argument("--root", metavar="FOLDER", help="where a manifest's relative paths start; default: its folder")
+    group.add_argument("--names", type=_names, metavar="A,B", help="a name for each of a manifest's columns")
+    group.add_argument("--delimiter", type=_delimiter, metavar="C", help="between cells, or 'tab'; default: detected")
+    group.add_argument("--encoding", help="of a manifest; default: UTF-8")
+    group.add_argument("--allow-pickle", action="store_true", help="load pickled objects, which can run any code")
+    group.add_argument("--workers", type=_count, default=0, metavar="N", help="processes that read; default: none")
+
+
+def add_fields(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("fields (each option may be repeated)")
+    for flag, kind, value, text in (
+        ("--dtype", _dtype, "DTYPE", "convert to this; with no FIELD, all arrays of its kind, floats or integers"),
+        ("--storage-dtype", _dtype, "DTYPE", "store as this, and widen in each batch; with no FIELD, all that can be"),
+        ("--axis", _axis, "A[,B]", "the ragged axis, or two; with no FIELD, of every array; default: inferred"),
+    ):
+        group.add_argument(flag, type=kind, action="append", metavar=f"[FIELD=]{value}", help=text)
+
+
+def read_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those given, as arguments of `sources.read`."""
+    return {name: value for name in _READ_OPTIONS if (value := getattr(arguments, name)) not in (None, False)}
+
+
+def refuse(
+    arguments: argparse.Namespace, reason: str, names: Iterable[str] = (*_READ_OPTIONS, *_FIELD_OPTIONS)
+) -> None:
+    for name in names:
+        if getattr(arguments, name, None) not in (None, False):
+            raise UsageError(f"{_flag(name)} does not apply {reason}")
+
+
+def open_path(arguments: argparse.Namespace) -> Any:
+    """A `SavedFile`, or a dataset over files."""
+    if is_safetensors(arguments.path):
+        refuse(arguments, "to a saved dataset")
+        return SavedFile.open(arguments.path)
+    return sources.read(arguments.path, **read_options(arguments))
+
+
+def flags_for(message: str, arguments: argparse.Namespace) -> list[str]:
+    """This command's flags for the Python arguments that an error suggests."""
+    suggested = re.findall(r"\b(\w+)=", message)
+    return [_flag(name) for name in (*_READ_OPTIONS, *_FIELD_OPTIONS) if name in suggested and name in arguments]
+
+
+def fields_of(source: Any, arguments: argparse.Namespace) -> dict[str, Field]:
+    """The fields that the flags ask for. Sample 0 tells which arrays a flag with no field's name is for.
+
+    A ragged array that comes with its own `<name>_lengths` adds none.
+    """
+    sample = source[0]
+    tree = structure.infer(sample)
+    values = dict(zip(tree.leaf_names(), tree.flatten(sample, 0, []), strict=True))
+    arrays = {name: dtype for name, value in values.items() if (dtype := _dtype_of_array(value))}
+    options: dict[str, dict[str, Any]] = {name: {} for name in values}
+    for option in _FIELD_OPTIONS:
+        for field, value in sorted(getattr(arguments, option) or [], key=lambda each: each[0] is not None):
+            if field is not None and field not in values:
+                raise UsageError(f"{_flag(option)}: {unknown_name('field', field, values)}")
+            for name in _suited(option, value, arrays) if field is None else [field]:
+                options[name][option] = value
+        arrays = {name: options[name].get("dtype", dtype) for name, dtype in arrays.items()}
+    for name in arrays:
+        # Only if it is ragged, since any `lengths` would make a sequence of an array that is padded already.
+        if f"{name}_lengths" in values and ("axis" in options[name] or _is_ragged(source, tree, name)):
+            options[name]["lengths"] = False
+    return {name: Field(**each) for name, each in options.items() if each}
+
+
+def _is_ragged(source: Any, tree: structure.Node, name: str) -> bool:
+    """Reads until two shapes differ."""
+    position, shapes = list(tree.leaf_names()).index(name), set()
+    for index in range(len(source)):
+        with contextlib.suppress(DataError, leaves.BadValue, BadSample):  # Reading reports it, with the sample's name.
+            if (found := leaves.as_array(tree.flatten(source[index], index, [])[position])) is not None:
+                shapes.add(tuple(found.bits.shape))
+        if len(shapes) > 1:
+            return True
+    return False
+
+
+def _dtype_of_array(value: Any) -> torch.dtype | None:
+    """None for a single number too: a duration or a speaker's number is small, and may need every bit."""
+    try:
+        found = leaves.as_array(value)
+    except leaves.BadValue:  # Reading reports it, with the sample's name.
+        return None
+    return found.dtype if found is not None and found.bits.ndim else None
+
+
+def _suited(option: str, value: Any, arrays: Mapping[str, torch.dtype]) -> list[str]:
+    def suits(dtype: torch.dtype) -> bool:
+        if option == "dtype":
+            return _family(dtype) == _family(value)
+        return option == "axis" or casts.is_narrower(value, dtype)
+
+    if suited := [name for name, dtype in arrays.items() if suits(dtype)]:
+        return suited
+    found = ", ".join(f"{name!r} is {dtype}" for name, dtype in arrays.items()) or "there are none"
+    raise DataError(f"{_flag(option)} {value} suits none of the arrays: {found}. Choose another, or name a field.")
+
+
+def _family(dtype: torch.dtype) -> tuple[bool, ...]:
+    return dtype.is_floating_point, dtype.is_complex, dtype == torch.bool
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _count(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(","))
+
+
+def _delimiter(text: str) -> str:
+    return "\t" if text in ("tab", r"\t") else text
+
+
+def _dtype(text: str) -> tuple[str | None, torch.dtype]:
+    field, _, name = text.rpartition("=")
+    try:
+        return field or None, dtype_named(name.removeprefix("torch."))
+    except DataError:
+        raise argparse.ArgumentTypeError(f"{name!r} is not a dtype such as float16, bfloat16 or int16") from None
+
+
+def _axis(text: str) -> tuple[str | None, int | tuple[int, ...]]:
+    field, _, value = text.rpartition("=")
+    if not re.fullmatch(r"-?\d{1,2}(,-?\d{1,2})?", value):
+        raise argparse.ArgumentTypeError(f"{value!r} is not an axis such as 0, or two such as 0,1")
+    axes = tuple(map(int, value.split(",")))
+    return field or None, axes if len(axes) == 2 else axes[0]
+
+
+def picture(path: str) -> str:
+    """Checked before the data is read, which may take long."""
+    if not path.lower().endswith(_PICTURES):
+        raise argparse.ArgumentTypeError(f"{path!r} must end in one of {', '.join(_PICTURES)}")
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise argparse.ArgumentTypeError(f"the folder of {path!r} does not exist")
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise argparse.ArgumentTypeError("drawing needs matplotlib: run `pip install matplotlib`") from None
+    return path

@@ -1,0 +1,114 @@
+"""`GPUDataModule`, for `lightning` and `pytorch_lightning` alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.data import Dataset
+from typing_extensions import Unpack
+
+from gpuloader._compat.data_module import DataModule
+from gpuloader._errors import DataError
+from gpuloader._field import Field
+from gpuloader._loader import DataLoader
+from gpuloader._members import members
+from gpuloader.lightning import _options, _splits
+from gpuloader.lightning._options import SharedOptions
+from gpuloader.lightning._splits import Split
+
+__all__ = ["GPUDataModule"]
+
+_SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+
+
+class GPUDataModule(DataModule):
+    """Resident datasets and their loaders. Each split is built once in a process, when it is first needed.
+
+    A split is a source, a `GPUDataset` (or a `Subset` or `ConcatDataset` of them), the path of a saved one, or a
+    function with no arguments that returns any of those. All splits get the training split's structure.
+
+    `options` are those of `GPUDataset` and of `DataLoader`. Only training is shuffled, which it is by default,
+    and only training takes `sampler`, `batch_sampler`, `generator`, `drop_last`, `crop` and `transform`.
+
+    Args:
+        train: The split for `fit`.
+        val: The split for validation.
+        test: The split for `test`.
+        predict: The split for `predict`. It may lack fields that have no options, such as a class label.
+        fields: As on `GPUDataset`. A field may also be a dict of `Field`'s options, as in a config file.
+        val_options: Options for that split alone, which override the shared ones.
+        test_options: The same, for the test split.
+        predict_options: The same, for the split to predict on.
+
+    Raises:
+        TypeError: An option is unknown. The message gives the nearest match.
+    """
+
+    def __init__(
+        self,
+        train: Split | None = None,
+        val: Split | None = None,
+        test: Split | None = None,
+        predict: Split | None = None,
+        *,
+        fields: Mapping[Any, dict[str, Any] | Field] | None = None,
+        val_options: dict[str, Any] | None = None,
+        test_options: dict[str, Any] | None = None,
+        predict_options: dict[str, Any] | None = None,
+        **options: Unpack[SharedOptions],
+    ) -> None:
+        super().__init__()
+        given = {"train": train, "val": val, "test": test, "predict": predict}
+        own = {"train": None, "val": val_options, "test": test_options, "predict": predict_options}
+        self._splits = {name: split for name, split in given.items() if split is not None}
+        self._options = _options.checked({"fields": fields, **options})
+        self._own = {name: _options.checked(each or {}) for name, each in own.items()}
+        self._datasets: dict[str, Dataset[Any]] = {}
+        if val is None and type(self).val_dataloader is GPUDataModule.val_dataloader:
+            vars(self)["val_dataloader"] = None  # Lightning validates if it finds this hook.
+
+    @property
+    def batch_size(self) -> int | None:
+        """Of the loaders made from now on. Lightning's `Tuner` sets it."""
+        return self._options.get("batch_size", 1)  # type: ignore[no-any-return]
+
+    @batch_size.setter
+    def batch_size(self, size: int | None) -> None:
+        self._options["batch_size"] = size
+
+    def setup(self, stage: str) -> None:
+        """Build the splits that `stage` uses. They move to this rank's device at their first batch."""
+        for name in _SPLITS_OF_STAGE.get(stage, self._splits):
+            if name in self._splits:
+                self._dataset(name)
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        options = _options.for_training(self._options)
+        return DataLoader(self._dataset("train"), **_options.for_loader(options))
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return self._evaluation_loader("val")
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._evaluation_loader("test")
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self._evaluation_loader("predict")
+
+    def _evaluation_loader(self, name: str) -> DataLoader[Any]:
+        options = {**_options.for_evaluation(self._options), **self._own[name]}
+        return DataLoader(self._dataset(name), **_options.for_loader(options))
+
+    def _dataset(self, name: str) -> Dataset[Any]:
+        if name not in self._splits:
+            raise DataError(f"this GPUDataModule has no {name} split; give it one with GPUDataModule({name}=...)")
+        if name not in self._datasets:
+            first = next(iter(self._splits))
+            like = None if name == first else self._dataset(first)
+            shared, own = _options.for_dataset(self._options), _options.for_dataset(self._own[name])
+            self._datasets[name] = _splits.build(name, self._splits[name], shared, own, like, on_cpu=self._is_on_cpu())
+        return self._datasets[name]
+
+    def _is_on_cpu(self) -> bool:
+        """Whether to leave an accelerator alone: the trainer is not using it, and no split is already bound for it."""
+        on_cpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cpu"
+        return on_cpu and not any(map(members, self._splits.values()))
