@@ -1,6 +1,6 @@
 """Pickles from 0.1.0, which name its private modules. Tested by tests/saved/test_pickles.py.
 
-Each old class is read into a bare record, and the store's record is then turned into version 1 of the plain form.
+Each old class is read into a bare record. The records of a store and of a collate then become today's objects.
 """
 
 import sys
@@ -8,13 +8,15 @@ import types
 from typing import Any
 
 from gpuloader._batch import batch_class
+from gpuloader._compat.rebuilding import CollateFn
+from gpuloader._errors import DataError
+from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._saved import pickling
-from gpuloader._storage.store import Store
 
 ATTRIBUTES = ("_view", "_collate")
 """What a dataset from such a pickle has and never uses."""
 _RECORDS = {
-    "_collate.collate": "Collate",
     "_collate.padder": "Padder",
     "_collate.shaping": "Shaping",
     "_collate.view": "View",
@@ -35,15 +37,30 @@ class _Record:
         return record
 
 
-class _OldStore(Store):
+class _OldStore:
     def __setstate__(self, old: dict[str, Any]) -> None:
-        vars(self).update(old, file=(old["_path"], old["_identity"]) if "_path" in old else None)
         columns = dict(old["objects"])
         for name, column in old["arrays"].items():
             raw, _, _, _, offsets, sizes, _ = column.arguments
             columns[name] = raw, offsets, sizes
-        self.__dict__ = vars(pickling.store_from({**pickling.head_of(self), "columns": columns}))
-        self.__class__ = Store  # type: ignore[assignment]
+        file = (old["_path"], old["_identity"]) if "_path" in old else None
+        state = {**old, "version": 1, "samples": old["count"], "file": file, "columns": columns}
+        _become(self, pickling.store_from(state | pickling.plain_schema(old["schema"])))
+
+
+class _OldCollate:
+    def __setstate__(self, old: dict[str, Any]) -> None:
+        if old["replaces"] is not None or old["schema"] is None:
+            raise DataError(
+                "a loader's collate_fn pickled by gpuloader 0.1.0 cannot be read. Build the DataLoader again."
+            )
+        schema = pickling.schema_from(pickling.plain_schema(old["schema"]))
+        _become(self, CollateFn(Collation(PaddingCollator.like(schema), schema)))
+
+
+def _become(record: Any, new: Any) -> None:
+    """pickle has already handed the record out, so it cannot be replaced."""
+    record.__dict__, record.__class__ = vars(new), type(new)
 
 
 def install() -> None:
@@ -51,6 +68,7 @@ def install() -> None:
     for module, names in _RECORDS.items():
         _names_in(module).update(dict.fromkeys(names.split(), _Record))
     _names_in("_store.store")["Store"] = _names_in("_saved.loading")["MappedStore"] = _OldStore
+    _names_in("_collate.collate")["Collate"] = _OldCollate
     _names_in("_batch")["_restore"] = lambda base, traits, values: batch_class(base, traits)(values)
 
 

@@ -20,34 +20,22 @@ VERSION = 1
 def state_of(store: Store) -> dict[str, Any]:
     """A loaded dataset is only its file's path and identity, so that every process maps the same pages."""
     columns = {} if store.file or store.closed else store.columns()
-    return {**head_of(store), "columns": {name: _plain(column) for name, column in columns.items()}}
-
-
-def head_of(store: Store) -> dict[str, Any]:
-    """All of the state but the columns."""
-    schema = store.schema
     return {
         "version": VERSION,
         "samples": store.count,
         "memory_limit": store.memory_limit,
         "closed": store.closed,
         "file": store.file,
-        "structure": _plain_structure(schema.structure),
-        "fields": dict(schema.fields),
-        "types": {name: (each.dtype, each.storage_dtype, each.shape) for name, each in schema.specs.items()},
-        "targets": {name: (each.target.device, each.target.held) for name, each in schema.specs.items()},
-        "outputs": schema.outputs,
-        "device": schema.device,
+        "columns": {name: _plain(column) for name, column in columns.items()},
+        **plain_schema(store.schema),
     }
 
 
 def store_from(state: dict[str, Any]) -> Store:
     """It starts on the host again, and goes to the devices of the process that uses it."""
     check_version("pickled dataset", state["version"], VERSION)
-    types = {name: ArrayType(*each) for name, each in state["types"].items()}
-    targets = {name: Target(*each) for name, each in state["targets"].items()}
-    structure = _structure(*state["structure"])
-    schema = Schema.of(structure, state["fields"], types, targets, state["outputs"], state["device"])
+    schema = schema_from(state)
+    types = schema.types
     columns: Columns = {
         name: _column(types[name], *each) if name in types else each for name, each in state["columns"].items()
     }
@@ -57,6 +45,24 @@ def store_from(state: dict[str, Any]) -> Store:
     store = Store(schema, columns, state["samples"], state["memory_limit"], state["file"])
     store.closed = state["closed"]
     return store
+
+
+def plain_schema(schema: Schema) -> dict[str, Any]:
+    return {
+        "structure": _plain_structure(schema.structure),
+        "fields": dict(schema.fields),
+        "types": {name: (each.dtype, each.storage_dtype, each.shape) for name, each in schema.specs.items()},
+        "targets": {name: (each.target.device, each.target.held) for name, each in schema.specs.items()},
+        "outputs": schema.outputs,
+        "device": schema.device,
+    }
+
+
+def schema_from(state: dict[str, Any]) -> Schema:
+    types = {name: ArrayType(*each) for name, each in state["types"].items()}
+    targets = {name: Target(*each) for name, each in state["targets"].items()}
+    structure = _structure(*state["structure"])
+    return Schema.of(structure, state["fields"], types, targets, state["outputs"], state["device"])
 
 
 def _plain(column: Any) -> Any:

@@ -1,0 +1,222 @@
+"""Pickles made by 0.1.0 load whole, and new ones depend on nothing private."""
+
+import copy
+import io
+import pickle
+import pickletools
+import shutil
+import zipfile
+
+import pytest
+import torch
+from torch.utils.data import DataLoader as TorchLoader
+
+from gpuloader import Batch, DataError, DataLoader, GPUDataset, TupleBatch
+from tests.saved import files
+from tests.saved.make_pickles import ARCHIVE, MAKERS, NESTED, SPEECH, SPEECH_FIELDS, TUPLES, Pair, Tagged
+
+PUBLIC = {"GPUDataset", "GPUDataset._restore", "Field", "Batch", "TupleBatch"}
+
+
+@pytest.fixture(autouse=True)
+def beside_the_saved_file(monkeypatch):
+    monkeypatch.chdir(ARCHIVE.parent)
+
+
+def old(name, suffix="pickle"):
+    with zipfile.ZipFile(ARCHIVE) as archive:
+        contents = archive.read(f"{name}.{suffix}")
+    return pickle.loads(contents) if suffix == "pickle" else torch.load(io.BytesIO(contents), weights_only=False)
+
+
+def through_torch(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+ROUTES = {
+    "0.1.0's pickle": old,
+    "0.1.0's torch.save": lambda name: old(name, "pt"),
+    "0.1.0's, pickled again": lambda name: pickle.loads(pickle.dumps(old(name))),
+    "0.1.0's, copied": lambda name: copy.deepcopy(old(name)),
+    "pickle": lambda name: pickle.loads(pickle.dumps(MAKERS[name](), pickle.HIGHEST_PROTOCOL)),
+    "torch.save": lambda name: through_torch(MAKERS[name]()),
+    "deepcopy": lambda name: copy.deepcopy(MAKERS[name]()),
+}
+
+
+@pytest.fixture(params=ROUTES)
+def restored(request):
+    return ROUTES[request.param]
+
+
+def same(found, expected):
+    """Exactly, in nested containers of any class."""
+    if isinstance(expected, dict):
+        assert set(found.keys()) == set(expected)
+        for key, value in expected.items():
+            same(found[key], value)
+    elif isinstance(expected, tuple):
+        for pair in zip(found, expected, strict=True):
+            same(*pair)
+    elif isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    else:
+        assert found == expected
+
+
+def padded(tensors, value=0, left=False):
+    shape = map(max, zip(*(tensor.shape for tensor in tensors), strict=True))
+    out = torch.full((len(tensors), *shape), value, dtype=tensors[0].dtype)
+    for row, tensor in zip(out, tensors, strict=True):
+        row[tuple(slice(-size, None) if left else slice(size) for size in tensor.shape)] = tensor
+    return out
+
+
+def lengths(tensors, axis=0):
+    return torch.tensor([tensor.shape[axis] for tensor in tensors])
+
+
+def speech_batch(indices):
+    mels, speakers, texts = zip(*(SPEECH[index].values() for index in indices), strict=True)
+    return {
+        "mel": padded(mels, -1),
+        "mel_lengths": lengths(mels, 1),
+        "speaker": torch.stack(speakers),
+        "text": [*texts],
+    }
+
+
+def tuples_batch(indices):
+    xs, grids, ys = zip(*(TUPLES[index] for index in indices), strict=True)
+    return torch.stack(ys), padded(xs, left=True), lengths(xs), padded(grids), torch.tensor(indices)
+
+
+def nested_batch(indices):
+    mels = [NESTED[index]["target"]["mel"] for index in indices]
+    ids, weights = zip(*(NESTED[index]["pair"] for index in indices), strict=True)
+    target = {"mel": padded(mels), "mel_lengths": lengths(mels)}
+    return {"target": target, "pair": (padded(ids), torch.stack(weights)), "pair.ids_lengths": lengths(ids)}
+
+
+EXPECTED = {
+    **dict.fromkeys(("speech", "used", "subclass"), (SPEECH, speech_batch)),
+    "tuples": (TUPLES, tuples_batch),
+    "nested": (NESTED, nested_batch),
+}
+
+
+def held(batch):
+    moved = batch.to("meta")
+    return {name for name in moved.keys() if getattr(moved[name], "is_cpu", False)}  # noqa: SIM118
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_dataset_gives_its_samples_and_batches(restored, name, tmp_path):
+    data, fresh, (samples, batch_of) = restored(name), MAKERS[name](), EXPECTED[name]
+    same(tuple(data[index] for index in range(len(data))), tuple(samples))
+    same(data.batch([2, 0]), batch_of([2, 0]))
+    for loader in (DataLoader(data, 3), TorchLoader(data, 3, collate_fn=data.collate)):
+        same(tuple(loader), (batch_of([0, 1, 2]), batch_of([3])))
+    assert (data.fields, data.nbytes, str(data.plan())) == (fresh.fields, fresh.nbytes, str(fresh.upload().plan()))
+    assert held(data.batch([0])) == held(fresh.batch([0]))
+    data.save(tmp_path / "restored")
+    fresh.save(tmp_path / "fresh")
+    assert (tmp_path / "restored").read_bytes() == (tmp_path / "fresh").read_bytes()
+
+
+def test_the_users_own_classes_and_attributes_stay(restored):
+    data = restored("subclass")
+    assert (type(data), data.tag) == (Tagged, "train")
+    assert type(restored("nested")[0]["pair"]) is Pair
+
+
+def test_a_closed_dataset_stays_closed(restored):
+    data = restored("closed")
+    assert repr(data) == "GPUDataset(4 samples, fields ['mel', 'speaker', 'text'], closed)"
+    with pytest.raises(RuntimeError, match="is closed"):
+        data.batch([0])
+
+
+def test_an_empty_dataset_keeps_its_fields(restored):
+    data = restored("empty")
+    assert (len(data), data.fields, list(DataLoader(data, 2))) == (0, SPEECH_FIELDS, [])
+
+
+def test_subsets_and_concatenations_still_share_their_dataset(restored):
+    data = restored("combined")
+    assert data.datasets[0].dataset is data.datasets[1]
+    same(tuple(DataLoader(data, 3)), (speech_batch([2, 0, 0]), speech_batch([1, 2, 3])))
+
+
+def test_a_loaded_dataset_maps_its_file_again_and_keeps_its_overrides(restored):
+    data, samples = restored("loaded"), files.samples()
+    same(tuple(data[index] for index in range(len(data))), tuple(samples))
+    assert data.batch([0, 1])["audio"][:, :4].tolist() == [[0, 1, 7, 7], [0, 1, 2, 3]]
+    assert b"version1.safetensors" in pickle.dumps(data)
+
+
+def test_an_old_loaded_dataset_refuses_a_file_that_was_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ARCHIVE.with_name("version1.safetensors"), tmp_path)
+    assert len(old("loaded")) == 3
+    MAKERS["speech"]().save("version1.safetensors")
+    with pytest.raises(DataError, match="it was replaced"):
+        old("loaded")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "staying"),
+    [
+        ("speech", Batch, {"mel_lengths", "speaker"}),
+        ("tuples", TupleBatch, {"y", "x_lengths", "sample_index"}),
+        ("nested", Batch, {"pair.ids_lengths"}),
+    ],
+)
+def test_a_batch_keeps_its_values_and_its_held_fields(restored, name, kind, staying):
+    batch = restored(f"{name} batch")
+    same(batch, EXPECTED[name][1]([2, 0]))
+    assert (isinstance(batch, kind), batch.batch_size, held(batch)) == (True, 2, staying)
+    assert type(batch) is type(MAKERS[f"{name} batch"]())  # The class holds the names and the layouts.
+
+
+@pytest.mark.parametrize("suffix", ["pickle", "pt"])
+def test_an_old_collate_pads_samples_and_gathers(suffix):
+    collate = old("collate", suffix)
+    same(collate([SPEECH[2], SPEECH[0]]), speech_batch([2, 0]))
+    same(next(iter(TorchLoader(old("speech"), 2, collate_fn=collate))), speech_batch([0, 1]))
+
+
+def test_an_old_loaders_collate_is_refused_rather_than_losing_its_options():
+    with pytest.raises(DataError, match="Build the DataLoader again"):
+        old("cropping collate")
+
+
+def texts_in(contents):
+    return {argument for _, argument, _ in pickletools.genops(contents) if isinstance(argument, str)}
+
+
+@pytest.mark.parametrize("origin", [old, lambda name: MAKERS[name]()], ids=["from 0.1.0", "new"])
+@pytest.mark.parametrize("name", MAKERS)
+def test_a_new_pickle_has_a_version_and_names_nothing_private(origin, name):
+    value = origin(name)
+    named = {text for text in texts_in(pickle.dumps(value, 2)) if text.startswith("gpuloader")}  # "module name"
+    assert named
+    assert named <= {f"gpuloader {public}" for public in PUBLIC}
+    texts = texts_in(pickle.dumps(value, 4))
+    assert "version" in texts
+    assert {text for text in texts if text.startswith("gpuloader")} == {"gpuloader"}
+
+
+@pytest.mark.parametrize(("name", "what"), [("speech", "dataset"), ("loaded", "dataset"), ("tuples batch", "batch")])
+def test_a_newer_version_is_refused(name, what):
+    contents = pickle.dumps(MAKERS[name](), 4)
+    assert contents.count(b"version\x94K\x01") == 1
+    with pytest.raises(DataError, match=f"pickled {what} has version 2, .* upgrade gpuloader"):
+        pickle.loads(contents.replace(b"version\x94K\x01", b"version\x94K\x02"))
+
+
+def test_a_copy_outlives_its_original():
+    with GPUDataset(SPEECH, SPEECH_FIELDS, device="cpu") as data:
+        copied = copy.deepcopy(data)
+    same(copied.batch([1, 3]), speech_batch([1, 3]))
