@@ -19,6 +19,8 @@ from gpuloader._errors import DataError
 from gpuloader._schema.structure import MAX_DEPTH
 
 _MAX_HEADER_BYTES = 10_000
+_SMALL_BYTES = 8 << 20
+"""Up to this size an array is read in one call, which for an archive's member takes a second copy."""
 _MAX_EXPANDED_BYTES = 2**28
 """For a tensor that is larger than its file, as the result of `expand` can be."""
 _GREATEST_RATIO = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
@@ -61,16 +63,22 @@ def load_file(path: str, *, folder: str, allow_pickle: bool) -> Any:
 
 def _load_npy(file: IO[bytes], size: int, allow_pickle: bool) -> Any:
     """The array in the `size` bytes of `file`. Text comes back as `str`, and a pickled object as itself."""
-    _check_header(file, size, allow_pickle)
-    file.seek(0)
-    array = np.load(file, allow_pickle=allow_pickle)
+    version, shape, order, dtype = _checked_header(file, size, allow_pickle)
+    if version == 3 or dtype.hasobject or size > _SMALL_BYTES:
+        file.seek(0)
+        array = np.load(file, allow_pickle=allow_pickle)
+    else:  # `np.load` would parse the header again, which doubles the time that a small file takes.
+        data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+        if file.readinto(data) != len(data):  # type: ignore[attr-defined]
+            raise DataError(f"it ends before its data does. {_DAMAGE_ADVICE}")
+        array = data.view(dtype).reshape(shape, order=order)
     if array.dtype.kind == "U":
         return array.tolist() if array.size else []  # With no elements, a shape could claim any number of empty lists.
     return array.item() if array.dtype.hasobject and array.ndim == 0 else array
 
 
-def _check_header(file: IO[bytes], size: int, allow_pickle: bool) -> None:
-    """`np.load` allocates whatever a header claims, for the header and for the data, before it reads either."""
+def _checked_header(file: IO[bytes], size: int, allow_pickle: bool) -> tuple[int, tuple[int, ...], Any, np.dtype[Any]]:
+    """The version, shape, order and dtype. numpy allocates whatever a header claims, before it reads anything."""
     major, minor = npy_format.read_magic(file)
     if major not in (1, 2, 3) or minor:
         raise DataError(f"it is in version {major}.{minor} of the format. Save it again as a plain array.")
@@ -79,7 +87,7 @@ def _check_header(file: IO[bytes], size: int, allow_pickle: bool) -> None:
         raise DataError(f"its header has {length:,} bytes; the limit is {_MAX_HEADER_BYTES:,}. {_DAMAGE_ADVICE}")
     file.seek(npy_format.MAGIC_LEN)
     # Version 3 is version 2 with its field names in UTF-8, which changes no size.
-    shape, _, dtype = (npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0)(file)
+    shape, fortran, dtype = (npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0)(file)
     if min(shape, default=0) < 0 or dtype.itemsize == 0:
         raise DataError(f"its header describes no possible array ({dtype}, shape {list(shape)}). {_DAMAGE_ADVICE}")
     if dtype.hasobject and not allow_pickle:
@@ -90,6 +98,7 @@ def _check_header(file: IO[bytes], size: int, allow_pickle: bool) -> None:
         raise DataError(
             f"its header describes {claimed:,} bytes ({dtype}, shape {list(shape)}), but {present:,} follow. {cause}"
         )
+    return major, shape, "F" if fortran else "C", dtype
 
 
 def _load_npz(file: IO[bytes], size: int, allow_pickle: bool) -> dict[str, Any]:

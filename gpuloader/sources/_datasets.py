@@ -188,7 +188,8 @@ def _locate(
     for row, line in enumerate(lines):
         for name, cells in columns.items():
             written = os.path.join(root, cells[row].replace("\\", "/"))
-            if (found := next(filter(os.path.isfile, _spellings(written)), None)) is None:
+            found = written if os.path.isfile(written) else next(filter(os.path.isfile, _spellings(written)), None)
+            if found is None:
                 missing.append(f"line {line}: {written[-500:]}")
             else:
                 paths[name].append(found)
@@ -202,7 +203,6 @@ def _locate(
 
 def _spellings(path: str) -> Iterator[str]:
     """Windows and macOS ignore differences that matter once the files have been copied to Linux."""
-    yield path
     stem, _, suffix = path.rpartition(".")
     for spelling in (unicodedata.normalize("NFC", stem), unicodedata.normalize("NFD", stem)):
         yield from (f"{spelling}.{suffix.lower()}", f"{spelling}.{suffix.upper()}")

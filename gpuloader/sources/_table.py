@@ -128,9 +128,10 @@ def _parse_json_lines(lines: Sequence[str]) -> Table:
     records = {number: _record(line, number) for number, line in enumerate(lines, 1) if line.strip()}
     first_line, first = next(iter(records.items()), (1, {}))
     for number, record in records.items():
-        if odd := sorted(record.keys() ^ first.keys()):
-            has = "lacks" if odd[0] in first else "has"
-            problem = f"unlike line {first_line}, it {has} the key {excerpt(odd[0])}."
+        if record.keys() != first.keys():
+            odd = min(record.keys() ^ first.keys())
+            has = "lacks" if odd in first else "has"
+            problem = f"unlike line {first_line}, it {has} the key {excerpt(odd)}."
             raise BadLine(number, f"{problem} Give every line the same keys.")
         for key, value in record.items():
             if isinstance(value, int | float) != isinstance(first[key], int | float):

@@ -99,6 +99,16 @@ def test_arrays_come_back_as_saved(write, array, version):
     assert data.flags.writeable
 
 
+@pytest.mark.parametrize("rows", [3, 2**20])
+@pytest.mark.parametrize("dtype", [">f8", "M8[s]", "S5", [("a", "i2"), ("b", "f4", (2,))]], ids=str)
+def test_small_and_large_arrays_load_as_numpy_loads_them(write, rows, dtype):
+    array = np.asfortranarray((np.arange(2 * rows) % 999).reshape(rows, 2).astype(dtype))
+    for name, contents in {"x.npy": saved(np.save, array), "x.npz": saved(np.savez, data=array)}.items():
+        data = read(write(contents, name))[0]["data"]
+        assert (data.dtype, data.strides, data.flags.writeable) == (array.dtype, array.strides, True)
+        assert np.array_equal(data, array)
+
+
 @pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
 def test_version_3_keeps_its_field_names_and_is_checked_for_size(write):
     array = np.array([(1.5, 2)], [("音高", "f4"), ("счёт", "i2")])
