@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from gpuloader._dtypes import from_bytes, short_name, to_bytes, wider
-from gpuloader._errors import BadSample, DataError
+from gpuloader._errors import BadSample
 from gpuloader._field import Field, array_options
 from gpuloader._ingest.axes import find_axes
 from gpuloader._ingest.buffer import Buffer
@@ -67,7 +67,7 @@ class ColumnBuilder:
             self._follow(like.dtype)
         hints = (self._dtype, like.dtype if like else None, *self._blanks.values())
         dtype = self._field.dtype or next((hint for hint in hints if hint is not None), torch.int64)
-        check_storage(self._name, self._field.storage_dtype, dtype)
+        casts.check_storage(self._name, self._field.storage_dtype, dtype)
 
         shapes = np.array(self._shapes, dtype=np.int64).reshape(len(self._indices), self._rank)
         if self._blanks:
@@ -78,17 +78,15 @@ class ColumnBuilder:
 
     def _append_piece(self, piece: Piece) -> None:
         if piece.rank != self._rank:
-            raise self._bad(
-                piece.indices[0],
-                f"found shape {list(piece.shapes[: piece.rank])}, with {piece.rank} axes, but sample "
-                f"{self._first_array} has {self._rank}. Squeeze or unsqueeze so that all samples agree.",
-            )
+            found = f"found shape {list(piece.shapes[: piece.rank])}, with {piece.rank} axes"
+            problem = f"{found}, but sample {self._first_array} has {self._rank}."
+            raise BadSample(self._name, piece.indices[0], f"{problem} Squeeze or unsqueeze so that all samples agree.")
         if piece.data:
             values = self._in_field_dtype(piece)
             if self._field.storage_dtype is not None:
                 if not (self._loose and values.dtype == torch.int64):  # Floats may yet join these.
-                    check_storage(self._name, self._field.storage_dtype, values.dtype)
-                values = self._cast(piece, values, self._field.storage_dtype, "storage_dtype")
+                    casts.check_storage(self._name, self._field.storage_dtype, values.dtype)
+                values = casts.cast(values, self._field.storage_dtype, self._name, "storage_dtype", piece.index_of)
             self._data.append(to_bytes(values))
         elif self._dtype is None:
             self._dtype = piece.dtype
@@ -100,7 +98,7 @@ class ColumnBuilder:
         if self._field.dtype is not None:
             if (piece.dtype, self._field.dtype) == (torch.int64, torch.float64):
                 self._check_exact(piece, values)
-            return self._cast(piece, values, self._field.dtype, "dtype")
+            return casts.cast(values, self._field.dtype, self._name, "dtype", piece.index_of)
         if not self._data:
             self._dtype, self._dtype_from, self._loose = piece.dtype, piece.index_of(0), piece.loose
         pair = (self._dtype, piece.dtype)
@@ -111,11 +109,9 @@ class ColumnBuilder:
             values = values.double()
         elif piece.dtype != self._dtype:
             assert self._dtype is not None
-            raise self._bad(
-                piece.index_of(0),
-                f"found {short_name(piece.dtype)}, but sample {self._dtype_from} is {short_name(self._dtype)}. "
-                f"Convert it, or convert them all with Field(dtype={wider(self._dtype, piece.dtype)}).",
-            )
+            problem = f"found {short_name(piece.dtype)}, but sample {self._dtype_from} is {short_name(self._dtype)}."
+            fix = f"Convert it, or convert them all with Field(dtype={wider(self._dtype, piece.dtype)})."
+            raise BadSample(self._name, piece.index_of(0), f"{problem} {fix}")
         self._loose = self._loose and piece.loose
         return values
 
@@ -137,7 +133,7 @@ class ColumnBuilder:
         elif self._dtype not in (None, dtype) and self._field.storage_dtype is None:
             assert self._dtype is not None
             if dtype.is_floating_point or not self._dtype.is_floating_point:
-                values = self._cast(self._stored(), self._data.values(self._dtype), dtype, "dtype")
+                values = casts.cast(self._data.values(self._dtype), dtype, self._name, "dtype", self._stored().index_of)
                 self._data, self._dtype = Buffer(), dtype
                 self._data.append(to_bytes(values))
 
@@ -145,18 +141,13 @@ class ColumnBuilder:
         """The samples so far, without their values, to tell which of them an element belongs to."""
         return Piece(self._dtype or torch.int64, self._rank, self._loose, shapes=self._shapes, indices=self._indices)
 
-    def _cast(self, piece: Piece, values: torch.Tensor, dtype: torch.dtype, option: str) -> torch.Tensor:
-        try:
-            return casts.cast(values, dtype)
-        except casts.Misfit as misfit:
-            raise self._bad(piece.index_of(misfit.position), misfit_problem(misfit, option, dtype)) from None
-
     def _check_exact(self, piece: Piece, integers: torch.Tensor, start: int = 0) -> None:
         floats = integers.double()
         inexact = (floats >= 2.0**63) | (floats.long() != integers)
         if inexact.any():
             position = int(inexact.byte().argmax())
-            raise self._bad(piece.index_of(start + position), leaves.inexact_in_float64(int(integers[position])))
+            problem = leaves.inexact_in_float64(int(integers[position]))
+            raise BadSample(self._name, piece.index_of(start + position), problem)
 
     def _with_blanks(self, shapes: Ints, like: ArrayType | None) -> Ints:
         """Every sample's shape: a blank has the others' sizes, and no steps."""
@@ -165,7 +156,7 @@ class ColumnBuilder:
             return np.tile(np.array(blank, dtype=np.int64), (self._count, 1))
         if self._rank == 0:
             problem = f"found an empty sequence, but sample {self._first_array} is one number. Give it a number."
-            raise self._bad(next(iter(self._blanks)), problem)
+            raise BadSample(self._name, next(iter(self._blanks)), problem)
         field = self._field if self._field.axis is not None or np.ptp(shapes, axis=0).any() else Field(axis=0)
         axes = find_axes(self._name, shapes, self._indices, field, is_sequence=True, infer=True)
         complete = np.tile(shapes[0], (self._count, 1))
@@ -176,11 +167,9 @@ class ColumnBuilder:
     def _finish_objects(self, first: int, is_sequence: bool) -> Objects:
         options = array_options(self._field)
         if options or is_sequence:
-            raise self._bad(
-                first,
-                f"found {leaves.describe(self._objects[0])}, which can only ride along in a list. "
-                f"Make it an array of numbers, or drop {', '.join(options) or 'the alignment with it'}.",
-            )
+            problem = f"found {leaves.describe(self._objects[0])}, which can only ride along in a list."
+            fix = f"Make it an array of numbers, or drop {', '.join(options) or 'the alignment with it'}."
+            raise BadSample(self._name, first, f"{problem} {fix}")
         for index, dtype in self._blanks.items():
             if dtype is not None:
                 raise self._mixture(first, index)
@@ -188,27 +177,8 @@ class ColumnBuilder:
         return objects_of([[] if index in self._blanks else next(rest) for index in range(self._count)])
 
     def _mixture(self, first_object: int, first_array: int) -> BadSample:
-        found = leaves.describe(self._objects[0])
-        return self._bad(
-            first_object,
-            f"found {found}, but sample {first_array} has numbers there. Give every sample numbers "
-            "(an empty array, if it is a sequence with nothing in it), or leave this sample out.",
+        problem = (
+            f"found {leaves.describe(self._objects[0])}, but sample {first_array} has numbers there. Give every sample "
+            "numbers (an empty array, if it is a sequence with nothing in it), or leave this sample out."
         )
-
-    def _bad(self, index: int, problem: str) -> BadSample:
-        return BadSample(self._name, index, problem)
-
-
-def check_storage(name: str, storage: torch.dtype | None, dtype: torch.dtype) -> None:
-    if storage is not None and not casts.is_narrower(storage, dtype):
-        raise DataError(
-            f"field {name!r} is {dtype}, which cannot have storage_dtype={storage}: floats are stored "
-            "as narrower floats, and integers as narrower integers. To convert the field, use dtype."
-        )
-
-
-def misfit_problem(misfit: casts.Misfit, option: str, dtype: torch.dtype) -> str:
-    return (
-        f"the value {misfit.value} does not fit {option}={dtype}. "
-        f"Choose a {option} that holds it, or correct the value."
-    )
+        return BadSample(self._name, first_object, problem)

@@ -18,10 +18,6 @@ _LABEL_NAMES = {"path", "file", "filename", "file_name", "name", "key", "id", "u
 _FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{1,4}")
 
 
-def _integers() -> "array.array[int]":
-    return array.array("q")
-
-
 @dataclasses.dataclass
 class Piece:
     """Successive arrays of one field that share a dtype and a rank."""
@@ -30,8 +26,8 @@ class Piece:
     rank: int
     loose: bool
     data: bytearray = dataclasses.field(default_factory=bytearray)
-    shapes: "array.array[int]" = dataclasses.field(default_factory=_integers)
-    indices: "array.array[int]" = dataclasses.field(default_factory=_integers)
+    shapes: "array.array[int]" = dataclasses.field(default_factory=lambda: array.array("q"))
+    indices: "array.array[int]" = dataclasses.field(default_factory=lambda: array.array("q"))
 
     def index_of(self, element: int) -> int:
         """The sample that an element of `data` belongs to."""

@@ -1,8 +1,9 @@
 """Arrays that are already padded, seen as a source of unpadded samples."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import Field
 from gpuloader._ingest.axes import declared_axes
+from gpuloader._types import Ints
 
 _SIDE_CHECKS = 64
 
@@ -25,7 +27,7 @@ class Padded:
         self._count = _common_count(arrays)
         self.fields = dict(fields)
         """As given, plus the axis of each field that has lengths."""
-        self._cuts: dict[str, _Cut] = {}
+        self._unpadded: dict[str, Callable[[int], Any]] = {}
         for name in lengths:
             if name not in arrays:
                 raise DataError(f"lengths has an {unknown_name('field', name, arrays)}")
@@ -34,67 +36,65 @@ class Padded:
             self.fields[name] = _with_axis(name, self.fields.get(name, Field()), arrays[name].ndim - 1)
         for name, given in lengths.items():
             leader = self.fields.get(str(self.fields[name].aligned_with), self.fields[name])
-            self._cuts[name] = _Cut(name, arrays[name], given, self.fields[name], leader.pad_side == "left")
+            self._unpadded[name] = _unpadding(name, arrays[name], given, self.fields[name], leader.pad_side == "left")
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {
-            name: self._cuts[name].real(index) if name in self._cuts else array[index]
+            name: self._unpadded[name](index) if name in self._unpadded else array[index]
             for name, array in self._arrays.items()
         }
 
 
-class _Cut:
-    """Takes the padding off the rows of one array."""
+def _unpadding(name: str, array: Any, lengths: Any, field: Field, left: bool) -> Callable[[int], Any]:
+    """Check the lengths, and return the function that gives a row of `array` without its padding."""
+    assert field.axis is not None
+    axes = declared_axes(name, field.axis, array.ndim - 1)
+    widths = [array.shape[1 + axis] for axis in axes]
+    found = np.asarray(lengths.cpu() if isinstance(lengths, torch.Tensor) else lengths)
+    expected = [len(array)] if len(axes) == 1 else [len(array), 2]
+    if list(found.shape) != expected or (found.size and found.dtype.kind not in "iu"):
+        raise DataError(
+            f"field {name!r}: lengths must be integers of shape {expected}; "
+            f"found {found.dtype} of shape {list(found.shape)}"
+        )
+    sizes = found.reshape(len(array), len(axes))
+    outside = ((sizes < 0) | (sizes > widths)).any(axis=1)
+    if outside.any():
+        index = int(outside.argmax())
+        raise DataError(
+            f"field {name!r}, sample {index}: its length is {found[index]}, but the array is padded to "
+            f"{', '.join(map(str, widths))}. Correct the length, or the axis."
+        )
+    if len(axes) == 1:
+        _check_side(name, array, axes[0], found, field.pad_value or 0, left)
+    return functools.partial(_unpadded_row, array, axes, sizes, left)  # Not a closure: workers may be spawned.
 
-    def __init__(self, name: str, array: Any, lengths: Any, field: Field, left: bool) -> None:
-        assert field.axis is not None
-        self._array, self._left = array, left
-        self._axes = declared_axes(name, field.axis, array.ndim - 1)
-        self._widths = [array.shape[1 + axis] for axis in self._axes]
-        found = np.asarray(lengths.cpu() if isinstance(lengths, torch.Tensor) else lengths)
-        expected = [len(array)] if len(self._axes) == 1 else [len(array), 2]
-        if list(found.shape) != expected or (found.size and found.dtype.kind not in "iu"):
-            raise DataError(
-                f"field {name!r}: lengths must be integers of shape {expected}; "
-                f"found {found.dtype} of shape {list(found.shape)}"
-            )
-        self._lengths = found.reshape(len(array), len(self._axes))
-        outside = ((self._lengths < 0) | (self._lengths > self._widths)).any(axis=1)
-        if outside.any():
-            index = int(outside.argmax())
-            raise DataError(
-                f"field {name!r}, sample {index}: its length is {found[index]}, but the array is padded to "
-                f"{', '.join(map(str, self._widths))}. Correct the length, or the axis."
-            )
-        if len(self._axes) == 1:
-            self._check_side(name, field.pad_value or 0)
 
-    def real(self, index: int) -> Any:
-        sizes = zip(self._lengths[index].tolist(), self._widths, strict=True)
-        return self._part(index, [slice(w - n, w) if self._left else slice(n) for n, w in sizes])
+def _unpadded_row(array: Any, axes: tuple[int, ...], sizes: Ints, left: bool, index: int) -> Any:
+    spans = [slice(None)] * (array.ndim - 1)
+    for axis, size in zip(axes, sizes[index].tolist(), strict=True):
+        spans[axis] = slice(array.shape[1 + axis] - size, None) if left else slice(size)
+    return array[(index, *spans)]
 
-    def _part(self, index: int, spans: list[slice]) -> Any:
-        where = dict(zip(self._axes, spans, strict=True))
-        return self._array[(index, *(where.get(axis, slice(None)) for axis in range(self._array.ndim - 1)))]
 
-    def _check_side(self, name: str, pad_value: complex) -> None:
-        """Refuse to cut off data where the padding is plainly at the other end."""
-        (width,), lengths = self._widths, self._lengths[:, 0]
-        short = np.flatnonzero((lengths > 0) & (lengths < width))[:_SIDE_CHECKS].tolist()
-        heads = [self._part(index, [slice(width - int(lengths[index]))]) for index in short]
-        tails = [self._part(index, [slice(int(lengths[index]), width)]) for index in short]
-        dropped, other = (heads, tails) if self._left else (tails, heads)
-        padding, lost = _only_value(other), _only_value(dropped)
-        evident = lost is None and sum(math.prod(part.shape) for part in other) > 1
-        if padding is not None and (evident or (padding == pad_value and lost not in (None, pad_value))):
-            side = "right" if self._left else "left"
-            raise DataError(
-                f"field {name!r} is padded on the {side}, as in sample {short[0]}, so its data would be cut. "
-                f"Here pad_side tells how the arrays are padded too, so pass Field(pad_side={side!r})."
-            )
+def _check_side(name: str, array: Any, axis: int, lengths: Ints, pad_value: complex, left: bool) -> None:
+    """Refuse to cut off data where the padding is plainly at the other end."""
+    width, earlier_axes = array.shape[1 + axis], [slice(None)] * axis
+    short = np.flatnonzero((lengths > 0) & (lengths < width))[:_SIDE_CHECKS].tolist()
+    heads = [array[(index, *earlier_axes, slice(width - int(lengths[index])))] for index in short]
+    tails = [array[(index, *earlier_axes, slice(int(lengths[index]), width))] for index in short]
+    dropped, other = (heads, tails) if left else (tails, heads)
+    padding, lost = _only_value(other), _only_value(dropped)
+    evident = lost is None and sum(math.prod(part.shape) for part in other) > 1
+    if padding is not None and (evident or (padding == pad_value and lost not in (None, pad_value))):
+        side = "right" if left else "left"
+        raise DataError(
+            f"field {name!r} is padded on the {side}, as in sample {short[0]}, so its data would be cut. "
+            f"Here pad_side tells how the arrays are padded too, so pass Field(pad_side={side!r})."
+        )
 
 
 def _only_value(parts: list[Any]) -> Any:

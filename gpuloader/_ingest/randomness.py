@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from gpuloader import _runtime
-from gpuloader._ingest.chunk import Chunk, FieldChunk
+from gpuloader._ingest.chunk import Chunk
 
 ADVICE = (
     "A GPUDataset reads each sample once, so random augmentation would be frozen. Move it to "
@@ -19,48 +19,36 @@ ADVICE = (
 )
 
 
-class RandomState:
-    """The global generators of Python, numpy and torch, as they are now."""
+def state() -> tuple[Any, ...]:
+    """Of the global generators: Python's, numpy's, and torch's on the CPU and on each GPU."""
+    return random.getstate(), np.random.get_state(legacy=False), [torch.get_rng_state(), *_runtime.random_states()]
 
-    def __init__(self) -> None:
-        self._python = random.getstate()
-        self._numpy = np.random.get_state(legacy=False)
-        self._torch = torch.get_rng_state()
-        self._gpus = _runtime.random_states()
 
-    def moved(self) -> bool:
-        now = RandomState()
-        return not (
-            self._python == now._python
-            and _same(self._numpy, now._numpy)
-            and all(map(torch.equal, [self._torch, *self._gpus], [now._torch, *now._gpus]))
-        )
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._torch)
-        _runtime.set_random_states(self._gpus)
+def moved_since(before: tuple[Any, ...]) -> bool:
+    python, numpy, torches = state()
+    return not (python == before[0] and _same(numpy, before[1]) and all(map(torch.equal, torches, before[2])))
 
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
-    state = RandomState()
+    python, numpy, (cpu, *gpus) = state()
     try:
         yield
     finally:
-        state.restore()
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        _runtime.set_random_states(gpus)
 
 
 def changed_field(first: Chunk, second: Chunk) -> str | None:
     """A field that differs between two readings of a sample."""
-    return next((name for name, field in first.fields.items() if _differs(field, second.fields[name])), None)
-
-
-def _differs(first: FieldChunk, second: FieldChunk) -> bool:
-    if first.pieces != second.pieces or first.blanks != second.blanks:
-        return True
-    return [*map(_comparable, first.objects.values())] != [*map(_comparable, second.objects.values())]
+    for name, one in first.fields.items():
+        other = second.fields[name]
+        texts = [_comparable(list(each.objects.values())) for each in (one, other)]
+        if one.pieces != other.pieces or one.blanks != other.blanks or texts[0] != texts[1]:
+            return name
+    return None
 
 
 def _comparable(value: Any) -> Any:

@@ -11,12 +11,12 @@ import sys
 import types
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 import torch
 
-from gpuloader._dtypes import short_name
+from gpuloader._dtypes import short_name, to_bytes
 from gpuloader._errors import DataError
 from gpuloader._saved import atomic
 from gpuloader._schema.structure import MAX_DEPTH
@@ -64,41 +64,44 @@ def _declaration(dtype: torch.dtype, nbytes: int) -> dict[str, object]:
     return {"dtype": tag or "U8", "shape": [nbytes // dtype.itemsize if tag else nbytes]}
 
 
-class Section(NamedTuple):
-    """A flat tensor to write."""
-
-    dtype: torch.dtype
-    nbytes: int
-    blocks: Iterable[bytes | memoryview]
+def _blocks(values: torch.Tensor) -> Iterator[memoryview]:
+    """A flat tensor's bytes. One that is on a device never needs room on the host all at once."""
+    step = BLOCK_BYTES // values.dtype.itemsize
+    return (to_bytes(values[start : start + step].cpu()) for start in range(0, len(values), step))
 
 
-def write(file: IO[bytes], description: str, sections: Mapping[str, Section]) -> None:
-    """The header goes last, once the data is on the disk, so that no reader takes half a file for a whole one."""
+def write(
+    file: IO[bytes], description: str, tensors: Mapping[str, torch.Tensor], streams: Mapping[str, Iterable[bytes]]
+) -> None:
+    """Write flat `tensors`, taking the bytes of some from `streams`.
+
+    The header goes last, once the data is on the disk, so that no reader takes half a file for a whole one.
+    """
     _check_byte_order()
     # safetensors allows no gaps. With the widest elements first, every tensor is aligned without any.
-    sections = dict(sorted(sections.items(), key=lambda item: -item[1].dtype.itemsize))
-    checksums = dict.fromkeys(sections, 0)
-    file.seek(len(_header(description, sections, checksums)))
-    for name, section in sections.items():
-        for block in section.blocks:
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    checksums = dict.fromkeys(tensors, 0)
+    file.seek(len(_header(description, tensors, checksums)))
+    for name, tensor in tensors.items():
+        for block in streams[name] if name in streams else _blocks(tensor):
             file.write(block)
             checksums[name] = zlib.crc32(block, checksums[name])
     atomic.sync(file)
     file.seek(0)
-    file.write(_header(description, sections, checksums))
+    file.write(_header(description, tensors, checksums))
     file.flush()
 
 
-def _header(description: str, sections: Mapping[str, Section], checksums: Mapping[str, int]) -> bytes:
+def _header(description: str, tensors: Mapping[str, torch.Tensor], checksums: Mapping[str, int]) -> bytes:
     """Its length does not depend on the checksums."""
     metadata = {_VERSION: str(VERSION), _DESCRIPTION: description}
     for name, checksum in {_DESCRIPTION: zlib.crc32(description.encode()), **checksums}.items():
         metadata[f"crc32/{name}"] = f"{checksum:08x}"
     header: dict[str, Any] = {_METADATA: metadata}
     position = 0
-    for name, (dtype, nbytes, _) in sections.items():
-        header[name] = {**_declaration(dtype, nbytes), "data_offsets": [position, position + nbytes]}
-        position += nbytes
+    for name, tensor in tensors.items():
+        start, position = position, position + tensor.nbytes
+        header[name] = {**_declaration(tensor.dtype, tensor.nbytes), "data_offsets": [start, position]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
@@ -124,7 +127,7 @@ class Container:
         self._entries = parse(text, "its header")
         self._metadata = _metadata_of(self._entries.pop(_METADATA, None))
         self.description = self._metadata.get(_DESCRIPTION, "")
-        self.verify(_DESCRIPTION, [self.description.encode(errors="replace")])
+        self.verify(_DESCRIPTION, memoryview(self.description.encode(errors="replace")))
         self._spans = _spans(self._entries, _LENGTH_BYTES + len(text), self.size)
         self._bytes = _mapped(file, self.size)
 
@@ -142,21 +145,17 @@ class Container:
             raise damaged(f"the tensor {name!r} is not aligned to its elements of {dtype.itemsize} bytes")
         return torch.frombuffer(self._bytes[start:stop], dtype=dtype)
 
-    def verify(self, name: str, blocks: Iterable[bytes | memoryview]) -> None:
-        checksum = 0
-        for block in blocks:
-            checksum = zlib.crc32(block, checksum)
+    def verify(self, name: str, data: memoryview) -> None:
+        checksum, data = 0, data.cast("B")
+        for start in range(0, len(data), BLOCK_BYTES):  # In blocks, so that Ctrl-C need not wait for a whole tensor.
+            checksum = zlib.crc32(data[start : start + BLOCK_BYTES], checksum)
         if self._metadata.get(f"crc32/{name}") != f"{checksum:08x}":
             raise damaged(f"{name!r} does not match its checksum")
 
     def verify_all(self) -> None:
         """Read the whole file, and check every tensor against its checksum."""
-        for name in self._spans:
-            self.verify(name, self._blocks(name))
-
-    def _blocks(self, name: str) -> Iterator[memoryview]:
-        data = self._bytes[slice(*self._spans[name])].data
-        return (data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES))
+        for name, (start, stop) in self._spans.items():
+            self.verify(name, self._bytes[start:stop].data)
 
 
 def parse(text: str | bytes, what: str) -> dict[str, Any]:

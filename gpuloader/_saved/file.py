@@ -69,8 +69,8 @@ class SavedFile:
         offsets = tensor(f"{name}/offsets", torch.int64, samples + 1).numpy()
         self._check_offsets(name, offsets)
         types = tensor(f"{name}/types", torch.uint8, samples).numpy()
-        self.container.verify(f"{name}/offsets", [offsets.data])
-        self.container.verify(f"{name}/types", [types.data])
+        self.container.verify(f"{name}/offsets", offsets.data)
+        self.container.verify(f"{name}/types", types.data)
         if types.max() > objects.JSON:
             raise damaged(f"field {name!r} has an object of no known type")
         values = tensor(f"{name}/values", torch.uint8, int(offsets[-1])).numpy()
@@ -79,7 +79,7 @@ class SavedFile:
     def _index(self, name: str, count: int) -> Ints:
         """A copy, since the kernels trust it and the file could change after it was checked."""
         index: Ints = self.container.tensor(name, torch.int64, count).numpy().copy()
-        self.container.verify(name, [index.data])
+        self.container.verify(name, index.data)
         return index
 
     def _check_offsets(self, name: str, offsets: Ints) -> None:

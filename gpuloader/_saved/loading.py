@@ -1,19 +1,27 @@
-"""A store over a mapped file."""
+"""A store over a mapped file, with the caller's options laid over the saved ones."""
 
+import contextlib
+import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from gpuloader._errors import DataError, naming, naming_samples
+from gpuloader._field import Field, array_options, given
+from gpuloader._ingest.axes import declared_axes, find_axes
 from gpuloader._ingest.checks import schema_of
-from gpuloader._saved import overrides
+from gpuloader._saved.container import BLOCK_BYTES
 from gpuloader._saved.file import SavedFile
-from gpuloader._schema import declared
+from gpuloader._schema import casts, declared
 from gpuloader._schema.schema import Schema
-from gpuloader._storage.column import Columns
+from gpuloader._schema.spec import ragged_axes
+from gpuloader._storage.column import Column, Columns
 from gpuloader._storage.store import Store
+
+_YIELDING = ("pad_value", "pad_to", "pad_to_multiple", "pad_side", "batch_first", "mask", "lengths_device")
+"""None means "as saved", so nothing can unset these. They give way to an option that rules them out."""
 
 
 def load(
@@ -31,8 +39,12 @@ def load(
             raise DataError(f"its fields were named when it was saved, as {list(saved.fields)}. Leave names out.")
         if not saved.samples:  # As for an empty source, there is nothing to match these to.
             fields, outputs = {}, None
-        merged = overrides.merged(saved.fields, declared.by_name(fields, saved.structure))
-        columns = overrides.fitted(file.columns, merged, saved.samples)
+        merged = dict(saved.fields)
+        for name, override in declared.by_name(fields, saved.structure).items():
+            if given(override):
+                with naming(f"field {name!r}"):
+                    merged[name] = _merged(merged[name], override)
+        columns = _fitted(file, merged)
         schema = schema_of(saved.structure, merged, columns, saved.outputs if outputs is None else outputs, device)
     schema.warn_of_labels_padded_with_a_class()
     return Store(schema, columns, saved.samples, memory_limit, (os.path.realpath(file.path), file.container.identity))
@@ -44,4 +56,61 @@ def mapped_again(path: str, identity: str, schema: Schema) -> Columns:
     with naming(path), naming_samples(file.label):
         if file.container.identity != identity:
             raise DataError("it was replaced after this dataset was loaded from it. Load it again.")
-        return overrides.fitted(file.columns, schema.fields, file.description.samples)
+        return _fitted(file, schema.fields)
+
+
+def _merged(saved: Field, override: Field) -> Field:
+    kept = {option: value for option, value in given(saved).items() if option not in given(override)}
+    if "storage_dtype" in kept and override.dtype and not casts.is_narrower(kept["storage_dtype"], override.dtype):
+        del kept["storage_dtype"]
+    field = dataclasses.replace(override, **{option: kept[option] for option in kept if option not in _YIELDING})
+    for option in (option for option in _YIELDING if option in kept):
+        with contextlib.suppress(DataError):
+            field = dataclasses.replace(field, **{option: kept[option]})
+    return field
+
+
+def _fitted(file: SavedFile, fields: Mapping[str, Field]) -> Columns:
+    """The columns as reading the samples with `fields` would have made them. Raises `BadSample`."""
+    sequences, columns = declared.sequences(fields), dict(file.columns)
+    for name, column in file.columns.items():
+        if isinstance(column, Column):
+            column = _with_axes(name, column, fields[name], file.description.samples, is_sequence=name in sequences)
+            columns[name] = _with_dtypes(name, column, fields[name])
+        elif (options := array_options(fields[name])) or name in sequences:
+            raise DataError(
+                f"field {name!r} holds objects, which can only ride along in a list. "
+                f"Drop {', '.join(options) or 'the alignment with it'}."
+            )
+    return columns
+
+
+def _with_axes(name: str, column: Column, field: Field, count: int, *, is_sequence: bool) -> Column:
+    """Each sample is stored in C order whichever axes are ragged, so the values stay as they are."""
+    axes = ragged_axes(column.shape)
+    if field.axis is None:
+        if not axes and not is_sequence:
+            return column
+    elif axes == declared_axes(name, field.axis, len(column.shape)):
+        return column
+    shapes = column.shapes(count)
+    axes = find_axes(name, shapes, range(count), field, is_sequence=is_sequence, infer=True)
+    return Column.of(column.values, column.dtype, shapes, axes, None)
+
+
+def _with_dtypes(name: str, column: Column, field: Field) -> Column:
+    dtype = field.dtype or column.dtype
+    storage_dtype = field.storage_dtype or dtype
+    casts.check_storage(name, storage_dtype, dtype)
+    if storage_dtype == column.values.dtype and (dtype == column.dtype or dtype.is_signed):  # Widening loses nothing.
+        return dataclasses.replace(column, dtype=dtype)
+    values = torch.empty(len(column.values), dtype=storage_dtype, device="cpu")
+    step = BLOCK_BYTES // column.dtype.itemsize
+    for start in range(0, len(values), step):
+
+        def sample_at(position: int, start: int = start) -> int:
+            return int(column.samples_at(start + position))
+
+        block = casts.cast(column.values[start : start + step].to(column.dtype), dtype, name, "dtype", sample_at)
+        values[start : start + step] = casts.cast(block, storage_dtype, name, "storage_dtype", sample_at)
+    return dataclasses.replace(column, values=values, dtype=dtype)

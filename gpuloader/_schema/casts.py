@@ -1,36 +1,43 @@
 """Changing a dtype only where the values survive. A float may be rounded; nothing else may change."""
 
 import cmath
+from collections.abc import Callable
 
 import torch
 
 from gpuloader._dtypes import as_bits, is_integer, to_bytes
+from gpuloader._errors import BadSample, DataError
 
 
-class Misfit(Exception):
-    """The element at `position` has no counterpart in the dtype asked for."""
+def cast(
+    values: torch.Tensor, dtype: torch.dtype, name: str = "", option: str = "", sample_at: Callable[[int], int] = int
+) -> torch.Tensor:
+    """Flat `values` in `dtype`. Raises `BadSample` on overflow, or if a fraction or imaginary part would go.
 
-    def __init__(self, position: int, value: complex) -> None:
-        super().__init__(position, value)
-        self.position, self.value = position, value
+    The error gives the field's `name`, the `option` that asked for `dtype`, and the sample that `sample_at` finds.
+    """
 
+    def refuse(bad: torch.Tensor) -> None:
+        if bad.any():
+            position = int(bad.byte().argmax())
+            problem = f"the value {values[position].item()} does not fit {option}={dtype}."
+            fix = f"Choose a {option} that holds it, or correct the value."
+            raise BadSample(name, sample_at(position), f"{problem} {fix}")
 
-def cast(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Flat `values` in `dtype`. Raises `Misfit` on overflow, or if a fraction or imaginary part would go."""
     if values.dtype == dtype:
         return values
     if values.is_complex() and not dtype.is_complex:
-        _refuse(values.imag != 0, values)
+        refuse(values.imag != 0)
         values = values.real.clone(memory_format=torch.contiguous_format)
     result = values.to(dtype)
     if dtype.is_complex or dtype.is_floating_point:
-        _refuse(_overflowed(values, result), values)
+        refuse(_overflowed(values, result))
     elif values.is_floating_point():
         wide = values.double()
         low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-        _refuse(~((wide == wide.trunc()) & (wide >= float(low)) & (wide < float(high + 1))), values)
+        refuse(~((wide == wide.trunc()) & (wide >= float(low)) & (wide < float(high + 1))))
     else:
-        _refuse((result.to(values.dtype) != values) | (_negative(result) != _negative(values)), values)
+        refuse((result.to(values.dtype) != values) | (_negative(result) != _negative(values)))
     return result
 
 
@@ -42,7 +49,7 @@ def element(value: complex, dtype: torch.dtype) -> bytes | None:
         wide = torch.complex128 if isinstance(value, complex) else torch.float64
     try:
         result = cast(torch.tensor([value], dtype=wide, device="cpu"), dtype)
-    except (Misfit, OverflowError):
+    except (BadSample, OverflowError):
         return None
     kept = result.item()
     if (kept == 0) != (value == 0) or cmath.isinf(kept) != cmath.isinf(value) or (type(value) is int and kept != value):
@@ -55,6 +62,14 @@ def is_narrower(storage: torch.dtype, dtype: torch.dtype) -> bool:
     floats = storage.is_floating_point and dtype.is_floating_point
     integers = is_integer(storage) and is_integer(dtype)
     return storage == dtype or ((floats or integers) and storage.itemsize < dtype.itemsize)
+
+
+def check_storage(name: str, storage: torch.dtype | None, dtype: torch.dtype) -> None:
+    if storage is not None and not is_narrower(storage, dtype):
+        raise DataError(
+            f"field {name!r} is {dtype}, which cannot have storage_dtype={storage}: floats are stored "
+            "as narrower floats, and integers as narrower integers. To convert the field, use dtype."
+        )
 
 
 def _overflowed(values: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
@@ -70,9 +85,3 @@ def _overflowed(values: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
 def _negative(values: torch.Tensor) -> torch.Tensor:
     signed = values.dtype != torch.bool and values.dtype.is_signed
     return as_bits(values) < 0 if signed else torch.zeros_like(values, dtype=torch.bool)
-
-
-def _refuse(bad: torch.Tensor, values: torch.Tensor) -> None:
-    if bad.any():
-        position = int(bad.byte().argmax())
-        raise Misfit(position, values[position].item())

@@ -88,9 +88,8 @@ def arrange(
     structure: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec], outputs: Sequence[Any] | None
 ) -> Tree:
     """The batch's tree: the samples' own with additions, or the flat one that `outputs` asks for."""
-    catalogue = _Catalogue(fields, specs)
     if outputs is None:
-        tree, _ = catalogue.default(structure)
+        tree, _ = _default(structure, fields, specs)
         _check_unique([output.name for output in walk(tree)])
         return tree
     check_outputs(outputs)
@@ -98,7 +97,7 @@ def arrange(
     if len(set(names)) < len(names):
         raise DataError(f"outputs has {max(names, key=names.count)!r} more than once; list it once")
     kind: Literal["mapping", "tuple"] = "mapping" if structure.kind == "mapping" else "tuple"
-    return Group(kind, names, catalogue.select(structure, names))
+    return Group(kind, names, _selected(structure, fields, specs, names))
 
 
 def check_outputs(outputs: Any) -> None:
@@ -114,60 +113,55 @@ def unordered(tree: Tree) -> Any:
     return dict(children) if tree.kind == "mapping" else children
 
 
-class _Catalogue:
-    """Everything that a batch could hold."""
-
-    def __init__(self, fields: Mapping[str, Field], specs: Mapping[str, Spec]) -> None:
-        self._fields, self._specs = fields, specs
-
-    def default(self, node: Node) -> tuple[Tree, list[Output]]:
-        """The tree of `node`, and the additions that it leaves to the nearest mapping around it."""
-        if node.kind == "leaf":
-            return self._own(node.name), [output for output, wanted in self._additions(node.name) if wanted]
-        trees = [self.default(child) for child in node.children]
-        children, added = tuple(tree for tree, _ in trees), [each for _, more in trees for each in more]
-        if node.kind == "tuple":
-            return Group("tuple", node.keys, children), added
-        keys = (*node.keys, *(output.name.removeprefix(f"{node.name}.") for output in added))
-        _check_unique(keys)
-        return Group("mapping", keys, (*children, *added)), []
-
-    def select(self, structure: Node, names: Sequence[str]) -> tuple[Tree, ...]:
-        present = [(node.name, self.default(node)[0]) for node in _nodes(structure) if node.name in names]
-        spare: dict[str, Tree] = {_SAMPLE_INDEX.name: _SAMPLE_INDEX}
-        for name in self._fields:
-            for output, wanted in self._additions(name):
-                if wanted:
-                    present.append((output.name, output))
-                else:
-                    spare[output.name] = output
-        _check_unique([name for name, _ in present if name in names])
-        choices = spare | dict(present)
-        for name in names:
-            if name not in choices:
-                raise DataError(unknown_name("output", name, {**self._fields, **choices}))
-        return tuple(choices[name] for name in names)
-
-    def _own(self, name: str) -> Output:
-        spec = self._specs.get(name)
+def _default(node: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec]) -> tuple[Tree, list[Output]]:
+    """The tree of `node`, and the additions that it leaves to the nearest mapping around it."""
+    if node.kind == "leaf":
+        name, spec = node.name, specs.get(node.name)
         if spec is None:
-            return Output(name, "objects", name)
-        return Output(name, "array", name, spec.target, layout_of(spec))
+            return Output(name, "objects", name), []
+        added = [output for output, wanted in _additions(name, fields[name], spec) if wanted]
+        return Output(name, "array", name, spec.target, layout_of(spec)), added
+    trees = [_default(child, fields, specs) for child in node.children]
+    children, added = tuple(tree for tree, _ in trees), [each for _, more in trees for each in more]
+    if node.kind == "tuple":
+        return Group("tuple", node.keys, children), added
+    keys = (*node.keys, *(output.name.removeprefix(f"{node.name}.") for output in added))
+    _check_unique(keys)
+    return Group("mapping", keys, (*children, *added)), []
 
-    def _additions(self, name: str) -> Iterator[tuple[Output, bool]]:
-        """What a field can add, and whether it does so unasked."""
-        field, spec = self._fields[name], self._specs.get(name)
-        if spec is None or not spec.axes:
-            return
-        lengths = field.lengths
-        if lengths is None:
-            lengths = field.aligned_with is None or field.lengths_device is not None
-        yield Output(_added(name, "lengths", lengths), "lengths", name, spec.lengths_target), bool(lengths)
-        if spec.packed:
-            yield Output(f"{name}_cu_seqlens", "cu_seqlens", name, spec.target, Layout(surplus=1)), True
-            yield Output(f"{name}_max_length", "max_length", name), True
-        elif len(spec.axes) == 1:
-            yield Output(_added(name, "mask", field.mask), "mask", name, spec.target), bool(field.mask)
+
+def _selected(
+    structure: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec], names: Sequence[str]
+) -> tuple[Tree, ...]:
+    present = [(node.name, _default(node, fields, specs)[0]) for node in _nodes(structure) if node.name in names]
+    spare: dict[str, Tree] = {_SAMPLE_INDEX.name: _SAMPLE_INDEX}
+    for name, spec in specs.items():
+        for output, wanted in _additions(name, fields[name], spec):
+            if wanted:
+                present.append((output.name, output))
+            else:
+                spare[output.name] = output
+    _check_unique([name for name, _ in present if name in names])
+    choices = spare | dict(present)
+    for name in names:
+        if name not in choices:
+            raise DataError(unknown_name("output", name, {**fields, **choices}))
+    return tuple(choices[name] for name in names)
+
+
+def _additions(name: str, field: Field, spec: Spec) -> Iterator[tuple[Output, bool]]:
+    """What a field can add, and whether it does so unasked."""
+    if not spec.axes:
+        return
+    lengths = field.lengths
+    if lengths is None:
+        lengths = field.aligned_with is None or field.lengths_device is not None
+    yield Output(_added(name, "lengths", lengths), "lengths", name, spec.lengths_target), bool(lengths)
+    if spec.packed:
+        yield Output(f"{name}_cu_seqlens", "cu_seqlens", name, spec.target, Layout(surplus=1)), True
+        yield Output(f"{name}_max_length", "max_length", name), True
+    elif len(spec.axes) == 1:
+        yield Output(_added(name, "mask", field.mask), "mask", name, spec.target), bool(field.mask)
 
 
 def layout_of(spec: Spec) -> Layout:

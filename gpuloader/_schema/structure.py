@@ -136,9 +136,9 @@ def _node(name: str, value: Any, depth: int) -> Node:
     mapping = as_mapping(value)
     if mapping is not None:
         children = tuple(_node(join(name, key), item, depth + 1) for key, item in mapping.items())
-        kept = dataclasses.is_dataclass(value) or type(value) is collections.OrderedDict
-        container = type(value) if kept and not _is_other_mapping(value) else dict
-        return Node(name, "mapping", tuple(mapping), children, container)
+        # Of the mappings only OrderedDict can be rebuilt. Others, even dataclasses, keep values in their own ways.
+        kept = not isinstance(value, Mapping) or type(value) is collections.OrderedDict
+        return Node(name, "mapping", tuple(mapping), children, type(value) if kept else dict)
     if isinstance(value, tuple) or (isinstance(value, list) and holds_arrays(value, depth)):
         return _tuple(name, value, None, depth)
     return Node(name if depth else BARE_NAME)
@@ -158,11 +158,6 @@ def as_mapping(value: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None
-
-
-def _is_other_mapping(value: Any) -> bool:
-    """A dataclass that is also a mapping keeps its values in ways that we cannot rebuild."""
-    return isinstance(value, Mapping) and dataclasses.is_dataclass(value)
 
 
 def holds_arrays(value: Any, depth: int = 0) -> bool:

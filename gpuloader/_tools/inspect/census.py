@@ -15,7 +15,7 @@ import torch
 
 from gpuloader._dtypes import from_bytes
 from gpuloader._ingest.chunk import FieldChunk
-from gpuloader._ingest.reading import Reading
+from gpuloader._ingest.reader import Reader as Reading
 from gpuloader._saved.file import SavedFile
 from gpuloader._schema.spec import ragged_axes
 from gpuloader._storage.column import Column, Objects
