@@ -1,19 +1,24 @@
 """`gpuloader inspect`."""
 
 import argparse
-import dataclasses
-import functools
 import json
-from collections.abc import Mapping
+from typing import Any
 
-from gpuloader._errors import naming
-from gpuloader._field import Field
+from gpuloader import _runtime
+from gpuloader._errors import DataError, naming
+from gpuloader._field import given
 from gpuloader._saved.file import SavedFile
+from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT
+from gpuloader._text import counted, plain, size, table
+from gpuloader._tools import inspection
 from gpuloader._tools.cli import options
-from gpuloader._tools.inspect import census, render, report
+from gpuloader._tools.inspection import ADVICE, BLOCKING, FieldSummary, FileOf, Lengths
 
 SUMMARY = "Show what a dataset holds, whether it fits, which files look wrong, and the code to load it."
 EXAMPLE = "gpuloader inspect mels/ --batch-size 16 --plot lengths.png"
+
+_BAR_WIDTH = 40
+_SUSPECTS_SHOWN = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,20 +33,142 @@ def run(arguments: argparse.Namespace) -> int:
     if saved := isinstance(source, SavedFile):
         with naming(arguments.path):
             source.container.verify_all()
-        counted = census.of_file(source)
+        samples, scans, file_of = inspection.scan_file(source)
     else:
-        counted = census.of_source(source, arguments.workers, progress=None)
-    found = report.build(arguments.path, counted, arguments.batch_size, functools.partial(_opening, arguments, saved))
-    print(json.dumps(dataclasses.asdict(found), indent=2) if arguments.json else render.text(found))
+        samples, scans, file_of = inspection.scan_source(source, arguments.workers)
+    arrays = {
+        name: inspection.summarise(scan, arguments.batch_size, has_own_lengths=f"{name}_lengths" in scans)
+        for name, scan in scans.items()
+        if scan.groups
+    }
+    sequences = {name: each.lengths for name, each in arrays.items() if each.lengths}
+    suspects = [(name, *found) for name, each in arrays.items() for found in each.suspects.items()]
+    blocked = any(problem in BLOCKING for _, problem, _ in suspects)
+    nbytes, code = sum(each.nbytes for each in arrays.values()), _code(arguments, saved, arrays)
+    device, allowance = _gpu()
+    if arguments.json:
+        fits = None if allowance is None else nbytes <= allowance
+        report = {
+            "path": arguments.path,
+            "samples": samples,
+            "batch_size": arguments.batch_size,
+            "fields": [_field_json(name, arrays.get(name)) for name in scans],
+            "memory": {"nbytes": nbytes, "device": device, "allowance": allowance, "fits": fits},
+            "suspects": [_suspects_json(*each, file_of) for each in suspects],
+            "code": code,
+        }
+        print(json.dumps(report, indent=2))
+    else:
+        sections = [
+            f"{plain(arguments.path)}: {counted(samples, 'sample')}",
+            table(("field", "dtype", "shape", "size"), [_field_row(name, arrays.get(name)) for name in scans]),
+            f"The arrays take {size(nbytes)}. {_fit_text(nbytes, device, allowance)}",
+            *(_lengths_text(name, lengths, arguments.batch_size) for name, lengths in sequences.items()),
+            *([_suspects_text(*each, file_of) for each in suspects] or ["No sample looks suspect."]),
+            "Once those samples are mended, load it with:" if blocked else "Load it with:",
+            code,
+        ]
+        print("\n\n".join(sections))
+    if arguments.plot and not sequences:
+        raise DataError(f"{arguments.path}: no field has one ragged axis, so there are no lengths. Leave --plot out.")
     if arguments.plot:
-        render.plot(found, arguments.plot)
-    return int(any(each.blocking for each in found.suspects))
+        _plot(sequences, arguments.plot)
+    return int(blocked)
 
 
-def _opening(arguments: argparse.Namespace, saved: bool, fields: Mapping[str, Field]) -> str:
-    declared = f", fields={dict(fields)!r}" if fields else ""
+def _gpu() -> tuple[str | None, int | None]:
+    """Its name, and the bytes that the default `memory_limit` grants there."""
+    if _runtime.accelerator() is None:
+        return None, None
+    total = _runtime.total_memory(device := _runtime.concrete(None))
+    return _runtime.device_name(device), None if total is None else int(total * DEFAULT_MEMORY_LIMIT)
+
+
+def _code(arguments: argparse.Namespace, saved: bool, arrays: dict[str, FieldSummary]) -> str:
+    fields = {name: each.options for name, each in arrays.items() if given(each.options)}
+    declared = f", fields={fields!r}" if fields else ""
+    lines = ["import torch"] if any(field.dtype for field in fields.values()) else []
+    lines.append(f"from gpuloader import DataLoader, {'Field, ' if fields else ''}GPUDataset")
     if saved:
-        return f"GPUDataset.load({arguments.path!r}{declared})"
-    reading = "".join(f", {name}={value!r}" for name, value in options.read_options(arguments).items())
-    workers = f", num_workers={arguments.workers}" if arguments.workers else ""
-    return f"GPUDataset(read({arguments.path!r}{reading}){declared}{workers})"
+        dataset = f"GPUDataset.load({arguments.path!r}{declared})"
+    else:
+        lines.append("from gpuloader.sources import read")
+        reading = "".join(f", {name}={value!r}" for name, value in options.read_options(arguments).items())
+        workers = f", num_workers={arguments.workers}" if arguments.workers else ""
+        dataset = f"GPUDataset(read({arguments.path!r}{reading}){declared}{workers})"
+    sequences = [name for name, each in arrays.items() if each.lengths]
+    by_length = f", bucket_by={max(sequences, key=lambda name: arrays[name].nbytes)!r}" if sequences else ""
+    loader = f"DataLoader(data, batch_size={arguments.batch_size}, shuffle=True{by_length})"
+    return "\n".join([*lines, "", f"data = {dataset}", f"loader = {loader}"])
+
+
+def _field_json(name: str, field: FieldSummary | None) -> dict[str, Any]:
+    """All but the name are None for a field of objects."""
+    keys = ("dtype", "storage_dtype", "smallest_shape", "largest_shape", "ragged_axes", "nbytes", "lengths")
+    found = {"name": name} | {key: field and getattr(field, key) for key in keys}
+    if field and field.lengths:
+        bins = [{"first": first, "last": last, "samples": count} for first, last, count in field.lengths.histogram]
+        found["lengths"] = field.lengths._asdict() | {"histogram": bins}
+    return found
+
+
+def _field_row(name: str, field: FieldSummary | None) -> tuple[str, ...]:
+    if field is None:
+        return plain(name), "objects", "", ""
+    sizes = enumerate(zip(field.smallest_shape, field.largest_shape, strict=True))
+    shape = ", ".join(f"{low}..{high}" if axis in field.ragged_axes else str(low) for axis, (low, high) in sizes)
+    stored = "" if field.storage_dtype == field.dtype else f", stored as {field.storage_dtype}"
+    return plain(name), f"{field.dtype}{stored}", f"[{shape}]", size(field.nbytes)
+
+
+def _fit_text(nbytes: int, device: str | None, allowance: int | None) -> str:
+    if allowance is None:
+        here = "There is no GPU here" if device is None else f"The memory of {device} is unknown"
+        return f"{here}; by default they fit one with {size(nbytes / DEFAULT_MEMORY_LIMIT)} or more."
+    limit = f"{device}, where the default memory_limit allows {size(allowance)}"
+    if nbytes <= allowance:
+        return f"They fit on {limit}."
+    return (
+        f"They do not fit on {limit}.\nFields that don't fit stay on the host. To make room, raise "
+        "memory_limit, or store them narrower with `gpuloader pack --storage-dtype float16`."
+    )
+
+
+def _lengths_text(name: str, lengths: Lengths, batch_size: int) -> str:
+    tallest, digits = max(count for _, _, count in lengths.histogram), len(str(lengths.longest))
+    lines = [f"Lengths of {name!r}: {lengths.shortest} to {lengths.longest}, median {lengths.median}"]
+    for first, last, count in lengths.histogram:
+        bar = "#" * -(-count * _BAR_WIDTH // tallest)  # Rounded up, so that a lone outlier shows.
+        lines.append(f"  {first:>{digits}} to {last:>{digits}} | {bar:<{_BAR_WIDTH}} {count:,}")
+    lines.append(
+        f"Padding in batches of {batch_size}: {lengths.padding_shuffled:.1%} shuffled, "
+        f"{lengths.padding_by_length:.1%} with bucket_by={name!r}."
+    )
+    return "\n".join(lines)
+
+
+def _suspects_json(field: str, problem: str, indices: list[int], file_of: FileOf) -> dict[str, Any]:
+    found = {"field": field, "problem": problem, "advice": ADVICE[problem], "blocking": problem in BLOCKING}
+    return found | {"samples": [{"index": index, "file": file_of(field, index)} for index in indices]}
+
+
+def _suspects_text(field: str, problem: str, indices: list[int], file_of: FileOf) -> str:
+    lines = [f"Suspect in {field!r}: {problem}, {counted(len(indices), 'sample')}. {ADVICE[problem]}"]
+    lines += [plain(f"sample {index}: {file_of(field, index) or 'no file'}") for index in indices[:_SUSPECTS_SHOWN]]
+    if len(indices) > _SUSPECTS_SHOWN:
+        lines.append(f"and {len(indices) - _SUSPECTS_SHOWN:,} more, which --json lists")
+    return "\n  ".join(lines)
+
+
+def _plot(sequences: dict[str, Lengths], path: str) -> None:
+    """A histogram for each sequence, in the format that the extension names."""
+    from matplotlib.figure import Figure  # Not pyplot, which would look for a display.
+
+    figure = Figure(figsize=(7, 3 * len(sequences)), layout="constrained")
+    for row, (name, lengths) in enumerate(sequences.items(), 1):
+        axes = figure.add_subplot(len(sequences), 1, row)
+        firsts, _, counts = zip(*lengths.histogram, strict=True)
+        axes.stairs(counts, [*firsts, lengths.longest + 1], fill=True)
+        axes.set_title(plain(name), parse_math=False, usetex=False)
+        axes.set(xlabel="length", ylabel="samples")
+    figure.savefig(path)
