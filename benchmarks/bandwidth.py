@@ -17,7 +17,7 @@ import torch
 from gpuloader import DataLoader, Field, GPUDataset, _runtime
 from gpuloader._kernels.executors import executor_for
 from gpuloader._tools.bench import measures
-from gpuloader._tools.bench.contenders import CopyLimit
+from gpuloader._tools.bench.contenders import plain_copy
 from gpuloader._tools.bench.workloads import WORKLOADS, Corpus
 
 HOMES = ("device", "pinned", "host")
@@ -76,7 +76,7 @@ def measure(name: str, samples: int, batch_size: int, device: torch.device) -> d
     loaders = {home: checked_loader(corpus, home, batch_size, device) for home in HOMES}
     ways: dict[str, Any] = {home: Gathers(loaders[home]) for home in ("device", "pinned")}
     sizes = [batch["x"].nbytes for batch in ways["device"]]
-    ways |= {"copy": CopyLimit(corpus, batch_size, device, sizes), "bus": Bus(corpus.nbytes, len(sizes), device)}
+    ways |= {"copy": plain_copy(corpus.nbytes, sizes, device), "bus": Bus(corpus.nbytes, len(sizes), device)}
     best = dict.fromkeys([*ways, "host"], 0.0)
     for _ in range(ROUNDS):
         for way, epoch in ways.items():

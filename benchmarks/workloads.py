@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 
 from gpuloader import _runtime
-from gpuloader._tools.bench import render
-from gpuloader._tools.bench.compare import Report, compare
+from gpuloader._tools.bench.compare import compare
+from gpuloader._tools.bench.report import Report, plot
 from gpuloader._tools.bench.workloads import WORKLOADS, Corpus
 
 FILES = {"tts": "ljspeech_frames", "asr": "ljspeech_frames", "keywords": "digits_frames", "tokens": "ljspeech_tokens"}
@@ -32,10 +32,10 @@ def main(picture: str, folder: str | None = None) -> None:
     for name in (*FILES, "six-fields", "vocoder", "tiny"):
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             report = pool.submit(measure, name, folder).result()
-        print(f"{name}\n{render.text(report)}\n", flush=True)
+        print(f"{name}\n{report.text()}\n", flush=True)
         if name in FILES:
             reports[f"{name}: {WORKLOADS[name].description}, batch {WORKLOADS[name].batch_size}"] = report
-    render.plot(reports, picture)
+    plot(reports, picture)
 
 
 if __name__ == "__main__":

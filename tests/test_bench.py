@@ -1,11 +1,10 @@
-import dataclasses
 import json
 
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from gpuloader import Field
+from gpuloader import Field, GPUDataset
 from gpuloader._tools.bench import compare, contenders
 from gpuloader._tools.bench.workloads import WORKLOADS
 from gpuloader._tools.cli import bench, main
@@ -33,8 +32,8 @@ def test_the_default_corpus_is_shaped_like_ljspeech(capsys):
 
 
 def test_loaders_that_disagree_fail_the_benchmark(monkeypatch, capsys):
-    wrong = dataclasses.replace(WORKLOADS["tokens"], fields={"x": Field(axis=0, pad_value=1)})
-    monkeypatch.setitem(WORKLOADS, "tokens", wrong)
+    wrong = {"x": Field(axis=0, pad_value=1)}
+    monkeypatch.setattr(contenders, "GPUDataset", lambda samples, _, **options: GPUDataset(samples, wrong, **options))
     assert main(["bench", "--workload", "tokens", "--samples", "9"]) == 1
     assert "field 'x' of batch 0 differs" in capsys.readouterr().err
 

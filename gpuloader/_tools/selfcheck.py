@@ -22,15 +22,8 @@ _FIELDS = {
 }
 
 
-@dataclasses.dataclass
-class Check:
-    device: str
-    executor: str
-    home: str
-    problem: str | None
-
-
-def checks(device: torch.device) -> Iterator[Check]:
+def checks(device: torch.device) -> Iterator[dict[str, str | None]]:
+    """The rows of `doctor`'s report."""
     homes = ["host"] if device.type == "cpu" else ["device", *["pinned"] * _runtime.is_cuda(device), "host"]
     for executor in executors.available(device):
         for home in homes:
@@ -39,7 +32,7 @@ def checks(device: torch.device) -> Iterator[Check]:
                     problem = _problem(device, home)
             except Exception as error:  # Whatever goes wrong belongs in the report.
                 problem = f"{type(error).__name__}: {error}"
-            yield Check(str(device), executor.name, home, problem)
+            yield {"device": str(device), "executor": executor.name, "home": home, "problem": problem}
 
 
 def _problem(device: torch.device, home: Any) -> str | None:

@@ -1,13 +1,10 @@
 """Timing gpuloader beside the other ways to load, once all are shown to give the same batches."""
 
-import dataclasses
-import functools
 import math
 import os
-import statistics
 import time
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 
@@ -15,81 +12,16 @@ from gpuloader import _runtime
 from gpuloader._dtypes import as_bits
 from gpuloader._errors import DataError
 from gpuloader._kernels.executors import executor_for
-from gpuloader._tools.bench import measures
-from gpuloader._tools.bench.contenders import PEERS, Contender, CopyLimit, Ours, Torch, Unsuited
+from gpuloader._tools.bench import contenders, measures
+from gpuloader._tools.bench.contenders import Contender
+from gpuloader._tools.bench.report import Report, Result
 from gpuloader._tools.bench.workloads import InMemory
 
 ROUNDS = 7
 _FEWEST_ROUNDS = 3
 _FEWEST_BATCHES = 10
 _SHARE_TO_CHOOSE_WORKERS = 0.3
-_C = TypeVar("_C", bound=Contender)
-
-
-class Mismatch(Exception):
-    """The loaders disagree, so timing them would mean nothing."""
-
-
-@dataclasses.dataclass
-class Result:
-    """One loader's figures. Rates are over whole shuffled epochs."""
-
-    name: str
-    batches_per_second: float
-    """In the best round."""
-    median_batches_per_second: float
-    worst_batches_per_second: float
-    data_bytes: int
-    peak_bytes: int | None
-    """The growth of memory over the set-up and the first epoch."""
-    setup_seconds: float
-    """From the samples in memory to the first batch."""
-    waiting_share: float | None
-    """Of a small model's training step."""
-
-
-@dataclasses.dataclass
-class Report:
-    device: str
-    executor: str
-    executor_reason: str
-    threads: int
-    rounds: int
-    torch_workers: int
-    torch_workers_tried: dict[int, float]
-    """Batches a second at each worker count, in one epoch."""
-    gpuloader: Result
-    torch: Result
-    peers: list[Result]
-    limit: Result
-    ratio: float
-    """gpuloader's best rate over torch's."""
-    notes: list[str]
-
-    @property
-    def results(self) -> list[Result]:
-        return [self.gpuloader, self.torch, *self.peers, self.limit]
-
-
-class _Entry(Generic[_C]):
-    """A contender that is set up and warm, and its figures so far."""
-
-    def __init__(self, make: Callable[[], _C], device: torch.device) -> None:
-        with measures.peak_growth(device) as growth:
-            began = time.perf_counter()
-            self.contender = make()
-            batches = iter(self.contender)
-            next(batches)
-            _runtime.synchronize(device)
-            self._setup = time.perf_counter() - began
-            measures.rate(batches, device)
-            self._peak = growth()
-        self.rates: list[float] = []
-        self.waiting: float | None = None
-
-    def result(self) -> Result:
-        rates = max(self.rates), statistics.median(self.rates), min(self.rates)
-        return Result(self.contender.name, *rates, self.contender.nbytes, self._peak, self._setup, self.waiting)
+_DISAGREE = "the loaders disagree"
 
 
 def compare(
@@ -97,7 +29,7 @@ def compare(
 ) -> Report:
     """After `seconds`, only the fewest rounds that show a spread are run. With `training`, a model is trained too."""
     deadline = time.perf_counter() + seconds
-    sequence = next(((name, field.axis) for name, field in corpus.fields.items() if isinstance(field.axis, int)), None)
+    sequence = next(iter(corpus.axes.items()), None)
     if training and sequence is None:
         raise DataError("the training step needs a field with one ragged axis; name one with --axis")
     if training and sequence is not None and not all(sample[sequence[0]].numel() for sample in corpus.samples):
@@ -105,33 +37,34 @@ def compare(
     setting = corpus, batch_size, device
     notes: list[str] = []
 
-    ours = _Entry(functools.partial(Ours, *setting), device)
-    sizes = _check(ours.contender)
-    _check(Torch(*setting))
+    loader, ours = _set_up("gpuloader", device, contenders.ours, *setting)
+    sizes = _check(ours.name, loader, *setting)
+    _check("torch, 0 workers", contenders.torch_loader(*setting), *setting)
     if len(sizes) < _FEWEST_BATCHES:
         notes.append("An epoch has so few batches that these rates show little but the cost of starting one.")
-    theirs, tried = _best_torch(*setting, seconds * _SHARE_TO_CHOOSE_WORKERS, notes)
-    peers = []
-    for peer in PEERS:
+    best_torch, tried = _best_torch(*setting, seconds * _SHARE_TO_CHOOSE_WORKERS, notes)
+    loaders = [(loader, ours), best_torch]
+    for name, make in contenders.PEERS.items():
         try:
-            peers.append(_Entry(functools.partial(peer, *setting), device))
-        except (Unsuited, RuntimeError) as error:  # A peer's own limits are no reason to give up.
-            notes.append(f"Skipped {peer.name}: {_last_line(error)}.")
+            loader, result = _set_up(name, device, make, *setting)
+        except RuntimeError as error:  # A peer's own limits, NotImplementedError included, are no reason to give up.
+            notes.append(f"Skipped {name}: {_last_line(error)}.")
         else:
-            _check(peers[-1].contender)
-    limit = _Entry(functools.partial(CopyLimit, *setting, sizes), device)
+            _check(name, loader, *setting)
+            loaders.append((loader, result))
+    copy, limit = _set_up("plain copy", device, contenders.plain_copy, corpus.nbytes, sizes, device)
 
-    loaders: list[_Entry[Any]] = [ours, theirs, *peers]
     for number in range(ROUNDS):
         if number >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
             notes.append(f"There was time for only {number} rounds; --all-rounds runs all {ROUNDS}.")
             break
-        for entry in (*loaders, limit):
-            entry.rates.append(measures.rate(entry.contender, device))
+        for loader, result in (*loaders, (copy, limit)):
+            result.rates.append(measures.rate(loader, device))
     if training and sequence is not None:
-        for entry in (ours, *loaders):  # All get the same shapes, for which the first pass builds the convolutions.
-            entry.contender.generator.manual_seed(0)
-            entry.waiting = measures.waiting_share(entry.contender, *sequence, device)
+        # All get the same shapes, for which the first pass builds the convolutions.
+        for loader, result in (loaders[0], *loaders):
+            loader.generator.manual_seed(0)
+            result.waiting_share = measures.waiting_share(loader, *sequence, device)
 
     executor = executor_for(device)
     return Report(
@@ -139,30 +72,41 @@ def compare(
         executor=executor.name,
         executor_reason=executor.reason,
         threads=torch.get_num_threads(),
-        rounds=len(ours.rates),
-        torch_workers=theirs.contender.workers,
         torch_workers_tried=tried,
-        gpuloader=ours.result(),
-        torch=theirs.result(),
-        peers=[entry.result() for entry in peers],
-        limit=limit.result(),
-        ratio=max(ours.rates) / max(theirs.rates),
+        gpuloader=ours,
+        torch=best_torch[1],
+        peers=[result for _, result in loaders[2:]],
+        limit=limit,
         notes=notes,
     )
 
 
-def _check(contender: Contender) -> list[int]:
+def _set_up(name: str, device: torch.device, make: Callable[..., Contender], *args: Any) -> tuple[Contender, Result]:
+    """A contender that one epoch has warmed, and what that took."""
+    with measures.peak_growth(device) as growth:
+        began = time.perf_counter()
+        contender = make(*args)
+        batches = iter(contender)
+        next(batches)
+        _runtime.synchronize(device)
+        seconds = time.perf_counter() - began
+        measures.rate(batches, device)
+        return contender, Result(name, contender.nbytes, growth(), seconds)
+
+
+def _check(name: str, contender: Contender, corpus: InMemory, batch_size: int, device: torch.device) -> list[int]:
     """Hold an epoch to the hand-written collate, and return each batch's bytes."""
-    contender.generator.manual_seed(0)
-    order, corpus, sizes = contender.order(), contender.corpus, []
+    order, sizes = contenders.shuffled(len(corpus), batch_size, torch.Generator().manual_seed(0)), []
     contender.generator.manual_seed(0)
     for number, (indices, found) in enumerate(zip(order, contender, strict=True)):
         expected = corpus.expected([corpus[index] for index in indices.tolist()], found)
         if found.keys() != expected.keys():
-            raise Mismatch(f"batch {number} of {contender.name} holds {list(found)}, not {list(expected)}")
-        for name, value in expected.items():
-            if not _equal(found[name], value, _runtime.CPU if name.endswith("_lengths") else contender.device):
-                raise Mismatch(f"field {name!r} of batch {number} differs between {contender.name} and the collate")
+            raise DataError(f"{_DISAGREE}: batch {number} of {name} holds {list(found)}, not {list(expected)}")
+        for field, value in expected.items():
+            if not _equal(found[field], value, _runtime.CPU if field.endswith("_lengths") else device):
+                raise DataError(
+                    f"{_DISAGREE}: field {field!r} of batch {number} differs between {name} and the collate"
+                )
         sizes.append(sum(value.nbytes for value in expected.values() if torch.is_tensor(value)))
     return sizes
 
@@ -178,7 +122,7 @@ def _equal(found: Any, expected: Any, device: torch.device) -> bool:
 
 def _best_torch(
     corpus: InMemory, batch_size: int, device: torch.device, seconds: float, notes: list[str]
-) -> tuple[_Entry[Torch], dict[int, float]]:
+) -> tuple[tuple[Contender, Result], dict[int, float]]:
     """torch's loader at its fastest worker count, and the rate at each count tried."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     deadline = time.perf_counter() + seconds
@@ -188,14 +132,16 @@ def _best_torch(
             notes.append(f"There was no time to try torch with {workers} workers or more.")
             break
         try:
-            candidate = _Entry(functools.partial(Torch, corpus, batch_size, device, workers), device)
-            tried[workers] = measures.rate(candidate.contender, device)
+            candidate = _set_up(
+                f"torch, {workers} workers", device, contenders.torch_loader, corpus, batch_size, device, workers
+            )
+            tried[workers] = measures.rate(candidate[0], device)
         except RuntimeError as error:  # Most often, too little shared memory in a container.
             if not workers:
                 raise
             notes.append(f"torch failed with {workers} workers: {_last_line(error)}")
             break
-        if tried[workers] == max(tried.values()):
+        if workers == max(tried, key=tried.__getitem__):
             best = candidate
     return best, tried
 

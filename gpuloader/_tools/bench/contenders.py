@@ -1,7 +1,11 @@
-"""The loaders that are compared, each used as its own documentation advises."""
+"""The loaders that are compared, each used as its own documentation advises.
 
+Each is set up by a function. One that cannot serve a corpus raises NotImplementedError with the reason.
+"""
+
+import dataclasses
 import importlib.util
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,231 +16,205 @@ from gpuloader import _runtime
 from gpuloader._dataset import GPUDataset
 from gpuloader._loader import DataLoader
 from gpuloader._order.sampled import draw_seed
-from gpuloader._tools.bench.workloads import InMemory
+from gpuloader._tools.bench.workloads import InMemory, Sample
 
 Order = tuple[torch.Tensor, ...]
 """An epoch's batches of indices."""
+_DALI_DTYPES = (torch.float32, torch.int32, torch.int64)
 
 
-class Unsuited(Exception):
-    """Why a contender is skipped."""
-
-
+@dataclasses.dataclass
 class Contender:
-    """Iterating gives one shuffled epoch on the device. Seeding `generator` alike gives all the same order."""
+    """Iterating gives one shuffled epoch on the device."""
 
-    name: str
+    epoch: Callable[[], Iterable[Sample]]
+    nbytes: int
+    """What it keeps the dataset in."""
+    generator: torch.Generator = dataclasses.field(default_factory=torch.Generator)
+    """Seeding this alike gives all the same order."""
 
-    def __init__(self, corpus: InMemory, batch_size: int, device: torch.device) -> None:
-        self.corpus, self.batch_size, self.device = corpus, batch_size, device
-        self.generator = torch.Generator()
-        self.nbytes = corpus.nbytes
-        """What it keeps the dataset in."""
-
-    def __iter__(self) -> Iterator[Mapping[str, Any]]:
-        raise NotImplementedError
-
-    def order(self) -> Order:
-        """The batches of indices that torch's loader would draw."""
-        draw_seed(self.generator)
-        return tuple(torch.randperm(len(self.corpus), generator=self.generator).split(self.batch_size))
+    def __iter__(self) -> Iterator[Sample]:
+        return iter(self.epoch())
 
 
-class Ours(Contender):
-    name = "gpuloader"
-
-    def __init__(self, corpus: InMemory, batch_size: int, device: torch.device) -> None:
-        super().__init__(corpus, batch_size, device)
-        data = GPUDataset(corpus.samples, corpus.fields, device=device, progress=False)
-        self._loader = DataLoader(data, batch_size, shuffle=True, generator=self.generator, crop=corpus.crop)
-        self.nbytes = data.nbytes
-
-    def __iter__(self) -> Iterator[Mapping[str, Any]]:
-        return iter(self._loader)  # type: ignore[no-any-return]
+def shuffled(samples: int, batch_size: int, generator: torch.Generator) -> Order:
+    """The batches of indices that torch's loader would draw."""
+    draw_seed(generator)
+    return tuple(torch.randperm(samples, generator=generator).split(batch_size))
 
 
-class Torch(Contender):
-    """torch's loader, pinned on a GPU, followed by the copy to the device that a training loop would make."""
+def ours(corpus: InMemory, batch_size: int, device: torch.device) -> Contender:
+    data, generator = GPUDataset(corpus.samples, corpus.fields, device=device, progress=False), torch.Generator()
+    loader = DataLoader(data, batch_size, shuffle=True, generator=generator, crop=corpus.crop)
+    return Contender(lambda: loader, data.nbytes, generator)
 
-    def __init__(self, corpus: InMemory, batch_size: int, device: torch.device, workers: int = 0) -> None:
-        super().__init__(corpus, batch_size, device)
-        self.name, self.workers = f"torch, {workers} workers", workers
-        self._loader = torch.utils.data.DataLoader(
-            corpus,
-            batch_size,
-            shuffle=True,
-            num_workers=workers,
-            collate_fn=corpus.collate,
-            pin_memory=_runtime.is_cuda(device),
-            generator=self.generator,
-            persistent_workers=workers > 0,
-        )
 
-    def __iter__(self) -> Iterator[Mapping[str, Any]]:
-        for batch in self._loader:
-            if self.device.type != "cpu":
+def torch_loader(corpus: InMemory, batch_size: int, device: torch.device, workers: int = 0) -> Contender:
+    """Pinned on a GPU, and followed by the copy to the device that a training loop would make."""
+    loader = torch.utils.data.DataLoader(
+        corpus,
+        batch_size,
+        shuffle=True,
+        num_workers=workers,
+        collate_fn=corpus.collate,
+        pin_memory=_runtime.is_cuda(device),
+        generator=(generator := torch.Generator()),
+        persistent_workers=workers > 0,
+    )
+
+    def epoch() -> Iterator[Sample]:
+        for batch in loader:
+            if device.type != "cpu":
                 for name, value in batch.items():
                     if torch.is_tensor(value) and not name.endswith("_lengths"):
-                        batch[name] = value.to(self.device, non_blocking=True)
+                        batch[name] = value.to(device, non_blocking=True)
             yield batch
 
+    return Contender(epoch, corpus.nbytes, generator)
 
-class _Peer(Contender):
-    """Pads the sequences in a way of its own. Everything else is stacked once, and indexed for each batch."""
 
-    def __init__(self, corpus: InMemory, batch_size: int, device: torch.device) -> None:
-        super().__init__(corpus, batch_size, device)
-        if corpus.crop or any(isinstance(field.axis, tuple) for field in corpus.fields.values()):
-            raise Unsuited("it is set up for whole samples with one ragged axis")
-        columns = {name: [sample[name] for sample in corpus.samples] for name in corpus.samples[0]}
-        self.axes = {name: field.axis for name, field in corpus.fields.items() if isinstance(field.axis, int)}
-        self.sequences = {name: columns.pop(name) for name in self.axes}
-        self.pads: dict[str, Any] = {name: corpus.fields[name].pad_value or 0 for name in self.axes}
-        self.lengths = {
-            name: torch.tensor([tensor.shape[axis] for tensor in self.sequences[name]])
-            for name, axis in self.axes.items()
-        }
-        numeric = [name for name, values in columns.items() if isinstance(values[0], torch.Tensor | int)]
-        self._stacked = {name: torch.stack([*map(torch.as_tensor, columns.pop(name))]) for name in numeric}
-        self._held = {name: self._stacked.pop(name) for name in numeric if name.endswith("_lengths")}
-        self._stacked = {name: values.to(device) for name, values in self._stacked.items()}
-        self._held |= {f"{name}_lengths": n for name, n in self.lengths.items() if not corpus.fields[name].aligned_with}
-        self._objects = columns
+def _lengths(corpus: InMemory) -> dict[str, torch.Tensor]:
+    """Of each sequence."""
+    return {
+        name: torch.tensor([each.shape[axis] for each in corpus.column(name)]) for name, axis in corpus.axes.items()
+    }
 
-    def __iter__(self) -> Iterator[Mapping[str, Any]]:
-        order = moved = self.order()
-        if self.device.type != "cpu":  # One copy for the whole epoch.
-            moved = _runtime.move(torch.cat(order), self.device).split(self.batch_size)
-        for indices, on_device, batch in zip(order, moved, self.padded(order, moved), strict=True):
-            if self._stacked:
-                batch.update({name: values.index_select(0, on_device) for name, values in self._stacked.items()})
-            batch.update({name: values.index_select(0, indices) for name, values in self._held.items()})
-            batch.update(
-                {name: [values[index] for index in indices.tolist()] for name, values in self._objects.items()}
-            )
+
+def _pad_values(corpus: InMemory) -> dict[str, Any]:
+    """Of each sequence. It also refuses a corpus that needs more than padding along one axis."""
+    if corpus.crop or any(isinstance(field.axis, tuple) for field in corpus.fields.values()):
+        raise NotImplementedError("it is set up for whole samples with one ragged axis")
+    return {name: corpus.fields[name].pad_value or 0 for name in corpus.axes}
+
+
+def _peer(
+    corpus: InMemory,
+    batch_size: int,
+    device: torch.device,
+    padded: Callable[[Order, Order], Iterator[Sample]],
+    nbytes: int,
+) -> Contender:
+    """`padded` gives the sequences, from the order on the host and on the device. The rest is stacked and indexed."""
+    fixed = [name for name, field in corpus.fields.items() if field.axis is None]
+    stacked = {name: torch.stack([*map(torch.as_tensor, corpus.column(name))]) for name in fixed}
+    on_device = {name: values.to(device) for name, values in stacked.items() if not name.endswith("_lengths")}
+    on_host = {
+        f"{name}_lengths": each for name, each in _lengths(corpus).items() if not corpus.fields[name].aligned_with
+    }
+    on_host |= {name: values for name, values in stacked.items() if name not in on_device}
+    objects = {name: corpus.column(name) for name in corpus[0] if name not in corpus.fields}
+    generator = torch.Generator()
+
+    def epoch() -> Iterator[Sample]:
+        order = moved = shuffled(len(corpus), batch_size, generator)
+        if device.type != "cpu":  # One copy for the whole epoch.
+            moved = _runtime.move(torch.cat(order), device).split(batch_size)
+        for indices, rows, batch in zip(order, moved, padded(order, moved), strict=True):
+            for name, values in on_device.items():
+                batch[name] = values.index_select(0, rows)
+            for name, values in on_host.items():
+                batch[name] = values.index_select(0, indices)
+            for name, items in objects.items():
+                batch[name] = [items[index] for index in indices.tolist()]
             yield batch
 
-    def padded(self, order: Order, moved: Order) -> Iterator[dict[str, Any]]:
-        """`moved` is `order` on the device."""
-        raise NotImplementedError
+    return Contender(epoch, nbytes, generator)
 
 
-class PadSequence(_Peer):
+def device_tensors(corpus: InMemory, batch_size: int, device: torch.device) -> Contender:
     """Tensors kept on the device, time first as `pad_sequence` wants. Its output is left as a transposed view."""
+    pads, axes = _pad_values(corpus), corpus.axes
+    kept = {
+        name: [each.movedim(axes[name], 0).contiguous().to(device) for each in corpus.column(name)] for name in axes
+    }
 
-    name = "pad_sequence"
-
-    def __init__(self, corpus: InMemory, batch_size: int, device: torch.device) -> None:
-        super().__init__(corpus, batch_size, device)
-        self._tensors = {
-            name: [tensor.movedim(axis, 0).contiguous().to(device) for tensor in self.sequences[name]]
-            for name, axis in self.axes.items()
-        }
-
-    def padded(self, order: Order, moved: Order) -> Iterator[dict[str, Any]]:
+    def padded(order: Order, moved: Order) -> Iterator[Sample]:
         for indices in map(torch.Tensor.tolist, order):
             yield {
-                name: pad_sequence([tensors[index] for index in indices], True, self.pads[name]).movedim(
-                    1, 1 + self.axes[name] % tensors[0].ndim
-                )
-                for name, tensors in self._tensors.items()
+                name: pad_sequence([tensors[index] for index in indices], True, pads[name]).movedim(1, 1 + axes[name])
+                for name, tensors in kept.items()
             }
 
+    return _peer(corpus, batch_size, device, padded, corpus.nbytes)
 
-class PrePadded(_Peer):
+
+def pre_padded(corpus: InMemory, batch_size: int, device: torch.device) -> Contender:
     """One tensor for each field, padded to the longest sample of all, and narrowed to each batch's longest."""
+    pads, axes, lengths, total = _pad_values(corpus), corpus.axes, _lengths(corpus), corpus.nbytes
+    kept = {}
+    for name, axis in axes.items():
+        tensors, shape = corpus.column(name), list(corpus[0][name].shape)
+        shape[axis] = int(lengths[name].max())
+        if (nbytes := len(tensors) * torch.Size(shape).numel() * tensors[0].itemsize) > 10 * corpus.nbytes + 10**8:
+            raise NotImplementedError(f"padding {name!r} to its longest sample would take {nbytes:,} bytes")
+        whole = tensors[0].new_full((len(tensors), *shape), pads[name])
+        for row, tensor in zip(whole, tensors, strict=True):
+            row.narrow(axis, 0, tensor.shape[axis]).copy_(tensor)
+        kept[name] = whole.to(device)
+        total += nbytes - sum(tensor.nbytes for tensor in tensors)
 
-    name = "pre-padded"
-
-    def __init__(self, corpus: InMemory, batch_size: int, device: torch.device) -> None:
-        super().__init__(corpus, batch_size, device)
-        self._tensors = {}
-        for name, tensors in self.sequences.items():
-            axis, shape = self.axes[name] % tensors[0].ndim, list(tensors[0].shape)
-            shape[axis] = int(self.lengths[name].max())
-            if (nbytes := len(tensors) * torch.Size(shape).numel() * tensors[0].itemsize) > 10 * corpus.nbytes + 10**8:
-                raise Unsuited(f"padding {name!r} to its longest sample would take {nbytes:,} bytes")
-            whole = tensors[0].new_full((len(tensors), *shape), self.pads[name])
-            for row, tensor in zip(whole, tensors, strict=True):
-                row.narrow(axis, 0, tensor.shape[axis]).copy_(tensor)
-            self._tensors[name] = whole.to(device), 1 + axis
-            self.nbytes += whole.nbytes - sum(tensor.nbytes for tensor in tensors)
-
-    def padded(self, order: Order, moved: Order) -> Iterator[dict[str, Any]]:
-        for indices, on_device in zip(order, moved, strict=True):
+    def padded(order: Order, moved: Order) -> Iterator[Sample]:
+        for indices, rows in zip(order, moved, strict=True):
             yield {
-                name: whole.narrow(axis, 0, int(self.lengths[name][indices].max())).index_select(0, on_device)
-                for name, (whole, axis) in self._tensors.items()
+                name: whole.narrow(1 + axes[name], 0, int(lengths[name][indices].max())).index_select(0, rows)
+                for name, whole in kept.items()
             }
 
+    return _peer(corpus, batch_size, device, padded, total)
 
-class Dali(_Peer):
+
+def dali_pipeline(corpus: InMemory, batch_size: int, device: torch.device) -> Contender:
     """An external source that does not copy, then `fn.pad`, with DALI's own prefetching and no copy out."""
+    if not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")):
+        raise NotImplementedError("it is not installed; the package is nvidia-dali-cuda130")
+    if not (device.type == "cpu" or _runtime.is_cuda(device)):
+        raise NotImplementedError("it runs on the CPU and on CUDA")
+    pads = _pad_values(corpus)
+    if not pads or any(
+        corpus[0][name].dtype not in _DALI_DTYPES or 0 in each for name, each in _lengths(corpus).items()
+    ):
+        raise NotImplementedError("it is set up for sequences that are not empty, of float32, int32 or int64")
+    from nvidia import dali
 
-    name = "DALI"
+    batches: Iterator[list[int]] = iter(())
+    arrays = [[tensor.numpy() for tensor in corpus.column(name)] for name in pads]
 
-    def __init__(self, corpus: InMemory, batch_size: int, device: torch.device) -> None:
-        if not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")):
-            raise Unsuited("it is not installed; the package is nvidia-dali-cuda130")
-        if not (device.type == "cpu" or _runtime.is_cuda(device)):
-            raise Unsuited("it runs on the CPU and on CUDA")
-        super().__init__(corpus, batch_size, device)
-        if not self.axes or any(
-            each[0].dtype not in _DALI_DTYPES or 0 in self.lengths[name] for name, each in self.sequences.items()
-        ):
-            raise Unsuited("it is set up for sequences that are not empty, of float32, int32 or int64")
-        from nvidia import dali
+    def feed() -> list[list[Any]]:
+        indices = next(batches)
+        return [[each[index] for index in indices] for each in arrays]
 
-        self._batches: Iterator[list[int]] = iter(())
-        arrays = [[tensor.numpy() for tensor in tensors] for tensors in self.sequences.values()]
+    pipeline = dali.Pipeline(batch_size, torch.get_num_threads(), device.index)
+    with pipeline:
+        inputs = dali.fn.external_source(source=feed, num_outputs=len(arrays), no_copy=True)
+        placed = zip((each if device.type == "cpu" else each.gpu() for each in inputs), pads.values(), strict=True)
+        pipeline.set_outputs(*(dali.fn.pad(each, fill_value=float(pad)) for each, pad in placed))
+    pipeline.build()
 
-        def feed() -> list[list[Any]]:
-            indices = next(self._batches)
-            return [[each[index] for index in indices] for each in arrays]
-
-        self._pipeline = dali.Pipeline(batch_size, torch.get_num_threads(), device.index)
-        with self._pipeline:
-            inputs = dali.fn.external_source(source=feed, num_outputs=len(arrays), no_copy=True)
-            self._pipeline.set_outputs(
-                *(
-                    dali.fn.pad(each if device.type == "cpu" else each.gpu(), fill_value=float(pad))
-                    for each, pad in zip(inputs, self.pads.values(), strict=True)
-                )
-            )
-        self._pipeline.build()
-
-    def padded(self, order: Order, moved: Order) -> Iterator[dict[str, Any]]:
-        self._batches = map(torch.Tensor.tolist, order)
+    def padded(order: Order, moved: Order) -> Iterator[Sample]:
+        nonlocal batches
+        batches = map(torch.Tensor.tolist, order)
         # With no stream, DALI would make the host wait for each batch.
-        stream = [_runtime.current_stream(self.device)] if _runtime.is_cuda(self.device) else []
+        stream = [_runtime.current_stream(device)] if _runtime.is_cuda(device) else []
         try:
             while True:
-                outputs = zip(self.axes, self._pipeline.run(*stream), strict=True)
+                outputs = zip(pads, pipeline.run(*stream), strict=True)
                 yield {name: from_dlpack(output.as_tensor()) for name, output in outputs}
         except StopIteration:
-            self._pipeline.reset()
+            pipeline.reset()
+
+    return _peer(corpus, batch_size, device, padded, corpus.nbytes)
 
 
-_DALI_DTYPES = (torch.float32, torch.int32, torch.int64)
-PEERS = (PadSequence, PrePadded, Dali)
+PEERS = {"pad_sequence": device_tensors, "pre-padded": pre_padded, "DALI": dali_pipeline}
 
 
-class CopyLimit(Contender):
+def plain_copy(data_bytes: int, sizes: list[int], device: torch.device) -> Contender:
     """No loader: a contiguous copy of as many bytes as each batch has, from cold memory into a warm buffer."""
-
-    name = "plain copy"
-
-    def __init__(self, corpus: InMemory, batch_size: int, device: torch.device, sizes: list[int]) -> None:
-        super().__init__(corpus, batch_size, device)
-        self.nbytes = max(corpus.nbytes, *sizes)
-        source = torch.ones(self.nbytes // 4 + 1, device=device)
-        out = torch.empty(max(sizes) // 4, device=device)
-        self._copies, start = [], 0
-        for count in (size // 4 for size in sizes):
-            start = 0 if start + count > len(source) else start
-            self._copies.append((out[:count], source[start : start + count]))
-            start += count + -count % 16
-
-    def __iter__(self) -> Iterator[Mapping[str, Any]]:
-        for out, source in self._copies:
-            yield {"bytes": out.copy_(source)}
+    nbytes = max(data_bytes, *sizes)
+    source, out = torch.ones(nbytes // 4 + 1, device=device), torch.empty(max(sizes) // 4, device=device)
+    copies, start = [], 0
+    for count in (size // 4 for size in sizes):
+        start = 0 if start + count > len(source) else start
+        copies.append((out[:count], source[start : start + count]))
+        start += count + -count % 16
+    return Contender(lambda: ({"bytes": target.copy_(values)} for target, values in copies), nbytes)

@@ -1,12 +1,10 @@
-"""A corpus of the user's own samples, with a collate of the kind that they would write by hand."""
+"""A corpus of the user's own samples."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Subset
 
 from gpuloader._field import Field
@@ -18,7 +16,7 @@ from gpuloader._schema.declared import Fields
 from gpuloader._schema.spec import ragged_axes
 from gpuloader._storage.column import Column, Objects
 from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT
-from gpuloader._tools.bench.workloads import InMemory, Sample
+from gpuloader._tools.bench.workloads import InMemory, collate
 
 MOST_SAMPLES = 4096
 MOST_BYTES = 10**9
@@ -64,60 +62,21 @@ def _spread(total: int, count: int) -> list[int]:
 
 def _corpus(columns: Mapping[str, Column | Objects], indices: Sequence[int]) -> InMemory:
     """Samples are flat dicts, padded with zeros on the right, whatever options were saved."""
-    arrays = {name: each for name, each in columns.items() if isinstance(each, Column)}
     samples = [{name: _value(each, index) for name, each in columns.items()} for index in indices]
-    axes = {name: ragged_axes(each.shape) for name, each in arrays.items()}
-    fields = {
-        name: _field(name, each, axes[name], has_lengths=f"{name}_lengths" in columns) for name, each in arrays.items()
-    }
-    return InMemory(samples, fields, functools.partial(_collate, axes))
+    fields = {name: _field(name, each, columns) for name, each in columns.items() if isinstance(each, Column)}
+    return InMemory(samples, fields, functools.partial(collate, fields))
 
 
 def _value(column: Column | Objects, index: int) -> Any:
     return column.sample(index).to(column.dtype, copy=True) if isinstance(column, Column) else column[index]
 
 
-def _field(name: str, column: Column, axes: tuple[int, ...], *, has_lengths: bool) -> Field:
+def _field(name: str, column: Column, names: Container[str]) -> Field:
+    axes = ragged_axes(column.shape)
     return Field(
         device="cpu" if name.endswith("_lengths") else None,  # As the training loop that we compare with does.
         storage_dtype=None if column.values.dtype == column.dtype else column.values.dtype,
         axis=(axes[0], axes[1]) if len(axes) == 2 else axes[0] if axes else None,
         pad_value=0 if axes else None,
-        lengths=False if axes and has_lengths else None,
+        lengths=False if axes and f"{name}_lengths" in names else None,
     )
-
-
-def _collate(axes: Mapping[str, tuple[int, ...]], samples: Sequence[Sample]) -> Sample:
-    batch: Sample = {}
-    lengths: Sample = {}
-    for name in samples[0]:
-        values = [sample[name] for sample in samples]
-        if name not in axes:
-            batch[name] = values
-        elif not axes[name]:
-            batch[name] = torch.stack(values)
-        elif len(axes[name]) == 1:
-            (axis,) = axes[name]
-            sizes = [value.shape[axis] for value in values]
-            batch[name] = _pad_one_axis(values, axis, sizes) if axis else pad_sequence(values, batch_first=True)
-            lengths[f"{name}_lengths"] = torch.tensor(sizes)
-        else:
-            batch[name] = _pad(values)
-            lengths[f"{name}_lengths"] = torch.tensor([[each.shape[axis] for axis in axes[name]] for each in values])
-    return batch | {name: each for name, each in lengths.items() if name not in batch}
-
-
-def _pad_one_axis(tensors: Sequence[torch.Tensor], axis: int, sizes: Sequence[int]) -> torch.Tensor:
-    shape = tensors[0].shape
-    whole: tuple[Any, ...] = (slice(None),) * axis
-    out = tensors[0].new_zeros((len(tensors), *shape[:axis], max(sizes), *shape[axis + 1 :]))
-    for row, (tensor, size) in enumerate(zip(tensors, sizes, strict=True)):
-        out[(row, *whole, slice(size))] = tensor
-    return out
-
-
-def _pad(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    out = tensors[0].new_zeros((len(tensors), *map(max, zip(*(tensor.shape for tensor in tensors), strict=True))))
-    for row, tensor in enumerate(tensors):
-        out[row][tuple(slice(size) for size in tensor.shape)] = tensor
-    return out

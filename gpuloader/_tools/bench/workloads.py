@@ -1,9 +1,10 @@
-"""Made-up corpora shaped like real ones, each with the collate that a careful user would write for it."""
+"""Made-up corpora shaped like real ones, and the collate that a careful user would write by hand."""
 
 import dataclasses
 import pickle
 import random
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,8 @@ class Workload:
     batch_size: int
     sample: Callable[[int, int], Sample]
     """From an index and a length."""
-    collate: Callable[[Sequence[Sample]], Sample]
     fields: dict[str, Field]
+    """Every field of numbers. The others are collated as lists."""
     crop: dict[str, int] | None = None
 
 
@@ -73,6 +74,15 @@ class InMemory(Dataset[Sample]):
         """What `found` should be. A crop is random, so it is held to the windows that its own first row names."""
         return _crop(samples, found["mel"][:, 0, 0].long().tolist()) if self.crop else self.collate(samples)
 
+    def column(self, name: str) -> list[Any]:
+        return [sample[name] for sample in self.samples]
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """For each field that has one ragged axis, that axis, counted from the first."""
+        axes = {name: field.axis for name, field in self.fields.items() if isinstance(field.axis, int)}
+        return {name: axis % self.samples[0][name].ndim for name, axis in axes.items()}
+
     @property
     def nbytes(self) -> int:
         return sum(value.nbytes for sample in self.samples for value in sample.values() if torch.is_tensor(value))
@@ -90,7 +100,9 @@ class Corpus(InMemory):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             samples = [workload.sample(index, length) for index, length in enumerate(lengths)]
-        super().__init__(samples, workload.fields, workload.collate)
+        super().__init__(
+            samples, workload.fields, _collate_crops if workload.crop else partial(collate, workload.fields)
+        )
         self.crop = workload.crop
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,22 +110,43 @@ class Corpus(InMemory):
         return Corpus, (self.workload, self.lengths)
 
 
-def _pad_last_axis(tensors: Sequence[torch.Tensor], value: float = 0) -> torch.Tensor:
-    out = torch.full((len(tensors), len(tensors[0]), max(tensor.shape[1] for tensor in tensors)), float(value))
-    for row, tensor in enumerate(tensors):
-        out[row, :, : tensor.shape[1]] = tensor
-    return out
+def collate(fields: Mapping[str, Field], samples: Sequence[Sample]) -> Sample:
+    batch: Sample = {}
+    for name in samples[0]:
+        values, field = [sample[name] for sample in samples], fields.get(name)
+        if field is None:
+            batch[name] = values
+        elif field.axis is None:
+            batch[name] = torch.stack(values) if torch.is_tensor(values[0]) else torch.tensor(values)
+        else:
+            batch[name], lengths = _pad(values, field.axis, field.pad_value or 0)
+            if field.lengths is not False and not field.aligned_with:
+                batch[f"{name}_lengths"] = torch.tensor(lengths)
+    return batch
 
 
-def _lengths(tensors: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
-    return torch.tensor([tensor.shape[axis] for tensor in tensors])
+def _pad(tensors: list[torch.Tensor], axis: Any, value: Any) -> tuple[torch.Tensor, list[Any]]:
+    """The padded batch, and each sample's length on the ragged axis, or its lengths on the two."""
+    if isinstance(axis, tuple):
+        out = tensors[0].new_full((len(tensors), *map(max, zip(*(each.shape for each in tensors), strict=True))), value)
+        for row, tensor in enumerate(tensors):
+            out[row][tuple(slice(size) for size in tensor.shape)] = tensor
+        return out, [[tensor.shape[each] for each in axis] for tensor in tensors]
+    lengths, shape = [tensor.shape[axis] for tensor in tensors], list(tensors[0].shape)
+    if axis == 0:
+        return pad_sequence(tensors, batch_first=True, padding_value=value), lengths
+    shape[axis], whole = max(lengths), (slice(None),) * (axis % len(shape))
+    out = tensors[0].new_full((len(tensors), *shape), value)
+    for row, (tensor, length) in enumerate(zip(tensors, lengths, strict=True)):
+        out[(row, *whole, slice(length))] = tensor
+    return out, lengths
 
 
-def _speech(index: int, frames: int) -> Sample:
+def _speech(index: int, frames: int, bins: int = 80) -> Sample:
     gate = torch.zeros(frames)
     gate[-1:] = 1
     return {
-        "mel": torch.rand(80, frames),
+        "mel": torch.rand(bins, frames),
         "text": torch.randint(1, 148, (1 + frames * 7 // 40,)),
         "gate": gate,
         "speaker": index % 100,
@@ -121,29 +154,8 @@ def _speech(index: int, frames: int) -> Sample:
     }
 
 
-def _collate_speech(samples: Sequence[Sample]) -> Sample:
-    mels, texts = [sample["mel"] for sample in samples], [sample["text"] for sample in samples]
-    return {
-        "mel": _pad_last_axis(mels, SILENCE),
-        "text": pad_sequence(texts, batch_first=True),
-        "gate": pad_sequence([sample["gate"] for sample in samples], batch_first=True, padding_value=1),
-        "speaker": torch.tensor([sample["speaker"] for sample in samples]),
-        "name": [sample["name"] for sample in samples],
-        "mel_lengths": _lengths(mels, 1),
-        "text_lengths": _lengths(texts, 0),
-    }
-
-
-def _six_fields(index: int, frames: int) -> Sample:
-    return {**_speech(index, frames), "pitch": torch.rand(frames)}
-
-
-def _tiny(index: int, frames: int) -> Sample:
-    return {**_six_fields(index, frames), "mel": torch.rand(2, frames)}
-
-
-def _collate_six_fields(samples: Sequence[Sample]) -> Sample:
-    return {**_collate_speech(samples), "pitch": pad_sequence([each["pitch"] for each in samples], batch_first=True)}
+def _six_fields(index: int, frames: int, bins: int = 80) -> Sample:
+    return {**_speech(index, frames, bins), "pitch": torch.rand(frames)}
 
 
 def _clip(index: int, frames: int) -> Sample:
@@ -161,7 +173,8 @@ def _crop(samples: Sequence[Sample], starts: Sequence[int]) -> Sample:
     audio = [
         each["audio"][start * _HOP : (start + _WINDOW) * _HOP] for each, start in zip(samples, starts, strict=True)
     ]
-    return {"mel": _stack(mels, _WINDOW), "audio": _stack(audio, _WINDOW * _HOP), "mel_lengths": _lengths(mels, 1)}
+    lengths = torch.tensor([mel.shape[1] for mel in mels])
+    return {"mel": _stack(mels, _WINDOW), "audio": _stack(audio, _WINDOW * _HOP), "mel_lengths": lengths}
 
 
 def _stack(tensors: Sequence[torch.Tensor], width: int) -> torch.Tensor:
@@ -170,30 +183,16 @@ def _stack(tensors: Sequence[torch.Tensor], width: int) -> torch.Tensor:
     )
 
 
-def _tts(index: int, frames: int) -> Sample:
-    return {"x": torch.rand(80, frames)}
+def _mel(index: int, frames: int, bins: int = 80) -> Sample:
+    return {"x": torch.rand(bins, frames)}
 
 
-def _asr(index: int, frames: int) -> Sample:
+def _time_first(index: int, frames: int) -> Sample:
     return {"x": torch.rand(frames, 80)}
-
-
-def _keyword(index: int, frames: int) -> Sample:
-    return {"x": torch.rand(40, frames)}
 
 
 def _tokens(index: int, length: int) -> Sample:
     return {"x": torch.randint(1, 148, (length,))}
-
-
-def _collate_last_axis(samples: Sequence[Sample]) -> Sample:
-    tensors = [sample["x"] for sample in samples]
-    return {"x": _pad_last_axis(tensors), "x_lengths": _lengths(tensors, 1)}
-
-
-def _collate_first_axis(samples: Sequence[Sample]) -> Sample:
-    tensors = [sample["x"] for sample in samples]
-    return {"x": pad_sequence(tensors, batch_first=True), "x_lengths": _lengths(tensors, 0)}
 
 
 _FRAMES = Spread(96, 583, 870, (1.9, 1.15))
@@ -204,29 +203,22 @@ _SPEECH = {
     "mel": Field(axis=-1, pad_value=SILENCE),
     "text": Field(axis=0),
     "gate": Field(axis=0, pad_value=1, aligned_with="mel"),
+    "speaker": Field(),
 }
 _SIX = {**_SPEECH, "pitch": Field(axis=0, aligned_with="mel")}
 _CLIP = {"mel": Field(axis=-1), "audio": Field(axis=0, aligned_with="mel", rate=_HOP)}
+_CLIP_NAMES = "32 frames of mel [80, T], with 8,192 of audio"
 _SIX_NAMES = "text, gate, pitch, speaker, name"
 
 WORKLOADS = {
-    "ljspeech": Workload(
-        "mel [80, T], text, gate, speaker, name", _FRAMES, 2048, 32, _speech, _collate_speech, _SPEECH
+    "ljspeech": Workload("mel [80, T], text, gate, speaker, name", _FRAMES, 2048, 32, _speech, _SPEECH),
+    "tts": Workload("float32 [80, T]", _FRAMES, 2048, 32, _mel, _LAST),
+    "asr": Workload("float32 [T, 80]", _FRAMES, 2048, 32, _time_first, _FIRST),
+    "keywords": Workload("float32 [40, T]", _DIGITS, 3000, 64, partial(_mel, bins=40), _LAST),
+    "tokens": Workload("int64 [T]", _TEXT, 13100, 256, _tokens, _FIRST),
+    "six-fields": Workload(f"mel [80, T], {_SIX_NAMES}", _FRAMES, 2048, 32, _six_fields, _SIX),
+    "tiny": Workload(
+        f"mel [2, T], {_SIX_NAMES}", Spread(2, 5, 8, (1, 1)), 8192, 32, partial(_six_fields, bins=2), _SIX
     ),
-    "tts": Workload("float32 [80, T]", _FRAMES, 2048, 32, _tts, _collate_last_axis, _LAST),
-    "asr": Workload("float32 [T, 80]", _FRAMES, 2048, 32, _asr, _collate_first_axis, _FIRST),
-    "keywords": Workload("float32 [40, T]", _DIGITS, 3000, 64, _keyword, _collate_last_axis, _LAST),
-    "tokens": Workload("int64 [T]", _TEXT, 13100, 256, _tokens, _collate_first_axis, _FIRST),
-    "six-fields": Workload(f"mel [80, T], {_SIX_NAMES}", _FRAMES, 2048, 32, _six_fields, _collate_six_fields, _SIX),
-    "tiny": Workload(f"mel [2, T], {_SIX_NAMES}", Spread(2, 5, 8, (1, 1)), 8192, 32, _tiny, _collate_six_fields, _SIX),
-    "vocoder": Workload(
-        "32 frames of mel [80, T], with 8,192 of audio",
-        _FRAMES,
-        1024,
-        16,
-        _clip,
-        _collate_crops,
-        _CLIP,
-        {"mel": _WINDOW},
-    ),
+    "vocoder": Workload(_CLIP_NAMES, _FRAMES, 1024, 16, _clip, _CLIP, {"mel": _WINDOW}),
 }

@@ -33,8 +33,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name in another script must not end the command.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _run(arguments)
-    except options.UsageError as error:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _complain(arguments, f"warning: {message}")
+            status = int(_COMMANDS[arguments.command].run(arguments))
+        sys.stdout.flush()
+        return status
+    except argparse.ArgumentError as error:  # Arguments that parse, but make no sense together.
         commands.choices[arguments.command].error(plain(str(error)))
     except BrokenPipeError:  # The reader, such as `head`, has had enough. Python would flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -44,14 +48,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-
-
-def _run(arguments: argparse.Namespace) -> int:
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: _complain(arguments, f"warning: {message}")
-        status = int(_COMMANDS[arguments.command].run(arguments))
-    sys.stdout.flush()
-    return status
 
 
 def _wording(error: Exception) -> str:

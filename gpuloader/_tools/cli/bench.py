@@ -1,20 +1,19 @@
 """`gpuloader bench`."""
 
 import argparse
-import dataclasses
 import json
 import math
 import statistics
-import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpuloader import _runtime
 from gpuloader._errors import DataError
 from gpuloader._saved.file import SavedFile
 from gpuloader._text import counted, plain
-from gpuloader._tools.bench import own, render
-from gpuloader._tools.bench.compare import Mismatch, compare
+from gpuloader._tools.bench import own
+from gpuloader._tools.bench.compare import compare
+from gpuloader._tools.bench.report import plot
 from gpuloader._tools.bench.workloads import WORKLOADS, Corpus, InMemory
 from gpuloader._tools.cli import options
 
@@ -24,15 +23,6 @@ EXAMPLE = "gpuloader bench --workload tokens --batch-size 128\n  gpuloader bench
 _DEFAULT_WORKLOAD = "ljspeech"
 _OWN_BATCH_SIZE = 32
 _SECONDS = 18
-
-
-class _Subject(NamedTuple):
-    """What is timed, and what the report says of it."""
-
-    corpus: InMemory
-    batch_size: int
-    heading: str
-    facts: dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,44 +48,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = _runtime.concrete(arguments.device and _runtime.existing_device(arguments.device, "--device"))
-    corpus, batch_size, heading, facts = _made_up(arguments) if arguments.path is None else _own(arguments)
+    if arguments.path is None:
+        name = arguments.workload or _DEFAULT_WORKLOAD
+        corpus, heading, facts = _made_up(name, arguments)
+        batch_size = arguments.batch_size or WORKLOADS[name].batch_size
+    else:
+        corpus, heading, facts = _own(arguments)
+        batch_size = arguments.batch_size or _OWN_BATCH_SIZE
     if not arguments.json:
         print(f"{heading}, in batches of {batch_size}")
     seconds = math.inf if arguments.all_rounds else _SECONDS
-    try:
-        report = compare(corpus, batch_size, device, seconds=seconds, training=arguments.training_step)
-    except Mismatch as error:
-        print(f"gpuloader bench: the loaders disagree: {error}", file=sys.stderr)
-        return 1
-    if arguments.json:
-        facts |= {"samples": len(corpus), "batch_size": batch_size}
-        print(json.dumps(facts | dataclasses.asdict(report), indent=2))
-    else:
-        print(render.text(report))
+    report = compare(corpus, batch_size, device, seconds=seconds, training=arguments.training_step)
+    facts |= {"samples": len(corpus), "batch_size": batch_size}
+    print(json.dumps(facts | report.as_json(), indent=2) if arguments.json else report.text())
     if arguments.plot:
-        render.plot({heading.splitlines()[0]: report}, arguments.plot)
+        plot({heading.splitlines()[0]: report}, arguments.plot)
     return 0
 
 
-def _made_up(arguments: argparse.Namespace) -> _Subject:
+def _made_up(name: str, arguments: argparse.Namespace) -> tuple[InMemory, str, dict[str, Any]]:
+    """The samples, and how the text and the JSON describe them."""
     options.refuse(arguments, "without PATH")
-    name = arguments.workload or _DEFAULT_WORKLOAD
     workload = WORKLOADS[name]
     if arguments.lengths:
         lengths = _read_lengths(arguments.lengths)
     else:
         lengths = workload.spread.lengths(arguments.samples or workload.samples)
     shortest, median, longest = min(lengths), statistics.median_low(lengths), max(lengths)
-    return _Subject(
-        Corpus(workload, lengths),
-        arguments.batch_size or workload.batch_size,
-        f"{name}: {workload.description}\n"
-        f"{counted(len(lengths), 'sample')} of {shortest} to {longest} steps (median {median})",
-        {"workload": name, "lengths": {"shortest": shortest, "median": median, "longest": longest}},
-    )
+    spread = f"{counted(len(lengths), 'sample')} of {shortest} to {longest} steps (median {median})"
+    facts = {"workload": name, "lengths": {"shortest": shortest, "median": median, "longest": longest}}
+    return Corpus(workload, lengths), f"{name}: {workload.description}\n{spread}", facts
 
 
-def _own(arguments: argparse.Namespace) -> _Subject:
+def _own(arguments: argparse.Namespace) -> tuple[InMemory, str, dict[str, Any]]:
     options.refuse(arguments, "with PATH", ("workload", "lengths"))
     source = options.open_path(arguments)
     total = source.description.samples if isinstance(source, SavedFile) else len(source)
@@ -106,12 +91,8 @@ def _own(arguments: argparse.Namespace) -> _Subject:
     else:
         corpus = own.of_source(source, options.fields_of(source, arguments), arguments.samples, arguments.workers)
     taken = "all" if len(corpus) == total else f"{len(corpus):,}, evenly spaced (see --samples), of"
-    return _Subject(
-        corpus,
-        arguments.batch_size or _OWN_BATCH_SIZE,
-        f"{plain(arguments.path)}: fields {list(corpus[0])}\n{taken} {counted(total, 'sample')}, held in memory",
-        {"path": arguments.path, "samples_in_path": total},
-    )
+    heading = f"{plain(arguments.path)}: fields {list(corpus[0])}\n{taken} {counted(total, 'sample')}, held in memory"
+    return corpus, heading, {"path": arguments.path, "samples_in_path": total}
 
 
 def _read_lengths(path: Path) -> list[int]:

@@ -1,7 +1,7 @@
 """`gpuloader doctor`."""
 
 import argparse
-import dataclasses
+import contextlib
 import json
 import platform
 import warnings
@@ -30,8 +30,13 @@ def run(arguments: argparse.Namespace) -> int:
     accelerator = _runtime.accelerator()
     count = _runtime.device_count(accelerator.type) if accelerator else 0
     devices = [_runtime.CPU, *(torch.device(accelerator.type, index) for index in range(count) if accelerator)]
-    installed = {name: version for name in (*_PACKAGES, *_CUPY_PACKAGES) if (version := _version(name))}
-    checks = [dataclasses.asdict(check) for device in devices for check in _checked(device)]
+    installed = {}
+    for name in (*_PACKAGES, *_CUPY_PACKAGES):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            installed[name] = metadata.version(name)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "gpuloader is using slower")  # The report says so, with the reason.
+        checks = [check for device in devices for check in selfcheck.checks(device)]
     report = {
         "versions": {
             "python": platform.python_version(),
@@ -47,19 +52,6 @@ def run(arguments: argparse.Namespace) -> int:
     }
     print(json.dumps(report, indent=2) if arguments.json else _text(report))
     return 0 if report["ok"] else 1
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def _checked(device: torch.device) -> list[selfcheck.Check]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "gpuloader is using slower")  # The report says so, with the reason.
-        return list(selfcheck.checks(device))
 
 
 def _describe(device: torch.device) -> dict[str, Any]:

@@ -22,10 +22,6 @@ _READ_OPTIONS = ("root", "names", "delimiter", "encoding", "allow_pickle")
 _FIELD_OPTIONS = ("dtype", "storage_dtype", "axis")
 
 
-class UsageError(Exception):
-    """Arguments that argparse accepts, but that make no sense here."""
-
-
 def positive(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer below 2**31")
@@ -62,7 +58,7 @@ def refuse(
 ) -> None:
     for name in names:
         if getattr(arguments, name, None) not in (None, False):
-            raise UsageError(f"{_flag(name)} does not apply {reason}")
+            raise argparse.ArgumentError(None, f"{_flag(name)} does not apply {reason}")
 
 
 def open_path(arguments: argparse.Namespace) -> Any:
@@ -92,7 +88,7 @@ def fields_of(source: Any, arguments: argparse.Namespace) -> dict[str, Field]:
     for option in _FIELD_OPTIONS:
         for field, value in sorted(getattr(arguments, option) or [], key=lambda each: each[0] is not None):
             if field is not None and field not in values:
-                raise UsageError(f"{_flag(option)}: {unknown_name('field', field, values)}")
+                raise argparse.ArgumentError(None, f"{_flag(option)}: {unknown_name('field', field, values)}")
             for name in _suited(option, value, arrays) if field is None else [field]:
                 options[name][option] = value
         arrays = {name: options[name].get("dtype", dtype) for name, dtype in arrays.items()}

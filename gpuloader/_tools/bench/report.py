@@ -1,0 +1,117 @@
+"""A benchmark's figures, as text, as JSON and as a picture."""
+
+import dataclasses
+import statistics
+from typing import Any
+
+from gpuloader._text import size, table
+
+
+@dataclasses.dataclass
+class Result:
+    """One loader's figures."""
+
+    name: str
+    data_bytes: int
+    peak_bytes: int | None
+    """The growth of memory over the set-up and the first epoch."""
+    setup_seconds: float
+    """From the samples in memory to the first batch."""
+    waiting_share: float | None = None
+    """Of a small model's training step."""
+    rates: list[float] = dataclasses.field(default_factory=list)
+    """Batches a second in each round, over a whole shuffled epoch."""
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "batches_per_second": max(self.rates),
+            "median_batches_per_second": statistics.median(self.rates),
+            "worst_batches_per_second": min(self.rates),
+        } | {key: value for key, value in vars(self).items() if key != "rates"}
+
+
+@dataclasses.dataclass
+class Report:
+    device: str
+    executor: str
+    executor_reason: str
+    threads: int
+    torch_workers_tried: dict[int, float]
+    """Batches a second at each worker count, in one epoch."""
+    gpuloader: Result
+    torch: Result
+    peers: list[Result]
+    limit: Result
+    notes: list[str]
+
+    @property
+    def results(self) -> list[Result]:
+        return [self.gpuloader, self.torch, *self.peers, self.limit]
+
+    def ratio(self, other: Result) -> float:
+        """gpuloader's best rate over the other's."""
+        return max(self.gpuloader.rates) / max(other.rates)
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "gpuloader": self.gpuloader.as_json(),
+            "torch": self.torch.as_json(),
+            "peers": [peer.as_json() for peer in self.peers],
+            "limit": self.limit.as_json(),
+            "rounds": len(self.gpuloader.rates),
+            "torch_workers": max(self.torch_workers_tried, key=self.torch_workers_tried.__getitem__),
+            "ratio": self.ratio(self.torch),
+        }
+
+    def text(self) -> str:
+        rounds, training = len(self.gpuloader.rates), self.gpuloader.waiting_share is not None
+        header = ["loader", "batches/s", "median", "worst", "ours is", "memory", "peak", "set-up"]
+        rows = [
+            (
+                each.name,
+                *(f"{rate:,.0f}" for rate in (max(each.rates), statistics.median(each.rates), min(each.rates))),
+                f"{self.ratio(each):.2f}x",
+                size(each.data_bytes),
+                "" if each.peak_bytes is None else size(each.peak_bytes),
+                f"{each.setup_seconds:.2f} s",
+                *["" if each.waiting_share is None else f"{each.waiting_share:.1%}"] * training,
+            )
+            for each in self.results
+        ]
+        tried = ", ".join(f"{rate:,.0f} with {workers}" for workers, rate in self.torch_workers_tried.items())
+        ratio = self.ratio(self.torch)
+        lines = [
+            f"device {self.device}, {self.threads} threads; executor {self.executor} ({self.executor_reason})",
+            "The loaders gave equal batches for a whole epoch.",
+            "",
+            table(header + ["waiting"] * training, rows),
+            "",
+            f"gpuloader is {ratio:.1f}x as fast as torch, by each one's best of {rounds} interleaved epochs.",
+            f"torch's batches/s by worker count: {tried}.",
+            *["'waiting' is the share of a small model's training step that is spent waiting for the batch."]
+            * training,
+            *self.notes,
+        ]
+        return "\n".join(lines)
+
+
+def plot(reports: dict[str, Report], path: str) -> None:
+    """A panel for each report, under its title. Bars reach the best epoch, and whiskers go back to the worst."""
+    from matplotlib.figure import Figure  # Not pyplot, which would look for a display.
+
+    columns = min(2, len(reports))
+    rows = -(-len(reports) // columns)
+    figure = Figure(figsize=(6 * columns, 2.6 * rows), layout="constrained")
+    for number, (title, report) in enumerate(reports.items(), 1):
+        axes, results = figure.add_subplot(rows, columns, number), report.results
+        best = [max(each.rates) for each in results]
+        spread = [max(each.rates) - min(each.rates) for each in results]
+        colours = ["tab:blue", *["darkgray"] * (len(results) - 2), "gainsboro"]
+        bars = axes.barh([each.name for each in results], best, xerr=[spread, [0] * len(best)], color=colours)
+        axes.bar_label(bars, [f"{rate:,.0f}" for rate in best], padding=3)
+        axes.set_title(title, parse_math=False, usetex=False)
+        axes.set(xlabel=f"batches a second on {report.device}", xlim=(0, 1.15 * max(best)))
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path)
