@@ -6,8 +6,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from gpuloader import Field, GPUDataset
 from gpuloader._tools.bench import compare, contenders
-from gpuloader._tools.bench.workloads import WORKLOADS
+from gpuloader._tools.bench.workloads import WORKLOADS, Corpus
 from gpuloader._tools.cli import bench, main
+
+FLAT = "plain torch on flat values"
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +24,7 @@ def test_every_workload_is_checked_and_measured(workload, capsys):
     assert report["ratio"] == report["gpuloader"]["batches_per_second"] / report["torch"]["batches_per_second"]
     tried = report["torch_workers_tried"]
     assert str(report["torch_workers"]) == max(tried, key=tried.get)
+    assert FLAT in [peer["name"] for peer in report["peers"]], report["notes"]
 
 
 def test_the_default_corpus_is_shaped_like_ljspeech(capsys):
@@ -80,6 +83,25 @@ def test_a_peer_that_pads_wrongly_fails_the_benchmark(monkeypatch, capsys):
     monkeypatch.setattr(contenders, "pad_sequence", lambda tensors, first, value: pad_sequence(tensors, first, 7))
     assert main(["bench", "--workload", "asr", "--samples", "4"]) == 1
     assert "differs between pad_sequence and the collate" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lengths", ["0 0 0", "1", "0 1 2 31 32 33 90"])
+@pytest.mark.parametrize("workload", ["six-fields", "asr", "vocoder"])
+def test_flat_values_serve_empty_and_short_samples(workload, lengths, tmp_path, capsys):
+    (path := tmp_path / "lengths.txt").write_text(lengths.replace(" ", "\n"))
+    assert main(["bench", "--workload", workload, "--lengths", str(path), "--batch-size", "2", "--json"]) == 0
+    assert FLAT in [peer["name"] for peer in json.loads(capsys.readouterr().out)["peers"]]
+
+
+def test_flat_values_crop_at_every_start():
+    peer = contenders.flat_values(Corpus(WORKLOADS["vocoder"], [35] * 200), 200, torch.device("cpu"))
+    assert set(next(iter(peer))["mel"][:, 0, 0].tolist()) == {0, 1, 2, 3}
+
+
+def test_flat_values_that_are_left_unmasked_fail_the_benchmark(monkeypatch, capsys):
+    monkeypatch.setattr(torch.Tensor, "masked_fill_", lambda tensor, mask, value: tensor)
+    assert main(["bench", "--workload", "tokens", "--samples", "4"]) == 1
+    assert f"differs between {FLAT} and the collate" in capsys.readouterr().err
 
 
 def test_a_missing_device_is_an_error_not_a_fall_back(capsys):

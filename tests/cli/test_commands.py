@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpuloader import GPUDataset
+from gpuloader import Field, GPUDataset
 from gpuloader._tools.bench import own
 from gpuloader.sources import read
 from tests.saved.files import everything
@@ -43,6 +43,18 @@ def test_unusual_dtypes(run, dtype):
     GPUDataset([{"a": torch.ones(n).to(dtype), "b": torch.ones(2, n).to(dtype)} for n in (1, 2)]).save("saved")
     assert "equal batches" in run("bench", "saved")
     assert "No sample looks suspect" in run("inspect", "saved")
+
+
+def test_flat_values_serve_any_one_ragged_axis_and_say_why_not_two(run):
+    GPUDataset([{"a": torch.rand(2, n, 3), "b": torch.rand(3, 1, n), "c": torch.rand(2)} for n in (1, 4, 2)]).save(
+        "one"
+    )
+    GPUDataset([{"c": torch.rand(2)}] * 3).save("none")
+    for path in ("one", "none", "mels"):
+        peers = json.loads(run("bench", path, "--batch-size", 2, "--json"))["peers"]
+        assert "plain torch on flat values" in [peer["name"] for peer in peers]
+    GPUDataset([{"a": torch.rand(n, n)} for n in (1, 2)], {"a": Field(axis=(0, 1))}).save("two")
+    assert "Skipped plain torch on flat values: it is set up for samples with one ragged axis." in run("bench", "two")
 
 
 def test_an_empty_saved_dataset(run):

@@ -108,7 +108,7 @@ def test_every_peer_delivers_to_the_gpu(monkeypatch, capsys):
     pipelines = dali.install(monkeypatch)
     assert main(["bench", "--workload", "tiny", "--samples", "5", "--batch-size", "2", "--json"]) == 0
     peers = json.loads(capsys.readouterr().out)["peers"]
-    assert [peer["name"] for peer in peers] == ["pad_sequence", "pre-padded", "DALI"]
+    assert [peer["name"] for peer in peers] == ["pad_sequence", "pre-padded", "plain torch on flat values", "DALI"]
     assert set(pipelines[0].streams) == {torch.cuda.current_stream(0)}
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.dlpack import from_dlpack
 
@@ -80,10 +81,10 @@ def _lengths(corpus: InMemory) -> dict[str, torch.Tensor]:
     }
 
 
-def _pad_values(corpus: InMemory) -> dict[str, Any]:
-    """Of each sequence. It also refuses a corpus that needs more than padding along one axis."""
-    if corpus.crop or any(isinstance(field.axis, tuple) for field in corpus.fields.values()):
-        raise NotImplementedError("it is set up for whole samples with one ragged axis")
+def _pad_values(corpus: InMemory, *, can_crop: bool = False) -> dict[str, Any]:
+    """Of each sequence. It also refuses a corpus that needs more than the peer can do."""
+    if (corpus.crop and not can_crop) or any(isinstance(field.axis, tuple) for field in corpus.fields.values()):
+        raise NotImplementedError(f"it is set up for {'' if can_crop else 'whole '}samples with one ragged axis")
     return {name: corpus.fields[name].pad_value or 0 for name in corpus.axes}
 
 
@@ -102,6 +103,8 @@ def _peer(
         f"{name}_lengths": each for name, each in _lengths(corpus).items() if not corpus.fields[name].aligned_with
     }
     on_host |= {name: values for name, values in stacked.items() if name not in on_device}
+    for name, window in (corpus.crop or {}).items():
+        on_host[f"{name}_lengths"].clamp_(max=window)
     objects = {name: corpus.column(name) for name in corpus[0] if name not in corpus.fields}
     generator = torch.Generator()
 
@@ -163,6 +166,66 @@ def pre_padded(corpus: InMemory, batch_size: int, device: torch.device) -> Conte
     return _peer(corpus, batch_size, device, padded, total)
 
 
+def flat_values(corpus: InMemory, batch_size: int, device: torch.device) -> Contender:
+    """Each sequence's samples end to end in one tensor, time first. A batch is windows on it, with the excess filled.
+
+    Starts and widths are worked out once for an epoch, and aligned fields share them and the mask. As with
+    `pad_sequence`, the output is left as a transposed view.
+    """
+    pads, axes, lengths = _pad_values(corpus, can_crop=True), corpus.axes, _lengths(corpus)
+    leaders = {name: str(corpus.fields[name].aligned_with or name) for name in axes}
+    rates = {name: corpus.fields[name].rate or 1 for name in axes}
+    crops = corpus.crop or {}
+    widest = {leader: crops.get(leader) or int(lengths[leader].max()) for leader in leaders.values()}
+    offsets = {leader: lengths[leader].cumsum(0) - lengths[leader] for leader in widest}
+    # The window that starts `length` before the first True is the mask for that length, with nothing to compare.
+    edges = {leader: torch.arange(2 * width, device=device) >= width for leader, width in widest.items()}
+    nbytes = corpus.nbytes + sum(each.nbytes for each in offsets.values())
+    flat = {}
+    for name, axis in axes.items():
+        tensors = [each.movedim(axis, 0) for each in corpus.column(name)]
+        # Room for the last sample's window.
+        spare = tensors[0].new_zeros((widest[leaders[name]] * rates[name], *tensors[0].shape[1:]))
+        values = torch.cat([*tensors, spare]).contiguous().to(device)
+        flat[name] = values if rates[name] == 1 else values.unflatten(0, (-1, rates[name]))
+        nbytes += spare.nbytes
+
+    def places(leader: str, order: Order) -> Iterator[tuple[torch.Tensor, int, torch.Tensor | None]]:
+        """For each batch: where its windows start, how wide they are, and which steps are padding, if any are."""
+        indices, size = torch.cat(order), len(order[0])
+        starts, real = offsets[leader][indices], lengths[leader][indices]
+        if window := crops.get(leader):
+            starts += torch.randint(2**62, real.shape) % (real - window + 1).clamp(min=1)
+            real, widths = real.clamp(max=window), [window] * len(order)
+        else:
+            widths = pad(real, (0, -len(real) % size)).view(-1, size).amax(1).tolist()
+        ragged = int(real.min()) < widest[leader]
+        moved = _runtime.move(torch.stack([starts, widest[leader] - real]), device)
+        for rows, marks, width in zip(moved[0].split(size), moved[1].split(size), widths, strict=True):
+            yield rows, width, _windows(edges[leader], marks, width) if ragged else None
+
+    def padded(order: Order, moved: Order) -> Iterator[Sample]:
+        epochs = {leader: places(leader, order) for leader in widest}
+        for _ in order:
+            batch, place = {}, {leader: next(epoch) for leader, epoch in epochs.items()}
+            for name, values in flat.items():
+                starts, width, padding = place[leaders[name]]
+                out = _windows(values, starts, width)
+                if padding is not None:
+                    out.masked_fill_(padding if out.ndim == 2 else padding[(..., *[None] * (out.ndim - 2))], pads[name])
+                out = out if rates[name] == 1 else out.flatten(1, 2)
+                batch[name] = out.movedim(1, 1 + axes[name]) if axes[name] else out
+            yield batch
+
+    return _peer(corpus, batch_size, device, padded, nbytes)
+
+
+def _windows(values: torch.Tensor, starts: torch.Tensor, width: int) -> torch.Tensor:
+    """A copy of `values[start : start + width]` for each start, in one operation."""
+    (steps, *rest), strides = values.shape, values.stride()
+    return values.as_strided((steps - width + 1, width, *rest), (strides[0], *strides)).index_select(0, starts)
+
+
 def dali_pipeline(corpus: InMemory, batch_size: int, device: torch.device) -> Contender:
     """An external source that does not copy, then `fn.pad`, with DALI's own prefetching and no copy out."""
     if not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")):
@@ -187,7 +250,7 @@ def dali_pipeline(corpus: InMemory, batch_size: int, device: torch.device) -> Co
     with pipeline:
         inputs = dali.fn.external_source(source=feed, num_outputs=len(arrays), no_copy=True)
         placed = zip((each if device.type == "cpu" else each.gpu() for each in inputs), pads.values(), strict=True)
-        pipeline.set_outputs(*(dali.fn.pad(each, fill_value=float(pad)) for each, pad in placed))
+        pipeline.set_outputs(*(dali.fn.pad(each, fill_value=float(value)) for each, value in placed))
     pipeline.build()
 
     def padded(order: Order, moved: Order) -> Iterator[Sample]:
@@ -205,7 +268,12 @@ def dali_pipeline(corpus: InMemory, batch_size: int, device: torch.device) -> Co
     return _peer(corpus, batch_size, device, padded, corpus.nbytes)
 
 
-PEERS = {"pad_sequence": device_tensors, "pre-padded": pre_padded, "DALI": dali_pipeline}
+PEERS = {
+    "pad_sequence": device_tensors,
+    "pre-padded": pre_padded,
+    "plain torch on flat values": flat_values,
+    "DALI": dali_pipeline,
+}
 
 
 def plain_copy(data_bytes: int, sizes: list[int], device: torch.device) -> Contender:
