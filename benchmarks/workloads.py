@@ -29,7 +29,7 @@ def measure(name: str, folder: str | None) -> Report:
 
 def main(picture: str, folder: str | None = None) -> None:
     reports = {}
-    for name in (*FILES, "six-fields", "vocoder", "tiny"):
+    for name in (*FILES, "six-fields", "vocoder", "augmented", "tiny"):
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             report = pool.submit(measure, name, folder).result()
         print(f"{name}\n{report.text()}\n", flush=True)

@@ -5,7 +5,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from gpuloader import Field, GPUDataset
-from gpuloader._tools.bench import compare, contenders
+from gpuloader._tools.bench import augmentation, compare, contenders
 from gpuloader._tools.bench.workloads import WORKLOADS, Corpus
 from gpuloader._tools.cli import bench, main
 
@@ -86,7 +86,7 @@ def test_a_peer_that_pads_wrongly_fails_the_benchmark(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("lengths", ["0 0 0", "1", "0 1 2 31 32 33 90"])
-@pytest.mark.parametrize("workload", ["six-fields", "asr", "vocoder"])
+@pytest.mark.parametrize("workload", ["six-fields", "asr", "vocoder", "augmented"])
 def test_flat_values_serve_empty_and_short_samples(workload, lengths, tmp_path, capsys):
     (path := tmp_path / "lengths.txt").write_text(lengths.replace(" ", "\n"))
     assert main(["bench", "--workload", workload, "--lengths", str(path), "--batch-size", "2", "--json"]) == 0
@@ -102,6 +102,32 @@ def test_flat_values_that_are_left_unmasked_fail_the_benchmark(monkeypatch, caps
     monkeypatch.setattr(torch.Tensor, "masked_fill_", lambda tensor, mask, value: tensor)
     assert main(["bench", "--workload", "tokens", "--samples", "4"]) == 1
     assert f"differs between {FLAT} and the collate" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("make", ["ours", "torch_loader", "device_tensors", "pre_padded", "flat_values"])
+def test_every_loader_masks_as_much_as_the_others(make):
+    """Two bands of 0 to 27 in 80 bins cover 31% on average, and two stretches of 0 to 10 in 50 steps 19%."""
+    loader = getattr(contenders, make)(Corpus(WORKLOADS["augmented"], [50] * 1000), 1000, torch.device("cpu"))
+    zeros = next(iter(loader))["x"] == 0
+    assert zeros.all(2).float().mean() == pytest.approx(0.306, abs=0.025)
+    assert zeros.all(1).float().mean() == pytest.approx(0.189, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        pytest.param(lambda mels: mels.mul_(1.001), id="another scale"),
+        pytest.param(lambda mels: mels[:, :60].zero_(), id="too many bins"),
+        pytest.param(lambda mels: mels[:, :, :90].zero_(), id="too many steps"),
+        pytest.param(lambda mels: mels[:, ::2, ::2].zero_(), id="scattered zeros"),
+        pytest.param(lambda mels: mels[:, :, -1].add_(1), id="padding"),
+    ],
+)
+def test_a_wrong_augmentation_fails_the_benchmark(spoil, monkeypatch, capsys):
+    right = augmentation.whole_batch
+    monkeypatch.setattr(augmentation, "whole_batch", lambda mels, lengths: (right(mels, lengths), spoil(mels)))
+    assert main(["bench", "--workload", "augmented", "--samples", "3"]) == 1
+    assert "differs between pad_sequence and the collate" in capsys.readouterr().err
 
 
 def test_a_missing_device_is_an_error_not_a_fall_back(capsys):

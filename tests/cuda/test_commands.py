@@ -112,6 +112,13 @@ def test_every_peer_delivers_to_the_gpu(monkeypatch, capsys):
     assert set(pipelines[0].streams) == {torch.cuda.current_stream(0)}
 
 
+@pytest.mark.parametrize(("workload", "peers"), [("augmented", 3), ("vocoder", 1)])
+def test_peers_augment_and_crop_on_the_gpu(workload, peers, monkeypatch, capsys):
+    monkeypatch.setattr(compare, "ROUNDS", 1)
+    assert main(["bench", "--workload", workload, "--samples", "3", "--batch-size", "2", "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["peers"]) == peers
+
+
 def test_the_bandwidth_benchmark_gathers_from_every_home(mock, monkeypatch, capsys):
     monkeypatch.setattr(bandwidth, "ROUNDS", 1)
     with mock.counting() as calls:

@@ -12,7 +12,7 @@ from gpuloader import _runtime
 from gpuloader._dtypes import as_bits
 from gpuloader._errors import DataError
 from gpuloader._kernels.executors import executor_for
-from gpuloader._tools.bench import contenders, measures
+from gpuloader._tools.bench import augmentation, contenders, measures
 from gpuloader._tools.bench.contenders import Contender
 from gpuloader._tools.bench.report import Report, Result
 from gpuloader._tools.bench.workloads import InMemory
@@ -40,6 +40,8 @@ def compare(
     loader, ours = _set_up("gpuloader", device, contenders.ours, *setting)
     sizes = _check(ours.name, loader, *setting)
     _check("torch, 0 workers", contenders.torch_loader(*setting), *setting)
+    if corpus.augmented:
+        notes.append(f"Masks are random, so batches were compared outside them, to within {augmentation.TOLERANCE}.")
     if len(sizes) < _FEWEST_BATCHES:
         notes.append("An epoch has so few batches that these rates show little but the cost of starting one.")
     best_torch, tried = _best_torch(*setting, seconds * _SHARE_TO_CHOOSE_WORKERS, notes)
@@ -103,7 +105,9 @@ def _check(name: str, contender: Contender, corpus: InMemory, batch_size: int, d
         if found.keys() != expected.keys():
             raise DataError(f"{_DISAGREE}: batch {number} of {name} holds {list(found)}, not {list(expected)}")
         for field, value in expected.items():
-            if not _equal(found[field], value, _runtime.CPU if field.endswith("_lengths") else device):
+            if not _equal(
+                found[field], value, _runtime.CPU if field.endswith("_lengths") else device, corpus.augmented
+            ):
                 raise DataError(
                     f"{_DISAGREE}: field {field!r} of batch {number} differs between {name} and the collate"
                 )
@@ -111,11 +115,13 @@ def _check(name: str, contender: Contender, corpus: InMemory, batch_size: int, d
     return sizes
 
 
-def _equal(found: Any, expected: Any, device: torch.device) -> bool:
+def _equal(found: Any, expected: Any, device: torch.device, rounded: bool) -> bool:
     if not torch.is_tensor(expected):
         return bool(found == expected)
     if (found.dtype, found.device, found.shape) != (expected.dtype, device, expected.shape):
         return False
+    if rounded and expected.is_floating_point():
+        return torch.allclose(found.cpu(), expected, rtol=0, atol=augmentation.TOLERANCE)
     # As bits, since NaN equals nothing.
     return not found.numel() or torch.equal(as_bits(found.cpu().contiguous()), as_bits(expected))
 

@@ -17,6 +17,7 @@ from gpuloader import _runtime
 from gpuloader._dataset import GPUDataset
 from gpuloader._loader import DataLoader
 from gpuloader._order.sampled import draw_seed
+from gpuloader._tools.bench import augmentation
 from gpuloader._tools.bench.workloads import InMemory, Sample
 
 Order = tuple[torch.Tensor, ...]
@@ -46,7 +47,8 @@ def shuffled(samples: int, batch_size: int, generator: torch.Generator) -> Order
 
 def ours(corpus: InMemory, batch_size: int, device: torch.device) -> Contender:
     data, generator = GPUDataset(corpus.samples, corpus.fields, device=device, progress=False), torch.Generator()
-    loader = DataLoader(data, batch_size, shuffle=True, generator=generator, crop=corpus.crop)
+    transform = augmentation.transform() if corpus.augmented else None
+    loader = DataLoader(data, batch_size, shuffle=True, generator=generator, crop=corpus.crop, transform=transform)
     return Contender(lambda: loader, data.nbytes, generator)
 
 
@@ -119,6 +121,8 @@ def _peer(
                 batch[name] = values.index_select(0, indices)
             for name, items in objects.items():
                 batch[name] = [items[index] for index in indices.tolist()]
+            if corpus.augmented:
+                augmentation.whole_batch(batch["x"], batch["x_lengths"])
             yield batch
 
     return Contender(epoch, nbytes, generator)
@@ -232,6 +236,8 @@ def dali_pipeline(corpus: InMemory, batch_size: int, device: torch.device) -> Co
         raise NotImplementedError("it is not installed; the package is nvidia-dali-cuda130")
     if not (device.type == "cpu" or _runtime.is_cuda(device)):
         raise NotImplementedError("it runs on the CPU and on CUDA")
+    if corpus.augmented:  # It has operators of its own for that, so torch's would misrepresent it.
+        raise NotImplementedError("it is set up for padding only")
     pads = _pad_values(corpus)
     if not pads or any(
         corpus[0][name].dtype not in _DALI_DTYPES or 0 in each for name, each in _lengths(corpus).items()

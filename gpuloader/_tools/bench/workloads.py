@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from gpuloader._field import Field
+from gpuloader._tools.bench import augmentation
 
 Sample = dict[str, Any]
 SILENCE = -11.5
@@ -48,12 +49,15 @@ class Workload:
     fields: dict[str, Field]
     """Every field of numbers. The others are collated as lists."""
     crop: dict[str, int] | None = None
+    augmented: bool = False
+    """Whether `x` is normalised and then masked."""
 
 
 class InMemory(Dataset[Sample]):
     """Samples held in memory, which is the best case for torch's loader, and how each loader is to collate them."""
 
     crop: dict[str, int] | None = None
+    augmented = False
 
     def __init__(
         self, samples: list[Sample], fields: dict[str, Field], collate: Callable[[Sequence[Sample]], Sample]
@@ -71,7 +75,10 @@ class InMemory(Dataset[Sample]):
         return _unpickle, (pickle.dumps(self.samples), self.fields, self.collate)
 
     def expected(self, samples: Sequence[Sample], found: Mapping[str, Any]) -> Sample:
-        """What `found` should be. A crop is random, so it is held to the windows that its own first row names."""
+        """What `found` should be. Crops and masks are random, so it is held to those that its own values show."""
+        if self.augmented:
+            mels = augmentation.expected([sample["x"] for sample in samples], found)
+            return collate(self.fields, [{"x": mel} for mel in mels])
         return _crop(samples, found["mel"][:, 0, 0].long().tolist()) if self.crop else self.collate(samples)
 
     def column(self, name: str) -> list[Any]:
@@ -100,10 +107,9 @@ class Corpus(InMemory):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             samples = [workload.sample(index, length) for index, length in enumerate(lengths)]
-        super().__init__(
-            samples, workload.fields, _collate_crops if workload.crop else partial(collate, workload.fields)
-        )
-        self.crop = workload.crop
+        own_collate = _collate_crops if workload.crop else _collate_augmented if workload.augmented else None
+        super().__init__(samples, workload.fields, own_collate or partial(collate, workload.fields))
+        self.crop, self.augmented = workload.crop, workload.augmented
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker can make these itself."""
@@ -187,6 +193,10 @@ def _mel(index: int, frames: int, bins: int = 80) -> Sample:
     return {"x": torch.rand(bins, frames)}
 
 
+def _collate_augmented(samples: Sequence[Sample]) -> Sample:
+    return collate(_LAST, [{"x": augmentation.one_sample(sample["x"])} for sample in samples])
+
+
 def _time_first(index: int, frames: int) -> Sample:
     return {"x": torch.rand(frames, 80)}
 
@@ -221,4 +231,5 @@ WORKLOADS = {
         f"mel [2, T], {_SIX_NAMES}", Spread(2, 5, 8, (1, 1)), 8192, 32, partial(_six_fields, bins=2), _SIX
     ),
     "vocoder": Workload(_CLIP_NAMES, _FRAMES, 1024, 16, _clip, _CLIP, {"mel": _WINDOW}),
+    "augmented": Workload("float32 [80, T], normalised and masked", _FRAMES, 2048, 32, _mel, _LAST, augmented=True),
 }
