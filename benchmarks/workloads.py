@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 from gpuloader import _runtime
+from gpuloader._text import table
 from gpuloader._tools.bench.compare import compare
 from gpuloader._tools.bench.report import Report, plot
 from gpuloader._tools.bench.workloads import WORKLOADS, Corpus
@@ -27,15 +28,26 @@ def measure(name: str, folder: str | None) -> Report:
     return compare(Corpus(workload, lengths), workload.batch_size, _runtime.concrete(None), training=True)
 
 
+def summary(reports: dict[str, Report]) -> str:
+    """gpuloader beside each workload's fastest peer, by their best epochs."""
+    rows = []
+    for name, report in reports.items():
+        peer = report.fastest_peer
+        rates = (f"{max(each.rates):,.0f}" for each in (report.gpuloader, peer))
+        verdict = "too much spread to tell" if report.verdict == "unclear" else report.verdict
+        rows.append((name, peer.name, *rates, f"{report.ratio(peer):.2f}x", verdict))
+    return table(("workload", "fastest peer", "our batches/s", "its batches/s", "ours is", "verdict"), rows)
+
+
 def main(picture: str, folder: str | None = None) -> None:
     reports = {}
     for name in (*FILES, "six-fields", "vocoder", "augmented", "tiny"):
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            report = pool.submit(measure, name, folder).result()
-        print(f"{name}\n{report.text()}\n", flush=True)
-        if name in FILES:
-            reports[f"{name}: {WORKLOADS[name].description}, batch {WORKLOADS[name].batch_size}"] = report
-    plot(reports, picture)
+            reports[name] = pool.submit(measure, name, folder).result()
+        print(f"{name}\n{reports[name].text()}\n", flush=True)
+    print(summary(reports))
+    titles = {name: f"{name}: {WORKLOADS[name].description}, batch {WORKLOADS[name].batch_size}" for name in FILES}
+    plot({title: reports[name] for name, title in titles.items()}, picture)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks.workloads import summary
 from gpuloader import Field, GPUDataset
 from gpuloader._tools.bench import augmentation, compare, contenders
+from gpuloader._tools.bench.report import Report, Result, plot
 from gpuloader._tools.bench.workloads import WORKLOADS, Corpus
 from gpuloader._tools.cli import bench, main
 
@@ -128,6 +130,49 @@ def test_a_wrong_augmentation_fails_the_benchmark(spoil, monkeypatch, capsys):
     monkeypatch.setattr(augmentation, "whole_batch", lambda mels, lengths: (right(mels, lengths), spoil(mels)))
     assert main(["bench", "--workload", "augmented", "--samples", "3"]) == 1
     assert "differs between pad_sequence and the collate" in capsys.readouterr().err
+
+
+def report_of(ours, theirs=(10, 11), flat=(90, 100)):
+    rates = {
+        "gpuloader": ours,
+        "torch, 0 workers": theirs,
+        "pad_sequence": (1, 2),
+        FLAT: flat,
+        "plain copy": (900, 999),
+    }
+    first, second, *peers, limit = (Result(name, 1, None, 0, rates=list(each)) for name, each in rates.items())
+    return Report("cpu", "host", "a reason", 1, {0: 10}, first, second, peers, limit, [])
+
+
+@pytest.mark.parametrize(
+    ("ours", "verdict", "words"),
+    [
+        ((101, 150), "faster", "gpuloader is faster"),
+        ((50, 89), "slower", "gpuloader is slower"),
+        ((100, 300), "unclear", "too wide to tell which is faster"),
+        ((20, 95), "unclear", "too wide to tell which is faster"),
+        ((300,), "unclear", "too wide to tell which is faster"),
+    ],
+)
+def test_the_verdict_is_against_the_fastest_peer(ours, verdict, words):
+    report, ratio = report_of(ours), max(ours) / 100
+    found = report.as_json()
+    assert (found["fastest_peer"], found["ratio_to_fastest_peer"], found["verdict"]) == (FLAT, ratio, verdict)
+    assert found["ratio"] == max(ours) / 11
+    assert f"{ratio:.2f}x as fast as that of the fastest peer ({FLAT})" in report.text()
+    assert words in report.text()
+
+
+def test_torch_may_be_the_fastest_peer_in_the_table_and_the_picture(tmp_path):
+    reports = {"a": report_of((300, 400), theirs=(150, 200)), "b": report_of((95, 120))}
+    assert [" ".join(line.split()) for line in summary(reports).splitlines()[1:]] == [
+        "a torch, 0 workers 400 200 2.00x faster",
+        f"b {FLAT} 120 100 1.20x too much spread to tell",
+    ]
+    pytest.importorskip("matplotlib")
+    plot(reports, str(tmp_path / "bench.svg"))
+    for expected in ("2.00x the fastest peer: faster", "1.20x the fastest peer: too much spread to tell"):
+        assert expected in (tmp_path / "bench.svg").read_text()
 
 
 def test_a_missing_device_is_an_error_not_a_fall_back(capsys):

@@ -53,6 +53,28 @@ class Report:
         """gpuloader's best rate over the other's."""
         return max(self.gpuloader.rates) / max(other.rates)
 
+    @property
+    def fastest_peer(self) -> Result:
+        """Of all the other loaders, torch's included."""
+        return max([self.torch, *self.peers], key=lambda each: max(each.rates))
+
+    @property
+    def verdict(self) -> str:
+        """One is faster only if its worst epoch beat the other's best. A single round shows no spread."""
+        ours, theirs = self.gpuloader.rates, self.fastest_peer.rates
+        if len(ours) < 2 or (min(ours) <= max(theirs) and min(theirs) <= max(ours)):
+            return "unclear"
+        return "faster" if max(ours) > max(theirs) else "slower"
+
+    def headline(self) -> str:
+        peer = self.fastest_peer
+        measured = (
+            f"gpuloader's best epoch is {self.ratio(peer):.2f}x as fast as that of the fastest peer ({peer.name})"
+        )
+        if self.verdict == "unclear":
+            return f"{measured}.\nThe spread between epochs is too wide to tell which is faster."
+        return f"{measured}.\ngpuloader is {self.verdict}: the two loaders' ranges from worst to best do not overlap."
+
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {
             "gpuloader": self.gpuloader.as_json(),
@@ -62,6 +84,9 @@ class Report:
             "rounds": len(self.gpuloader.rates),
             "torch_workers": max(self.torch_workers_tried, key=self.torch_workers_tried.__getitem__),
             "ratio": self.ratio(self.torch),
+            "fastest_peer": self.fastest_peer.name,
+            "ratio_to_fastest_peer": self.ratio(self.fastest_peer),
+            "verdict": self.verdict,
         }
 
     def text(self) -> str:
@@ -87,6 +112,7 @@ class Report:
             "",
             table(header + ["waiting"] * training, rows),
             "",
+            self.headline(),
             f"gpuloader is {ratio:.1f}x as fast as torch, by each one's best of {rounds} interleaved epochs.",
             f"torch's batches/s by worker count: {tried}.",
             *["'waiting' is the share of a small model's training step that is spent waiting for the batch."]
@@ -102,16 +128,19 @@ def plot(reports: dict[str, Report], path: str) -> None:
 
     columns = min(2, len(reports))
     rows = -(-len(reports) // columns)
-    figure = Figure(figsize=(6 * columns, 2.6 * rows), layout="constrained")
+    figure = Figure(figsize=(6 * columns, 3 * rows), layout="constrained")
     for number, (title, report) in enumerate(reports.items(), 1):
         axes, results = figure.add_subplot(rows, columns, number), report.results
         best = [max(each.rates) for each in results]
         spread = [max(each.rates) - min(each.rates) for each in results]
-        colours = ["tab:blue", *["darkgray"] * (len(results) - 2), "gainsboro"]
+        colours = ["tab:orange" if each is report.fastest_peer else "darkgray" for each in results]
+        colours[0], colours[-1] = "tab:blue", "gainsboro"
         bars = axes.barh([each.name for each in results], best, xerr=[spread, [0] * len(best)], color=colours)
         axes.bar_label(bars, [f"{rate:,.0f}" for rate in best], padding=3)
         axes.set_title(title, parse_math=False, usetex=False)
-        axes.set(xlabel=f"batches a second on {report.device}", xlim=(0, 1.15 * max(best)))
+        verdict = "too much spread to tell" if report.verdict == "unclear" else report.verdict
+        summary = f"gpuloader is at {report.ratio(report.fastest_peer):.2f}x the fastest peer: {verdict}"
+        axes.set(xlabel=f"batches a second on {report.device}\n{summary}", xlim=(0, 1.15 * max(best)))
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path)
