@@ -57,6 +57,21 @@ def test_flat_values_serve_any_one_ragged_axis_and_say_why_not_two(run):
     assert "Skipped plain torch on flat values: it is set up for samples with one ragged axis." in run("bench", "two")
 
 
+@pytest.mark.parametrize("folders", [["W" * 60], ["$\\bad$", *["a_long_name" * 4] * 12]], ids=["wide", "long"])
+def test_a_long_path_stays_on_the_plot_as_text(run, monkeypatch, folders):
+    figure_module, figures = pytest.importorskip("matplotlib.figure"), []
+    monkeypatch.setattr(figure_module.Figure, "savefig", lambda figure, path: figures.append(figure))
+    Path(*folders).mkdir(parents=True)
+    run("bench", Path("mels").rename(Path(*folders, "mels")), "--plot", "bench.png")
+    (figure,) = figures
+    figure.draw_without_rendering()
+    (title,) = figure.subfigs[0].texts
+    assert all(figure.bbox.contains(*corner) for corner in title.get_window_extent().corners())
+    text = title.get_text().replace("\n", "")
+    assert text.startswith(folders[0])
+    assert "mels:" in text
+
+
 def test_an_empty_saved_dataset(run):
     GPUDataset([]).save("saved")
     assert "0 samples" in run("inspect", "saved")

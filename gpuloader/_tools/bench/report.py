@@ -5,6 +5,7 @@ import statistics
 from typing import Any
 
 from gpuloader._text import size, table
+from gpuloader._tools.plots import panels
 
 
 @dataclasses.dataclass
@@ -124,20 +125,15 @@ class Report:
 
 def plot(reports: dict[str, Report], path: str) -> None:
     """A panel for each report, under its title. Bars reach the best epoch, and whiskers go back to the worst."""
-    from matplotlib.figure import Figure  # Not pyplot, which would look for a display.
-
-    columns = min(2, len(reports))
-    rows = -(-len(reports) // columns)
-    figure = Figure(figsize=(6 * columns, 3 * rows), layout="constrained")
-    for number, (title, report) in enumerate(reports.items(), 1):
-        axes, results = figure.add_subplot(rows, columns, number), report.results
+    figure, grid = panels(list(reports), min(2, len(reports)), (7, 3))
+    for axes, report in zip(grid, reports.values(), strict=True):
+        results = report.results
         best = [max(each.rates) for each in results]
         spread = [max(each.rates) - min(each.rates) for each in results]
         colours = ["tab:orange" if each is report.fastest_peer else "darkgray" for each in results]
         colours[0], colours[-1] = "tab:blue", "gainsboro"
         bars = axes.barh([each.name for each in results], best, xerr=[spread, [0] * len(best)], color=colours)
         axes.bar_label(bars, [f"{rate:,.0f}" for rate in best], padding=3)
-        axes.set_title(title, parse_math=False, usetex=False)
         verdict = "too much spread to tell" if report.verdict == "unclear" else report.verdict
         summary = f"gpuloader is at {report.ratio(report.fastest_peer):.2f}x the fastest peer: {verdict}"
         axes.set(xlabel=f"batches a second on {report.device}\n{summary}", xlim=(0, 1.15 * max(best)))

@@ -13,6 +13,7 @@ from gpuloader._text import counted, plain, size, table
 from gpuloader._tools import inspection
 from gpuloader._tools.cli import options
 from gpuloader._tools.inspection import ADVICE, BLOCKING, FieldSummary, FileOf, Lengths
+from gpuloader._tools.plots import panels
 
 SUMMARY = "Show what a dataset holds, whether it fits, which files look wrong, and the code to load it."
 EXAMPLE = "gpuloader inspect mels/ --batch-size 16 --plot lengths.png"
@@ -162,13 +163,9 @@ def _suspects_text(field: str, problem: str, indices: list[int], file_of: FileOf
 
 def _plot(sequences: dict[str, Lengths], path: str) -> None:
     """A histogram for each sequence, in the format that the extension names."""
-    from matplotlib.figure import Figure  # Not pyplot, which would look for a display.
-
-    figure = Figure(figsize=(7, 3 * len(sequences)), layout="constrained")
-    for row, (name, lengths) in enumerate(sequences.items(), 1):
-        axes = figure.add_subplot(len(sequences), 1, row)
+    figure, grid = panels([plain(name) for name in sequences], 1, (7, 3))
+    for axes, lengths in zip(grid, sequences.values(), strict=True):
         firsts, _, counts = zip(*lengths.histogram, strict=True)
         axes.stairs(counts, [*firsts, lengths.longest + 1], fill=True)
-        axes.set_title(plain(name), parse_math=False, usetex=False)
         axes.set(xlabel="length", ylabel="samples")
     figure.savefig(path)
