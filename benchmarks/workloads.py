@@ -18,14 +18,16 @@ from gpuloader._tools.bench.workloads import WORKLOADS, Corpus
 FILES = {"tts": "ljspeech_frames", "asr": "ljspeech_frames", "keywords": "digits_frames", "tokens": "ljspeech_tokens"}
 
 
+def lengths_of(name: str, folder: str | None) -> list[int]:
+    if folder and name in FILES:
+        return [int(line) for line in Path(folder, f"{FILES[name]}.txt").read_text().split()]
+    return WORKLOADS[name].spread.lengths(WORKLOADS[name].samples)
+
+
 def measure(name: str, folder: str | None) -> Report:
     multiprocessing.set_start_method("fork", force=True)
     workload = WORKLOADS[name]
-    if folder and name in FILES:
-        lengths = [int(line) for line in Path(folder, f"{FILES[name]}.txt").read_text().split()]
-    else:
-        lengths = workload.spread.lengths(workload.samples)
-    return compare(Corpus(workload, lengths), workload.batch_size, _runtime.concrete(None), training=True)
+    return compare(Corpus(workload, lengths_of(name, folder)), workload.batch_size, _runtime.concrete(None), training=True)
 
 
 def summary(reports: dict[str, Report]) -> str:

@@ -60,6 +60,13 @@ class _Named:
     _values: Any
     _traits: ClassVar[Traits] = Traits()
 
+    @classmethod
+    def _around(cls: type[_Self], values: Any) -> _Self:
+        """A batch that owns this dict or list, at half the constructor's cost."""
+        batch = object.__new__(cls)
+        _set_values(batch, values)
+        return batch
+
     def _items(self) -> Iterable[tuple[Any, Any]]:
         raise NotImplementedError
 
@@ -192,6 +199,9 @@ class _Named:
         field, _, suffix = str(name).rpartition("_")
         could_add = suffix in ("lengths", "mask") and self._has(field)
         return f" (if {field!r} is a sequence, list {name!r} in outputs= to get it)" if could_add else ""
+
+
+_set_values = vars(_Named)["_values"].__set__
 
 
 class Batch(_Named, MutableMapping[Any, Any]):
@@ -356,12 +366,16 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
         found.append(tensor)
         return tensor
 
-    visit(note, None, value, False)
+    for each in [each for _, each in value._items()] if isinstance(value, _Named) else (value,):
+        if isinstance(each, torch.Tensor):
+            found.append(each)
+        else:
+            visit(note, None, each, False)
     return found
 
 
 def _is_text(values: list[Any]) -> bool:
-    return all(isinstance(value, str) for value in values)
+    return {str}.issuperset(map(type, values))
 
 
 def _to_numpy(name: Any, tensor: torch.Tensor, held: bool) -> Any:

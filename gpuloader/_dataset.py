@@ -18,6 +18,7 @@ from gpuloader._errors import DataError
 from gpuloader._field import Field
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._gather.request import Request
+from gpuloader._gather.samples import SampleGatherer
 from gpuloader._ingest import reading
 from gpuloader._ingest.padded import Padded
 from gpuloader._pipeline.collation import Collation
@@ -95,11 +96,15 @@ class GPUDataset(Dataset[Any]):
         return Gatherer([self._store])
 
     @functools.cached_property
+    def _sample_gatherer(self) -> SampleGatherer:
+        return SampleGatherer([self._store])
+
+    @functools.cached_property
     def _collate_fn(self) -> CollateFn:
         return CollateFn(Collation(PaddingCollator.like(self._store.schema), self._store.schema))
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = ("_gatherer", "_collate_fn", *old_pickles.ATTRIBUTES)
+        derived = ("_gatherer", "_sample_gatherer", "_collate_fn", *old_pickles.ATTRIBUTES)
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     @classmethod
@@ -178,7 +183,7 @@ class GPUDataset(Dataset[Any]):
             self._store.upload()
             return [self[index] for index in indices]
         self._store.check_usable()
-        return LazySamples(self._gatherer, checked_indices(indices, self._store.count), self.__getitem__)
+        return LazySamples(self._gatherer, checked_indices(indices, self._store.count), self._sample_gatherer.samples)
 
     def batch(self, indices: Iterable[int] | torch.Tensor) -> Any:
         """The collated batch of these samples. It shares no memory with the dataset or with other batches."""

@@ -1,7 +1,6 @@
 """`DataLoader`."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any, TypeVar, cast
 
@@ -15,6 +14,7 @@ from gpuloader._compat.inner_loader import InnerLoader
 from gpuloader._compat.rebuilding import CollateFn
 from gpuloader._errors import DataError, warn
 from gpuloader._field import Field
+from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.shaping import UNSHAPED
 from gpuloader._order.plan import Order
 from gpuloader._order.progress import Position, Progress, position_in
@@ -43,13 +43,14 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     Args:
         device: For a streamed or ready-made batch, as on `GPUDataset`. So are `fields`, `names` and `outputs`.
-        transform: A callable from batch to batch, run on each batch once it is on the device.
+        transform: A callable from batch to batch, or a list of them, run on each batch once it is on the device.
         seed: Makes order, crops and the built-in transforms functions of seed, epoch and position alone.
         bucket_by: Batch samples of similar length: a field's name, or every sample's length.
         max_tokens: A cap on batch size times that field's padded length. A `batch_size` above 1 caps the count.
         num_shapes: The most combinations of padded lengths, over all sequence fields, that batches may have.
         sort_within_batch: Order each batch by this field's length, longest first.
         crop: For each field named, the length of a random window to take. Aligned fields follow.
+        reuse_buffers: Give each output one address for each shape, which the next batch overwrites. For CUDA graphs.
     """
 
     __module__ = "gpuloader"
@@ -78,16 +79,18 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         fields: Mapping[Any, Field] | None = None,
         names: Sequence[str] | None = None,
         outputs: Sequence[str | int] | None = None,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None,
         seed: int | None = None,
         bucket_by: str | int | Sequence[int] | npt.NDArray[Any] | torch.Tensor | None = None,
         max_tokens: int | None = None,
         num_shapes: int | None = None,
         sort_within_batch: str | int | None = None,
         crop: Mapping[Any, int] | None = None,
+        reuse_buffers: bool = False,
     ) -> None:
         options = Options(
-            device, fields, names, outputs, transform, seed, bucket_by, max_tokens, num_shapes, sort_within_batch, crop
+            *(device, fields, names, outputs, transform, seed),
+            *(bucket_by, max_tokens, num_shapes, sort_within_batch, crop, reuse_buffers),
         )
         options, collate_fn = rebuilding.recovered(options, batch_sampler, collate_fn)
         vars(self).update(vars(options))  # Frameworks rebuild a loader from attributes named as its arguments.
@@ -129,6 +132,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._worker_draws = WorkerDraws(self) if seeded is None else None
         self._source, self._source_chosen_for = self._choose_source(collation), self.collate_fn
         self._prefetcher = Prefetcher()
+        self._buffers = ReusedBuffers() if options.reuse_buffers else None
+        self._check_reuse()
         if self._is_resident:
             self.multiprocessing_context = None
             # Written directly, since torch forbids changing `persistent_workers`.
@@ -139,9 +144,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def __iter__(self) -> Any:
         if self._is_resident and self.collate_fn is not self._source_chosen_for:  # torch lets users assign another.
             self._source, self._source_chosen_for = self._choose_source(None), self.collate_fn
+            self._check_reuse()
         self._listener.on_iter()
-        new_record = functools.partial(lightning_wrappers.new_record, self.batch_sampler)
-        return BatchIterator(self, self._order, self._progress, self._source, self._prefetcher, new_record)
+        parts = self._order, self._progress, self._source, self._prefetcher, self._buffers
+        return BatchIterator(self, *parts, on_begin=self._on_first_batch)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the iterators made from now on, and pass it on to a sampler that takes one.
@@ -203,7 +209,23 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         collation = self.collate_fn.collation if isinstance(self.collate_fn, CollateFn) else None
         stored = self.batch_sampler is not None and _members.is_unchanged(self.dataset)
         gathers = stored and collation is not None and collation.serves(_members.members(self.dataset)[0]._store.schema)
-        return (GatherSource if gathers else SampleSource)(collation, _members.view_of, self._worker_draws)
+        return (GatherSource if gathers else SampleSource)(collation, _members.view_of, self._worker_draws, stored)
+
+    def _check_reuse(self) -> None:
+        if self._buffers is not None and not isinstance(self._source, GatherSource):
+            raise DataError(
+                "reuse_buffers=True is for batches that are gathered straight from a GPUDataset, or a Subset or "
+                "ConcatDataset of them. Drop it, or wrap the dataset in GPUDataset, give a batch_size, and use no "
+                "collate_fn and no __getitem__ of your own."
+            )
+
+    def _on_first_batch(self) -> list[Any] | None:
+        if self._buffers is not None and lightning_epochs.is_reading_ahead():
+            raise DataError(
+                "reuse_buffers=True cannot serve Lightning here: it reads one batch ahead when a loader has no length, "
+                "and that batch would overwrite the one in use. Give every sampler a __len__, or drop reuse_buffers."
+            )
+        return lightning_wrappers.new_record(self.batch_sampler)
 
     def _show_to_frameworks(self, collation: Collation, collate_fn: Any, seeded: SeededOrder | None) -> None:
         batch_sampler = None

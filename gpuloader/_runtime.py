@@ -2,11 +2,12 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import os
+import struct
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy.typing as npt
@@ -167,13 +168,20 @@ if hasattr(os, "register_at_fork"):
 
 # ---- Streams ----
 
+_streams: dict[tuple[int, int], Any] = {}
+"""torch's object for each device and handle, which it would otherwise make anew at each call."""
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_current_stream_capturing()
+
 
 def refuse_capture() -> None:
     """A graph keeps the arguments of the launches that it captured, and those are one batch's indices."""
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "a batch was taken while a CUDA graph was being captured, so every replay would use the same samples. "
-            "Take the batch before the capture, and copy each later batch into its tensors."
+            "Take the batch before the capture. With reuse_buffers=True, later batches arrive in the same tensors."
         )
 
 
@@ -202,8 +210,14 @@ def send(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
     return move(torch.from_numpy(array), device)
 
 
+def stream_reader(device: torch.device) -> Callable[[], int]:
+    """A function that gives the handle of the device's current stream. The public way takes 25 times as long."""
+    return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+
+
 def current_stream(device: torch.device) -> Any:
-    return torch.cuda.current_stream(device.index)  # A number skips the checks that torch makes of a device.
+    key = device.index, torch._C._cuda_getCurrentRawStream(device.index)
+    return _streams.get(key) or _streams.setdefault(key, torch.cuda.current_stream(device.index))
 
 
 def keep_for_current_stream(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
@@ -219,23 +233,16 @@ def new_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
-@contextlib.contextmanager
-def using(stream: Any) -> Iterator[None]:
-    """Make `stream` its device's current one.
+def switch_stream(stream: Any, device: torch.device) -> None:
+    """Make `stream` the current one of its `device`.
 
     Unlike `torch.cuda.stream`, this leaves the current device as it is, and makes no context there.
     """
-    usual = current_stream(stream.device)
-    _set_stream(stream)
-    try:
-        yield
-    finally:
-        _set_stream(usual)
-
-
-def _set_stream(stream: Any) -> None:
-    with on_device(stream.device):
+    if torch.cuda.current_device() == device.index:
         torch.cuda.set_stream(stream)
+    else:
+        with on_device(device):
+            torch.cuda.set_stream(stream)
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -243,10 +250,12 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device.index)
 
 
-def record_event(device: torch.device) -> Any:
-    """An event that completes once the work now queued on the current stream has."""
-    event = current_stream(device).record_event()
-    _never_free_in_a_child(event)
+def record_event(device: torch.device, spent: Any = None) -> Any:
+    """An event that completes once the work now queued on the current stream has. A `spent` one is used again."""
+    event = spent or torch.cuda.Event()
+    event.record(current_stream(device))
+    if spent is None:
+        _never_free_in_a_child(event)
     return event
 
 
@@ -260,6 +269,9 @@ def wait_on_host(event: Any) -> None:
 
 
 # ---- CuPy ----
+
+_loaded_kernels: list[Any] = []
+"""CuPy unloads a kernel that nothing refers to."""
 
 
 def is_nvidia(device: torch.device) -> bool:
@@ -306,20 +318,29 @@ def has_same_address_on_device(address: int, device: torch.device) -> bool:
         return bool(cupy.cuda.runtime.pointerGetAttributes(address).devicePointer == address)
 
 
-class Kernel:
-    """A CUDA kernel of one struct argument, compiled by CuPy and launched where torch would launch it."""
+def load_kernel(source: str, name: str, device: torch.device) -> bytes:
+    """Have CuPy compile a kernel for `device`, and return the addresses that C needs to launch it.
 
-    def __init__(self, source: str, name: str, device: torch.device) -> None:
-        import cupy
+    They are the driver's launch and its two calls on contexts, then the device's context and the kernel.
+    """
+    import cupy
 
-        self._device = device
-        with torch.cuda.device(device):
-            self._function = cupy.RawKernel(source, name, options=("--std=c++17",))
-            self._function.compile()
+    driver, context = _driver(), ctypes.c_void_p()
+    with torch.cuda.device(device):
+        torch.cuda.mem_get_info(device)  # torch may put off making the context current until a call needs it.
+        kernel = cupy.RawKernel(source, name, options=("--std=c++17",)).kernel
+        driver.cuCtxGetCurrent(ctypes.byref(context))
+    _loaded_kernels.append(kernel)
+    calls = (driver.cuLaunchKernel, driver.cuCtxGetCurrent, driver.cuCtxSetCurrent)
+    addresses = [ctypes.cast(call, ctypes.c_void_p).value for call in calls]
+    return struct.pack("5P", *addresses, context.value, kernel.ptr)
 
-    def launch(self, blocks: int, threads: int, argument: npt.NDArray[Any]) -> None:
-        # Left alone, CuPy would use the thread's current device and a stream of its own. Any object with a
-        # `ptr` serves as a stream in CuPy 13 and 14, whereas each of its wrapper classes suits only one.
-        with torch.cuda.device(self._device.index):
-            stream = SimpleNamespace(ptr=current_stream(self._device).cuda_stream)
-            self._function((blocks,), (threads,), (argument,), stream=stream)
+
+def driver_error(status: int) -> str:
+    text = ctypes.c_char_p()
+    _driver().cuGetErrorString(status, ctypes.byref(text))
+    return f"CUDA error {status}, {(text.value or b'unknown').decode()}"
+
+
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")

@@ -20,7 +20,7 @@ import sys, gpuloader
 from gpuloader._tools.cli import main
 from gpuloader._kernels import cuda
 assert gpuloader.__file__.startswith(sys.argv[1]), gpuloader.__file__
-assert "__global__" in cuda.source()
+assert "__global__" in cuda.source("gather.cu")
 sys.exit(main(["bench", "--samples", "4", "--device", "cpu", "--json"]))
 """
 
@@ -85,7 +85,7 @@ def test_one_wheel_serves_every_python_and_holds_only_the_package(built):
 
 LAYERS = [
     *("_types", "_text", "_dtypes", "_errors", "_runtime", "_field", "_batch"),
-    *("_schema", "_kernels", "_storage", "_ingest", "_saved", "_order", "_gather", "_pipeline", "_compat"),
+    *("_schema", "_storage", "_ingest", "_saved", "_order", "_kernels", "_gather", "_pipeline", "_compat"),
     *("_dataset", "_members", "_loader", "sources", "transforms", "lightning", "__init__", "_tools", "__main__"),
 ]
 

@@ -35,7 +35,7 @@ class _Unmade:
 class LazySamples(list[Any]):
     """While `gatherer` is set, our collate can gather straight from it. Any use makes this an ordinary list."""
 
-    def __init__(self, gatherer: Gatherer, indices: Ints, get: Callable[[int], Any]) -> None:
+    def __init__(self, gatherer: Gatherer, indices: Ints, get: Callable[[Ints], list[Any]]) -> None:
         super().__init__([_Unmade()] * len(indices))
         self.gatherer: Gatherer | None = gatherer
         self.indices = indices.copy()
@@ -47,8 +47,7 @@ class LazySamples(list[Any]):
 
     def make(self) -> None:
         if self.gatherer is not None:
-            self.gatherer.bound()
-            list.__setitem__(self, slice(None), [self._get(index) for index in self.indices.tolist()])
+            list.__setitem__(self, slice(None), self._get(self.indices))
             self.gatherer = None
 
     def __radd__(self, other: list[Any]) -> list[Any]:

@@ -65,6 +65,16 @@ def settings_may_differ(state: Any) -> bool:
     return isinstance(state, Mapping) and not state.get("position") and _running("_load_state_dicts") is not None
 
 
+def is_reading_ahead() -> bool:
+    """Whether a `Trainer` is asking for a batch, and will ask for the next before it uses this one."""
+    callers = (
+        frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__next__"
+    )
+    return any(
+        type(caller).__name__ == "_PrefetchDataFetcher" and getattr(caller, "length", 0) is None for caller in callers
+    )
+
+
 def _running(method: str) -> Any:
     """The object whose `method` this thread is inside, or None. Lightning shows a loader nothing of itself."""
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == method)

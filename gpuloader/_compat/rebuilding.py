@@ -15,6 +15,8 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from gpuloader._compat import lightning_wrappers as wrappers
 from gpuloader._compat.lazy_samples import LazySamples
 from gpuloader._compat.lightning_epochs import EpochListener
+from gpuloader._errors import DataError
+from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._order.progress import Progress
 from gpuloader._order.seeded import SeededOrder
@@ -90,13 +92,19 @@ class CollateFn:
 
     def __call__(self, samples: Any) -> Any:
         collation = self.collation
+        if collation.reuses_buffers:
+            raise DataError(
+                "reuse_buffers=True needs gpuloader's own loader, but this one was rebuilt, as Accelerate's prepare() "
+                "does, and may read ahead. Drop reuse_buffers, or leave the loader out of prepare()."
+            )
         request = Request(collation.shaping, self._next_key() if collation.is_random else ())
         gatherer = samples.gatherer if isinstance(samples, LazySamples) else None
+        info: BatchInfo | None
         if gatherer is not None and collation.serves(gatherer.stores[0].schema):
             batch, info = gatherer.batch(samples.indices, request)
         else:
             batch, info = collation.collator.finish(collation.collator.prepare(samples), request)
-        return batch if collation.transform is None else transformed(collation.transform, batch, info, request)
+        return transformed(collation.transforms, batch, info, request) if collation.transforms else batch
 
     def _next_key(self) -> tuple[int, ...]:
         """Another loader tells us neither epoch nor position, so we ask our batch sampler, or else count calls."""

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuloader._errors import DataError
-from gpuloader._gather.program import GatherProgram, Inputs
-from gpuloader._gather.request import PLAIN_REQUEST, BatchInfo, Request
+from gpuloader._gather.program import BatchInfo, Bound, GatherProgram
+from gpuloader._gather.request import PLAIN_REQUEST, Request
+from gpuloader._schema.schema import Schema
 from gpuloader._storage.store import Store
 from gpuloader._types import Ints
 
@@ -14,28 +15,30 @@ from gpuloader._types import Ints
 class Gatherer:
     """Uploads its stores at the first batch, and lets go of their columns when one is closed."""
 
-    def __init__(self, stores: Sequence[Store]) -> None:
-        self.stores = tuple(stores)
-        self._bound: tuple[GatherProgram, Inputs] | None = None
+    def __init__(self, stores: Sequence[Store], schema: Schema | None = None) -> None:
+        """`schema` is another way to read the same columns, if not the stores' own."""
+        self.stores, self._schema = tuple(stores), schema or stores[0].schema
+        self._bound: tuple[GatherProgram, Bound] | None = None
         self._pid = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Gatherer, (self.stores,)
+        return Gatherer, (self.stores, self._schema)
 
     def batch(self, indices: Ints, request: Request = PLAIN_REQUEST) -> tuple[Any, BatchInfo]:
         """`indices` number the samples one store after another."""
         program, inputs = self.bound()
         return program.run(inputs, indices, request)
 
-    def bound(self) -> tuple[GatherProgram, Inputs]:
+    def bound(self) -> tuple[GatherProgram, Bound]:
         bound = self._bound  # Read once: another thread may close a store at any moment.
         if bound is None or self._pid != os.getpid():
             for store in self.stores:
                 store.upload()
                 store.readers.add(self)
-            inputs = Inputs([store.columns() for store in self.stores], [store.count for store in self.stores])
             self._check_devices()
-            bound = GatherProgram(self.stores[0].schema, self.stores[0].devices()), inputs
+            program = GatherProgram(self._schema, self.stores[0].devices())
+            parts = [store.columns() for store in self.stores]
+            bound = program, program.bind(parts, [store.count for store in self.stores])
             self._bound, self._pid = bound, os.getpid()
             if any(store.closed for store in self.stores):
                 self.release()

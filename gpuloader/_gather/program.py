@@ -1,213 +1,233 @@
-"""The gather program: a batch from sample indices, in an amount of Python that does not depend on their number."""
+"""The gather program: a batch from sample indices, in an amount of Python that does not depend on their number.
 
-import collections
+Each batch takes three steps: measure it, allocate its outputs, and have one executor on each device write them.
+"""
+
 import dataclasses
-import itertools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from gpuloader import _runtime
 from gpuloader._errors import DataError
-from gpuloader._gather.measuring import Offsets, follow, measure
-from gpuloader._gather.recycling import WORTH_RECYCLING, Recycler
-from gpuloader._gather.request import BatchInfo, Request
+from gpuloader._gather.buffers import Allocation, Recycler
+from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED
-from gpuloader._gather.staging import Staging
 from gpuloader._kernels import executors
-from gpuloader._kernels.description import Form, Gather, Windows
-from gpuloader._schema.outputs import Output, assemble
+from gpuloader._kernels.description import (
+    CROP,
+    TALLEST,
+    TOTAL,
+    WIDTH,
+    Inputs,
+    Job,
+    Measures,
+    Ragged,
+    size_at,
+    windows_of,
+)
+from gpuloader._kernels.measuring import measurer
+from gpuloader._schema.outputs import Output, assembler
 from gpuloader._schema.schema import Devices, Schema
-from gpuloader._schema.spec import Spec
-from gpuloader._storage.column import Column, Columns, Scattered
+from gpuloader._storage.column import Columns
 from gpuloader._types import Ints
 
-_FILLS = {
-    "mask": Form(torch.bool, None, b"\0"),
-    "cu_seqlens": Form(torch.int32, None, bytes(4)),
-    "lengths": Form(torch.int64, None, bytes(8)),
-}
+Bound: TypeAlias = tuple[Inputs, Callable[..., Measures], dict[str, list[Any]]]
+"""What a program reads: the array columns, a function that measures a batch of them, and the objects."""
+
+_DTYPES = {"mask": torch.bool, "lengths": torch.int64, "cu_seqlens": torch.int32}
 
 
-class Inputs:
-    """What a program reads: the columns of one or more stores, whose samples are numbered one store after another."""
+@dataclasses.dataclass(slots=True)
+class BatchInfo:
+    """What a gather knows of the batch that it made."""
 
-    def __init__(self, parts: Sequence[Columns], counts: Sequence[int]) -> None:
-        self.firsts = np.array([0, *itertools.accumulate(counts[:-1])], np.int64) if len(parts) > 1 else None
-        self.columns: dict[str, list[Any]] = {name: [part[name] for part in parts] for name in parts[0]}
-        arrays = {name: each for name, each in self.columns.items() if isinstance(each[0], Column)}
-        self.values = {name: tuple(column.values for column in each) for name, each in arrays.items()}
-        self.offsets = {name: Offsets.of(each) for name, each in arrays.items() if each[0].offsets is not None}
-        self.on_host = {name for name, values in self.values.items() if any(each.is_cpu for each in values)}
-
-
-class _Row(NamedTuple):
-    """One output in the program's table."""
-
-    kind: str
-    field: str
-    device: torch.device
-    form: Any
-    spec: Any = None
-    before: tuple[int, ...] = ()
-    """A sample's fixed axes before its ragged ones, then those between two, then those after."""
-    between: tuple[int, ...] = ()
-    after: tuple[int, ...] = ()
-    recycler: Recycler | None = None
-    like: Any = None
-    """A tensor whose `new_empty` allocates the output, at less cost than `torch.empty` with options."""
+    program: "GatherProgram"
+    measures: Measures
+    order: Ints | None
+    """Set if the rows were sorted: for each, its place before."""
 
 
 class GatherProgram:
-    """All that is fixed for a schema on given devices, as a table with a row for each output. It holds no data."""
+    """All that is fixed for a schema on given devices, as a table of sequences and one of jobs. It holds no data."""
 
     def __init__(self, schema: Schema, devices: Devices) -> None:
         self.schema, self.devices = schema, devices
-        self._rows = [
-            _row(each, schema.specs.get(each.field), devices[each.target.device]) for each in schema.delivered
-        ]
-        self.uses_cuda = any(_runtime.is_cuda(row.device) for row in self._rows)
+        self._columns = {name: number for number, name in enumerate(schema.specs)}
+        self.sequence_of, self._sequences = _sequences(schema, self._columns)
+        self._measured = self._sequences[: 1 + max((self.sequence_of[name] for name in schema.measured), default=0)]
 
-    def fed_from_host(self, inputs: Inputs) -> list[torch.device]:
+        # Outputs that one executor writes lie together. Those that are made in Python come last.
+        groups: dict[tuple[Any, torch.device], list[tuple[Output, Job]]] = {}
+        self._others = [each for each in schema.delivered if each.kind in ("objects", "index", "max_length")]
+        for output in (each for each in schema.delivered if each not in self._others):
+            job, device = self._job(output), devices[output.target.device]
+            groups.setdefault((executors.executor_of(job, device).prepare, device), []).append((output, job))
+        self._constants: tuple[int, ...] = ()
+        self._allocations: list[Allocation] = []
+        self._executors, made = [], list[Output]()
+        for (prepare, device), group in groups.items():
+            run = prepare([job for _, job in group], self._sequences, device)
+            self._executors.append((run, slice(len(made), len(made) + len(group))))
+            self._allocations += [self._allocation(output, job, device) for output, job in group]
+            made += [output for output, _ in group]
+        self._cu_seqlens = [(at, each.field) for at, each in enumerate(made) if each.kind == "cu_seqlens"]
+        self._assemble = assembler(schema.tree, made + self._others)
+        self.uses_cuda = any(_runtime.is_cuda(device) for _, device in groups)
+
+    def bind(self, parts: Sequence[Columns], counts: Sequence[int]) -> Bound:
+        """`parts` has the columns of each store."""
+        inputs = Inputs([[part[name] for part in parts] for name in self._columns], counts)  # type: ignore[misc]
+        objects = {each.field: [part[each.field] for part in parts] for each in self._others if each.kind == "objects"}
+        return inputs, measurer(self._measured, inputs), objects
+
+    def read_by_kernels(self) -> set[str]:
+        """The fields that no torch operation reads. Their samples may lie anywhere in the host's memory."""
+        arrays = [(each, self.devices[each.target.device]) for each in self.schema.delivered if each.kind == "array"]
+        by_torch = {each.field for each, at in arrays if executors.executor_of(self._job(each), at).name == "torch"}
+        return self._columns.keys() - by_torch
+
+    def fed_from_host(self, bound: Bound) -> list[torch.device]:
         """The devices that get a field which lives on the host."""
-        arrays = (row for row in self._rows if row.kind == "array" and row.device != _runtime.CPU)
-        return [row.device for row in arrays if row.field in inputs.on_host]
+        arrays = (each for each in self.schema.delivered if each.kind == "array")
+        on_host = (each for each in arrays if any(c.values.is_cpu for c in bound[0].columns[self._columns[each.field]]))
+        return [self.devices[each.target.device] for each in on_host]
 
-    def run(self, inputs: Inputs, indices: Ints, request: Request) -> tuple[Any, BatchInfo]:
+    def run(self, bound: Bound, indices: Ints, request: Request) -> tuple[Any, BatchInfo]:
         """The batch of `indices`, which are contiguous, in range and not negative."""
+        inputs, measure, objects = bound
         if self.uses_cuda:
             _runtime.refuse_capture()
-        order = None
-        if (sort_by := request.shaping.sort_by) is not None:
-            order = np.argsort(-self._lengths(sort_by, inputs, indices), kind="stable")
-            indices = indices.take(order)
-        if inputs.firsts is None:
-            whole = Windows(indices)
+        if request.shaping is UNSHAPED:
+            measures, order = measure(indices), None
         else:
-            part = inputs.firsts.searchsorted(indices, side="right").astype(np.int64) - 1
-            whole = Windows(indices - inputs.firsts.take(part), part)
-        windows = self._measure(inputs, indices, whole.part, request)
+            indices, measures, order = self._shaped(bound, indices, request)
 
-        values: list[Any] = []
-        gathers: dict[torch.device, list[Gather]] = collections.defaultdict(list)
-        for row in self._rows:
-            value = _output(row, inputs, indices, windows.get(row.field, whole), request)
-            if type(value) is Gather:
-                if value.out.numel():
-                    gathers[row.device].append(value)
-                value = value.out
-            values.append(value)
-        for device, each in gathers.items():
-            if inputs.on_host and device != _runtime.CPU:
-                each = (request.staging or Staging()).reachable(each, device)
-            executors.execute(each, device)
-        return assemble(self.schema.tree, iter(values)), BatchInfo(self.schema.specs, windows, order)
+        sizes = measures[0] + self._constants
+        if request.buffers is None:
+            values: list[Any] = [empty(*shape_of(sizes)) for empty, shape_of in self._allocations]
+        else:
+            values = request.buffers.outputs(self._allocations, sizes)
+        for at, name in self._cu_seqlens:
+            values[at] = self._checked_cu_seqlens(values[at], name, sizes)
 
-    def _measure(self, inputs: Inputs, indices: Ints, part: Ints | None, request: Request) -> dict[str, Windows]:
-        shaping = request.shaping
-        fixed: Mapping[str, Sequence[int]] = {}
-        crops = {}
-        if shaping is not UNSHAPED:
+        for run, outputs in self._executors:
+            run(inputs, measures, values[outputs], request.staging)
+        for output in self._others:
+            values.append(self._other(output, objects, indices, measures, request))
+        return self._assemble(values), BatchInfo(self, measures, order)
+
+    # ---- The table ----
+
+    def _job(self, output: Output) -> Job:
+        spec, column = self.schema.specs[output.field], self._columns[output.field]
+        sequence = self.sequence_of.get(output.field, 0)
+        if output.kind != "array":
+            dtype, layout = _DTYPES[output.kind], "packed" if output.kind == "cu_seqlens" else "batch_first"
+            return Job(output.kind, dtype, dtype, bytes(dtype.itemsize), layout, column, sequence, inner=len(spec.axes))
+        before, between, after = map(math.prod, spec.fixed_axes)
+        layout = "packed" if spec.packed else "batch_first" if spec.batch_first or not sequence else "time_major"
+        types, planes = (spec.dtype, spec.storage_dtype), before if between else 0
+        return Job("array", *types, spec.pad_value, layout, column, sequence, planes, after, before * between)
+
+    def _allocation(self, output: Output, job: Job, device: torch.device) -> Allocation:
+        count = size_at(0, TOTAL)
+        tallest, width, total = (size_at(job.sequence, size) for size in (TALLEST, WIDTH, TOTAL))
+        before, between, after = map(self._constant_sizes, self.schema.specs[output.field].fixed_axes)
+        two_axes = len(self.schema.specs[output.field].axes) == 2
+        if job.kind != "array":
+            shape = [count, *([width] if job.kind == "mask" else self._constant_sizes([2] * two_axes))]
+        elif job.layout == "packed":
+            shape = [*before, total, *after]
+        elif job.layout == "time_major":
+            shape = [width, count, *before, *after]
+        else:
+            shape = [
+                count,
+                *before,
+                *([tallest, *between] if two_axes else []),
+                *([width] if job.sequence else []),
+                *after,
+            ]
+        shape_of = operator.itemgetter(*shape) if len(shape) > 1 else operator.itemgetter(slice(shape[0], shape[0] + 1))
+        if job.kind == "cu_seqlens":
+            shape_of = _one_more_than_the_samples  # type: ignore[assignment]
+        if device == _runtime.CPU and job.kind == "array" and len(shape) > 1:
+            return Recycler(job.dtype).empty, shape_of
+        return torch.empty(0, dtype=job.dtype, device=device).new_empty, shape_of  # It costs less than torch.empty.
+
+    def _constant_sizes(self, sizes: Sequence[int]) -> list[int]:
+        """Where these will be, after a batch's own sizes."""
+        first = size_at(len(self._measured), 0) + len(self._constants)
+        self._constants += tuple(sizes)
+        return list(range(first, first + len(sizes)))
+
+    # ---- A batch ----
+
+    def _shaped(self, bound: Bound, indices: Ints, request: Request) -> tuple[Ints, Measures, Ints | None]:
+        """The indices as they are sorted, their measures when cropped and padded as asked, and the order."""
+        (inputs, measure, _), shaping, sequence_of = bound, request.shaping, self.sequence_of
+        limits, order = np.zeros((len(self._sequences), 3), np.int64), None
+        if shaping.sort_by is not None or shaping.shapes is not None:
+            whole = (measure if self._measured == self._sequences else measurer(self._sequences, inputs))(indices)
+            if shaping.sort_by is not None:
+                order = np.argsort(-windows_of(whole, sequence_of[shaping.sort_by]).length, kind="stable")
+                indices = indices.take(order)
             if shaping.shapes is not None:
                 name = shaping.shapes.field
-                longest = int(self._lengths(name, inputs, indices).max(initial=0))
-                fixed = shaping.shapes.sizes_for(min(longest, shaping.crop.get(name, longest)))
-            if shaping.crop:
-                generator = request.generator(1)
-                crops = {name: (window, generator) for name, window in shaping.crop.items()}
-        windows: dict[str, Windows] = {}
-        for name in self.schema.measured:
-            spec, offsets = self.schema.specs[name], inputs.offsets[name]
-            if spec.aligned_with is None:
-                windows[name] = measure(spec, offsets, indices, part, fixed.get(name), crops.get(name))
-            else:
-                windows[name] = follow(windows[spec.aligned_with], spec.rate, offsets, indices)
+                longest = int(windows_of(whole, sequence_of[name]).length.max(initial=0))
+                for each, sizes in shaping.shapes.sizes_for(min(longest, shaping.crop.get(name, longest))).items():
+                    limits[sequence_of[each], -len(sizes) :] = sizes
+        for name, window in shaping.crop.items():
+            limits[sequence_of[name], CROP] = window
+        draws = request.generator(1).random((len(shaping.crop), len(indices))) if shaping.crop else np.empty(0)
+        measures = measure(indices, limits, draws)
         if shaping.budget is not None:
-            shaping.check_budget(len(indices), {name: each.width for name, each in windows.items()})
-        return windows
+            widths = {name: measures[0][size_at(sequence_of[name], WIDTH)] for name in self.schema.measured}
+            shaping.check_budget(len(indices), widths)
+        return indices, measures, order
 
-    def _lengths(self, name: str, inputs: Inputs, indices: Ints) -> Ints:
-        """A field's lengths before any crop."""
-        spec = self.schema.specs[name]
-        leader = spec.aligned_with or name
-        windows = measure(self.schema.specs[leader], inputs.offsets[leader], indices)
-        length = follow(windows, spec.rate, inputs.offsets[name], indices).length
-        assert length is not None
-        return length
+    def _checked_cu_seqlens(self, out: torch.Tensor, name: str, sizes: tuple[int, ...]) -> torch.Tensor:
+        if (total := sizes[size_at(self.sequence_of[name], TOTAL)]) >= 2**31:
+            raise DataError(f"field {name!r} packs to {total} steps, too many for int32; use smaller batches")
+        return out if sizes[TOTAL] else out.zero_()  # Executors write sample by sample.
 
-
-def _row(output: Output, spec: Spec | None, device: torch.device) -> _Row:
-    if output.kind != "array" or spec is None:
-        return _Row(output.kind, output.field, device, _FILLS.get(output.kind))
-    axes, shape = spec.axes, spec.shape
-    before, after = (shape[: axes[0]], shape[axes[-1] + 1 :]) if axes else ((), shape)
-    between = shape[axes[0] + 1 : axes[-1]] if axes else ()
-    planes = math.prod(before)
-    form = Form(spec.dtype, spec.storage_dtype, spec.pad_value, planes, math.prod(after), planes * math.prod(between))
-    recycler = Recycler() if device == _runtime.CPU else None
-    like = torch.empty(0, dtype=spec.dtype, device=device)
-    return _Row("array", output.field, device, form, spec, before, between, after, recycler, like)
-
-
-def _output(row: _Row, inputs: Inputs, indices: Ints, windows: Windows, request: Request) -> Any:
-    """An output's value, or the gather that will write it."""
-    if row.kind == "array":
-        return _array(row, inputs, indices, windows)
-    if row.kind == "objects":
-        columns, local, part = inputs.columns[row.field], windows.start, windows.part
-        if part is None:
-            return columns[0].take(local).tolist()
-        return [columns[each][index] for each, index in zip(part.tolist(), local.tolist(), strict=True)]
-    if row.kind == "index":
+    def _other(
+        self, output: Output, objects: dict[str, list[Any]], indices: Ints, measures: Measures, request: Request
+    ) -> Any:
+        if output.kind == "objects":
+            columns = objects[output.field]
+            if len(columns) == 1:
+                return columns[0].take(indices).tolist()
+            whole = windows_of(measures, 0)
+            return [columns[part][index] for part, index in zip(whole.part.tolist(), whole.start.tolist(), strict=True)]
+        if output.kind == "max_length":
+            return int(windows_of(measures, self.sequence_of[output.field]).length.max(initial=0))
         known = request.sample_indices
-        return torch.from_numpy(indices.copy() if known is None else known.take(indices))
-    length, width = windows.length, windows.width
-    assert length is not None
-    if row.kind == "max_length":
-        return int(length.max(initial=0))
-    if row.kind == "mask":
-        out = torch.empty((len(indices), width), dtype=torch.bool, device=row.device)
-        real = Windows(np.ones(len(indices), np.int64), None, width, length, None, windows.lead)
-        return Gather(row.form, (), real, out, (width, width, 1))
-    if row.kind == "lengths":
-        sizes = inputs.offsets[row.field].sizes
-        return _numbers(row, length.copy() if sizes is None else sizes.take(indices, axis=0))
-    ends = np.zeros(len(indices) + 1, np.int64)
-    np.cumsum(length, out=ends[1:])
-    if ends[-1] >= 2**31:
-        raise DataError(f"field {row.field!r} packs to {ends[-1]} steps, too many for int32; use smaller batches")
-    return _numbers(row, ends)
+        index = torch.from_numpy(indices.copy() if known is None else known.take(indices))
+        return index if request.buffers is None else request.buffers.holding(index)
 
 
-def _numbers(row: _Row, values: Ints) -> torch.Tensor | Gather:
-    """On a device, they travel with the batch's other sizes, and so cost no copy of their own."""
-    if row.device == _runtime.CPU:
-        return torch.from_numpy(values if row.kind == "lengths" else values.astype(np.int32))
-    out = torch.empty(values.shape, dtype=row.form.dtype, device=row.device)
-    return Gather(row.form, (), Windows(values.reshape(-1)), out, (1, 1, 1))
+def _sequences(schema: Schema, columns: dict[str, int]) -> tuple[dict[str, int], tuple[Ragged, ...]]:
+    """Each sequence field's number, and the table. Those that every batch needs come first, leaders before the rest."""
+    numbers: dict[str, int] = {}
+    table, specs = [Ragged()], schema.specs
+    others = (name for name, spec in specs.items() if spec.axes and name not in schema.measured)
+    for name in (*schema.measured, *sorted(others, key=lambda name: specs[name].aligned_with is not None)):
+        spec = specs[name]
+        leader = len(table) if spec.aligned_with is None else numbers[spec.aligned_with]
+        if spec.aligned_with is not None and spec.rate == 1:  # The lengths are equal, and so the offsets are too.
+            numbers[name] = leader
+            continue
+        numbers[name], between = len(table), math.prod(spec.fixed_axes[1]) or 1
+        padding = spec.pad_side == "left", spec.pad_to or 0, spec.pad_to_multiple
+        table.append(Ragged(columns[name], leader, spec.rate, between, *padding))
+    return numbers, tuple(table)
 
 
-def _array(row: _Row, inputs: Inputs, indices: Ints, windows: Windows) -> Gather:
-    _, name, _, form, spec, before, between, after, recycler, like = row
-    count, width, planes = len(indices), windows.width, form.planes
-    if windows.length is None:
-        size, strides = (count, *after), (1, 1, 1)
-    elif windows.rows is not None:
-        size = (count, *before, windows.height // (math.prod(between) or 1), *between, width, *after)
-        strides = (planes * windows.height * width, width, 1)
-    elif spec.packed:
-        windows, total = windows.packed()
-        size, strides = (*before, total, *after), (0, total, 1)
-    elif spec.batch_first:
-        size, strides = (count, *before, width, *after), (planes * width, width, 1)
-    else:
-        size, strides = (width, count, *before, *after), (planes, 1, count * planes)
-    large = recycler is not None and math.prod(size) * form.dtype.itemsize >= WORTH_RECYCLING
-    out = recycler.empty(size, form.dtype) if recycler and large else like.new_empty(*size)
-    if isinstance(column := inputs.columns[name][0], Scattered):  # Each sample is a source of its own.
-        windows = dataclasses.replace(windows, start=np.zeros(count, np.int64), part=indices)
-        return Gather(form, column.samples, windows, out, strides)
-    return Gather(form, inputs.values[name], windows, out, strides)
+def _one_more_than_the_samples(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return (sizes[TOTAL] + 1,)

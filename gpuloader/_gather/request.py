@@ -1,14 +1,12 @@
-"""What goes into making one batch besides its indices, and what making it finds out."""
+"""What goes into making one batch besides its indices."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.shaping import UNSHAPED, Shaping
-from gpuloader._gather.staging import Staging
-from gpuloader._kernels.description import Windows
-from gpuloader._schema.spec import Spec
+from gpuloader._kernels.staging import Staging
 from gpuloader._types import Ints
 
 
@@ -19,17 +17,12 @@ class Request(NamedTuple):
     staging: Staging | None = None
     sample_indices: Ints | None = None
     """For a streamed batch, where its samples were in the dataset."""
+    buffers: ReusedBuffers | None = None
+    """Where the outputs go, if not into new tensors."""
 
     def generator(self, number: int) -> np.random.Generator:
         """Random numbers that depend on nothing but the key and `number`. A crop takes number 1."""
         return np.random.default_rng([number, *self.key])
 
 
-class BatchInfo(NamedTuple):
-    specs: Mapping[str, Spec] = {}
-    windows: Mapping[str, Windows] = {}
-    order: Ints | None = None
-    """Set if the rows were sorted: for each, its place before."""
-
-
-PLAIN_REQUEST, NO_INFO = Request(), BatchInfo()
+PLAIN_REQUEST = Request()

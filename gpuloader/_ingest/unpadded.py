@@ -19,6 +19,7 @@ from gpuloader._schema.spec import ArrayType
 from gpuloader._schema.structure import Node
 from gpuloader._storage.column import Column, Objects, Scattered, objects_of
 
+_WORTH_A_COPY = 256 << 10
 _INTEGER = ArrayType(torch.int64, torch.int64, ())
 _KIND = operator.attrgetter("dtype", "device", "ndim", "layout", "is_nested")
 _SHAPE = operator.attrgetter("shape")
@@ -31,6 +32,7 @@ class UnpaddedBatch:
     columns: dict[str, Column | Objects]
     staying: frozenset[str] = frozenset()
     """The fields that are delivered on the CPU."""
+    pinned: tuple[str, ...] = ()
     refusal: tuple[BadSample, object] | None = None
     """A bad sample and its label, sent back to be reported where its index in the dataset is known."""
 
@@ -39,18 +41,19 @@ class UnpaddedBatch:
         return all(column.values.is_cpu for column in self.columns.values() if isinstance(column, Column))
 
     def join(self, keeping: Container[str] = ()) -> "UnpaddedBatch":
-        """Copy each field's samples into one buffer, but for the fields that the C kernel can read in place."""
+        """Copy each field's samples into one buffer, but for the fields that a kernel can read in place."""
         for name, column in self.columns.items():
             if isinstance(column, Scattered) and not (name in keeping and column.is_plain_memory()):
                 self.columns[name] = column.joined()
         return self
 
     def pin_memory(self) -> "UnpaddedBatch":
-        """Called by torch, on its pinning thread if there are workers."""
-        self.join(keeping=self.staying)
+        """Called by torch, on its pinning thread if there are workers. Small fields cross in one copy, later."""
         for name, column in self.columns.items():
-            if isinstance(column, Column) and column.values.is_cpu and name not in self.staying:
+            large = isinstance(column, Column) and column.values.nbytes >= _WORTH_A_COPY
+            if large and isinstance(column, Column) and column.values.is_cpu and name not in self.staying:
                 column.values = column.values.pin_memory()
+                self.pinned += (name,)
         return self
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,84 +1,148 @@
-"""The description of a gather, which all three executors carry out.
+"""The description of a gather, which all three executors carry out. job.h and host.h are its other side.
 
-A stored sample is `planes` planes of `rows` lines of `extent` steps, and a step is `inner` elements in a
-row. A mel `[80, T]` is 80 planes of one line; `[T, 80]` is one line whose steps hold 80 elements; only a
-field with two ragged axes has several lines to a plane. For sample `b`, plane `p`, `r < height` and
-`t < width`, counting in steps:
+A `Job` says what is fixed for an output, `Inputs` where the samples are, and `Measures` which part of each is read.
+
+A stored sample is `planes` planes of `rows` lines of `extent` steps, and a step is `inner` elements in a row. A mel
+`[80, T]` is 80 planes of one line; `[T, 80]` is one line whose steps hold 80 elements; only a field with two ragged
+axes has several lines to a plane. For sample `b`, plane `p`, `r < height` and `t < width`, counting in steps:
 
     row, step = r - top[b], t - lead[b]
     real = 0 <= row < rows[b] and 0 <= step < length[b]
     source_at = start[b] * unit + (p * rows[b] + row) * extent[b] + skip[b] + step
-    out[b * strides[0] + (p * height + r) * strides[1] + t * strides[2]] = (
-        sources[part[b]][source_at] if real else pad
-    )
+    out[b, p, r, t] = values[part[b]][source_at] if real else pad
 
-With `position` the output is packed: sample `b` begins at step `position[b]` instead of `b * strides[0]`, and
-only its real steps are written.
-
-With no sources the gather is a fill: real steps take the value `start[b]`. That makes masks and lengths.
+A time-major output has `t` first. A packed one is `out[p, position[b] + step]`, and has only the real steps.
 """
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+import functools
+import itertools
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 
+from gpuloader._dtypes import is_integer
+from gpuloader._storage.column import Column
 from gpuloader._types import Ints
 
+_OPS = ("copy", "signed", "unsigned", "half", "bfloat", "mask", "lengths", "cu_seqlens")
+_LAYOUTS = ("batch_first", "time_major", "packed")
+_JOB = struct.Struct("=16s9q")
 
-class Form(NamedTuple):
-    """What stays the same for an output from batch to batch."""
 
+class Ragged(NamedTuple):
+    """How one sequence is measured: `Sequence` in host.h. Number 0 stands for every field that is no sequence."""
+
+    column: int = 0
+    leader: int = 0
+    """The sequence that it is aligned with, or else itself."""
+    rate: int = 1
+    between: int = 1
+    """The rows to each step of the first of two ragged axes."""
+    left: bool = False
+    pad_to: int = 0
+    multiple: int = 1
+
+
+class Job(NamedTuple):
+    """One output tensor, which an executor writes in full."""
+
+    kind: str
+    """ "array", "mask", "lengths" or "cu_seqlens"."""
     dtype: torch.dtype
-    source_dtype: torch.dtype | None
-    """None for a fill."""
+    source_dtype: torch.dtype
     pad: bytes
     """One element of `dtype`."""
+    layout: str
+    column: int
+    sequence: int
     planes: int = 1
     inner: int = 1
     unit: int = 1
     """Steps for each count of `start`."""
 
+    @property
+    def op(self) -> str | None:
+        """The kernels' way to make an output element, or None where the cast is left to torch."""
+        source, target = self.source_dtype, self.dtype
+        if self.kind != "array" or source == target:
+            return "copy" if self.kind == "array" else self.kind
+        if is_integer(source) and is_integer(target) and source.itemsize < target.itemsize:
+            return "signed" if source.is_signed else "unsigned"
+        return {torch.float16: "half", torch.bfloat16: "bfloat"}.get(source) if target == torch.float32 else None
 
-@dataclass(slots=True, eq=False)
-class Windows:
-    """Which part of each sample is read, and where it sits in the padding. Arrays are contiguous `[B]`."""
 
+class Inputs:
+    """The array columns of one or more stores, whose samples are numbered one store after another."""
+
+    def __init__(self, columns: Sequence[Sequence[Column]], counts: Sequence[int]) -> None:
+        """`columns` has each field's column in each store."""
+        self.columns = columns
+        self.firsts = [0, *itertools.accumulate(counts[:-1])]
+        self.prepared: dict[Any, Any] = {}
+        """What executors have worked out from these once, such as tables of addresses."""
+
+    def pack(self, sources: Iterable[Iterable[int]]) -> bytes:
+        """As `Inputs` in host.h, given the four addresses of each column's `Source`."""
+        words = [len(self.firsts), *self.firsts, *itertools.chain.from_iterable(sources)]
+        return _words(len(words)).pack(*words)
+
+
+class Windows(NamedTuple):
+    """One sequence in one batch. Each is `[B]`."""
+
+    part: Ints
     start: Ints
-    part: Ints | None = None
-    """None: the first source."""
-    width: int = 1
-    length: Ints | None = None
-    """None: `width`."""
-    extent: Ints | None = None
-    """None: `length`."""
-    lead: Ints | None = None
-    """None: 0."""
-    height: int = 1
-    rows: Ints | None = None
-    """None: `height`."""
-    top: Ints | None = None
-    """None: 0."""
-    skip: Ints | None = None
-    """None: 0."""
-    position: Ints | None = None
-    """The running sum of `length`, from 0. None: the output is padded."""
-
-    def packed(self) -> tuple["Windows", int]:
-        """These windows end to end, and their total length."""
-        assert self.length is not None
-        ends = self.length.cumsum()
-        return replace(self, lead=None, position=ends - self.length), ends.item(-1) if len(ends) else 0
+    skip: Ints
+    length: Ints
+    extent: Ints
+    lead: Ints
+    rows: Ints
+    top: Ints
+    position: Ints
 
 
-class Gather(NamedTuple):
-    """One output tensor to write in full. Executors trust it: every window must lie inside its source."""
+Measures: TypeAlias = tuple[tuple[int, ...], bytes, bytes, Any]
+"""A measured batch. First come four sizes for each sequence: see `size_at`. The rest is for `windows_of`, and for C."""
+CROP, TALLEST, WIDTH, TOTAL = range(4)
 
-    form: Form
-    sources: tuple[torch.Tensor, ...]
-    """Contiguous, and flat unless the C kernel is to read them."""
-    windows: Windows
-    out: torch.Tensor
-    """Contiguous and not empty."""
-    strides: tuple[int, int, int]
-    """Steps between samples, lines and steps of `out`."""
+Run: TypeAlias = Callable[[Inputs, Measures, list[torch.Tensor], Any], None]
+"""Writes an output for each of some jobs. The last argument is a `Staging`, or None."""
+
+
+def size_at(sequence: int, size: int) -> int:
+    """Where a sequence's `CROP`, `TALLEST`, `WIDTH` or `TOTAL` is. Sequence 0's total is the number of samples."""
+    return 4 * sequence + size
+
+
+def windows_of(measures: Measures, sequence: int) -> Windows:
+    sizes, _, _, table = measures
+    words = sizes[TOTAL] * len(Windows._fields)
+    flat = np.frombuffer(table, np.int64, words, 8 * (len(sizes) + sequence * words))
+    return Windows._make(flat.reshape(-1, len(Windows._fields)).T)
+
+
+def pack_jobs(jobs: Sequence[Job]) -> bytes:
+    return b"".join(
+        _JOB.pack(
+            job.pad * (16 // len(job.pad)),
+            *(
+                _OPS.index(job.op),
+                _LAYOUTS.index(job.layout),
+                job.column,
+                job.sequence,
+                job.planes,
+                job.inner,
+                job.unit,
+            ),
+            *(job.source_dtype.itemsize if job.kind == "array" else 0, job.dtype.itemsize),
+        )
+        for job in jobs
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _words(count: int) -> struct.Struct:
+    return struct.Struct(f"={count}Q")

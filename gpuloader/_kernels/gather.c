@@ -1,28 +1,21 @@
-/* The host kernel: runs a message of jobs with the GIL released, on torch's own OpenMP threads. */
-#define PY_SSIZE_T_CLEAN
-#define Py_LIMITED_API 0x030A0000
-#include <Python.h>
-#include <stdint.h>
-#include <string.h>
-
+/* The host's gather. */
 #include "blocks.h"
-#include "job.h"
-
-#ifdef __linux__
-#include <dlfcn.h>
-#include <pthread.h>
-#endif
+#include "host.h"
 
 enum {
-  BYTES_PER_THREAD = 128 << 10, /* With less to do, waking a thread costs more than it saves. */
-  BYTES_PER_SLICE = 512 << 10,  /* Slices let the other threads take over from one that starts late. */
-  MOST_SLICES_PER_THREAD = 8,
   BYTES_AHEAD = 4096, /* How far prefetching leads, in a sample of many lines. */
   SAMPLES_AHEAD = 4,  /* And among samples of one line, of each of which it takes the first HEAD_BYTES. */
   HEAD_BYTES = 1024,
+  STEPS_AT_ONCE = 16, /* That are transposed together: a cache line of each plane. */
 };
 
-static inline i64 clamp(i64 x, i64 low, i64 high) { return x < low ? low : x > high ? high : x; }
+/* A job in one batch. The strides are those of the output, in bytes. */
+typedef struct {
+  const Batch *batch;
+  const Job *job;
+  char *dst;
+  i64 width, height, sample_stride, line_stride, step_stride;
+} Task;
 
 /* ---- Elements ---- */
 
@@ -55,57 +48,62 @@ static void write_widened(const Job *job, char *dst, const char *src, i64 n) {
   else { WIDEN_INTEGER(uint32_t, uint64_t); }
 }
 
-static void write_value(const Job *job, char *dst, u64 value, i64 n) {
-  if (job->dst_size == 1) memset(dst, (int)value, (size_t)n);
-  else if (job->dst_size == 4) for (i64 i = 0; i < n; i++) ((uint32_t *)dst)[i] = (uint32_t)value;
-  else for (i64 i = 0; i < n; i++) ((uint64_t *)dst)[i] = value;
-}
-
-static inline void write_real(const Job *job, const Sample *s, char *dst, const char *src, i64 n) {
+static inline void write_real(const Job *job, char *dst, const char *src, i64 n) {
   if (job->op == COPY) memcpy(dst, src, (size_t)(n * job->dst_size));
-  else if (job->op == FILL) write_value(job, dst, s->value, n);
+  else if (job->op == MASK) memset(dst, 1, (size_t)n);
   else write_widened(job, dst, src, n);
 }
 
 /* ---- Samples ---- */
 
+/* Steps [begin, end) of a line, whose steps [first, last) are real and begin at `src`. */
+static inline void write_line(const Job *job, char *dst, const char *src, i64 first, i64 last, i64 begin, i64 end) {
+  const i64 step = job->inner * job->dst_size, from = clamp(first, begin, end), to = clamp(last, from, end);
+  write_pad(job, dst + begin * step, (from - begin) * step);
+  if (from < to)
+    write_real(job, dst + from * step, job->op == MASK ? src : src + (from - first) * job->inner * job->src_size, (to - from) * job->inner);
+  write_pad(job, dst + to * step, (end - to) * step);
+}
+
 /* Steps [from, to) of a sample whose lines are contiguous in the output, counted line after line. */
-static void write_lines(const Job *job, const Sample *s, i64 from, i64 to) {
-  const i64 width = job->width, dst_step = job->inner * job->dst_size, src_step = job->inner * job->src_size;
+static void write_lines(const Task *task, const Sample *s, char *dst, i64 from, i64 to) {
+  const Job *job = task->job;
+  const i64 width = task->width, written = job->layout == PACKED ? s->length : width;
+  const i64 pitch = s->extent * job->inner * job->src_size;
   for (i64 line = from / width; line * width < to; line++) {
-    const Line l = line_of(job, s, line);
-    const i64 begin = clamp(from - line * width, 0, s->width), end = clamp(to - line * width, 0, s->width);
-    const i64 first = clamp(l.first, begin, end), last = clamp(l.last, first, end);
-    write_pad(job, l.dst + begin * dst_step, (first - begin) * dst_step);
-    if (first < last)
-      write_real(job, s, l.dst + first * dst_step, l.src + (first - l.first) * src_step, (last - first) * job->inner);
-    write_pad(job, l.dst + last * dst_step, (end - last) * dst_step);
+    const i64 plane = task->height == 1 ? line : line / task->height, row = line - plane * task->height - s->top;
+    const i64 length = row >= 0 && row < s->rows ? s->length : 0;
+    const char *src = length && pitch ? s->src + (plane * s->rows + row) * pitch : s->src;
+    write_line(job, dst + line * task->line_stride, src, s->lead, s->lead + length, clamp(from - line * width, 0, written),
+               clamp(to - line * width, 0, written));
   }
 }
 
 /* A whole sample whose lines are shorter than a block: one fill, then a copy for each line. */
-static void write_short_lines(const Job *job, const Sample *s) {
-  const i64 step = job->inner * job->dst_size, pitch = s->extent * step, width = job->width * step;
+static void write_short_lines(const Task *task, const Sample *s, char *sample_dst) {
+  const Job *job = task->job;
+  const i64 step = job->inner * job->dst_size, pitch = s->extent * step, width = task->width * step;
   const size_t bytes = (size_t)(s->length * step);
-  char *dst = s->dst + s->lead * step;
+  char *dst = sample_dst + s->lead * step;
   const char *src = s->src;
-  if (s->length < job->width) write_pad(job, s->dst, job->planes * width);
+  if (s->length < task->width) write_pad(job, sample_dst, job->planes * width);
   for (i64 line = 0, lines = bytes ? job->planes : 0; line < lines; line++)
     memcpy(dst + line * width, src + line * pitch, bytes);
 }
 
 /* A whole sample of longer lines, such as a mel [80, T]. A memcpy for each would leave the memory idle between
  * calls, so each is copied inline while a later one, of this sample or of `next`, is prefetched. */
-WIDEST static void write_long_lines(const Job *job, const Sample *s, const Sample *next) {
-  const i64 step = job->inner * job->dst_size, lines = job->planes, width = job->width * step;
+WIDEST static void write_long_lines(const Task *task, const Sample *s, char *sample_dst, const Sample *next) {
+  const Job *job = task->job;
+  const i64 step = job->inner * job->dst_size, lines = job->planes, width = task->width * step;
   const i64 bytes = s->length * step, pitch = s->extent * step, next_pitch = next->extent * step;
   const i64 ahead = clamp(BYTES_AHEAD / bytes, 1, lines);
   const char *src = s->src, *next_src = next->src;
-  char *dst = s->dst + s->lead * step;
+  char *dst = sample_dst + s->lead * step;
   u64 pad[BLOCK / sizeof(u64)];
   for (size_t i = 0; i < BLOCK / sizeof(u64); i++) pad[i] = job->pad[i % 2];
 
-  write_pad(job, s->dst, s->lead * step);
+  write_pad(job, sample_dst, s->lead * step);
   for (i64 line = 0, later = ahead; line < lines; line++, later++) {
     const char *wanted = later < lines ? src + later * pitch : next_src + (later - lines) * next_pitch;
     copy_blocks(dst + line * width, src + line * pitch, bytes, wanted);
@@ -115,130 +113,135 @@ WIDEST static void write_long_lines(const Job *job, const Sample *s, const Sampl
   write_pad(job, dst + (lines - 1) * width + bytes, width - bytes - s->lead * step);
 }
 
-/* Steps [from, to) of a time-major sample, in which one step of every line is contiguous in the output. */
-static void write_steps(const Job *job, const Sample *s, i64 from, i64 to) {
-  const i64 lines = job->planes, dst_step = job->inner * job->dst_size, src_step = job->inner * job->src_size;
-  const i64 pitch = s->extent * src_step;
-  const Line l = line_of(job, s, 0);
-  for (i64 t = from; t < to; t++) {
-    char *dst = l.dst + t * job->step_stride * dst_step;
-    if (t < l.first || t >= l.last) {
-      write_pad(job, dst, lines * dst_step);
-      continue;
+/* STEPS_AT_ONCE real steps of a time-major sample with 4-byte elements, one to a step, such as a mel [80, T]. */
+WIDEST static void write_transposed(const Task *task, const Sample *s, char *dst, const char *src) {
+  const Job *job = task->job;
+  const i64 pitch = s->extent * job->src_size, stride = task->step_stride;
+  uint32_t widened[8][STEPS_AT_ONCE];
+  for (i64 plane = 0; plane < job->planes; plane += 8) {
+    plane = least(plane, job->planes - 8); /* The last eight may overlap those before. */
+    const char *from = src + plane * pitch;
+    i64 from_pitch = pitch;
+    for (int k = 0; k < 8; k++) PREFETCH(from + k * pitch + 2 * BLOCK);
+    if (job->op != COPY) {
+      for (int k = 0; k < 8; k++) write_widened(job, (char *)widened[k], from + k * pitch, STEPS_AT_ONCE);
+      from = (const char *)widened, from_pitch = sizeof widened[0];
     }
-    const char *src = l.src + (t - l.first) * src_step;
-    if (job->op == COPY && dst_step == 4) /* Transposing a float32 mel: a constant size is one instruction. */
-      for (i64 line = 0; line < lines; line++) memcpy(dst + line * 4, src + line * pitch, 4);
-    else
-      for (i64 line = 0; line < lines; line++) write_real(job, s, dst + line * dst_step, src + line * pitch, job->inner);
+    for (int t = 0; t < STEPS_AT_ONCE; t += 8) {
+      if (plane % 16 == 0)
+        for (int k = 0; k < 8; k++) PREFETCH(dst + (STEPS_AT_ONCE + t + k) * stride + plane * 4);
+      transpose_8_by_8(dst + t * stride + plane * 4, stride, from + t * 4, from_pitch);
+    }
+  }
+}
+
+/* Steps [from, to) of a time-major sample, in which one step of every plane is contiguous in the output. */
+static void write_steps(const Task *task, const Sample *s, char *dst, i64 from, i64 to) {
+  const Job *job = task->job;
+  const i64 dst_step = job->inner * job->dst_size, src_step = job->inner * job->src_size;
+  const i64 first = clamp(s->lead, from, to), last = clamp(s->lead + s->length, first, to);
+  const int transposes = dst_step == 4 && job->inner == 1 && job->planes >= 8 && last - first >= STEPS_AT_ONCE;
+  for (i64 t = from; t < to; t++) {
+    if (t < first || t >= last) {
+      write_pad(job, dst + t * task->step_stride, job->planes * dst_step);
+    } else if (transposes) {
+      t = least(t, last - STEPS_AT_ONCE);
+      write_transposed(task, s, dst + t * task->step_stride, s->src + (t - s->lead) * src_step);
+      t += STEPS_AT_ONCE - 1;
+    } else {
+      for (i64 plane = 0; plane < job->planes; plane++)
+        write_real(job, dst + t * task->step_stride + plane * dst_step,
+                   s->src + (plane * s->extent + t - s->lead) * src_step, job->inner);
+    }
   }
 }
 
 /* ---- Jobs ---- */
 
+static void write_numbers(const Batch *batch, const Job *job, char *dst) {
+  const Window *w = windows_of(batch, job->sequence);
+  const i64 between = batch->sequences[job->sequence].between;
+  if (job->op == CU_SEQLENS) ((int32_t *)dst)[0] = 0;
+  for (i64 b = 0; b < batch->count; b++) {
+    if (job->op == CU_SEQLENS) ((int32_t *)dst)[b + 1] = (int32_t)(w[b].position + w[b].length);
+    else if (job->inner == 1) ((i64 *)dst)[b] = w[b].length;
+    else ((i64 *)dst)[2 * b] = w[b].rows / between, ((i64 *)dst)[2 * b + 1] = w[b].length;
+  }
+}
+
+static Task task_of(const Batch *batch, const Job *job, char *dst) {
+  const Size *size = batch->sizes + job->sequence;
+  const i64 step = job->inner * job->dst_size, height = height_of(batch, job->sequence), line = size->width * step;
+  switch (job->layout) {
+    case PACKED: return (Task){batch, job, dst, size->width, 1, 0, size->total * step, step};
+    case TIME_MAJOR: return (Task){batch, job, dst, size->width, 1, job->planes * step, step, batch->count * job->planes * step};
+    default: return (Task){batch, job, dst, size->width, height, job->planes * height * line, line, step};
+  }
+}
+
 /* One of `slices` equal parts of a job. Parts may end inside a sample, so a batch of one is shared too. */
-static void write_slice(const i64 *message, const Job *job, i64 slice, i64 slices) {
-  const int by_lines = job->step_stride == 1;
-  const int plain_lines = by_lines && job->op == COPY && !job->rows && !job->position && job->line_stride == job->width;
-  const int prefetches = job->planes == 1 && job->width * job->inner * job->src_size > BLOCK;
-  const i64 each = by_lines ? job->planes * job->height * job->width : job->width;
-  const i64 from = job->count * each * slice / slices, to = job->count * each * (slice + 1) / slices;
-  const i64 stop = (to + each - 1) / each;
+static void write_slice(const Task *task, i64 slice, i64 slices) {
+  const Batch *batch = task->batch;
+  const Job *job = task->job;
+  const int by_lines = job->layout != TIME_MAJOR;
+  const int plain_lines = job->layout == BATCH_FIRST && job->op == COPY && task->height == 1;
+  const int prefetches = job->planes == 1 && task->width * job->inner * job->src_size > BLOCK;
+  const i64 each = by_lines ? job->planes * task->height * task->width : task->width;
+  if (!each || !job->inner || !job->planes) return;
+  const i64 from = batch->count * each * slice / slices, to = batch->count * each * (slice + 1) / slices;
+  const i64 stop = divided_up(to, each);
   for (i64 b = from / each, prefetched = b; b < stop; b++) {
     /* The processor cannot guess where samples begin. Not a function: GCC drops calls to one that only prefetches. */
-    while (prefetches && prefetched < clamp(b + SAMPLES_AHEAD, 0, stop - 1)) {
-      const Sample later = sample_of(message, job, ++prefetched);
-      for (i64 at = 0; at < clamp(later.src_end - later.src, 0, HEAD_BYTES); at += BLOCK) PREFETCH(later.src + at);
+    while (prefetches && prefetched < least(b + SAMPLES_AHEAD, stop - 1)) {
+      const Sample later = sample_of(batch, job, ++prefetched);
+      for (i64 at = 0; at < least(later.length * job->inner * job->src_size, HEAD_BYTES); at += BLOCK) PREFETCH(later.src + at);
     }
-    const Sample s = sample_of(message, job, b);
+    const Sample s = sample_of(batch, job, b);
+    char *dst = task->dst + (job->layout == PACKED ? s.position * task->step_stride : b * task->sample_stride);
     const i64 begin = clamp(from - b * each, 0, each), end = clamp(to - b * each, 0, each);
-    const int whole = plain_lines && end - begin == each;
-    if (whole && s.length * job->inner * job->dst_size < BLOCK) {
-      write_short_lines(job, &s);
-    } else if (whole && job->planes > 1) {
-      const Sample next = sample_of(message, job, clamp(b + 1, 0, stop - 1));
-      write_long_lines(job, &s, &next);
+    const int whole = plain_lines && s.rows && end - begin == each;
+    if (whole && job->planes == 1) {
+      write_line(job, dst, s.src, s.lead, s.lead + s.length, 0, each);
+    } else if (whole && s.length * task->step_stride < BLOCK) {
+      write_short_lines(task, &s, dst);
+    } else if (whole) {
+      const Sample next = sample_of(batch, job, least(b + 1, stop - 1));
+      write_long_lines(task, &s, dst, &next);
     } else {
-      (by_lines ? write_lines : write_steps)(job, &s, begin, end);
+      (by_lines ? write_lines : write_steps)(task, &s, dst, begin, end);
     }
   }
 }
-
-static void write_slices(const i64 *message, i64 slice, i64 slices) {
-  for (i64 j = 0; j < message[0]; j++) write_slice(message, jobs_of(message) + j, slice, slices);
-}
-
-/* ---- Threads ---- */
-
-#ifdef __linux__
-/* torch has loaded an OpenMP runtime and keeps its threads warm. A pool of our own would compete with them,
- * and a second runtime can abort the process, so we borrow torch's and link to none. */
-static void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
 
 typedef struct {
-  const i64 *message;
-  i64 slices, next;
-} Team;
+  const Batch *batch;
+  const Job *jobs;
+  char *const *outs;
+  i64 job_count;
+} Gather;
 
-static void work(void *shared) {
-  Team *team = shared;
-  for (i64 slice; (slice = __atomic_fetch_add(&team->next, 1, __ATOMIC_RELAXED)) < team->slices;)
-    write_slices(team->message, slice, team->slices);
-}
-
-/* The pool's threads do not survive a fork, and waiting for them would hang. */
-static void forget_threads(void) { parallel = NULL; }
-
-static void find_threads(void) {
-  if (pthread_atfork(NULL, NULL, forget_threads) == 0) *(void **)&parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
-}
-
-static int run(const i64 *message, int threads) {
-  i64 bytes = 0;
-  for (const Job *job = jobs_of(message); job < jobs_of(message) + message[0]; job++)
-    bytes += job->count * job->planes * job->height * job->width * job->inner * job->dst_size;
-  const int useful = parallel ? (int)clamp(bytes / BYTES_PER_THREAD, 1, threads) : 1;
-  if (useful == 1) {
-    write_slices(message, 0, 1);
-    return 1;
+static void write_slices(const void *context, i64 slice, i64 slices) {
+  const Gather *g = context;
+  for (i64 j = 0; j < g->job_count; j++) {
+    if (g->jobs[j].op < LENGTHS) {
+      const Task task = task_of(g->batch, g->jobs + j, g->outs[j]);
+      write_slice(&task, slice, slices);
+    } else if (slice == 0) {
+      write_numbers(g->batch, g->jobs + j, g->outs[j]);
+    }
   }
-  /* Always the full team: libgomp ends the threads that a smaller one leaves out, and starts them anew. */
-  Team team = {message, useful * clamp(bytes / useful / BYTES_PER_SLICE, 1, MOST_SLICES_PER_THREAD), 0};
-  parallel(work, &team, (unsigned)threads, 0);
-  return threads;
-}
-#else
-static void find_threads(void) {}
-
-static int run(const i64 *message, int threads) {
-  (void)threads;
-  write_slices(message, 0, 1);
-  return 1;
-}
-#endif
-
-/* ---- Python ---- */
-
-static PyObject *gather(PyObject *module, PyObject *args) {
-  const char *message;
-  Py_ssize_t size;
-  int threads;
-  (void)module;
-  if (!PyArg_ParseTuple(args, "y#i", &message, &size, &threads)) return NULL;
-  Py_BEGIN_ALLOW_THREADS
-  threads = run((const i64 *)message, threads);
-  Py_END_ALLOW_THREADS
-  return PyLong_FromLong(threads);
 }
 
-static PyMethodDef methods[] = {
-    {"gather", gather, METH_VARARGS, "Run a packed message on up to so many threads; return how many ran."},
-    {NULL, NULL, 0, NULL},
-};
+i64 gathered_bytes(const Batch *batch, const Job *jobs, i64 job_count) {
+  i64 bytes = 0;
+  for (const Job *job = jobs; job < jobs + job_count; job++) {
+    const i64 steps = job->op < LENGTHS ? height_of(batch, job->sequence) * batch->sizes[job->sequence].width : 1;
+    bytes += batch->count * job->planes * steps * job->inner * job->dst_size;
+  }
+  return bytes;
+}
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_host", NULL, 0, methods, NULL, NULL, NULL, NULL};
-
-PyMODINIT_FUNC PyInit__host(void) {
-  find_threads();
-  return PyModule_Create(&definition);
+int gather(const Batch *batch, const Job *jobs, char *const *outs, i64 job_count, int threads) {
+  const Gather g = {batch, jobs, outs, job_count};
+  return run_in_slices(write_slices, &g, gathered_bytes(batch, jobs, job_count), threads);
 }

@@ -1,170 +1,177 @@
-// The CUDA kernel: one launch writes every job of a message, padding included.
+// The CUDA gather: one launch writes all of a batch's outputs, padding included.
 //
-// The output is cut into runs that are contiguous in memory: a line, or one step of a line when the output is
-// time-major. A run is cut into chunks at the output's 16-byte boundaries, and its chunks into tiles. A team of
-// up to 32 lanes finds its tile once, then stores neighbouring chunks side by side. Rows of odd length leave
-// source and output aligned differently; a chunk is then read as two aligned loads and shifted into place.
-#include "job.h"
-
-enum { BLOCK = 256, CHUNK = 16, CHUNKS_PER_LANE = 4, INLINE_WORDS = 510 };  // As in cuda.py.
-
-// How one job is spread over the grid.
-struct Share {
-  i64 end_block, tiles, lanes_log2;
-};
-
-struct Args {
-  const i64* spilled;  // The message, in device memory, if it is too long for `message`.
-  i64 shares;          // Where the jobs' shares begin in the message, in words.
-  i64 message[INLINE_WORDS];
-};
-static_assert(sizeof(Args) == 4096 && sizeof(Share) == 24, "keep in step with cuda.py");
-
-// `size` elements at `dst`, of which [first, last) are real and begin at `src`.
-struct Run {
-  char* dst;
-  const char *src, *readable, *readable_end;
-  i64 size, first, last;
-  u64 value;
-  ulonglong2 pad;
-  int op, src_size, dst_size;
-};
+// A block takes one job, finds one sample's window from the offsets on the device, and walks over the tiles of its
+// rectangle. Neighbouring threads take neighbouring units, and each issues all its loads of a tile before it stores.
+#include "launch.h"
 
 template <typename T>
-SHARED T load(const char* at) {
-  return __ldg((const T*)at);
-}
-
-template <typename T>
-SHARED void store(char* at, T value) {
+SHARED void store(T* at, T value) {
   __builtin_assume(__isGlobal(at));
-  *(T*)at = value;
+  *at = value;
 }
 
-SHARED u64 low_bytes(u64 bits, int size) { return bits & (~0ull >> (64 - 8 * size)); }
-
-SHARED void write_element(const Run& run, i64 i) {
-  char* dst = run.dst + i * run.dst_size;
-  u64 bits = run.pad.x;  // The halves differ only for complex128, whose padding always fills whole chunks.
-  if (i >= run.first && i < run.last) {
-    const char* src = run.src + (i - run.first) * run.src_size;
-    switch (run.src_size) {
-      case 0: bits = run.value; break;
-      case 1: bits = widen(load<unsigned char>(src), run.op, 1); break;
-      case 2: bits = widen(load<unsigned short>(src), run.op, 2); break;
-      case 4: bits = widen(load<u32>(src), run.op, 4); break;
-      default: bits = load<u64>(src);
-    }
-  }
-  switch (run.dst_size) {
-    case 1: store(dst, (unsigned char)bits); break;
-    case 2: store(dst, (unsigned short)bits); break;
-    case 4: store(dst, (u32)bits); break;
-    default: store(dst, bits);
-  }
+template <typename T>
+SHARED T* load_pointer(T* const* at) {
+  return (T*)__ldg((const u64*)at);
 }
 
-// Reads the 16 bytes at any address with aligned loads, unless those would reach outside the sample.
-SHARED bool load_chunk(const Run& run, const char* src, ulonglong2& chunk) {
-  const int skew = (int)((u64)src % CHUNK);
-  const char* aligned = src - skew;
-  if (aligned < run.readable || run.readable_end - aligned < (skew ? 2 * CHUNK : CHUNK)) return false;
-  chunk = load<ulonglong2>(aligned);
-  if (skew == 0) return true;
-  const ulonglong2 next = load<ulonglong2>(aligned + CHUNK);
-  const u64 a = skew & 8 ? chunk.y : chunk.x, b = skew & 8 ? next.x : chunk.y, c = skew & 8 ? next.y : next.x;
-  const int shift = 8 * (skew & 7);
-  chunk.x = shift ? a >> shift | b << (64 - shift) : a;
-  chunk.y = shift ? b >> shift | c << (64 - shift) : b;
-  return true;
+SHARED Sample sample_of(const GatherArgs& args, const DeviceJob& job, u32 b) {
+  if (job.staged) {
+    const Sample* s = job.staged + args.first + b;
+    return {load_pointer(&s->src), __ldg(&s->length), __ldg(&s->extent), __ldg(&s->lead),
+            __ldg(&s->rows), __ldg(&s->top), __ldg(&s->position)};
+  }
+  const char* values = job.values;
+  const i64 *offsets = job.offsets, *sizes = job.sizes, *leader = job.leader_offsets;
+  if (job.parts) {
+    const u32 part = args.halves[args.parts + b];
+    values = load_pointer(&job.parts[part].values);
+    offsets = load_pointer(&job.parts[part].offsets), sizes = load_pointer(&job.parts[part].sizes);
+    if (job.leader_parts) leader = load_pointer(&job.leader_parts[part].offsets);
+  }
+  const i64 index = args.halves[args.indices + b];
+  Window w;
+  find_window(&w, offsets, sizes, index, job.between);
+  const i64 span = least(leader ? __ldg(leader + index + 1) - __ldg(leader + index) : w.extent, job.crop) * job.rate;
+  w.skip = job.skips ? args.words[job.skips + b] : 0;
+  place_window(&w, span, job.left, job.width, job.height);
+  const u64 src = (u64)values + (w.start * job.unit + w.skip) * job.inner * job.src_size;
+  return {(const char*)src, w.length, w.extent, w.lead, w.rows, w.top, job.positions ? args.words[job.positions + b] : 0};
 }
 
-// Widens the first elements of `narrow`, as many as fill a word.
-SHARED u64 widen_word(const Run& run, u64& narrow) {
-  u64 word = 0;
-  for (int at = 0; at < 8; at += run.dst_size) {
-    word |= low_bytes(widen(low_bytes(narrow, run.src_size), run.op, run.src_size), run.dst_size) << 8 * at;
-    narrow >>= 8 * run.src_size;
-  }
-  return word;
+// A sheet in units: `rows` by `length` of them are real, from line `top` and column `lead`.
+struct Sheet {
+  const char* src;
+  char* dst;
+  i64 src_stride;
+  u32 top, rows, lead, length, written_columns;
+};
+
+template <typename To, typename From, int OP>
+SHARED To converted(From value) {
+  if constexpr (OP == COPY) return value;
+  else return (To)widen(value, OP, sizeof(From));
 }
 
-// The chunk of real elements that begins with element `i`, if it can be had in one piece.
-SHARED bool real_chunk(const Run& run, i64 i, ulonglong2& chunk) {
-  if (run.op == FILL) {
-    const u64 repeat = run.dst_size == 1 ? 0x0101010101010101ull : run.dst_size == 4 ? 0x100000001ull : 1;
-    chunk.x = chunk.y = run.value * repeat;
-    return true;
-  }
-  if (!load_chunk(run, run.src + (i - run.first) * run.src_size, chunk)) return false;
-  if (run.op != COPY) {
-    u64 narrow = chunk.x;  // Elements at least double in size, so 8 bytes of them fill the chunk.
-    chunk.x = widen_word(run, narrow);
-    chunk.y = widen_word(run, narrow);
-  }
-  return true;
+// The unit at a line and column, as it is stored. Padding is not loaded, and is told by `real`.
+template <typename From, int OP>
+SHARED From fetch(const Sheet& s, u32 line, u32 column, bool& real) {
+  const u32 row = line - s.top, step = column - s.lead;  // Those before the real ones wrap round, and look huge.
+  real = row < s.rows && step < s.length;
+  if constexpr (OP == MASK) return 1;
+  else return real ? __ldg((const From*)s.src + row * s.src_stride + step) : From{};
 }
 
-// Elements [begin, end), which span one chunk of the output and may overhang either end of the run.
-SHARED void write_chunk(const Run& run, i64 begin, i64 end) {
-  ulonglong2 chunk = run.pad;
-  const bool whole = begin >= run.first && end <= run.last
-                         ? real_chunk(run, begin, chunk)
-                         : begin >= 0 && end <= run.size && (end <= run.first || begin >= run.last);
-  if (whole) return store(run.dst + begin * run.dst_size, chunk);
+SHARED void advance(const DeviceJob& job, u32& line, u32& column) {
+  column += job.columns_ahead, line += job.lines_ahead;
+  if (column >= job.columns) column -= job.columns, line++;
+}
+
+template <typename From, typename To, int OP>
+SHARED void copy_tile(const DeviceJob& job, const Sheet& s, u32 tile) {
+  constexpr int COUNT = sizeof(To) == 16 ? LOADS / 2 : LOADS;
+  const u32 first = tile * (GATHER_THREADS * COUNT) + threadIdx.x, first_line = first / job.columns;
+  From units[COUNT];
+  bool real[COUNT];
+  u32 line = first_line, column = first - line * job.columns;
+#pragma unroll
+  for (int k = 0; k < COUNT; k++, advance(job, line, column)) units[k] = fetch<From, OP>(s, line, column, real[k]);
+  To pad;
+  memcpy(&pad, job.pad, sizeof pad);
+  line = first_line, column = first - line * job.columns;
+#pragma unroll
+  for (int k = 0; k < COUNT; k++, advance(job, line, column))
+    if (line < job.lines && column < s.written_columns)
+      store((To*)s.dst + line * job.line_stride + column, real[k] ? converted<To, From, OP>(units[k]) : pad);
+}
+
+// A square goes through shared memory, so that both its loads and its stores run along the memory.
+template <typename From, typename To, int OP>
+SHARED void transpose_tile(const DeviceJob& job, const Sheet& s, u32 tile, u32 (*square)[SQUARE + 1]) {
+  constexpr u32 DOWN = GATHER_THREADS / SQUARE;
+  static_assert(DOWN * LOADS == SQUARE, "the loads of a block are one square");
+  const u32 squares_down = (job.lines + SQUARE - 1) / SQUARE, x = threadIdx.x % SQUARE, y = threadIdx.x / SQUARE;
+  const u32 line = tile % squares_down * SQUARE, column = tile / squares_down * SQUARE;
+  From units[LOADS];
+  bool real[LOADS];
+#pragma unroll
+  for (int k = 0; k < LOADS; k++) units[k] = fetch<From, OP>(s, line + y + k * DOWN, column + x, real[k]);
+#pragma unroll
+  for (int k = 0; k < LOADS; k++) square[y + k * DOWN][x] = real[k] ? converted<To, From, OP>(units[k]) : (To)job.pad[0];
+  __syncthreads();
+#pragma unroll
+  for (int k = 0; k < LOADS; k++)
+    if (const u32 step = column + y + k * DOWN; step < job.columns && line + x < job.lines)
+      store((To*)s.dst + step * job.line_stride + line + x, (To)square[x][y + k * DOWN]);
+  __syncthreads();
+}
+
+template <typename From, typename To, int OP>
+SHARED void write_tiles(const DeviceJob& job, const Sheet& s, u32 block, u32 (*square)[SQUARE + 1]) {
+  if constexpr (sizeof(To) <= 4 && OP != MASK) {
 #pragma unroll 1
-  for (i64 i = begin < 0 ? 0 : begin; i < end && i < run.size; i++) write_element(run, i);
-}
-
-// Steps [step, step + steps) of one line.
-SHARED Run run_of(const i64* message, const Job& job, i64 b, i64 line, i64 step, i64 steps) {
-  const Sample s = sample_of(message, &job, b);
-  const Line l = line_of(&job, &s, line);
-  const i64 first = l.first > step ? l.first : step, last = l.last < step + steps ? l.last : step + steps;
-  Run run;
-  run.dst = l.dst + step * job.step_stride * job.inner * job.dst_size;
-  run.src = l.src + (first < last ? first - l.first : 0) * job.inner * job.src_size;
-  run.readable = s.src;
-  run.readable_end = s.src_end;
-  run.size = (steps < s.width ? steps : s.width) * job.inner;
-  run.first = first < last ? (first - step) * job.inner : 0;
-  run.last = first < last ? (last - step) * job.inner : 0;
-  run.value = s.value;
-  run.pad.x = job.pad[0];
-  run.pad.y = job.pad[1];
-  run.op = job.op;
-  run.src_size = job.src_size;
-  run.dst_size = job.dst_size;
-  return run;
-}
-
-// Returns `index % radix` and leaves the quotient in `index`.
-SHARED i64 peel(u64& index, i64 radix) {
-  const u64 whole = index;
-  index /= (u64)radix;
-  return (i64)(whole - index * (u64)radix);
-}
-
-extern "C" __global__ void __launch_bounds__(BLOCK) gpuloader_gather(const __grid_constant__ Args args) {
-  const i64* message = args.spilled ? args.spilled : args.message;
-  const Share* shares = (const Share*)(message + args.shares);
-  i64 j = 0, first_block = 0;
-  while (blockIdx.x >= shares[j].end_block) first_block = shares[j++].end_block;
-  const Job& job = jobs_of(message)[j];
-
-  // Teams are numbered in the order of the output, so that neighbours write to neighbouring addresses.
-  const int lanes = 1 << shares[j].lanes_log2;
-  u64 team = ((blockIdx.x - first_block) * BLOCK + threadIdx.x) >> shares[j].lanes_log2;
-  const i64 tile = peel(team, shares[j].tiles);
-  const i64 line = peel(team, job.planes * job.height);
-  const i64 b = peel(team, job.count);
-  const i64 steps = job.step_stride == 1 ? job.width : 1, step = (i64)team * steps;
-  if (step >= job.width) return;
-
-  const Run run = run_of(message, job, b, line, step, steps);
-  const int per_chunk = CHUNK / run.dst_size, overhang = (int)((u64)run.dst % CHUNK) / run.dst_size;
-  i64 begin = (tile * CHUNKS_PER_LANE * lanes + (threadIdx.x & (lanes - 1))) * per_chunk - overhang;
+    for (; job.path == TRANSPOSED && block < job.tiles; block += job.blocks) transpose_tile<From, To, OP>(job, s, block, square);
+  }
 #pragma unroll 1
-  for (int k = 0; k < CHUNKS_PER_LANE && begin < run.size; k++, begin += lanes * per_chunk)
-    write_chunk(run, begin, begin + per_chunk);
+  for (; block < job.tiles; block += job.blocks) copy_tile<From, To, OP>(job, s, block);
+}
+
+SHARED constexpr int conversion(int op, int src_size, int dst_size) { return op << 10 | src_size << 5 | dst_size; }
+
+SHARED void write_sheet(const DeviceJob& job, const Sheet& s, u32 block) {
+  __shared__ u32 square[SQUARE][SQUARE + 1];  // The odd width puts a column's elements in different banks.
+  using u8 = unsigned char;
+  using u16 = unsigned short;
+#define CASE(From, To, OP) \
+  case conversion(OP, OP == MASK ? 0 : sizeof(From), sizeof(To)): return write_tiles<From, To, OP>(job, s, block, square);
+#define INTEGER_CASES(From, To) CASE(From, To, SIGNED) CASE(From, To, UNSIGNED)
+  switch (conversion(job.op, job.src_size, job.dst_size)) {
+    CASE(u8, u8, COPY) CASE(u16, u16, COPY) CASE(u32, u32, COPY) CASE(u64, u64, COPY) CASE(ulonglong2, ulonglong2, COPY)
+    CASE(u16, u32, HALF) CASE(u16, u32, BFLOAT) CASE(u8, u8, MASK)
+    INTEGER_CASES(u8, u16) INTEGER_CASES(u8, u32) INTEGER_CASES(u8, u64)
+    INTEGER_CASES(u16, u32) INTEGER_CASES(u16, u64) INTEGER_CASES(u32, u64)
+  }
+}
+
+SHARED void write_numbers(const DeviceJob& job, const Sample& s, i64 b) {
+  if (job.op == CU_SEQLENS) {
+    if (b == 0) store((int*)job.dst, 0);
+    store((int*)job.dst + b + 1, (int)(s.position + s.length));
+  } else {
+    if (job.two_axes) store((i64*)job.dst + 2 * b, (i64)((u32)s.rows / (u32)job.between));
+    store((i64*)job.dst + (job.two_axes ? 2 * b + 1 : b), s.length);
+  }
+}
+
+SHARED void write_sample(const DeviceJob& job, const Sample& s, i64 b, u32 block) {
+  const bool by_steps = job.path == STEPS;
+  const u32 lead = (u32)s.lead, length = (u32)s.length;
+  const i64 stored_line = s.extent * job.inner;
+  Sheet sheet;
+  sheet.src = s.src;
+  sheet.dst = job.dst + (job.packed ? s.position * job.inner : b * job.sample_stride) * job.dst_size;
+  sheet.src_stride = by_steps ? job.inner : stored_line;
+  sheet.top = by_steps ? lead : (u32)s.top;
+  sheet.rows = by_steps ? length : job.two_axes ? (u32)s.rows : job.lines;
+  sheet.lead = by_steps ? 0 : lead * job.inner;
+  sheet.length = by_steps ? job.inner : length * job.inner;
+  sheet.written_columns = job.packed ? sheet.length : job.columns;
+#pragma unroll 1
+  for (u32 left = job.sheets; left; left--) {
+    write_sheet(job, sheet, block);
+    sheet.src = (const char*)((u64)sheet.src + s.rows * stored_line * job.src_size);
+    sheet.dst += job.sheet_stride * job.dst_size;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(GATHER_THREADS) gpuloader_gather(const __grid_constant__ GatherArgs args) {
+  u32 j = 0, block = blockIdx.x;
+  while (block >= args.jobs[j].blocks) block -= args.jobs[j++].blocks;
+  const DeviceJob& job = args.jobs[j];
+#pragma unroll 1
+  for (u32 b = blockIdx.y; b < args.count; b += gridDim.y) {
+    const Sample s = sample_of(args, job, b);
+    if (job.path != NUMBERS) write_sample(job, s, args.first + b, block);
+    else if (threadIdx.x == 0) write_numbers(job, s, args.first + b);
+  }
 }

@@ -1,86 +1,60 @@
-/* What the C and CUDA kernels share: the bytes that wire.py packs, and what they mean.
- * description.py defines the terms. Bare NVRTC has no standard headers, so none is included. */
+/* What the C and CUDA kernels share. description.py defines the terms, and packs `Source` and `Job`.
+ * Bare NVRTC has no standard headers, so none is included. */
 #ifndef GPULOADER_JOB_H
 #define GPULOADER_JOB_H
 
 #ifdef __cplusplus
 #define SHARED static __device__ __forceinline__
+#define READ(address) __ldg(address)
 #else
 #define SHARED static inline
+#define READ(address) (*(address))
 #endif
 
 typedef long long i64;
 typedef unsigned long long u64;
 typedef unsigned int u32;
 
-enum Op { COPY, FILL, SIGNED, UNSIGNED, HALF, BFLOAT };
+enum Op { COPY, SIGNED, UNSIGNED, HALF, BFLOAT, MASK, LENGTHS, CU_SEQLENS };
+enum Layout { BATCH_FIRST, TIME_MAJOR, PACKED };
+
+/* One column of one store. */
+typedef struct {
+  const char *values;
+  const i64 *offsets, *sizes;
+  const char *const *samples; /* Set if each sample is at an address of its own, and not in `values`. */
+} Source;
 
 typedef struct {
   u64 pad[2]; /* The pad element, repeated. */
-  i64 planes, inner, unit;
-  int op, src_size, dst_size, unused;
-  char *dst;
-  const char *src;
-  i64 count, height, width;
-  i64 sample_stride, line_stride, step_stride;
-  /* Where each per-sample column begins, in words from the head of the message. 0: not given. */
-  int spare, base, start, length, extent, lead, rows, top, skip, position;
+  i64 op, layout, column, sequence, planes, inner, unit, src_size, dst_size;
 } Job;
 
-typedef char job_matches_wire_py[sizeof(Job) == 160 ? 1 : -1];
-
-/* One sample of a job, with the defaults filled in. */
+/* Which part of a sample is read, and where it sits in the padding. */
 typedef struct {
-  char *dst;
-  const char *src, *src_end; /* From the first step to be read to the last. */
-  u64 value;                 /* What a fill writes. */
-  i64 width, length, extent, lead, rows, top;
+  i64 part, start, skip, length, extent, lead, rows, top, position;
+} Window;
+
+/* A window, with the address of its first step. */
+typedef struct {
+  const char *src;
+  i64 length, extent, lead, rows, top, position;
 } Sample;
 
-/* One line of a sample. Steps [first, last) are real, and `src` is where step `first` comes from. */
-typedef struct {
-  char *dst;
-  const char *src;
-  i64 first, last;
-} Line;
+SHARED i64 least(i64 a, i64 b) { return a < b ? a : b; }
 
-SHARED const Job *jobs_of(const i64 *message) { return (const Job *)(message + 1); }
-
-SHARED i64 cell(const i64 *message, int column, i64 b, i64 otherwise) {
-  return column ? message[column + b] : otherwise;
+/* Fills in `start`, `extent` and `rows`. A column without offsets has one step to each sample. */
+SHARED void find_window(Window *w, const i64 *offsets, const i64 *sizes, i64 index, i64 between) {
+  w->start = offsets ? READ(offsets + index) : index;
+  w->extent = sizes ? READ(sizes + 2 * index + 1) : offsets ? READ(offsets + index + 1) - w->start : 1;
+  w->rows = sizes ? READ(sizes + 2 * index) * between : 1;
 }
 
-SHARED Sample sample_of(const i64 *message, const Job *job, i64 b) {
-  const i64 src_step = job->inner * job->src_size;
-  const i64 start = message[job->start + b], base = cell(message, job->base, b, (i64)job->src);
-  Sample s;
-  s.value = (u64)start;
-  s.length = cell(message, job->length, b, job->width);
-  s.extent = cell(message, job->extent, b, s.length);
-  s.lead = cell(message, job->lead, b, 0);
-  s.rows = cell(message, job->rows, b, job->height);
-  s.top = cell(message, job->top, b, 0);
-  s.width = job->position ? s.length : job->width;
-  s.src = (const char *)(base + (start * job->unit + cell(message, job->skip, b, 0)) * src_step);
-  s.src_end = s.src + (s.rows ? (job->planes * s.rows - 1) * s.extent + s.length : 0) * src_step;
-  s.dst = job->dst + cell(message, job->position, b, b * job->sample_stride) * job->inner * job->dst_size;
-  return s;
-}
-
-SHARED Line line_of(const Job *job, const Sample *s, i64 line) {
-  Line l;
-  l.dst = s->dst + line * job->line_stride * job->inner * job->dst_size;
-  l.src = s->src;
-  l.first = l.last = 0;
-  if (job->rows) {
-    const i64 row = line % job->height - s->top;
-    if (row < 0 || row >= s->rows) return l;
-    line = line / job->height * s->rows + row;
-  }
-  l.src += line * s->extent * job->inner * job->src_size;
-  l.first = s->lead;
-  l.last = s->lead + s->length;
-  return l;
+/* Fills in `length`, `lead` and `top`. `span` is the room that the sample takes: an aligned field may not fill it. */
+SHARED void place_window(Window *w, i64 span, int left, i64 width, i64 height) {
+  w->length = least(w->extent - w->skip, span);
+  w->lead = left ? width - span : 0;
+  w->top = left ? height - w->rows : 0;
 }
 
 /* No float32 subnormal arises on the way, so flushing them to zero, as CuPy asks for, changes nothing. */
@@ -103,6 +77,41 @@ SHARED u64 widen(u64 bits, int op, int size) {
     case BFLOAT: return bits << 16;
     default: return bits;
   }
+}
+
+/* ---- Transforms ---- */
+
+enum Statistics { NO_STATISTICS, OWN_STATISTICS, GIVEN_STATISTICS };
+
+/* Normalising and then masking one float32 field, in place. Each sample is `planes` planes of steps of `inner`
+ * elements, and its feature `plane * inner + element` is in frequency bin `feature % bins`. */
+typedef struct {
+  float *values;
+  const float *mean, *scale; /* For each feature, if they are given. */
+  i64 planes, inner, bins, plane_stride, step_stride;
+  int statistics, time_masks, freq_masks;
+  float eps, masked_value;
+  int unused;
+} Transform;
+
+typedef struct {
+  int first, end;
+} Span;
+
+/* One sample of a transform. Its time masks follow it in memory, and then its frequency masks. */
+typedef struct {
+  i64 offset; /* Of its first real step in `values`. */
+  int length, unused;
+} Utterance;
+
+SHARED i64 utterance_bytes(const Transform *t) { return sizeof(Utterance) + (t->time_masks + t->freq_masks) * sizeof(Span); }
+
+SHARED const Span *spans_of(const Utterance *u) { return (const Span *)(u + 1); }
+
+SHARED int covers(const Span *spans, int count, int at) {
+  int covered = 0;
+  for (int k = 0; k < count; k++) covered |= spans[k].first <= at && at < spans[k].end;
+  return covered;
 }
 
 #endif

@@ -1,127 +1,171 @@
 """The torch executor: a gather as a fixed number of tensor operations, on any device and with any cast."""
 
+import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from gpuloader import _runtime
 from gpuloader._dtypes import as_bits
-from gpuloader._kernels.description import Form, Gather, Windows
-from gpuloader._types import Ints
+from gpuloader._kernels import host
+from gpuloader._kernels.description import (
+    TALLEST,
+    WIDTH,
+    Inputs,
+    Job,
+    Measures,
+    Ragged,
+    Run,
+    Windows,
+    size_at,
+    windows_of,
+)
+from gpuloader._runtime import CPU
 
 # Other backends may expand an overlapping view in full before they index it.
 _INDEXES_VIEWS_IN_PLACE = ("cpu", "cuda")
 
 
-def run(gathers: Sequence[Gather], device: torch.device) -> None:
-    """Write the gathers' outputs. Only sizes travel to the device, and nothing travels back."""
-    for gather in gathers:
-        (_padded if gather.windows.position is None else _packed)(gather)
+def prepare(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.device) -> Run:
+    """Only sizes travel to the device, unless a field lives on the host, and nothing travels back."""
+    on_host = [host.prepare([job], sequences, CPU) if host.BUILT and job.op else None for job in jobs]
+    used, is_cuda = {job.sequence for job in jobs}, _runtime.is_cuda(device)
+
+    def run(inputs: Inputs, measures: Measures, outs: list[torch.Tensor], staging: Any) -> None:
+        windows = {sequence: windows_of(measures, sequence) for sequence in used}
+        for job, native, out in zip(jobs, on_host, outs, strict=True):
+            columns, w, sequence = inputs.columns[job.column], windows[job.sequence], sequences[job.sequence]
+            if not (out.numel() and len(w.start)):
+                continue
+            if job.kind in ("lengths", "cu_seqlens"):
+                out.copy_(_runtime.send(_numbers(job, sequence, w), device))
+                continue
+            width = measures[0][size_at(job.sequence, WIDTH)]
+            if job.kind == "mask":
+                torch.logical_not(_padding(sequence, w, width, device), out=out)
+                continue
+            height = measures[0][size_at(job.sequence, TALLEST)] * sequence.between
+            if len(columns) > 1:
+                _joined(job, sequence, w, [column.values for column in columns], height, width, out)
+            elif not columns[0].values.is_cpu or out.is_cpu:
+                _write(job, sequence, w, columns[0].values, height, width, out)
+            else:
+                made = torch.empty(out.shape, dtype=out.dtype, device=CPU)
+                if native is None:
+                    _write(job, sequence, w, columns[0].values, height, width, made)
+                else:
+                    native(inputs, measures, [made], None)
+                out.copy_(_runtime.move(made, device))
+            if is_cuda:
+                _runtime.keep_for_current_stream([columns[part].values for part in np.unique(w.part)], device)
+
+    return run
 
 
-def _padded(gather: Gather) -> None:
-    form, _, windows, out, strides = gather
-    words = max(1, form.dtype.itemsize // 8) * form.inner
-    sample, line, step = (stride * words for stride in strides)
-    target = as_bits(out.view(-1)).as_strided(
-        (len(windows.start), form.planes, windows.height, windows.width, words),
-        (sample, line * windows.height, line, step, 1),
-    )
-    table = _table(form, windows)
-    for source, chosen in _by_source(gather):
-        if chosen is None:
-            _write(target, form, source, table)
-        else:
-            piece = target.new_empty((len(chosen), *target.shape[1:]))
-            _write(piece, form, source, table[:, chosen])
-            target.index_copy_(0, _runtime.send(chosen, out.device), piece)
+def _numbers(job: Job, sequence: Ragged, w: Windows) -> Any:
+    if job.kind == "cu_seqlens":
+        return np.concatenate([[0], w.position + w.length])
+    return w.length.copy() if job.inner == 1 else np.stack([w.rows // sequence.between, w.length], axis=1)
 
 
-def _packed(gather: Gather) -> None:
-    form, _, windows, out, strides = gather
-    assert windows.position is not None
-    device = out.device
-    target = as_bits(out.view(-1)).view(form.planes, strides[1], -1)
-    origins, extents, _, _, _, lengths = _table(form, windows)
-    table = np.stack([origins, extents, lengths, windows.position])
-    for source, chosen in _by_source(gather):
-        own = table if chosen is None else table[:, chosen]
-        if source is None or not (total := int(own[2].sum())):
-            continue
-        origin, extent, length, position = _runtime.send(own, device)
-        owner = torch.repeat_interleave(length, output_size=total)
-        step = torch.arange(total, device=device) - (length.cumsum(0) - length)[owner]
-        index = origin[owner] + step + torch.arange(form.planes, device=device).view(-1, 1) * extent[owner]
-        picked = _widened(_steps(source, form).index_select(0, index.view(-1)), form)
-        target.index_copy_(1, position[owner] + step, picked.view(form.planes, total, -1))
+def _joined(
+    job: Job, sequence: Ragged, w: Windows, sources: list[torch.Tensor], height: int, width: int, out: torch.Tensor
+) -> None:
+    """Each store's samples are gathered where it lives, and then put in their places."""
+    bits, packed = _steps(out.view(-1), job), job.layout == "packed"
+    places = {"packed": (job.planes, -1), "time_major": (width, len(w.start)), "batch_first": (1, len(w.start))}
+    target = bits.view(*places[job.layout], bits.shape[1] if packed else -1)
+    for part in np.unique(w.part):
+        chosen = np.flatnonzero(w.part == part)
+        own = Windows._make(each[chosen] for each in w)
+        if packed:
+            own = own._replace(position=own.length.cumsum() - own.length)
+            chosen = np.repeat(w.position[chosen] - own.position, own.length) + np.arange(own.length.sum())
+        if len(chosen):
+            size = (target.shape[0], len(chosen), target.shape[2])
+            piece = torch.empty(size, dtype=bits.dtype, device=sources[part].device)
+            _write(job, sequence, own, sources[part], height, width, piece.view(-1).view(job.dtype))
+            target.index_copy_(1, _runtime.send(chosen, out.device), _runtime.move(piece, out.device))
 
 
-def _by_source(gather: Gather) -> Iterator[tuple[torch.Tensor | None, Ints | None]]:
-    """Each source in use, with the samples that come from it, or None for all of them."""
-    sources, part = gather.sources, gather.windows.part
-    if part is None or not sources:
-        yield (sources[0] if sources else None), None
+def _write(
+    job: Job, sequence: Ragged, w: Windows, source: torch.Tensor, height: int, width: int, out: torch.Tensor
+) -> None:
+    """It moves raw bits, which every operation supports and none rounds."""
+    device, count, planes, steps = out.device, len(w.start), job.planes, _steps(source, job)
+    if job.layout == "packed":
+        return _packed(job, w, steps, out)
+    target = as_bits(out)
+    if job.layout == "time_major":
+        target = target.view(width, count, planes, 1, -1).permute(1, 2, 3, 0, 4)
     else:
-        for number in np.unique(part):
-            yield sources[number], np.flatnonzero(part == number)
-
-
-def _steps(source: torch.Tensor, form: Form) -> torch.Tensor:
-    return as_bits(source).view(len(source) // form.inner, -1)
-
-
-def _widened(bits: torch.Tensor, form: Form) -> torch.Tensor:
-    if form.source_dtype is None or form.source_dtype == form.dtype:
-        return bits
-    return as_bits(bits.view(-1).view(form.source_dtype).to(form.dtype))
-
-
-def _table(form: Form, w: Windows) -> Ints:
-    """Six rows of per-sample numbers. `origin` is the source step that would land on the first output step."""
-    length = w.width if w.length is None else w.length
-    extent = length if w.extent is None else w.extent
-    lead = 0 if w.lead is None else w.lead
-    rows = w.height if w.rows is None else w.rows
-    top = 0 if w.top is None else w.top
-    skip = 0 if w.skip is None else w.skip
-    origin = w.start if form.source_dtype is None else w.start * form.unit + skip - top * extent - lead
-    return np.stack(np.broadcast_arrays(origin, extent, rows, top, lead, length))
-
-
-def _write(target: torch.Tensor, form: Form, source: torch.Tensor | None, table: Ints) -> None:
-    """Fill `target`, which is raw bits shaped `[B, planes, height, width, words]`."""
-    device = target.device
-    _, planes, height, width, _ = target.shape
-    origin, extent, rows, top, lead, length = _runtime.send(table, device).view(6, -1, 1, 1, 1)
-    plane = torch.arange(planes, device=device).view(-1, 1, 1)
-    row = torch.arange(height, device=device).view(-1, 1)
-    step = torch.arange(width, device=device)
-
-    if source is None:
-        target.copy_(origin.unsqueeze(-1))
-    elif source.numel():
-        lines = origin + (plane * rows + row) * extent
-        steps = _steps(source, form)
-        # Padding reads whatever lies beside the sample, and is overwritten below.
-        if device.type in _INDEXES_VIEWS_IN_PLACE and _lines_fit(table, target.shape, len(steps)):
-            whole_lines = steps.view(-1).unfold(0, width * steps.shape[1], steps.shape[1])
-            picked = whole_lines.index_select(0, lines.view(-1))
+        target = target.view(count, planes, height, width, -1)
+    origin = w.start * job.unit + w.skip  # The source step that would land on the first output step.
+    if sequence.left:
+        origin -= w.top * w.extent + w.lead
+    if len(steps):  # Padding reads whatever lies beside the sample, and is overwritten below.
+        if planes * height == 1:
+            lines, last = _runtime.send(origin, device), origin
         else:
-            picked = steps.index_select(0, (lines + step).clamp_(0, len(steps) - 1).view(-1))
-        target.copy_(_widened(picked, form).view(target.shape))
+            first, rows, extent = _runtime.send(np.stack([origin, w.rows, w.extent]), device).view(3, -1, 1, 1)
+            plane, row = torch.arange(planes, device=device)[:, None], torch.arange(height, device=device)
+            lines = (first + (plane * rows + row) * extent).view(-1)
+            last = origin + ((planes - 1) * w.rows + height - 1) * w.extent
+        fits = (not sequence.left or origin.min() >= 0) and last.item(last.argmax()) + width <= len(steps)
+        words = steps.shape[1]
+        if fits and device.type in _INDEXES_VIEWS_IN_PLACE:
+            pieces = steps.as_strided((len(steps) - width + 1, width * words), (words, 1))
+        else:
+            pieces = steps
+            lines = (lines[:, None] + torch.arange(width, device=device)).clamp_(0, len(steps) - 1).view(-1)
+        if job.dtype == job.source_dtype and job.layout == "batch_first":
+            torch.index_select(pieces, 0, lines, out=target.view(len(lines), -1))
+        else:
+            target.copy_(_widened(pieces.index_select(0, lines), job).view(target.shape))
+    if job.sequence:
+        padding = _padding(sequence, w, width, device).view(count, 1, 1, width, 1)
+        if height > 1 or not w.rows.all():
+            top, rows = _runtime.send(np.stack([w.top, w.rows]), device).view(2, -1, 1, 1, 1, 1)
+            row = torch.arange(height, device=device).view(-1, 1, 1)
+            padding = padding | (row < top) | (row >= top + rows)
+        halves = _pad_words(job.pad)
+        for at, bits in enumerate(halves):
+            (target if len(halves) == 1 else target[..., at::2]).masked_fill_(padding, bits)
 
-    padding = (step < lead) | (step >= lead + length) | (row < top) | (row >= top + rows)
-    words = [form.pad[at : at + 8] for at in range(0, len(form.pad), 8)]
-    for at, word in enumerate(words):
-        bits = int.from_bytes(word, sys.byteorder, signed=True)
-        target[..., at :: len(words)].masked_fill_(padding.unsqueeze(-1), bits)
+
+def _padding(sequence: Ragged, w: Windows, width: int, device: torch.device) -> torch.Tensor:
+    """`[B, width]`: true outside the real steps."""
+    if sequence.left or device.type not in _INDEXES_VIEWS_IN_PLACE:
+        first, end = _runtime.send(np.stack([w.lead, w.lead + w.length]), device).view(2, -1, 1)
+        step = torch.arange(width, device=device)
+        return torch.logical_or(step < first, step >= end)
+    # Each row is a window on one step from false to true, and copying costs less than comparing.
+    edge = torch.arange(2 * width, device=device) >= width
+    return edge.as_strided((width + 1, width), (1, 1)).index_select(0, _runtime.send(width - w.length, device))
 
 
-def _lines_fit(table: Ints, shape: torch.Size, steps: int) -> bool:
-    """Whether every line can be read at its padded width without leaving the source."""
-    origin, extent, rows = table[:3]
-    _, planes, height, width, _ = shape
-    last_line = origin + ((planes - 1) * rows + height - 1) * extent
-    return bool(origin.min() >= 0 and last_line.max() + width <= steps)
+def _packed(job: Job, w: Windows, steps: torch.Tensor, out: torch.Tensor) -> None:
+    device, total = out.device, int(w.length.sum())
+    table = np.stack([w.start * job.unit + w.skip - w.position, w.extent, w.length])
+    origin, extent, length = _runtime.send(table, device)
+    owner = torch.repeat_interleave(length, output_size=total)
+    plane = torch.arange(job.planes, device=device).view(-1, 1)
+    index = origin[owner] + torch.arange(total, device=device) + plane * extent[owner]
+    as_bits(out).view(-1).copy_(_widened(steps.index_select(0, index.view(-1)), job).view(-1))
+
+
+def _steps(values: torch.Tensor, job: Job) -> torch.Tensor:
+    """Flat values as a row of raw bits for each step."""
+    return as_bits(values).view(-1, job.inner * max(1, values.dtype.itemsize // 8))
+
+
+def _widened(bits: torch.Tensor, job: Job) -> torch.Tensor:
+    return bits if job.source_dtype == job.dtype else as_bits(bits.view(-1).view(job.source_dtype).to(job.dtype))
+
+
+@functools.lru_cache(maxsize=64)
+def _pad_words(pad: bytes) -> list[int]:
+    return [int.from_bytes(pad[at : at + 8], sys.byteorder, signed=True) for at in range(0, len(pad), 8)]

@@ -9,8 +9,8 @@ import torch
 
 from gpuloader._errors import DataError
 from gpuloader._field import Field, declares_sequence
-from gpuloader._gather.measuring import padded_length
 from gpuloader._gather.shaping import Shapes, Shaping, sequence_named
+from gpuloader._kernels.measuring import padded_length
 from gpuloader._order.boundaries import best_boundaries, filling
 from gpuloader._order.buckets import Buckets, Limits
 from gpuloader._order.seeded import SeededOrder

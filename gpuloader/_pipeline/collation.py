@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 import torch
 
-from gpuloader._gather.request import BatchInfo, Request
+from gpuloader._gather.program import BatchInfo
+from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED, Shaping
 from gpuloader._schema.declared import Fields
 from gpuloader._schema.schema import Schema
@@ -21,7 +22,7 @@ class Collator(Protocol):
     def prepare(self, samples: Any, /) -> Any:
         """The step that may run in a worker. Its result has `pin_memory()`, and tells if it is all `on_host`."""
 
-    def finish(self, prepared: Any, request: Request, /) -> tuple[Any, BatchInfo]:
+    def finish(self, prepared: Any, request: Request, /) -> tuple[Any, BatchInfo | None]:
         """The batch, on its devices."""
 
 
@@ -32,12 +33,13 @@ class Collation:
     schema: Schema | None = None
     """Of the stores that it may gather from."""
     shaping: Shaping = UNSHAPED
-    transform: Callable[[Any], Any] | None = None
+    transforms: tuple[Callable[[Any], Any], ...] = ()
     seed: int | None = None
+    reuses_buffers: bool = False
 
     def serves(self, schema: Schema) -> bool:
         return self.schema is not None and (schema is self.schema or not self.schema.difference(schema))
 
     @property
     def is_random(self) -> bool:
-        return bool(self.shaping.crop) or self.transform is not None
+        return bool(self.shaping.crop or self.transforms)

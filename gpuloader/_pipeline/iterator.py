@@ -3,14 +3,16 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, TypeAlias, cast
 
 from torch.utils.data import DataLoader, DistributedSampler
 
 from gpuloader import _runtime
-from gpuloader._gather.request import BatchInfo, Request
+from gpuloader._gather.buffers import ReusedBuffers
+from gpuloader._gather.program import BatchInfo
+from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED
-from gpuloader._gather.staging import Staging
+from gpuloader._kernels.staging import Staging
 from gpuloader._order.plan import Order, known_length
 from gpuloader._order.progress import Position, Progress
 from gpuloader._order.sampled import peek_seed
@@ -18,14 +20,8 @@ from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.sources import BatchSource, as_list
 from gpuloader._pipeline.transforming import transformed
 
-
-class _Delivery(NamedTuple):
-    indices: Any
-    request: Request
-    batch: Any
-    info: BatchInfo
-    event: Any = None
-    """Set if the batch is being made on the side stream."""
+_Delivery: TypeAlias = tuple[Any, Request, tuple[Any, BatchInfo | None], Any]
+"""A batch's indices and request, what the source delivered, and an event if that is being made on the side stream."""
 
 
 class BatchIterator(Iterator[Any]):
@@ -42,11 +38,12 @@ class BatchIterator(Iterator[Any]):
         progress: Progress,
         source: BatchSource,
         prefetcher: Prefetcher,
-        new_record: Callable[[], list[Any] | None],
+        buffers: ReusedBuffers | None,
+        on_begin: Callable[[], list[Any] | None],
     ) -> None:
-        """`new_record` gives a list for each batch's indices, in the order of its rows, if anyone wants them."""
+        """`on_begin` gives a list for each batch's indices, in the order of its rows, if anyone wants them."""
         self._loader, self._order, self._progress, self._source = loader, order, progress, source
-        self._prefetcher, self._new_record = prefetcher, new_record
+        self._prefetcher, self._buffers, self._on_begin = prefetcher, buffers, on_begin
         self._ahead: list[_Delivery | Exception] = []
         self._open()
 
@@ -60,7 +57,7 @@ class BatchIterator(Iterator[Any]):
         if self._uses_cuda:
             _runtime.refuse_capture()
         try:
-            indices, request, batch, info, event = self._take() if self._ahead else self._deliver()
+            indices, request, (batch, info), event = self._take() if self._ahead else self._deliver()
         except StopIteration:
             position.over = True
             raise
@@ -69,11 +66,12 @@ class BatchIterator(Iterator[Any]):
             position.over = position.over or position.batch == self._length
         if event is not None and self._gpu is not None:
             self._prefetcher.hand_over(batch, event, self._gpu)
-        if self._transform is not None:
-            batch = transformed(self._transform, batch, info, request)
+        if self._transforms:
+            batch = transformed(self._transforms, batch, info, request)
         if self._record is not None:
             indices = list(as_list(indices) or ())
-            self._record.append(indices if info.order is None or not indices else [indices[row] for row in info.order])
+            order = None if info is None else info.order
+            self._record.append(indices if order is None or not indices else [indices[row] for row in order])
         if self._gpu is not None and self._source.may_run_ahead:
             self._look_ahead()
         return batch
@@ -89,17 +87,20 @@ class BatchIterator(Iterator[Any]):
             self._open()
         position, collation, sampler = self._position, self._source.collation, self._order.sampler
         self._length = known_length(self._order)
-        self._gpu = self._source.prefetch_device() if self._length != 0 else None
+        # A batch that was made early would overwrite the one in use, if they share their buffers.
+        self._gpu = self._source.prefetch_device() if self._length != 0 and self._buffers is None else None
         self._uses_cuda = self._length != 0 and self._source.uses_cuda()
-        self._record = self._new_record()
-        self._transform = None if collation is None else collation.transform
+        self._record = self._on_begin()
+        self._transforms = () if collation is None else collation.transforms
         key: tuple[int, ...] = ()
         if collation is not None and collation.is_random:
             seed = collation.seed
             if seed is None:
                 seed = position.draws.setdefault("augmentation", peek_seed(self._loader.generator))
             key = (seed, position.epoch, sampler.rank if isinstance(sampler, DistributedSampler) else 0)
-        self._request = Request(UNSHAPED if collation is None else collation.shaping, key, Staging())
+        self._request = Request(
+            UNSHAPED if collation is None else collation.shaping, key, Staging(), buffers=self._buffers
+        )
         self._progress.begin(position)
 
     def _deliver(self) -> _Delivery:
@@ -108,11 +109,8 @@ class BatchIterator(Iterator[Any]):
         if request.key:
             request = request._replace(key=(*request.key, self._position.batch))
         if self._gpu is None or not self._source.can_prefetch(fetched):
-            return _Delivery(indices, request, *self._source.deliver(indices, fetched, request))
-        (batch, info), event = self._prefetcher.start(
-            self._gpu, lambda: self._source.deliver(indices, fetched, request)
-        )
-        return _Delivery(indices, request, batch, info, event)
+            return indices, request, self._source.deliver(indices, fetched, request), None
+        return indices, request, *self._prefetcher.start(self._gpu, self._source.deliver, indices, fetched, request)
 
     def _look_ahead(self) -> None:
         # The last batch is not made early: samplers draw random numbers as they run out, and the order of later
@@ -124,7 +122,7 @@ class BatchIterator(Iterator[Any]):
                 self._ahead.append(error)
 
     def _take(self) -> _Delivery:
-        if isinstance(self._ahead[0], _Delivery):
+        if isinstance(self._ahead[0], tuple):
             return cast(_Delivery, self._ahead.pop())
         raise cast(Exception, self._ahead.pop())  # In no variable, or its traceback would keep this iterator alive.
 

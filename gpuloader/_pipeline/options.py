@@ -28,20 +28,23 @@ class Options:
     fields: declared.Fields | None
     names: Sequence[str] | None
     outputs: Sequence[Any] | None
-    transform: Callable[[Any], Any] | None
+    transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None
     seed: int | None
     bucket_by: Any
     max_tokens: int | None
     num_shapes: int | None
     sort_within_batch: str | int | None
     crop: Mapping[Any, int] | None
+    reuse_buffers: bool = False
 
     def __post_init__(self) -> None:
         declared.check_fields(self.fields)
         if self.outputs is not None:
             check_outputs(self.outputs)
-        if self.transform is not None and not callable(self.transform):
-            raise DataError(f"transform must be one callable from batch to batch; found {self.transform!r}")
+        for step in (step for step in self.transforms if not callable(step)):
+            raise DataError(f"transform must be one callable from batch to batch, or a list of them; found {step!r}")
+        if type(self.reuse_buffers) is not bool:
+            raise DataError(f"reuse_buffers must be True or False; found {self.reuse_buffers!r}")
         if self.crop is not None and not isinstance(self.crop, Mapping):
             raise DataError(f"crop must map fields to window lengths, as in {{'mel': 32}}; found {self.crop!r}")
         if self.sort_within_batch is not None and type(self.sort_within_batch) not in (str, int):
@@ -55,7 +58,14 @@ class Options:
 
     def given(self, names: Sequence[str] | None = None) -> list[str]:
         """The names of those that were given."""
-        return [name for name in names or vars(self) if getattr(self, name) is not None]
+        values = ((name, getattr(self, name)) for name in names or vars(self))
+        return [name for name, value in values if value is not None and (name != "reuse_buffers" or value)]
+
+    @property
+    def transforms(self) -> tuple[Any, ...]:
+        if isinstance(self.transform, list | tuple) and not callable(self.transform):
+            return tuple(self.transform)
+        return () if self.transform is None else (self.transform,)
 
     @property
     def by_length(self) -> bool:
@@ -100,7 +110,7 @@ class Options:
         shaping = UNSHAPED
         if self.crop or self.sort_within_batch is not None:
             shaping = Shaping(self.windows, self.sort_within_batch)
-        return Collation(base.collator, base.schema, shaping, self.transform, self.effective_seed)
+        return Collation(base.collator, base.schema, shaping, self.transforms, self.effective_seed, self.reuse_buffers)
 
 
 def _named_targets(own: Collation | None) -> dict[str, Target]:

@@ -12,15 +12,14 @@ from gpuloader import _runtime
 from gpuloader._dtypes import wider
 from gpuloader._errors import BadSample, DataError, naming_samples
 from gpuloader._field import Field, given
-from gpuloader._gather.program import GatherProgram, Inputs
-from gpuloader._gather.request import BatchInfo, Request
+from gpuloader._gather.program import BatchInfo, GatherProgram
+from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED
 from gpuloader._ingest.checks import check_lengths, schema_of
 from gpuloader._ingest.chunk import label_in
 from gpuloader._ingest.unpadded import UnpaddedBatch, columns_of
-from gpuloader._kernels import executors
 from gpuloader._schema import declared, structure
-from gpuloader._schema.schema import Devices, Schema
+from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED, ArrayType, ragged_axes
 from gpuloader._storage.column import Column
 
@@ -93,12 +92,18 @@ class PaddingCollator:
         program = self._program
         if program is None or program.schema is not schema or program.devices != devices:
             program = self._program = GatherProgram(schema, devices)
-        columns: dict[str, Any] = unpadded.join(keeping=_read_in_place(schema, devices)).columns
+            self._read_in_place = program.read_by_kernels()
+        columns: dict[str, Any] = unpadded.join(keeping=self._read_in_place).columns
         for name in schema.gathered:
-            columns[name].values = _runtime.move(columns[name].values, devices[schema.specs[name].target.device])
+            values, device = columns[name].values, devices[schema.specs[name].target.device]
+            # The kernels stage what is on the host in one copy. What the pinning thread has staged can go as it is.
+            if name not in self._read_in_place or not values.is_cpu or name in unpadded.pinned:
+                columns[name].values = _runtime.move(values, device)
         if request.shaping is not UNSHAPED:
             request = request._replace(shaping=request.shaping.resolved(schema))
-        return program.run(Inputs([columns], [unpadded.count]), np.arange(unpadded.count, dtype=np.int64), request)
+        return program.run(
+            program.bind([columns], [unpadded.count]), np.arange(unpadded.count, dtype=np.int64), request
+        )
 
     def _structure_of(self, sample: Any) -> structure.Node:
         if self._structure is None:
@@ -164,13 +169,6 @@ class PaddingCollator:
         else:
             fix = "Give every sample the same shape but for its ragged axis."
         raise BadSample(name, 0, f"found {array or 'objects'}, but expected {known or 'objects'} as before. {fix}")
-
-
-def _read_in_place(schema: Schema, devices: Devices) -> set[str]:
-    """The fields that the C kernel will gather, and so can take straight from the samples' own memory."""
-    if executors.executor_for(_runtime.CPU).name != "host":
-        return set()
-    return {name for name, each in schema.specs.items() if devices[each.target.device] == _runtime.CPU}
 
 
 def _type_of(column: Any) -> ArrayType | None:

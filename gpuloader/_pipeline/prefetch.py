@@ -22,23 +22,35 @@ class Prefetcher:
 
     def __init__(self) -> None:
         self._streams: dict[torch.device, Any] = {}
-        self._reached: collections.deque[Any] = collections.deque()
+        self._reached: collections.deque[tuple[Any, torch.device]] = collections.deque()
+        self._spent: dict[torch.device, Any] = {}
+        """Making an event costs more than recording one again."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Prefetcher, ()
 
-    def start(self, device: torch.device, make: Callable[[], _T]) -> tuple[_T, Any]:
+    def start(self, device: torch.device, make: Callable[..., _T], *arguments: Any) -> tuple[_T, Any]:
         """What `make` returns, and an event. The consumer's stream must not touch the batch before `hand_over`."""
-        if device not in self._streams:
-            self._streams.setdefault(device, _runtime.new_stream(device))
-        # The batch may be for a later call, on which this one's inference mode must leave no mark.
-        with _runtime.using(self._streams[device]), torch.inference_mode(False):
-            return make(), _runtime.record_event(device)
+        side = self._streams.get(device) or self._streams.setdefault(device, _runtime.new_stream(device))
+        usual = _runtime.current_stream(device)
+        _runtime.switch_stream(side, device)
+        try:
+            if not torch.is_inference_mode_enabled():
+                return make(*arguments), self._record_event(device)
+            with torch.inference_mode(False):  # The batch may be for a later call, on which this must leave no mark.
+                return make(*arguments), self._record_event(device)
+        finally:
+            _runtime.switch_stream(usual, device)
 
     def hand_over(self, batch: Any, made: Any, device: torch.device) -> None:
         _runtime.wait_on_device(made, device)
         # The memory belongs to the side stream, which would otherwise reuse it as soon as it is freed.
         _runtime.keep_for_current_stream(tensors_in(batch), device)
-        self._reached.append(_runtime.record_event(device))
+        self._reached.append((_runtime.record_event(device, made), device))
         if len(self._reached) > _STEPS_AHEAD:
-            _runtime.wait_on_host(self._reached.popleft())
+            event, its_device = self._reached.popleft()
+            _runtime.wait_on_host(event)
+            self._spent[its_device] = event
+
+    def _record_event(self, device: torch.device) -> Any:
+        return _runtime.record_event(device, self._spent.pop(device, None))

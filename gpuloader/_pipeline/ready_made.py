@@ -13,9 +13,10 @@ from gpuloader import _runtime
 from gpuloader._batch import PLAIN, Batch, Layout, TupleBatch, tensors_in, visit
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import given
-from gpuloader._gather.request import NO_INFO, BatchInfo, Request
+from gpuloader._gather.program import BatchInfo
+from gpuloader._gather.request import Request
 from gpuloader._schema import declared, spec, structure
-from gpuloader._schema.outputs import Group, Output, Tree, assemble, walk
+from gpuloader._schema.outputs import Group, Output, Tree, assembler, walk
 from gpuloader._schema.spec import HELD, Target
 
 
@@ -82,13 +83,13 @@ class ReadyMadeCollator:
         tree = _retargeted(tree if self._outputs is None else _selected(tree, self._outputs), targets)
         return FlatBatch(tree, [values[output.name] for output in walk(tree)])
 
-    def finish(self, flat: FlatBatch, request: Request) -> tuple[Any, BatchInfo]:
+    def finish(self, flat: FlatBatch, request: Request) -> tuple[Any, BatchInfo | None]:
         values = flat.values
         if torch.utils.data.get_worker_info() is None:  # Else whoever runs the workers moves the batch later.
             outputs = list(walk(flat.tree))
             devices = {device: _runtime.concrete(device) for device in {output.target.device for output in outputs}}
             values = [_moved(value, devices[each.target.device]) for each, value in zip(outputs, values, strict=True)]
-        return assemble(_first_equal(flat.tree), iter(values)), NO_INFO
+        return _assembler(flat.tree)(values), None
 
 
 def _take_apart(
@@ -186,6 +187,6 @@ def _pinned(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _first_equal(tree: Tree) -> Tree:
-    """Each batch brings a tree of its own. An earlier, equal one has its batch classes at hand."""
-    return tree
+def _assembler(tree: Tree) -> Callable[[Sequence[Any]], Any]:
+    """Cached, since each batch brings a tree of its own."""
+    return assembler(tree, list(walk(tree)))

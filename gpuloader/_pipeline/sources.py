@@ -10,7 +10,9 @@ from torch.utils.data import DataLoader
 
 from gpuloader import _runtime
 from gpuloader._gather.gatherer import Gatherer
-from gpuloader._gather.request import NO_INFO, BatchInfo, Request
+from gpuloader._gather.program import BatchInfo
+from gpuloader._gather.request import Request
+from gpuloader._gather.samples import SampleGatherer
 from gpuloader._order.sampled import WorkerDraws
 from gpuloader._pipeline.collation import Collation
 from gpuloader._storage.view import View
@@ -34,7 +36,7 @@ class BatchSource:
         """
         raise NotImplementedError
 
-    def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo]:
+    def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
         """The batch on its devices, before any transform."""
         raise NotImplementedError
 
@@ -50,51 +52,60 @@ class BatchSource:
 
 
 class _ResidentSource(BatchSource):
-    def __init__(self, collation: Collation | None, view_of: Callable[[Any], View], draws: WorkerDraws | None) -> None:
-        """`view_of` finds the stored samples behind a dataset, which a `Subset` may change between epochs."""
-        self.collation, self._view_of, self._draws = collation, view_of, draws
+    _gatherer_class: type[Gatherer | SampleGatherer]
 
-    def _start(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[Any]:
-        return start() if self._draws is None else self._draws.start(start, loader.generator)
+    def __init__(
+        self, collation: Collation | None, view_of: Callable[[Any], View], draws: WorkerDraws | None, unchanged: bool
+    ) -> None:
+        """`view_of` finds the stored samples behind a dataset, which a `Subset` may change between epochs.
+
+        The samples are `unchanged` if no subclass fetches them in a way of its own.
+        """
+        self.collation, self._view_of, self._draws, self._unchanged = collation, view_of, draws, unchanged
+        self._gatherer: Any = None
+
+    def fetch(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[tuple[Any, Any]]:
+        batches = start() if self._draws is None else self._draws.start(start, loader.generator)
+        view = self._view_of(loader.dataset)
+        if self._gatherer is None or self._gatherer.stores != view.stores:
+            self._gatherer = self._gatherer_class(view.stores)
+        return zip(batches, itertools.repeat((loader, view, self._gatherer)))
 
 
 class GatherSource(_ResidentSource):
     """One gather for each batch. No sample is ever made."""
 
-    _gatherer = Gatherer(())
+    _gatherer_class = Gatherer
 
-    def fetch(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[tuple[Any, Any]]:
-        batches, view = self._start(loader, start), self._view_of(loader.dataset)
-        if self._gatherer.stores != view.stores:
-            self._gatherer = Gatherer(view.stores)
-        return zip(batches, itertools.repeat((view, self._gatherer)))
-
-    def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo]:
-        view, gatherer = fetched
-        return gatherer.batch(view.locate(indices), request)  # type: ignore[no-any-return]
+    def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
+        _, view, gatherer = fetched
+        program, bound = gatherer.bound()
+        return program.run(bound, view.locate(indices), request)  # type: ignore[no-any-return]
 
     def uses_cuda(self) -> bool:
-        return self._gatherer.bound()[0].uses_cuda
+        return bool(self._gatherer.bound()[0].uses_cuda)
 
     def prefetch_device(self) -> torch.device | None:
-        program, inputs = self._gatherer.bound()
-        return first_gpu(program.fed_from_host(inputs))
+        program, bound = self._gatherer.bound()
+        return first_gpu(program.fed_from_host(bound))
 
 
 class SampleSource(_ResidentSource):
     """Makes the samples in this process, for a subclass that changes them or a `collate_fn` of the user's."""
 
-    def fetch(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[tuple[Any, Any]]:
-        return zip(self._start(loader, start), itertools.repeat((loader, self._view_of(loader.dataset))))
+    _gatherer_class = SampleGatherer
 
-    def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo]:
-        loader, view = fetched
-        for store in view.stores:
-            store.upload()
+    def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
+        loader, view, gatherer = fetched
         batched = loader.batch_sampler is not None
-        samples = _samples(loader.dataset, as_list(indices)) if batched else loader.dataset[indices]
+        if batched and self._unchanged:
+            samples = gatherer.samples(view.locate(indices))
+        else:
+            for store in view.stores:
+                store.upload()
+            samples = _samples(loader.dataset, as_list(indices)) if batched else loader.dataset[indices]
         if self.collation is None:
-            return loader.collate_fn(samples), NO_INFO
+            return loader.collate_fn(samples), None
         prepared = self.collation.collator.prepare(samples)
         request = request._replace(sample_indices=view.locate(indices) if batched else None)
         return self.collation.collator.finish(prepared, request)

@@ -1,32 +1,73 @@
-"""Running a loader's transform: built-in transforms learn about the batch, and held fields stay held."""
+"""Running a loader's transforms: built-in ones learn about the batch, and held fields stay held."""
 
 import contextvars
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from gpuloader._batch import Batch, Traits, TupleBatch, batch_class, tensors_in, visit
-from gpuloader._gather.request import BatchInfo, Request
+from gpuloader._gather.program import BatchInfo
+from gpuloader._gather.request import Request
 
-running: contextvars.ContextVar[tuple[BatchInfo, Iterator[np.random.Generator]] | None]
-running = contextvars.ContextVar("gpuloader_transform", default=None)
-"""While a loader's transform runs: what is known of its batch, and a generator for each built-in that draws."""
+_running: contextvars.ContextVar[tuple[BatchInfo | None, Iterator[np.random.Generator] | None]]
+_running = contextvars.ContextVar("gpuloader_transform", default=(None, None))
 
 
-def transformed(transform: Callable[[Any], Any], batch: Any, info: BatchInfo, request: Request) -> Any:
-    held: dict[int, Any] = {}  # The tensors are kept, so that no new one takes an id of theirs.
-    visit(lambda name, tensor, is_held: held.setdefault(id(tensor), tensor) if is_held else tensor, None, batch, False)
-    before = batch._map(lambda name, value: value) if isinstance(batch, Batch | TupleBatch) else None
-    token = running.set((info, map(request.generator, itertools.count(2 if request.shaping.crop else 1))))
+class BuiltInTransform:
+    """Those that follow each other in a loader's list are applied together, and so can be fused and work in place."""
+
+    def __call__(self, batch: Any) -> Any:
+        return self._apply_all([self], batch, False)
+
+    @staticmethod
+    def _apply_all(steps: Sequence[Any], batch: Any, owned: bool) -> Any:
+        """If the batch is `owned`, it comes straight from a gather, and nobody else has seen it."""
+        raise NotImplementedError
+
+
+def batch_info() -> BatchInfo | None:
+    """Inside a loader's transform, what is known of a batch that was gathered."""
+    return _running.get()[0]
+
+
+def next_generator() -> np.random.Generator:
+    """Inside a loader's transform, a function of the batch's seed, epoch and position. Elsewhere, seeded by torch."""
+    if (generators := _running.get()[1]) is not None:
+        return next(generators)
+    return np.random.default_rng(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
+
+
+def transformed(steps: Sequence[Callable[[Any], Any]], batch: Any, info: BatchInfo | None, request: Request) -> Any:
+    token = _running.set((info, map(request.generator, itertools.count(2 if request.shaping.crop else 1))))
     try:
-        result = transform(batch)
+        before, held = None, None
+        for together, group in itertools.groupby(steps, _applied_by):
+            if together is not None:
+                batch = together(list(group), batch, info is not None and held is None)
+                continue
+            if held is None:
+                before, held = _snapshot(batch)
+            for step in group:
+                if (batch := step(batch)) is None:
+                    raise TypeError(f"the transform {step!r} returned None; it must return the batch")
     finally:
-        running.reset(token)
-    if result is None:
-        raise TypeError(f"the transform {transform!r} returned None; it must return the batch")
-    return _as_batch(result, before, held)
+        _running.reset(token)
+    return batch if held is None else _as_batch(batch, before, held)
+
+
+def _applied_by(step: Any) -> Any:
+    """A subclass with a `__call__` of its own is the user's transform."""
+    return step._apply_all if type(step).__call__ is BuiltInTransform.__call__ else None
+
+
+def _snapshot(batch: Any) -> tuple[Any, dict[int, Any]]:
+    """The batch as it is now, and its held tensors by id. They are kept, so that no new one takes an id of theirs."""
+    held: dict[int, Any] = {}
+    visit(lambda name, tensor, is_held: held.setdefault(id(tensor), tensor) if is_held else tensor, None, batch, False)
+    return batch._map(lambda name, value: value) if isinstance(batch, Batch | TupleBatch) else None, held
 
 
 def _as_batch(result: Any, before: Any, held: dict[int, Any]) -> Any:

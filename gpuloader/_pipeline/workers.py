@@ -11,7 +11,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from gpuloader import _runtime
-from gpuloader._gather.request import NO_INFO, BatchInfo, Request
+from gpuloader._gather.program import BatchInfo
+from gpuloader._gather.request import Request
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.sources import BatchSource, StartOrder, as_list, first_gpu
 from gpuloader._types import Ints
@@ -46,9 +47,9 @@ class WorkerSource(BatchSource):
             fetched = iter(inner)
         return iter(functools.partial(_next_with_indices, fetched, relay.sent, getattr(loader, "in_order", True)), None)
 
-    def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo]:
+    def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
         if self.collation is None:
-            return fetched, NO_INFO
+            return fetched, None
         request = request._replace(sample_indices=_underlying(self._dataset, indices))
         batch, info = self.collation.collator.finish(fetched, request)
         return batch.pin_memory() if self._pins_batches and hasattr(batch, "pin_memory") else batch, info

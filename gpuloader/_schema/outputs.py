@@ -2,9 +2,8 @@
 
 import collections
 import dataclasses
-import functools
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from gpuloader._batch import PLAIN, Batch, Layout, Traits, TupleBatch, batch_class
@@ -34,14 +33,7 @@ class Group:
     keys: tuple[Any, ...]
     children: tuple["Output | Group", ...]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Group, (self.kind, self.keys, self.children)  # Without the cached class, which has no name to go by.
-
-    @functools.cached_property
-    def is_flat(self) -> bool:
-        return all(isinstance(child, Output) for child in self.children)
-
-    @functools.cached_property
+    @property
     def batch_class(self) -> Any:
         """The class of its batches."""
         outputs = {key: each for key, each in zip(self.keys, self.children, strict=True) if isinstance(each, Output)}
@@ -74,14 +66,22 @@ def walk(tree: Tree) -> Iterator[Output]:
             yield from walk(child)
 
 
-def assemble(tree: Tree, values: Iterator[Any]) -> Any:
-    """The batch of `values`, which come in the order of `walk`."""
+def assembler(tree: Tree, order: Sequence[Output]) -> Callable[[Sequence[Any]], Any]:
+    """A function that makes a batch from its values, which it is given in `order`."""
     if isinstance(tree, Output):
-        return next(values)
-    children = values if tree.is_flat else (assemble(child, values) for child in tree.children)
-    if tree.kind == "mapping":
-        return tree.batch_class(zip(tree.keys, children, strict=False))
-    return tree.batch_class(itertools.islice(children, len(tree.keys)))
+        return operator.itemgetter(order.index(tree))
+    keys, wrap = tree.keys, tree.batch_class._around
+    if len(keys) > 1 and all(isinstance(child, Output) for child in tree.children):
+        pick: Callable[[Sequence[Any]], Iterable[Any]] = operator.itemgetter(*map(order.index, tree.children))
+    else:
+        children = [assembler(child, order) for child in tree.children]
+
+        def pick(values: Sequence[Any]) -> Iterable[Any]:
+            return [child(values) for child in children]
+
+    if tree.kind == "tuple":
+        return lambda values: wrap(list(pick(values)))
+    return lambda values: wrap(dict(zip(keys, pick(values))))  # noqa: B905
 
 
 def arrange(

@@ -73,6 +73,12 @@ class Spec:
     def axes(self) -> tuple[int, ...]:
         return ragged_axes(self.shape)
 
+    @property
+    def fixed_axes(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+        """The sizes before the ragged axes, between two of them, and after them or where there are none."""
+        axes, shape = self.axes, self.shape
+        return (shape[: axes[0]], shape[axes[0] + 1 : axes[-1]], shape[axes[-1] + 1 :]) if axes else ((), (), shape)
+
 
 def resolve(
     fields: Mapping[str, Field], types: Mapping[str, ArrayType], defaults: Mapping[str, Target]

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -67,17 +68,20 @@ class Node:
         """The same, safe to send to another process whatever classes the samples have."""
         return Node(self.name, self.kind, self.keys, tuple(child.without_classes() for child in self.children))
 
-    def rebuild(self, values: Mapping[str, Any]) -> Any:
-        """A sample in the source's own containers, from its leaves by name."""
+    def rebuild_all(self, columns: Mapping[str, Sequence[Any]], count: int) -> list[Any]:
+        """`count` samples in the source's own containers, from each leaf's value in every one."""
         if self.kind == "leaf":
-            return values[self.name]
-        items = [child.rebuild(values) for child in self.children]
+            return list(columns[self.name])
+        children, container = [child.rebuild_all(columns, count) for child in self.children], self.container
+        rows: Iterable[Any] = zip(*children, strict=True) if children else [()] * count
         if self.kind == "tuple":
-            return self.container(*items) if hasattr(self.container, "_fields") else self.container(items)
-        if not dataclasses.is_dataclass(self.container):
-            return self.container(zip(self.keys, items, strict=True))
-        sample = object.__new__(self.container)  # type: ignore[arg-type]
-        for key, item in zip(self.keys, items, strict=True):  # Its __post_init__ has already had its turn.
+            return list(itertools.starmap(container, rows) if hasattr(container, "_fields") else map(container, rows))
+        items = map(zip, itertools.repeat(self.keys), rows)
+        return list(map(self._dataclass if dataclasses.is_dataclass(container) else container, items))
+
+    def _dataclass(self, items: Iterable[tuple[str, Any]]) -> Any:
+        sample = object.__new__(self.container)
+        for key, item in items:  # Its __post_init__ has already had its turn.
             object.__setattr__(sample, key, item)
         return sample
 

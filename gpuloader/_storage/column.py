@@ -31,7 +31,7 @@ def objects_of(values: list[Any]) -> npt.NDArray[np.object_]:
 
 @dataclasses.dataclass
 class Column:
-    """Samples end to end in one flat buffer, each in C order. Only `values` ever leaves the host."""
+    """Samples end to end in one flat buffer, each in C order. Wherever `values` lives, the host has the offsets."""
 
     values: torch.Tensor
     """In the storage dtype."""
@@ -45,6 +45,10 @@ class Column:
     """`[N, 2]` for two ragged axes."""
     origin: torch.device | None = None
     """Where the source had it, if as tensors that were all on one device."""
+    uploaded_offsets: dict[torch.device, tuple[torch.Tensor, torch.Tensor | None]] = dataclasses.field(
+        default_factory=dict
+    )
+    """Copies of `offsets` and `sizes` on GPUs, where the kernel finds a sample from its index alone."""
 
     @classmethod
     def of(

@@ -7,6 +7,7 @@ import weakref
 import torch
 
 from gpuloader import _runtime
+from gpuloader._types import Ints
 
 _CHUNK_BYTES = 64 << 20
 _readable: dict[int, bool | None] = {}
@@ -23,6 +24,15 @@ def on_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     for start in range(0, len(values), step):
         home[start : start + step].copy_(values[start : start + step])
     return home
+
+
+def offsets_on_device(
+    offsets: Ints, sizes: Ints | None, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def copied(array: Ints) -> torch.Tensor:
+        return on_device(torch.from_numpy(array.flatten()), device)  # Those of a mapped file are read-only.
+
+    return copied(offsets), None if sizes is None else copied(sizes)
 
 
 def pinned(values: torch.Tensor, device: torch.device) -> torch.Tensor:

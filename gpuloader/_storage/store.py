@@ -1,6 +1,7 @@
 """`Store`: a dataset's columns, their move to their homes, and their end."""
 
 import collections
+import contextlib
 import os
 import threading
 import weakref
@@ -108,6 +109,7 @@ class Store:
             plan, copies = self._copied_home(plan)
             for name, values in copies.items():
                 self.arrays[name].values = values
+            self._upload_offsets(plan)
             self._plan, self._pid, self._devices = plan, os.getpid(), self.schema.current_devices()
             _uploaded.add(self)
         if warning := plan.spill_warning():
@@ -117,14 +119,14 @@ class Store:
         """A copy of one sample in the source's structure, each field on its device."""
         self.check_usable()
         devices = self.devices()
-        values = {name: column[index] for name, column in self.objects.items()}
+        values = {name: [column[index]] for name, column in self.objects.items()}
         for name, column in self.arrays.items():
             device = devices[self.schema.specs[name].target.device]
-            values[name] = column.sample(index).to(device, column.dtype, copy=True)
+            values[name] = [column.sample(index).to(device, column.dtype, copy=True)]
             if _runtime.is_cuda(device):
                 _runtime.keep_for_current_stream([column.values], device)
         self.check_open()
-        return self.schema.structure.rebuild(values)
+        return self.schema.structure.rebuild_all(values, 1)[0]
 
     def close(self) -> None:
         """Wait for the devices, and let go of the data. A gather on another thread keeps what it needs."""
@@ -160,6 +162,19 @@ class Store:
                     raise plan.pinning_error(f"{problem} ({error})") from None
                 raise plan.error(place.device, problem) from None
         return plan, copies
+
+    def _upload_offsets(self, plan: MemoryPlan) -> None:
+        """To each GPU that an output of the field goes to, unless its values cross with each batch anyway."""
+        devices, specs = self.schema.current_devices(), self.schema.specs
+        staged = {place.name for place in plan.places if place.home == "host" and place.device != _runtime.CPU}
+        for output in self.schema.delivered:
+            device, spec = devices[output.target.device], specs.get(output.field)
+            if spec is None or not _runtime.is_cuda(device) or output.field in staged & self.schema.gathered:
+                continue
+            for column in (self.arrays[output.field], self.arrays[spec.aligned_with or output.field]):
+                if column.offsets is not None and device not in column.uploaded_offsets:
+                    with contextlib.suppress(torch.cuda.OutOfMemoryError):  # Then they cross with each batch.
+                        column.uploaded_offsets[device] = homes.offsets_on_device(column.offsets, column.sizes, device)
 
     def _check_fork(self) -> None:
         """A forked rank may still upload to a GPU of its own. No other forked process can use one."""

@@ -34,13 +34,14 @@ class SharedOptions(TypedDict, total=False):
     persistent_workers: bool
     pin_memory_device: str
     in_order: bool
-    transform: Callable[[Any], Any] | None
+    transform: Callable[[Any], Any] | list[Callable[[Any], Any]] | None
     seed: int | None
     bucket_by: Any
     max_tokens: int | None
     num_shapes: int | None
     sort_within_batch: str | int | None
     crop: dict[Any, int] | None
+    reuse_buffers: bool
 
 
 STRUCTURE = ("fields", "names", "outputs", "device")

@@ -1,74 +1,34 @@
-"""What a built-in transform needs to know of a field in a batch: its axes, its real steps, and random numbers."""
+"""Finding a sequence field in a batch, with its layout and its real steps."""
 
 from typing import Any
 
-import numpy as np
 import torch
 
-from gpuloader import _runtime
 from gpuloader._batch import Batch, Layout, TupleBatch
 from gpuloader._errors import DataError
-from gpuloader._gather.request import NO_INFO
-from gpuloader._pipeline.transforming import running
+from gpuloader._kernels.description import windows_of
+from gpuloader._pipeline.transforming import batch_info
 from gpuloader._schema.outputs import layout_of
 from gpuloader._schema.structure import BARE_NAME
-
-
-def generator() -> np.random.Generator:
-    """Inside a loader, a function of the batch's seed, epoch and position. Elsewhere, seeded by torch."""
-    if (context := running.get()) is None:
-        return np.random.default_rng(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
-    return next(context[1])
+from gpuloader._types import Ints
 
 
 class SequenceField:
-    """One sequence field, seen as `[B, T, ...]` if it is padded and as `[1, total, ...]` if it is packed."""
+    """A field of floats with one ragged axis. `lead` is each sample's left padding, if its length does not tell."""
 
-    def __init__(self, batch: Any, field: str | int, transform: str) -> None:
+    def __init__(self, batch: Any, field: str | int, transform: str, as_gathered: bool) -> None:
         self._batch = batch
         self._holder, self._key = _locate(batch, field)
         tensor = batch if self._holder is None else self._holder[self._key]
-        name = self._key if isinstance(field, int) else field
-        self._layout, lengths, lead = _measures(self._holder, self._key, str(name), transform)
+        self.name = str(self._key if isinstance(field, int) else field)
+        self.layout, self.lengths, self.lead = _measures(self._holder, self._key, self.name, transform, as_gathered)
         if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
             raise DataError(f"{transform} needs floats, but field {field!r} is {getattr(tensor, 'dtype', 'a list')}")
+        self.tensor = tensor
+        self.step_shape = tuple(size for axis, size in enumerate(tensor.shape) if axis not in self.layout[:2])
 
-        self.packed = self._layout.batch_axis is None
-        time_axis = self._layout.time_axis or 0
-        self._axes = (0, time_axis + 1) if self._layout.batch_axis is None else (self._layout.batch_axis, time_axis)
-        self.values = (tensor[None] if self.packed else tensor).movedim(self._axes, (0, 1))
-        self.lengths = _runtime.move(lengths, tensor.device)
-        """int64 `[B]`, on the field's device."""
-        width = self.values.shape[1]
-        self.step = torch.arange(width, device=tensor.device)[None]
-        """Each step's number within its sample. Padding has numbers outside `[0, length)`."""
-        if self.packed:
-            self._owner = torch.repeat_interleave(self.lengths, output_size=width)
-            self.step = self.step - self.spread(self.lengths.cumsum(0) - self.lengths)
-        elif self._layout.left:
-            self.step = self.step - self.spread(
-                width - self.lengths if lead is None else _runtime.send(lead, tensor.device)
-            )
-        self.real = self.per_step((self.step >= 0) & (self.step < self.spread(self.lengths)))
-
-    def spread(self, per_sample: torch.Tensor) -> torch.Tensor:
-        """`[B, ...]` as a tensor that broadcasts against `[B, T, ...]`."""
-        return per_sample[self._owner][None] if self.packed else per_sample[:, None]
-
-    def per_step(self, flags: torch.Tensor) -> torch.Tensor:
-        """`[B, T]` as a tensor that broadcasts against the values."""
-        return flags[(..., *[None] * (self.values.ndim - 2))]
-
-    def total(self, values: torch.Tensor) -> torch.Tensor:
-        """`[B, ...]`: each sample's sum over its real steps."""
-        if self.packed:
-            return values.new_zeros((len(self.lengths), *values.shape[2:])).index_add_(0, self._owner, values[0])
-        return torch.where(self.real, values, 0).sum(1)
-
-    def replaced(self, values: torch.Tensor) -> Any:
-        """A batch like the one given, which is left as it was, with these values in the field."""
-        tensor = values.movedim((0, 1), self._axes)
-        tensor = (tensor[0] if self.packed else tensor).contiguous()
+    def replaced(self, tensor: torch.Tensor) -> Any:
+        """A batch like the one given, which is left as it was, with this tensor as the field."""
         return tensor if self._holder is None else _with(self._batch, self._holder, self._key, tensor)
 
 
@@ -82,27 +42,30 @@ def _locate(batch: Any, field: str | int) -> tuple[Any, Any]:
     return (batch, field) if inside is None else _locate(*inside)
 
 
-def _measures(holder: Any, key: Any, name: str, transform: str) -> tuple[Layout, torch.Tensor, Any]:
+def _measures(
+    holder: Any, key: Any, name: str, transform: str, as_gathered: bool
+) -> tuple[Layout, torch.Tensor, Ints | None]:
     """The field's layout, lengths and left padding. Lengths in the batch win, as a transform may have changed them."""
     layout = holder._traits.layout(key) if isinstance(holder, Batch | TupleBatch) else Layout()
-    info = NO_INFO if (context := running.get()) is None else context[0]
-    windows, spec = info.windows.get(name), info.specs.get(name)
-    if layout.time_axis is None and spec is not None:
-        layout = layout_of(spec)
+    info = batch_info()
+    if layout.time_axis is None and info is not None and name in info.program.schema.specs:
+        layout = layout_of(info.program.schema.specs[name])
     if layout.time_axis is None:
         raise DataError(
             f"{transform} needs {name!r} to be a sequence with one ragged axis, in a batch that gpuloader collated. "
             f"Pass fields={{{name!r}: Field(axis=...)}}, and no collate_fn."
         )
-    lead = windows.lead if windows is not None and layout.lengths is False else None
-    if layout.lengths and layout.lengths in holder.keys():  # noqa: SIM118
-        return layout, holder[layout.lengths], lead
-    if windows is None or windows.length is None:
+    in_batch = holder[layout.lengths] if layout.lengths and layout.lengths in holder.keys() else None  # noqa: SIM118
+    # The host's copy of lengths on a device is as good, until the user's code has had the batch.
+    if in_batch is not None and (in_batch.is_cpu or not as_gathered):
+        return layout, in_batch, None
+    if info is None or name not in info.program.schema.measured:
         fix = "" if layout.lengths is False else f", or add '{name}_lengths' to the outputs"
         raise DataError(
             f"{transform} cannot tell which steps of {name!r} are real; run it as the loader's transform{fix}"
         )
-    return layout, torch.from_numpy(windows.length), lead
+    windows = windows_of(info.measures, info.program.sequence_of[name])
+    return layout, torch.from_numpy(windows.length.copy()), windows.lead.copy() if layout.lengths is False else None
 
 
 def _with(batch: Any, holder: Any, key: Any, tensor: torch.Tensor) -> Any:

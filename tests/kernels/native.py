@@ -1,19 +1,26 @@
-"""The two native kernels, built for the tests. In a process started by `sanitized_env` they are instrumented."""
+"""The native kernels, built for the tests. In a process started by `sanitized_env` they are instrumented."""
 
+import contextlib
 import ctypes
+import functools
 import importlib.util
 import os
 import shutil
+import struct
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 
-from gpuloader._kernels import cuda, host
+from gpuloader import _runtime
+from gpuloader._kernels import cuda, executors, host
+from gpuloader._storage.column import Scattered
 
 KERNELS = Path(cuda.__file__).parent
 SANITIZED = "GPULOADER_TESTS_SANITIZED" in os.environ
@@ -35,49 +42,70 @@ def sanitized_env():
     return {"GPULOADER_TESTS_SANITIZED": "1", "LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
 
 
-def _build(command, output):
+def _build(command, name):
     _require_compiler()
+    output = Path(_folder().name, name)
     env = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     subprocess.run([*command, *_FLAGS, *(_SANITIZERS if SANITIZED else ()), "-o", output], check=True, env=env)
     return str(output)
 
 
-def load_cuda_kernel(folder):
-    """A function of the argument's address, the blocks and the threads."""
+@functools.cache
+def _folder():
+    return tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def _cuda_kernels():
+    """What `cuda.kernel` gives, for the kernels built for this machine's processor."""
     source = Path(__file__).with_name("cuda_on_host.cpp")
-    command = ["g++", "-std=c++17", "-fno-strict-aliasing", f"-I{KERNELS}", source]
-    launch = ctypes.CDLL(_build(command, folder / "cuda_on_host.so")).launch
-    launch.argtypes, launch.restype = [ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return launch
+    library = ctypes.CDLL(
+        _build(["g++", "-std=c++17", "-fno-strict-aliasing", f"-I{KERNELS}", source], "cuda_on_host.so")
+    )
+    calls = [ctypes.cast(call, ctypes.c_void_p).value for call in (library.launch, library.get_context)]
+    return {name: struct.pack("5P", *calls, 0, 0, name == "gather") for name in ("gather", "transform")}
 
 
-def cuda_executor(launch_on_host):
-    """The real launcher, down to the bytes of its argument, in front of the kernel built for the host."""
-
-    def launch(blocks, threads, argument):
-        assert 0 < blocks < 2**31
-        assert (argument.size, argument.nbytes) == (1, 4096)
-        launch_on_host(argument.ctypes.data, blocks, threads)
-
-    def run(gathers, device):
-        with mock.patch.object(cuda, "kernel", return_value=SimpleNamespace(launch=launch)):
-            cuda.run(gathers, device)
-
-    return run
-
-
-def host_executor(folder):
-    """The installed C kernel, or an instrumented build of it."""
+@functools.cache
+def _extension():
+    """The installed C extension, or an instrumented build of it."""
     if not SANITIZED:
         _require_compiler()
-        assert host.BUILT, "there is a compiler, so the install should have built the C kernel"
-        return host.run
-    command = ["gcc", "-std=c11", f"-I{sysconfig.get_path('include')}", KERNELS / "gather.c"]
-    spec = importlib.util.spec_from_file_location("_host", _build(command, folder / "_host.so"))
-    module = importlib.util.module_from_spec(spec)
+        assert host.BUILT, "there is a compiler, so the install should have built the C extension"
+        return host.extension
+    command = ["gcc", "-std=c11", f"-I{sysconfig.get_path('include')}", *KERNELS.glob("*.c")]
+    return importlib.util.module_from_spec(importlib.util.spec_from_file_location("_host", _build(command, "_host.so")))
 
-    def run(gathers, device):
-        with mock.patch.object(host, "_gather", module.gather):
-            host.run(gathers, device)
 
-    return run
+@contextlib.contextmanager
+def in_charge(name):
+    """Have one way of gathering serve the CPU. "cuda" and "staged" are the real launcher before the kernels' source.
+
+    With "staged" that "device" can reach nothing, and "torch" is a machine on which nothing was compiled.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def patch(owner, attribute, value):
+            stack.enter_context(mock.patch.object(owner, attribute, value))
+
+        patch(executors, "_chosen", {})
+        if name == "torch":
+            patch(host, "BUILT", False)
+        else:
+            patch(host, "extension", _extension())
+        if name in ("cuda", "staged"):
+            kernels = _cuda_kernels()
+            executors._chosen[torch.device("cpu")] = executors.Executor("cuda", cuda.CudaGather, "")
+            patch(cuda, "kernel", lambda kernel, device: kernels[kernel])
+            patch(cuda, "_source", _reachable if name == "cuda" else lambda column, device: (None, None, None))
+            patch(_runtime, "stream_reader", lambda device: int)
+            patch(_runtime, "keep_for_current_stream", lambda tensors, device: None)
+            patch(_runtime, "record_event", lambda *arguments: SimpleNamespace(query=lambda: True))
+            patch(_runtime, "staging_bytes", lambda nbytes, device: torch.empty(nbytes, dtype=torch.uint8))
+        yield
+
+
+def _reachable(column, device):
+    if isinstance(column, Scattered):
+        return None, None, None
+    return column.values, *(None if each is None else torch.from_numpy(each) for each in (column.offsets, column.sizes))

@@ -17,8 +17,8 @@ def test_it_follows_torchs_thread_count_and_is_serial_when_small_or_forked():
         from gpuloader import GPUDataset
         from gpuloader._kernels import host
 
-        real = host._gather
-        host._gather = lambda *args: print(real(*args), flush=True)
+        real = host.extension.gather
+        host.extension.gather = lambda *args: print(real(*args), flush=True)
         data = GPUDataset([torch.ones(10), torch.ones(1 << 20)], device="cpu")
         for threads in (1, 3):
             torch.set_num_threads(threads)

@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuloader import DataLoader, Field, GPUDataset
-from gpuloader._kernels.description import Form, Gather, Windows
-from tests.support import hostile, oracle
+from tests.kernels import native
+from tests.support import corpora, hostile, oracle
 from tests.support.cases import INTEGERS, cases, random_bits
 
-CPU = torch.device("cpu")
 skews = st.integers(0, 15)
 
 
@@ -70,7 +69,7 @@ def test_many_fields_are_one_call(executor):
     samples = [{f"f{k}": torch.arange(k + n) for k in range(40)} for n in (1, 3)]
     with hostile.running(executor) as calls:
         batch = GPUDataset(samples, device="cpu").batch([1, 0])
-    assert calls == [40]
+    assert calls == [80]  # With their lengths.
     for name in samples[0]:
         oracle.assert_same(batch[name], oracle.pad([samples[1][name], samples[0][name]]))
 
@@ -78,9 +77,8 @@ def test_many_fields_are_one_call(executor):
 @pytest.mark.parametrize("storage", [torch.float16, torch.bfloat16])
 def test_every_16_bit_float_widens_exactly(executor, storage):
     narrow = torch.arange(-(2**15), 2**15).to(torch.int16).view(storage)
-    out = torch.empty(2**16)
-    form = Form(torch.float32, storage, bytes(4), inner=2**16)
-    executor([Gather(form, (narrow,), Windows(np.zeros(1, np.int64)), out, (1, 1, 1))], CPU)
+    with hostile.running(executor):
+        (out,) = GPUDataset([narrow.float()], {"data": Field(storage_dtype=storage)}, device="cpu").batch([0])
     numbers = ~narrow.isnan()
     oracle.assert_same(out[numbers], narrow[numbers].float())
     assert out[~numbers].isnan().all()
@@ -96,19 +94,38 @@ def test_every_integer_widening(executor, storage, dtype):
     oracle.assert_same(batch, oracle.pad(rows, value=-1))
 
 
-def test_a_fill_writes_64_bit_values(executor):
-    values, out = np.array([0, 5, 2**40 + 1]), torch.full((3,), -1)
-    executor([Gather(Form(torch.int64, None, bytes(8)), (), Windows(values), out, (1, 1, 1))], CPU)
-    assert out.tolist() == values.tolist()
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(("planes", "storage"), [(8, None), (13, None), (45, None), (13, torch.float16)])
+def test_time_major_lines_of_every_length_around_a_tile(executor, side, planes, storage):
+    rows = [torch.randn(planes, n).half().float() for n in (0, 1, 15, 16, 17, 31, 32, 33, 70)]
+    field = Field(axis=1, pad_value=3, pad_side=side, batch_first=False, storage_dtype=storage)
+    with hostile.running(executor, 1, 3):
+        batch = GPUDataset(rows, {"data": field}, device="cpu").batch(range(len(rows)))
+    oracle.assert_same(batch, oracle.pad(rows, (1,), 3, left=side == "left", batch_first=False))
 
 
-def test_offsets_above_2_to_the_31_in_source_and_output(executor):
-    far = 2**31 + 5
-    source, out = (torch.from_numpy(np.zeros(2 * far + 400, np.uint8)) for _ in range(2))  # Never touched in full.
-    rows = [torch.randint(1, 255, (2, length), dtype=torch.uint8) for length in (70, 33, 51)]
-    starts = np.array([far, 0, far // 2])
-    for start, row in zip(starts, rows, strict=True):
-        source[2 * start : 2 * start + row.numel()] = row.view(-1)
-    form = Form(torch.uint8, torch.uint8, b"\xff", planes=2, unit=2)
-    executor([Gather(form, (source,), Windows(starts, None, 70, np.array([70, 33, 51])), out, (far, 70, 1))], CPU)
-    oracle.assert_same(out.as_strided((3, 2, 70), (far, 70, 1)), oracle.pad(rows, (1,), 255))
+@settings(max_examples=100)
+@given(case=cases())
+def test_streamed_samples_are_read_where_they_lie(executor, case):
+    with hostile.running(executor):
+        (batch,) = DataLoader(case.samples, batch_sampler=[case.indices], fields=case.fields, device="cpu")
+    oracle.assert_same(batch, case.expected)
+
+
+def test_crops_and_packing_over_several_launches(executor):
+    samples = [{"mel": torch.arange(n) + 100 * n, "audio": torch.arange(2 * n) + 200 * n} for n in range(9)]
+    fields = {"mel": Field(layout="packed"), "audio": Field(aligned_with="mel", rate=2, layout="packed")}
+    indices = (np.arange(900) % 9).tolist()
+    with hostile.running(executor):
+        (batch,) = DataLoader(GPUDataset(samples, fields, device="cpu"), batch_sampler=[indices], crop={"mel": 3})
+    assert batch.mel_cu_seqlens.diff().tolist() == [min(index, 3) for index in indices]
+    assert batch.audio.tolist() == [2 * step + k for step in batch.mel.tolist() for k in (0, 1)]
+    for index, window in zip(indices, batch.mel.split(batch.mel_lengths.tolist()), strict=True):
+        assert f"{window.tolist()}"[1:-1] in f"{samples[index]['mel'].tolist()}"
+
+
+def test_offsets_above_2_to_the_31(executor):
+    far, rows = 2**31 + 5, [torch.randint(1, 255, (2, length), dtype=torch.uint8) for length in (70, 33)]
+    with native.in_charge(executor):
+        batch = corpora.after_a_gap(rows, far, "cpu").batch([2, 1])
+    oracle.assert_same(batch, oracle.pad(rows[::-1], (1,)))

@@ -6,22 +6,23 @@ from tests.kernels import native
 from tests.support import processes
 
 
-def test_the_oracle_suite_is_clean():
-    arguments = ("-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", "tests/kernels/test_oracle.py")
+@pytest.mark.parametrize("suite", ["test_oracle.py", "test_transforms.py"])
+def test_the_suite_is_clean(suite):
+    arguments = ("-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", f"tests/kernels/{suite}")
     done = processes.succeed(*arguments, "-k", "not torch", env=native.sanitized_env())
     assert " passed" in done.stdout
     assert "skipped" not in done.stdout
 
 
-@pytest.mark.parametrize("build", ["host_executor(folder)", "cuda_executor(native.load_cuda_kernel(folder))"])
-def test_a_read_past_the_source_is_caught(build, tmp_path):
+@pytest.mark.parametrize("executor", ["host", "cuda"])
+def test_a_read_past_the_source_is_caught(executor):
     code = f"""
-import pathlib, numpy, torch
-from gpuloader._kernels.description import Form, Gather, Windows
+import numpy, torch
+from gpuloader import GPUDataset
 from tests.kernels import native
-folder = pathlib.Path({str(tmp_path)!r})
-form, windows = Form(torch.float32, torch.float32, bytes(4)), Windows(numpy.zeros(1, "i8"), width=1001)
-source = torch.from_numpy(numpy.ones(1000, "f4"))
-native.{build}([Gather(form, (source,), windows, torch.empty(1001), (1001, 1001, 1))], source.device)
+data = GPUDataset([torch.ones(1001)], device="cpu")
+data._store.column("data").values = torch.from_numpy(numpy.ones(1000, "f4"))
+with native.in_charge({executor!r}):
+    data.batch([0])
 """
     assert "heap-buffer-overflow" in processes.run("-c", code, env=native.sanitized_env()).stderr

@@ -174,7 +174,7 @@ def test_torch_compile_makes_no_more_graphs_than_num_shapes(options):
         ({"crop": {"label": 2}}, "not a sequence"),
         ({"sort_within_batch": "mell"}, "Did you mean 'mel'"),
         ({"sort_within_batch": True}, "a field's name"),
-        ({"transform": [abs]}, "one callable"),
+        ({"transform": [abs, 5]}, "or a list of them; found 5"),
         ({"seed": -1}, "from 0 up"),
     ],
 )

@@ -97,6 +97,11 @@ Error cuCtxGetCurrent(intptr_t* out) {
   return OK;
 }
 
+Error cuCtxSetCurrent(intptr_t context) {
+  current_device = int(context - 1);
+  return OK;
+}
+
 Error cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
   *flags = 0;
   *active = g.context[device];

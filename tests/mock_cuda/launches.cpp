@@ -1,7 +1,7 @@
-// Launches. gpuloader's kernel runs on the host, with every access checked. No other kernel can run.
+// Launches. gpuloader's kernels run on the host, with every access checked. No other kernel can run.
 #include "state.h"
 
-// ---- gpuloader's kernel ----
+// ---- gpuloader's kernels ----
 
 static int running_on;
 static Range recent[2];  // Of the last load, and of the last store.
@@ -19,10 +19,10 @@ static void check_access(const void* at, size_t size, bool is_store) {
 
 #include "on_host.h"
 
-static void run(const on_host::Args& args, unsigned blocks, unsigned threads, int device) try {
+static void run(const on_host::Args& args, bool is_gather, unsigned x, unsigned y, unsigned threads, int device) try {
   running_on = device;
   recent[0] = recent[1] = {};
-  on_host::run_grid(args, blocks, threads);
+  on_host::run_grid(args, is_gather, x, y, threads);
 } catch (const void*) {
   g.calls["illegal accesses"].count++;
   if (!g.calls["illegal accesses"].ignored)
@@ -124,18 +124,19 @@ Error cuModuleGetFunction(Function** out, intptr_t module, const char* name) {
   return OK;
 }
 
-Error cuLaunchKernel(const Function* function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned,
+Error cuLaunchKernel(const Function* function, unsigned x, unsigned y, unsigned, unsigned threads, unsigned,
                      unsigned, unsigned, cudaStream_t stream, void** parameters) {
   ENTER;
   const int device = function->device;
   if (device != current_device || device != resolve(stream)->device)
     return complain(cudaErrorInvalidResourceHandle, "kernel, context and stream are of different devices");
-  if (!blocks) return fail(cudaErrorInvalidValue);
+  if (!x || !y || y > 65535) return fail(cudaErrorInvalidValue);
   if (function->name.rfind("gpuloader_", 0) != 0) return launch_other(nullptr, stream);
   if (g.idle) return OK;
-  g.launches += std::to_string(device) + " " + std::to_string((uintptr_t)stream) + " " + std::to_string(blocks) + "\n";
+  g.launches += std::to_string(device) + " " + std::to_string((uintptr_t)stream) + " " + std::to_string(x * y) + "\n";
   const auto args = *(const on_host::Args*)*parameters;
-  enqueue(stream, {[=] { run(args, blocks, threads, device); }, {}, false});
+  const bool is_gather = function->name == "gpuloader_gather";
+  enqueue(stream, {[=] { run(args, is_gather, x, y, threads, device); }, {}, false});
   return OK;
 }
 

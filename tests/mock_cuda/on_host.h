@@ -1,37 +1,109 @@
 // gpuloader's CUDA source, built unchanged for the host. The includer defines `check_access(address, size, is_store)`.
 #pragma once
+#include <ucontext.h>
+
+#include <cmath>
 #include <cstring>
+#include <functional>
 
 namespace on_host {
 
 struct alignas(16) ulonglong2 {  // Aligned as on a GPU, so that a misaligned wide access is reported.
   unsigned long long x, y;
 };
-static thread_local struct {
-  unsigned x;
-} blockIdx, threadIdx;
+
+// One grid runs at a time.
+static struct {
+  unsigned x, y;
+} gridDim, blockIdx, threadIdx;
+
+// A thread that reaches a barrier must stand still while the others catch up, so it needs a stack of its own.
+// Switching stacks is slow, and most blocks have no barrier: those run as plain calls.
+struct Fiber {
+  ucontext_t context;
+  bool done;
+  alignas(64) char stack[64 << 10];
+};
+static Fiber fibers[256];
+static ucontext_t scheduler;
+static std::function<void()> kernel;
+static const void* illegal_address;
+static bool failed;
+
+static void __syncthreads() { swapcontext(&fibers[threadIdx.x].context, &scheduler); }
+
+static void run_thread() {
+  try {
+    kernel();
+  } catch (const void* at) {
+    illegal_address = at, failed = true;
+  }
+  fibers[threadIdx.x].done = true;
+}
+
+// Threads run backwards, so that one that writes past its share spoils what another has written.
+static void run_block(unsigned threads, bool has_barriers) {
+  if (!has_barriers) {
+    for (threadIdx.x = threads; threadIdx.x--;) kernel();
+    return;
+  }
+  for (unsigned thread = 0; thread < threads; thread++) {
+    Fiber& fiber = fibers[thread];
+    getcontext(&fiber.context);
+    fiber.context.uc_stack.ss_sp = fiber.stack, fiber.context.uc_stack.ss_size = sizeof fiber.stack;
+    fiber.context.uc_link = &scheduler, fiber.done = failed = false;
+    makecontext(&fiber.context, run_thread, 0);
+  }
+  for (unsigned waiting = threads; waiting;) {
+    waiting = 0;
+    for (threadIdx.x = threads; threadIdx.x--;) {
+      swapcontext(&scheduler, &fibers[threadIdx.x].context);
+      waiting += !fibers[threadIdx.x].done;
+    }
+    if (failed || (waiting && waiting != threads)) throw illegal_address;  // A barrier is for all threads or none.
+  }
+}
 
 #undef __device__
 #undef __global__
+#undef __shared__
 #undef __forceinline__
 #undef __grid_constant__
 #undef __launch_bounds__
 #define __device__
 #define __global__
+#define __shared__ static
 #define __forceinline__ inline
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __builtin_assume(condition) condition
 #define __isGlobal(at) check_access(at, sizeof value, true)
 #define __ldg(at) (check_access(at, sizeof *(at), false), *(at))
+#define __ldca(at) __ldg(at)
+#define __stwb(at, value) (check_access(at, sizeof *(at), true), *(at) = (value))
+#define __fdividef(a, b) ((a) / (b))
+#define rsqrtf(x) (1 / std::sqrt(x))
 
 #include "gather.cu"
+#include "transform.cu"
 
-// Threads run backwards, so that one that writes past its share spoils what another has written.
-static void run_grid(const Args& args, unsigned blocks, unsigned threads) {
-  if (args.spilled) check_access(args.spilled, sizeof(i64), false);
-  for (blockIdx.x = blocks; blockIdx.x--;)
-    for (threadIdx.x = threads; threadIdx.x--;) gpuloader_gather(args);
+union Args {
+  GatherArgs gather;
+  TransformArgs transform;
+};
+
+static bool has_barriers(const Args& args, bool is_gather) {
+  if (!is_gather) return args.transform.transform.statistics == OWN_STATISTICS;
+  const DeviceJob* job = args.gather.jobs;
+  for (u32 block = blockIdx.x; block >= job->blocks;) block -= job++->blocks;
+  return job->path == TRANSPOSED;
+}
+
+static void run_grid(const Args& args, bool is_gather, unsigned x, unsigned y, unsigned threads) {
+  kernel = [&] { is_gather ? gpuloader_gather(args.gather) : gpuloader_transform(args.transform); };
+  gridDim = {x, y};
+  for (blockIdx.y = y; blockIdx.y--;)
+    for (blockIdx.x = x; blockIdx.x--;) run_block(threads, has_barriers(args, is_gather));
 }
 
 }  // namespace on_host

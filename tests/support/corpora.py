@@ -36,3 +36,15 @@ def collated(samples):
         "path": [sample["path"] for sample in samples],
         "mel_lengths": torch.tensor([sample["mel"].shape[1] for sample in samples], device="cpu"),
     }
+
+
+def after_a_gap(rows, steps, device):
+    """A dataset of one sample of so many steps, whose memory is never touched, and then `rows`, each `[planes, T]`."""
+    data = GPUDataset([rows[0][:, :0], *rows], {"data": Field(axis=1)}, device=device)
+    column, gap = data._store.column("data"), len(rows[0]) * steps
+    values = torch.empty(gap + len(column.values), dtype=rows[0].dtype, device=device)
+    values[gap:] = column.values
+    column.offsets[1:] += steps
+    data.upload()
+    column.values = values
+    return data

@@ -1,12 +1,16 @@
 """Running an executor where its mistakes show: on poisoned outputs, at odd addresses, hard against the heap's edge."""
 
 import contextlib
+import copy
 from unittest import mock
 
 import numpy as np
 import torch
 
-from gpuloader._kernels import executors, torch_ops
+from gpuloader._gather import program
+from gpuloader._kernels import executors
+from gpuloader._kernels.description import TOTAL
+from tests.kernels import native
 
 _POISON = 0xA5
 
@@ -19,22 +23,35 @@ def _block(like, skew):
 
 
 @contextlib.contextmanager
-def running(run, source_skew=0, out_skew=0):
-    """Make `run` the executor of every device. Yields a list that gains the number of gathers at each call."""
-    calls, name = [], "torch" if run is torch_ops.run else "host"
+def running(executor, source_skew=0, out_skew=0):
+    """Put `executor` in charge of the CPU. Yields a list that gains the number of jobs at each of its calls."""
+    calls, inputs_class = [], program.Inputs
 
-    def hostile(gathers, device):
-        calls.append(len(gathers))
-        blocks = [_block(gather.out, out_skew) for gather in gathers]
-        moved = [
-            gather._replace(out=out, sources=tuple(_block(each, source_skew)[1].copy_(each) for each in gather.sources))
-            for gather, (_, out) in zip(gathers, blocks, strict=True)
-        ]
-        run(moved, device)
-        for gather, (raw, out) in zip(gathers, blocks, strict=True):
-            gather.out.view(-1).view(torch.uint8).copy_(out.view(-1).view(torch.uint8))
-            out.view(-1).view(torch.uint8).fill_(_POISON)
-            assert (raw == _POISON).all(), "the executor wrote outside its output"
+    def moved(column):
+        twin = copy.copy(column)
+        twin.values = _block(column.values, source_skew)[1].copy_(column.values)
+        return twin
 
-    with mock.patch.object(executors, "executor_for", return_value=executors.Executor(name, hostile, "")):
-        yield calls
+    def skewed(columns, counts):
+        return inputs_class([[moved(column) for column in parts] for parts in columns], counts)
+
+    with native.in_charge(executor), mock.patch.object(program, "Inputs", skewed):
+        usual = executors.executor_for(torch.device("cpu"))
+
+        def prepare(jobs, sequences, device):
+            run = usual.prepare(jobs, sequences, device)
+
+            def hostile(inputs, measures, outs, staging):
+                calls.append(len(jobs))
+                blocks = [_block(out, out_skew) for out in outs]
+                run(inputs, measures, [block for _, block in blocks], staging)
+                for out, (raw, block) in zip(outs, blocks, strict=True):
+                    if out.numel() and measures[0][TOTAL]:
+                        out.view(-1).view(torch.uint8).copy_(block.view(-1).view(torch.uint8))
+                        block.view(-1).view(torch.uint8).fill_(_POISON)
+                    assert not measures[0][TOTAL] or (raw == _POISON).all(), "the executor wrote outside its output"
+
+            return hostile
+
+        with executors.using(usual._replace(prepare=prepare), torch.device("cpu")):
+            yield calls

@@ -17,10 +17,9 @@ TOLERANCE = 1e-4
 """Each sums in an order of its own, so their values differ by rounding."""
 
 
-def transform() -> Callable[[Any], Any]:
+def transform() -> list[Callable[[Any], Any]]:
     """For gpuloader."""
-    normalize = Normalize("x", eps=_EPS)
-    return lambda batch: _MASKS(normalize(batch))
+    return [Normalize("x", eps=_EPS), _MASKS]
 
 
 def one_sample(mel: torch.Tensor) -> torch.Tensor:

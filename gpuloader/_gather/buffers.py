@@ -1,0 +1,107 @@
+"""Memory for outputs that is not asked of the allocator each time."""
+
+import collections
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from gpuloader._runtime import CPU
+
+_WORTH_RECYCLING = 128 << 10
+_BLOCKS = 3
+"""The batch in use, the one being made, and one that a framework fetched ahead."""
+_CACHE_LINE = 64
+
+
+class Recycler:
+    """Host memory for one output, used again once nothing refers to it.
+
+    malloc tends to hand large blocks back to the system, and faulting their pages in again costs more than the gather
+    that fills them.
+
+    A tensor's storage owns a *lease*, which is a view of a block. Every alias of the tensor keeps that storage
+    and so the lease alive, and the block is lent again only once the lease is gone.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype, self._fewest = dtype, _WORTH_RECYCLING // dtype.itemsize
+        self._new_empty = torch.empty(0, dtype=dtype, device=CPU).new_empty
+        self._lent: collections.deque[tuple[npt.NDArray[np.uint8], weakref.ref[Any]]]
+        self._lent = collections.deque(maxlen=_BLOCKS)
+        self._lock = threading.Lock()
+
+    def empty(self, *size: int) -> torch.Tensor:
+        # Never wait: after a fork, the thread that holds the lock may not exist.
+        if math.prod(size) < self._fewest or not self._lock.acquire(blocking=False):
+            return self._new_empty(*size)
+        nbytes = math.prod(size) * self._dtype.itemsize
+        try:
+            block = self._take(nbytes)
+            lease = block[:nbytes]
+            self._lent.append((block, weakref.ref(lease)))
+        finally:
+            self._lock.release()
+        return torch.frombuffer(lease, dtype=self._dtype).resize_(*size)
+
+    def _take(self, nbytes: int) -> npt.NDArray[np.uint8]:
+        for position, (block, lease) in enumerate(self._lent):
+            if lease() is None:
+                del self._lent[position]
+                if len(block) >= nbytes:
+                    return block
+                break
+        # With room to spare, which costs nothing until it is touched, so that longer batches fit too.
+        fresh = np.empty(nbytes + nbytes // 4 + _CACHE_LINE, np.uint8)
+        return fresh[-fresh.ctypes.data % _CACHE_LINE :]
+
+
+Allocation = tuple[Callable[..., torch.Tensor], Callable[[tuple[int, ...]], tuple[int, ...]]]
+"""For one output: what makes an empty tensor of a shape, and what picks that shape from a batch's sizes."""
+
+
+class ReusedBuffers:
+    """One loader's outputs under `reuse_buffers`, each at one address for each of its shapes.
+
+    An output's shapes share a block, so that many shapes cost no more than the largest few. A shape that does not fit
+    gets a new block, at least twice as large, and the earlier shapes stay where they are.
+    """
+
+    def __init__(self) -> None:
+        self._allocations: Sequence[Allocation] = ()
+        self._sample_indices: dict[torch.Size, torch.Tensor] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReusedBuffers, ()
+
+    def outputs(self, allocations: Sequence[Allocation], sizes: tuple[int, ...]) -> list[torch.Tensor]:
+        if allocations is not self._allocations:
+            self._allocations = allocations
+            self._blocks: dict[int, torch.Tensor] = {}
+            self._views: list[dict[tuple[int, ...], torch.Tensor]] = [{} for _ in allocations]
+        views: list[torch.Tensor] = []
+        for known, (_, shape_of) in zip(self._views, allocations, strict=True):
+            view = known.get(shape := shape_of(sizes))
+            views.append(known.setdefault(shape, self._view(len(views), shape)) if view is None else view)
+        # Aliases, so that what is done to a batch's shapes or flags does not reach the next one.
+        return list(map(torch.Tensor.detach, views))
+
+    def holding(self, sample_index: torch.Tensor) -> torch.Tensor:
+        """The one output that no executor writes."""
+        with torch.inference_mode(False):
+            return (
+                self._sample_indices.setdefault(sample_index.shape, sample_index.clone()).copy_(sample_index).detach()
+            )
+
+    def _view(self, output: int, shape: tuple[int, ...]) -> torch.Tensor:
+        block, elements = self._blocks.get(output), math.prod(shape)
+        with torch.inference_mode(False):
+            if block is None or block.numel() < elements:
+                room = elements if block is None else max(elements, 2 * block.numel())
+                block = self._blocks[output] = self._allocations[output][0](room)
+            return block[:elements].view(shape)

@@ -1,0 +1,58 @@
+/* The CUDA kernels' arguments, which launch.c fills in. A whole batch travels in them, so it costs no copy. */
+#ifndef GPULOADER_LAUNCH_H
+#define GPULOADER_LAUNCH_H
+
+#include "job.h"
+
+enum {
+  ARGUMENT_BYTES = 4096,
+  MOST_JOBS = 12, /* To a launch, which leaves the rest of its arguments to the samples. */
+  GATHER_THREADS = 128,
+  LOADS = 8,      /* That each thread has in flight. Of 16-byte units it has half as many. */
+  SQUARE = 32,    /* The side of a tile that is transposed. */
+  TRANSFORM_THREADS = 256,
+  MOST_FEATURES = 8, /* To a block of the transform. */
+};
+
+/* How a sample lies in the output. In each case it is `sheets` rectangles of `lines` by `columns` units. */
+enum Path {
+  LINES,      /* A line is a run of steps. */
+  STEPS,      /* Time-major: a line is one step of one plane. */
+  TRANSPOSED, /* Time-major with one element to a step: read as LINES, and written with the axes swapped. */
+  NUMBERS,    /* Lengths or cu_seqlens. */
+};
+
+/* A `Job` for one batch. A unit is what one load and one store move: an element, or several if they are aligned. */
+typedef struct {
+  u64 pad[2];
+  char *dst;
+  const Sample *staged; /* Set if the host has worked the samples out. Otherwise they follow from the rest: */
+  const char *values;
+  const i64 *offsets, *sizes, *leader_offsets;
+  const Source *parts, *leader_parts; /* In their place, for joined stores. */
+  i64 unit, rate, crop, between;
+  i64 sample_stride, sheet_stride, line_stride; /* Of `dst`, in units. */
+  u32 width, height, inner, sheets, lines, columns;
+  u32 tiles, blocks;               /* To a sheet, and to a sample. */
+  u32 lines_ahead, columns_ahead;  /* From one of a thread's units to its next. */
+  unsigned short skips, positions; /* Where these begin in `words`, or 0. */
+  unsigned char op, path, src_size, dst_size, left, packed, two_axes, unused[5];
+} DeviceJob;
+
+typedef struct {
+  u32 first, count;   /* The samples of this launch. A batch that does not fit takes several. */
+  u32 indices, parts; /* Where these begin in `halves`. */
+  union { /* The jobs, and straight after the last of them, the numbers for each sample. */
+    DeviceJob jobs[MOST_JOBS];
+    i64 words[ARGUMENT_BYTES / 8 - 2];
+    u32 halves[ARGUMENT_BYTES / 4 - 4];
+  };
+} GatherArgs;
+
+typedef struct {
+  Transform transform;
+  u32 features_log2, unused; /* To a block. */
+  i64 words[(ARGUMENT_BYTES - sizeof(Transform)) / 8 - 1]; /* The utterances. */
+} TransformArgs;
+
+#endif

@@ -1,0 +1,187 @@
+/* The C extension as Python sees it. _host.pyi describes each function. Tables come as bytes, and are trusted. */
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+
+#include "host.h"
+
+enum {
+  SIZE_WORDS = sizeof(Size) / sizeof(i64),
+  BYTES_WITH_THE_GIL = 64 << 10, /* Less is done in microseconds, and to get the GIL back can take milliseconds. */
+};
+
+#define TABLE(pointer) (const char **)&(pointer), &ignored
+
+static void *address_in(PyObject *number) { return (void *)(uintptr_t)PyLong_AsUnsignedLongLong(number); }
+
+/* From what `measure` returned. The windows follow the sizes. */
+static int parse_batch(PyObject *measures, void *result) {
+  Batch *batch = result;
+  PyObject *sizes;
+  Py_ssize_t bytes, ignored;
+  if (!PyArg_ParseTuple(measures, "Oy#y#y#", &sizes, (const char **)&batch->sequences, &bytes, TABLE(batch->inputs), TABLE(batch->sizes)))
+    return 0;
+  batch->windows = (const Window *)(batch->sizes + bytes / (Py_ssize_t)sizeof(Sequence));
+  batch->count = batch->sizes[0].total;
+  return 1;
+}
+
+/* The addresses of a list of tensors, to be freed with PyMem_Free. */
+static char **addresses_of(PyObject *tensors) {
+  static PyObject *name;
+  if (!name && !(name = PyUnicode_InternFromString("data_ptr"))) return NULL;
+  const Py_ssize_t count = PyList_Size(tensors);
+  char **addresses = count < 0 ? NULL : PyMem_Malloc((size_t)count * sizeof *addresses);
+  if (count >= 0 && !addresses) PyErr_NoMemory();
+  for (Py_ssize_t at = 0; addresses && at < count; at++) {
+    PyObject *number = PyObject_CallMethodObjArgs(PyList_GetItem(tensors, at), name, NULL);
+    if (number) addresses[at] = address_in(number);
+    else PyMem_Free(addresses), addresses = NULL;
+    Py_XDECREF(number);
+  }
+  return addresses;
+}
+
+static PyObject *py_address(PyObject *module, PyObject *args) {
+  const char *array;
+  Py_ssize_t ignored;
+  (void)module;
+  return PyArg_ParseTuple(args, "y#", TABLE(array)) ? PyLong_FromVoidPtr((void *)array) : NULL;
+}
+
+static PyObject *py_measure(PyObject *module, PyObject *args) {
+  const Sequence *sequences;
+  const Inputs *inputs;
+  const i64 *indices;
+  const Limits *limits = NULL;
+  const double *draws = NULL;
+  Py_ssize_t sequence_count, count, ignored;
+  (void)module;
+  if (!PyArg_ParseTuple(args, "y#y#y#|y#y#", (const char **)&sequences, &sequence_count, TABLE(inputs),
+                        (const char **)&indices, &count, TABLE(limits), TABLE(draws)))
+    return NULL;
+  sequence_count /= (Py_ssize_t)sizeof(Sequence), count /= (Py_ssize_t)sizeof(i64);
+  PyObject *table = PyBytes_FromStringAndSize(NULL, sequence_count * (Py_ssize_t)(sizeof(Size) + (size_t)count * sizeof(Window)));
+  PyObject *numbers = table ? PyTuple_New(sequence_count * SIZE_WORDS) : NULL, *result = NULL;
+  if (numbers) {
+    Size *sizes = (Size *)PyBytes_AsString(table);
+    measure(sequences, sequence_count, inputs, indices, count, limits, draws, sizes, (Window *)(sizes + sequence_count));
+    for (Py_ssize_t at = 0; at < sequence_count * SIZE_WORDS; at++) PyTuple_SetItem(numbers, at, PyLong_FromLongLong(((const i64 *)sizes)[at]));
+    if (!PyErr_Occurred()) result = PyTuple_Pack(4, numbers, PyTuple_GetItem(args, 0), PyTuple_GetItem(args, 1), table);
+  }
+  Py_XDECREF(numbers);
+  Py_XDECREF(table);
+  return result;
+}
+
+static PyObject *py_gather(PyObject *module, PyObject *args) {
+  Batch batch;
+  const Job *jobs;
+  Py_ssize_t count;
+  PyObject *tensors;
+  char **outs;
+  int threads;
+  (void)module;
+  if (!PyArg_ParseTuple(args, "O&y#Oi", parse_batch, &batch, (const char **)&jobs, &count, &tensors, &threads) || !(outs = addresses_of(tensors)))
+    return NULL;
+  count /= (Py_ssize_t)sizeof(Job);
+  PyThreadState *released = gathered_bytes(&batch, jobs, count) > BYTES_WITH_THE_GIL ? PyEval_SaveThread() : NULL;
+  threads = gather(&batch, jobs, outs, count, threads);
+  if (released) PyEval_RestoreThread(released);
+  PyMem_Free(outs);
+  return PyLong_FromLong(threads);
+}
+
+static int parse_device_inputs(PyObject *tuple, void *result) {
+  DeviceInputs *device = result;
+  unsigned long long uploaded;
+  Py_ssize_t ignored;
+  if (!PyArg_ParseTuple(tuple, "y#y#K", TABLE(device->reach), TABLE(device->inputs), &uploaded)) return 0;
+  device->uploaded = (const Inputs *)(uintptr_t)uploaded;
+  return 1;
+}
+
+static PyObject *py_stage(PyObject *module, PyObject *args) {
+  Batch batch;
+  DeviceInputs device;
+  const Job *jobs;
+  Py_ssize_t count;
+  unsigned long long staged = 0, buffer = 0;
+  int threads = 1;
+  (void)module;
+  if (!PyArg_ParseTuple(args, "O&y#O&|KKi", parse_batch, &batch, (const char **)&jobs, &count, parse_device_inputs, &device, &staged, &buffer, &threads))
+    return NULL;
+  device.staged = (char *)(uintptr_t)staged;
+  PyThreadState *released = buffer ? PyEval_SaveThread() : NULL;
+  const i64 bytes = stage(&batch, jobs, count / (Py_ssize_t)sizeof(Job), &device, (char *)(uintptr_t)buffer, threads);
+  if (released) PyEval_RestoreThread(released);
+  return PyLong_FromLongLong(bytes);
+}
+
+static PyObject *py_launch_gather(PyObject *module, PyObject *args) {
+  Batch batch;
+  DeviceInputs device;
+  const Kernel *kernel;
+  const Job *jobs;
+  Py_ssize_t count, ignored;
+  PyObject *tensors;
+  unsigned long long stream, staged;
+  char **outs;
+  int status;
+  (void)module;
+  if (!PyArg_ParseTuple(args, "y#KO&y#OO&K", TABLE(kernel), &stream, parse_batch, &batch, (const char **)&jobs, &count, &tensors,
+                        parse_device_inputs, &device, &staged) || !(outs = addresses_of(tensors)))
+    return NULL;
+  device.staged = (char *)(uintptr_t)staged;
+  Py_BEGIN_ALLOW_THREADS /* A launch waits if the GPU's queue is full. */
+  status = launch_gather(kernel, (void *)(uintptr_t)stream, &batch, jobs, outs, count / (Py_ssize_t)sizeof(Job), &device);
+  Py_END_ALLOW_THREADS
+  PyMem_Free(outs);
+  return PyLong_FromLong(status);
+}
+
+static PyObject *py_transform(PyObject *module, PyObject *args) {
+  const Transform *t;
+  const Kernel *kernel;
+  const i64 *offsets, *lengths, *draws;
+  i64 bounds[3];
+  Py_ssize_t count, ignored;
+  unsigned long long stream;
+  int threads, status = 0;
+  (void)module;
+  if (!PyArg_ParseTuple(args, "y#y#y#y#(LLL)iz#K", TABLE(t), (const char **)&offsets, &count, TABLE(lengths), TABLE(draws),
+                        bounds, bounds + 1, bounds + 2, &threads, TABLE(kernel), &stream))
+    return NULL;
+  count /= (Py_ssize_t)sizeof(i64);
+  const i64 each = utterance_bytes(t), masks = t->time_masks + t->freq_masks;
+  char *utterances = PyMem_Malloc((size_t)(count * each));
+  if (!utterances) return PyErr_NoMemory();
+  for (i64 b = 0; b < count; b++) {
+    Utterance *u = (Utterance *)(utterances + b * each);
+    *u = (Utterance){offsets[b], (int)lengths[b], 0};
+    draw_masks(t, u, draws + b * masks, draws + (count + b) * masks, bounds);
+  }
+  Py_BEGIN_ALLOW_THREADS
+  if (kernel) status = launch_transform(kernel, (void *)(uintptr_t)stream, t, utterances, count);
+  else transform(t, utterances, count, threads);
+  Py_END_ALLOW_THREADS
+  PyMem_Free(utterances);
+  return PyLong_FromLong(status);
+}
+
+static PyMethodDef methods[] = {
+    {"address", py_address, METH_VARARGS, NULL},
+    {"measure", py_measure, METH_VARARGS, NULL},
+    {"gather", py_gather, METH_VARARGS, NULL},
+    {"stage", py_stage, METH_VARARGS, NULL},
+    {"launch_gather", py_launch_gather, METH_VARARGS, NULL},
+    {"transform", py_transform, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_host", NULL, 0, methods, NULL, NULL, NULL, NULL};
+
+PyMODINIT_FUNC PyInit__host(void) {
+  find_threads();
+  return PyModule_Create(&definition);
+}

@@ -1,0 +1,33 @@
+"""The buffers in which fields that live on the host cross to a GPU. launch.c fills them."""
+
+import collections
+from typing import Any
+
+import torch
+
+from gpuloader import _runtime
+
+_BUFFERS = 2
+"""One being copied from while the other is filled."""
+
+
+class Staging:
+    """The page-locked buffers of one iterator."""
+
+    def __init__(self) -> None:
+        self._in_flight: collections.deque[tuple[torch.Tensor, Any]] = collections.deque()
+
+    def free_buffer(self, nbytes: int, device: torch.device) -> torch.Tensor:
+        if len(self._in_flight) == _BUFFERS:
+            buffer, copied = self._in_flight.popleft()
+            _runtime.wait_on_host(
+                copied
+            )  # A queued copy keeps its source from being freed, not from being overwritten.
+            if buffer.numel() >= nbytes:
+                return buffer
+        return _runtime.staging_bytes(1 << (nbytes - 1).bit_length(), device)  # As torch would round it.
+
+    def send(self, buffer: torch.Tensor, destination: torch.Tensor) -> None:
+        """Queue one copy of as much of `buffer` as `destination` holds."""
+        destination.copy_(buffer[: destination.numel()], non_blocking=True)
+        self._in_flight.append((buffer, _runtime.record_event(destination.device)))

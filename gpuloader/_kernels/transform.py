@@ -1,0 +1,78 @@
+"""Normalising and masking a float32 field in place, by transform.c or transform.cu."""
+
+import math
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gpuloader import _runtime
+from gpuloader._batch import Layout
+from gpuloader._kernels import cuda, executors, host
+from gpuloader._types import Ints
+
+_TRANSFORM = struct.Struct("=3Q5q3i2f4x")
+_MOST_MASKS = 400
+"""A sample's masks must fit the CUDA kernel's arguments."""
+_NO_DRAWS = np.empty(0, np.int64)
+
+
+class Masks(NamedTuple):
+    time_masks: int = 0
+    freq_masks: int = 0
+    bounds: tuple[int, int, int] = (0, 0, 0)
+    """The most bins in a band, the most steps in a stretch, and a stretch's largest share of its sample in 2^-20ths."""
+    value: float = 0.0
+    draws: Any = _NO_DRAWS
+    """`[2, samples, masks]`: whole numbers that pick each mask's width, and then its place."""
+
+
+def offsets_of(tensor: torch.Tensor, layout: Layout, lengths: Ints, lead: Ints | None, masks: int) -> Ints | None:
+    """Where each sample's first real step would be in a contiguous `tensor`, or None if the kernels cannot serve it."""
+    shape, time_axis = tensor.shape, layout.time_axis or 0
+    width, step = shape[time_axis], math.prod(shape[time_axis + 1 :])
+    if executors.executor_for(tensor.device).name == "torch" or masks > _MOST_MASKS or not 0 < tensor.numel() < 2**31:
+        return None
+    if lengths.ndim != 1 or not len(lengths) or (unsigned := lengths.view(np.uint64)).item(unsigned.argmax()) > width:
+        return None
+    if layout.batch_axis is None:
+        ends = lengths.cumsum()
+        return (ends - lengths) * step if ends[-1] == width else None
+    if len(lengths) != shape[layout.batch_axis]:
+        return None
+    stride = math.prod(shape[layout.batch_axis + 1 :])
+    offsets = np.arange(0, len(lengths) * stride, stride, dtype=np.int64)
+    if not layout.left:
+        return offsets
+    lead = width - lengths if lead is None else lead
+    return offsets + lead * step if len(lead) == len(lengths) and (lead + lengths).max() <= width else None
+
+
+def run(
+    tensor: torch.Tensor,
+    layout: Layout,
+    offsets: Ints,
+    lengths: Ints,
+    statistics: float | torch.Tensor | None,
+    masks: Masks,
+) -> None:
+    """`statistics` is `[2, features]` of means and scales, or `eps` to take each sample's own, or None."""
+    shape, time_axis, device = tuple(tensor.shape), layout.time_axis or 0, tensor.device
+    step_stride = math.prod(shape[time_axis + 1 :])
+    features = [size for axis, size in enumerate(shape) if axis not in (time_axis, layout.batch_axis)]
+    inner = math.prod(features) if layout.batch_axis == 1 else step_stride
+    planes, mean, scale, kind, eps = math.prod(features) // inner, 0, 0, 0, 0.0
+    if isinstance(statistics, torch.Tensor):
+        kind, mean, scale = 2, statistics.data_ptr(), statistics.data_ptr() + statistics.nbytes // 2
+    elif statistics is not None:
+        kind, eps = 1, statistics
+    geometry = planes, inner, features[-1] if features else 1, shape[time_axis] * step_stride, step_stride
+    transform = _TRANSFORM.pack(tensor.data_ptr(), mean, scale, *geometry, kind, *masks[:2], eps, masks.value)
+    kernel, stream = None, 0
+    if executors.executor_for(device).name == "cuda":
+        kernel, stream = cuda.kernel("transform", device), _runtime.stream_reader(device)()
+    threads = torch.get_num_threads()
+    cuda.check(
+        host.extension.transform(transform, offsets, lengths, masks.draws, masks.bounds, threads, kernel, stream)
+    )

@@ -1,0 +1,169 @@
+"""`Normalize` and `SpecAugment`, and the choice between their kernels and their torch forms."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gpuloader import _runtime
+from gpuloader._errors import DataError
+from gpuloader._gather.buffers import Recycler
+from gpuloader._kernels import transform as kernels
+from gpuloader._kernels.transform import Masks
+from gpuloader._pipeline.transforming import BuiltInTransform, next_generator
+from gpuloader.transforms import _torch_forms
+from gpuloader.transforms._sequence import SequenceField
+
+_KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_copies = Recycler(torch.float32)
+
+
+class _FeatureTransform(BuiltInTransform):
+    @staticmethod
+    def _apply_all(steps: Sequence[Any], batch: Any, owned: bool) -> Any:
+        rest, made = list(steps), set()
+        while rest:
+            normalize = rest.pop(0) if isinstance(rest[0], Normalize) else None
+            name = rest[0].field if normalize is None else normalize._field
+            augment = rest.pop(0) if rest and isinstance(rest[0], SpecAugment) and rest[0].field == name else None
+            field = SequenceField(batch, name, "SpecAugment" if normalize is None else "Normalize", owned)
+            tensor = _transformed(field, normalize, augment, owned or name in made)
+            batch = batch if tensor is field.tensor else field.replaced(tensor)
+            made.add(name)
+        return batch
+
+
+def _transformed(
+    field: SequenceField, normalize: "Normalize | None", augment: "SpecAugment | None", owned: bool
+) -> torch.Tensor:
+    """The field after one or both, in one pass. If it is `owned`, nobody else holds it, and it may be overwritten."""
+    tensor, offsets = field.tensor, None
+    given = None if normalize is None else normalize._checked_statistics(field)
+    masks = Masks() if augment is None else augment._draw(field)
+    ordinary = type(tensor) is torch.Tensor and not tensor.requires_grad and not torch.compiler.is_compiling()
+    ordinary = ordinary and not any(each.requires_grad for each in given or ())
+    if ordinary and tensor.dtype in _KERNEL_DTYPES and field.lengths.is_cpu:
+        lengths = field.lengths.long().contiguous().numpy()
+        offsets = kernels.offsets_of(tensor, field.layout, lengths, field.lead, masks.time_masks + masks.freq_masks)
+    if offsets is None:
+        if normalize is not None:
+            tensor = _torch_forms.normalized(tensor, field, given, normalize._eps)
+        return tensor if augment is None else _torch_forms.masked(tensor, field, masks)
+
+    if _runtime.is_cuda(tensor.device) and _runtime.is_capturing():
+        raise RuntimeError(
+            f"a transform of field {field.name!r} ran while a CUDA graph was being captured, so every replay would "
+            "use this batch's lengths and masks. Run it before the capture, as the loader's transform."
+        )
+    result = tensor
+    if not (owned and tensor.dtype == torch.float32):
+        empty = _copies.empty(*tensor.shape) if tensor.is_cpu else tensor.new_empty(tensor.shape, dtype=torch.float32)
+        result = empty.copy_(tensor)
+    statistics = None if normalize is None else normalize._eps if given is None else normalize._table(field)
+    kernels.run(result, field.layout, offsets, lengths, statistics, masks)
+    if result.dtype == tensor.dtype:
+        return result
+    return tensor.copy_(result) if owned else result.to(tensor.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class SpecAugment(_FeatureTransform):
+    """Masks bands of frequency and stretches of time, drawn for each sample and inside its true length.
+
+    Frequency is the last axis of a sample other than time. A loader's `seed` fixes the masks.
+
+    Attributes:
+        field: The field's name, or its position.
+        freq_masks: How many bands to mask.
+        freq_width: The most bins in a band. Each width from 0 up is equally likely.
+        time_masks: How many stretches to mask.
+        time_width: The most steps in a stretch.
+        time_ratio: The largest share of its sample that a stretch may cover.
+        value: What masked entries become.
+    """
+
+    __module__ = "gpuloader.transforms"
+
+    field: str | int = "data"
+    _: dataclasses.KW_ONLY
+    freq_masks: int = 2
+    freq_width: int = 27
+    time_masks: int = 2
+    time_width: int = 100
+    time_ratio: float = 0.2
+    value: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("freq_masks", "freq_width", "time_masks", "time_width"):
+            if type(count := getattr(self, name)) is not int or count < 0:
+                raise DataError(f"SpecAugment: {name} must be an integer from 0 up; found {count!r}")
+        if not 0 <= self.time_ratio <= 1:
+            raise DataError(f"SpecAugment: time_ratio must be from 0 to 1; found {self.time_ratio!r}")
+
+    def _draw(self, field: SequenceField) -> Masks:
+        if self.freq_masks and not field.step_shape:
+            raise DataError(f"SpecAugment: field {self.field!r} has no axis but time; pass freq_masks=0")
+        # Whole numbers, so that the masks are the same on every device.
+        draws = next_generator().integers(0, 2**62, (2, len(field.lengths), self.time_masks + self.freq_masks))
+        bounds = min(self.freq_width, 2**62), min(self.time_width, 2**62), round(self.time_ratio * 2**20)
+        return Masks(self.time_masks, self.freq_masks, bounds, self.value, draws)
+
+
+class Normalize(_FeatureTransform):
+    """Subtracts a mean and divides by a standard deviation, for each feature.
+
+    Args:
+        field: The field's name, or its position.
+        mean: A number, or values that broadcast against one step of a sample, such as `[80]` for a mel in either
+            layout. Give both this and `std`, or neither to use each utterance's own over its real steps.
+        std: As `mean`, and positive.
+        eps: Added to an utterance's own variance, which is not corrected for bias.
+    """
+
+    __module__ = "gpuloader.transforms"
+
+    def __init__(
+        self,
+        field: str | int = "data",
+        *,
+        mean: float | Sequence[float] | torch.Tensor | None = None,
+        std: float | Sequence[float] | torch.Tensor | None = None,
+        eps: float = 1e-5,
+    ) -> None:
+        if (mean is None) != (std is None):
+            raise DataError("Normalize: give both mean and std, or neither to normalise each utterance by its own")
+        self._field, self._eps = field, eps
+        self._given = [
+            torch.as_tensor(each, dtype=torch.float64, device="cpu") for each in (mean, std) if each is not None
+        ]
+        if self._given and not (self._given[0].isfinite().all() and (self._given[1] > 0).all()):
+            raise DataError("Normalize: mean must be finite and std must be positive")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_tables"}
+
+    def _checked_statistics(self, field: SequenceField) -> list[torch.Tensor] | None:
+        step = field.step_shape
+        for statistic in self._given:
+            sizes = zip(reversed(statistic.shape), reversed(step), strict=False)
+            if statistic.ndim > len(step) or any(size not in (1, wanted) for size, wanted in sizes):
+                raise DataError(
+                    f"Normalize: the statistics have shape {list(statistic.shape)}, but one step of field "
+                    f"{self._field!r} has shape {list(step)}; give a number, or values of that shape"
+                )
+        return self._given or None
+
+    @functools.cached_property
+    def _tables(self) -> dict[Any, torch.Tensor]:
+        return {}
+
+    def _table(self, field: SequenceField) -> torch.Tensor:
+        """The mean and scale of each feature, on the field's device. Each stream has its own, and so need not wait."""
+        device, step = field.tensor.device, field.step_shape
+        key = step, device, _runtime.stream_reader(device)() if _runtime.is_cuda(device) else 0
+        if key not in self._tables:
+            mean, std = (each.expand(step) for each in self._given)
+            self._tables[key] = _runtime.move(torch.stack([mean, 1 / std]).float().contiguous(), device)
+        return self._tables[key]

@@ -1,0 +1,94 @@
+"""The built-in transforms as torch operations: for other devices and dtypes, and for tensors that require grad."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gpuloader import _runtime
+from gpuloader._kernels.transform import Masks
+from gpuloader.transforms._sequence import SequenceField
+
+
+def normalized(
+    tensor: torch.Tensor, field: SequenceField, given: Sequence[torch.Tensor] | None, eps: float
+) -> torch.Tensor:
+    steps = _BatchFirst(tensor, field)
+    values = steps.values.to(torch.promote_types(tensor.dtype, torch.float32))
+    if given:
+        mean, std = (_runtime.move(each.to(values.dtype), values.device) for each in given)
+        result = (values - mean) / std
+    else:
+        count = steps.per_step(steps.lengths.clamp(min=1)[:, None])[:, 0]
+        centred = values - steps.spread(steps.total(values) / count)
+        result = centred * steps.spread((steps.total(centred.square()) / count + eps).rsqrt())
+    return steps.laid_out(torch.where(steps.real, result.to(tensor.dtype), steps.values))
+
+
+def masked(tensor: torch.Tensor, field: SequenceField, masks: Masks) -> torch.Tensor:
+    steps = _BatchFirst(tensor, field)
+    values, lengths, (freq_width, time_width, time_share) = steps.values, steps.lengths, masks.bounds
+    time_draws, freq_draws = _runtime.send(masks.draws, values.device).split([masks.time_masks, masks.freq_masks], -1)
+    widest = (lengths * time_share >> 20).clamp(max=time_width)
+    first, last = map(steps.spread, _spans(time_draws, widest[:, None], lengths[:, None]))
+    covered = steps.per_step(_covers(first, last, steps.step))
+    if masks.freq_masks:
+        bins = values.shape[-1]
+        first, last = (each[:, None] for each in _spans(freq_draws, min(freq_width, bins), bins))
+        bands = steps.spread(_covers(first, last, torch.arange(bins, device=values.device)))
+        covered = covered | bands[(slice(None), slice(None), *[None] * (values.ndim - 3))]
+    return steps.laid_out(values.masked_fill(covered & steps.real, masks.value))
+
+
+def _spans(draws: torch.Tensor, widest: Any, size: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Spans of at most `widest` that lie within `[0, size)`."""
+    width = draws[0] % (widest + 1)
+    first = draws[1] % (size - width + 1)
+    return first, first + width
+
+
+def _covers(first: torch.Tensor, last: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    return ((first <= places[..., None]) & (places[..., None] < last)).any(-1)
+
+
+class _BatchFirst:
+    """A sequence field, seen as `[B, T, ...]` if it is padded and as `[1, total, ...]` if it is packed."""
+
+    def __init__(self, tensor: torch.Tensor, field: SequenceField) -> None:
+        layout, lengths, lead = field.layout, field.lengths, field.lead
+        self.packed = layout.batch_axis is None
+        time_axis = layout.time_axis or 0
+        self._axes = (0, time_axis + 1) if layout.batch_axis is None else (layout.batch_axis, time_axis)
+        self.values = (tensor[None] if self.packed else tensor).movedim(self._axes, (0, 1))
+        self.lengths = _runtime.move(lengths, tensor.device)
+        """int64 `[B]`, on the field's device."""
+        width = self.values.shape[1]
+        self.step = torch.arange(width, device=tensor.device)[None]
+        """Each step's number within its sample. Padding has numbers outside `[0, length)`."""
+        if self.packed:
+            self._owner = torch.repeat_interleave(self.lengths, output_size=width)
+            self.step = self.step - self.spread(self.lengths.cumsum(0) - self.lengths)
+        elif layout.left:
+            self.step = self.step - self.spread(
+                width - self.lengths if lead is None else _runtime.send(lead, tensor.device)
+            )
+        self.real = self.per_step((self.step >= 0) & (self.step < self.spread(self.lengths)))
+
+    def spread(self, per_sample: torch.Tensor) -> torch.Tensor:
+        """`[B, ...]` as a tensor that broadcasts against `[B, T, ...]`."""
+        return per_sample[self._owner][None] if self.packed else per_sample[:, None]
+
+    def per_step(self, flags: torch.Tensor) -> torch.Tensor:
+        """`[B, T]` as a tensor that broadcasts against the values."""
+        return flags[(..., *[None] * (self.values.ndim - 2))]
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        """`[B, ...]`: each sample's sum over its real steps."""
+        if self.packed:
+            return values.new_zeros((len(self.lengths), *values.shape[2:])).index_add_(0, self._owner, values[0])
+        return torch.where(self.real, values, 0).sum(1)
+
+    def laid_out(self, values: torch.Tensor) -> torch.Tensor:
+        """In the field's own layout again."""
+        tensor = values.movedim((0, 1), self._axes)
+        return (tensor[0] if self.packed else tensor).contiguous()
