@@ -27,7 +27,9 @@ def lengths_of(name: str, folder: str | None) -> list[int]:
 def measure(name: str, folder: str | None) -> Report:
     multiprocessing.set_start_method("fork", force=True)
     workload = WORKLOADS[name]
-    return compare(Corpus(workload, lengths_of(name, folder)), workload.batch_size, _runtime.concrete(None), training=True)
+    return compare(
+        Corpus(workload, lengths_of(name, folder)), workload.batch_size, _runtime.concrete(None), training=True
+    )
 
 
 def summary(reports: dict[str, Report]) -> str:

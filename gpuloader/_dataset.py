@@ -19,6 +19,7 @@ from gpuloader._field import Field
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._gather.request import Request
 from gpuloader._gather.samples import SampleGatherer
+from gpuloader._gather.view import checked_index, checked_indices
 from gpuloader._ingest import reading
 from gpuloader._ingest.padded import Padded
 from gpuloader._pipeline.collation import Collation
@@ -28,7 +29,6 @@ from gpuloader._saved.file import SavedFile
 from gpuloader._schema import declared
 from gpuloader._storage import placement
 from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT, Store
-from gpuloader._storage.view import checked_index, checked_indices
 from gpuloader._types import DeviceLike
 
 _Self = TypeVar("_Self", bound="GPUDataset")

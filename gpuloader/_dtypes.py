@@ -24,7 +24,8 @@ def wider(first: torch.dtype, second: torch.dtype) -> torch.dtype:
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """A view as signed integers, which every operation supports and none rounds. complex128 gives pairs."""
-    return tensor.view(_INTEGER_OF_SIZE[tensor.dtype.itemsize])
+    dtype = _INTEGER_OF_SIZE[tensor.dtype.itemsize]
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
 @functools.cache

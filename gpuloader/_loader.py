@@ -16,6 +16,7 @@ from gpuloader._errors import DataError, warn
 from gpuloader._field import Field
 from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.shaping import UNSHAPED
+from gpuloader._gather.view import View
 from gpuloader._order.plan import Order
 from gpuloader._order.progress import Position, Progress, position_in
 from gpuloader._order.sampled import SamplerOrder, WorkerDraws
@@ -28,7 +29,6 @@ from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.settings import settings_of
 from gpuloader._pipeline.sources import BatchSource, GatherSource, SampleSource
 from gpuloader._pipeline.workers import WorkerSource
-from gpuloader._storage.view import View
 from gpuloader._types import DeviceLike
 
 _T_co = TypeVar("_T_co", covariant=True)

@@ -5,7 +5,7 @@ from typing import Any, cast
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._dataset import GPUDataset
-from gpuloader._storage.view import View
+from gpuloader._gather.view import View
 
 
 def members(dataset: Any) -> list[GPUDataset]:

@@ -17,7 +17,6 @@ from gpuloader._compat.lazy_samples import LazySamples
 from gpuloader._compat.lightning_epochs import EpochListener
 from gpuloader._errors import DataError
 from gpuloader._gather.program import BatchInfo
-from gpuloader._gather.request import Request
 from gpuloader._order.progress import Progress
 from gpuloader._order.seeded import SeededOrder
 from gpuloader._pipeline.collation import Collation
@@ -97,7 +96,7 @@ class CollateFn:
                 "reuse_buffers=True needs gpuloader's own loader, but this one was rebuilt, as Accelerate's prepare() "
                 "does, and may read ahead. Drop reuse_buffers, or leave the loader out of prepare()."
             )
-        request = Request(collation.shaping, self._next_key() if collation.is_random else ())
+        request = collation.request(self._next_key() if collation.is_random else ())
         gatherer = samples.gatherer if isinstance(samples, LazySamples) else None
         info: BatchInfo | None
         if gatherer is not None and collation.serves(gatherer.stores[0].schema):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch.autograd.graph import increment_version
 
 from gpuloader._runtime import CPU
 
@@ -17,6 +18,7 @@ _WORTH_RECYCLING = 128 << 10
 _BLOCKS = 3
 """The batch in use, the one being made, and one that a framework fetched ahead."""
 _CACHE_LINE = 64
+_MOST_REMEMBERED = 4096
 
 
 class Recycler:
@@ -65,6 +67,16 @@ Allocation = tuple[Callable[..., torch.Tensor], Callable[[tuple[int, ...]], tupl
 """For one output: what makes an empty tensor of a shape, and what picks that shape from a batch's sizes."""
 
 
+def _mark_each(tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
+        increment_version(tensor)
+
+
+_mark_overwritten: Callable[[list[torch.Tensor]], None] = (
+    increment_version if torch.__version__ >= "2.6" else _mark_each
+)
+
+
 class ReusedBuffers:
     """One loader's outputs under `reuse_buffers`, each at one address for each of its shapes.
 
@@ -79,15 +91,18 @@ class ReusedBuffers:
     def __reduce__(self) -> tuple[Any, ...]:
         return ReusedBuffers, ()
 
-    def outputs(self, allocations: Sequence[Allocation], sizes: tuple[int, ...]) -> list[torch.Tensor]:
+    def outputs(self, allocations: Sequence[Allocation], sizes: tuple[int, ...], key: Any) -> list[torch.Tensor]:
+        """`key` is those of the sizes that the shapes depend on."""
         if allocations is not self._allocations:
             self._allocations = allocations
             self._blocks: dict[int, torch.Tensor] = {}
-            self._views: list[dict[tuple[int, ...], torch.Tensor]] = [{} for _ in allocations]
-        views: list[torch.Tensor] = []
-        for known, (_, shape_of) in zip(self._views, allocations, strict=True):
-            view = known.get(shape := shape_of(sizes))
-            views.append(known.setdefault(shape, self._view(len(views), shape)) if view is None else view)
+            self._views: dict[tuple[int, tuple[int, ...]], torch.Tensor] = {}
+            self._recent: dict[Any, list[torch.Tensor]] = {}
+        if (views := self._recent.get(key)) is None:
+            if len(self._recent) == _MOST_REMEMBERED:
+                self._recent.clear()
+            views = self._recent[key] = [self._view(at, each[1](sizes)) for at, each in enumerate(allocations)]
+        _mark_overwritten(views)  # So that a backward pass through an earlier batch raises.
         # Aliases, so that what is done to a batch's shapes or flags does not reach the next one.
         return list(map(torch.Tensor.detach, views))
 
@@ -99,9 +114,11 @@ class ReusedBuffers:
             )
 
     def _view(self, output: int, shape: tuple[int, ...]) -> torch.Tensor:
+        if (output, shape) in self._views:
+            return self._views[output, shape]
         block, elements = self._blocks.get(output), math.prod(shape)
         with torch.inference_mode(False):
             if block is None or block.numel() < elements:
                 room = elements if block is None else max(elements, 2 * block.numel())
                 block = self._blocks[output] = self._allocations[output][0](room)
-            return block[:elements].view(shape)
+            return self._views.setdefault((output, shape), block[:elements].view(shape))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from gpuloader import _runtime
 from gpuloader._errors import DataError
 from gpuloader._gather.program import BatchInfo, Bound, GatherProgram
 from gpuloader._gather.request import PLAIN_REQUEST, Request
@@ -27,6 +28,8 @@ class Gatherer:
     def batch(self, indices: Ints, request: Request = PLAIN_REQUEST) -> tuple[Any, BatchInfo]:
         """`indices` number the samples one store after another."""
         program, inputs = self.bound()
+        if program.uses_cuda:
+            _runtime.refuse_capture()
         return program.run(inputs, indices, request)
 
     def bound(self) -> tuple[GatherProgram, Bound]:

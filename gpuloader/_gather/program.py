@@ -17,7 +17,7 @@ from gpuloader._errors import DataError
 from gpuloader._gather.buffers import Allocation, Recycler
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED
-from gpuloader._kernels import executors
+from gpuloader._kernels import executors, host
 from gpuloader._kernels.description import (
     CROP,
     TALLEST,
@@ -27,6 +27,7 @@ from gpuloader._kernels.description import (
     Job,
     Measures,
     Ragged,
+    pack_jobs,
     size_at,
     windows_of,
 )
@@ -50,6 +51,8 @@ class BatchInfo:
     measures: Measures
     order: Ints | None
     """Set if the rows were sorted: for each, its place before."""
+    pending: host.Pending | None
+    """Set if the outputs are still to be written, which the first transform then does along with its own work."""
 
 
 class GatherProgram:
@@ -75,8 +78,13 @@ class GatherProgram:
             self._executors.append((run, slice(len(made), len(made) + len(group))))
             self._allocations += [self._allocation(output, job, device) for output, job in group]
             made += [output for output, _ in group]
+        places = tuple(range(size_at(len(self._measured), 0) + len(self._constants)))
+        used = {at for _, shape_of in self._allocations for at in shape_of(places)}
+        self._shapes_key = operator.itemgetter(TOTAL, *sorted(used & {*places}))
         self._cu_seqlens = [(at, each.field) for at, each in enumerate(made) if each.kind == "cu_seqlens"]
         self._assemble = assembler(schema.tree, made + self._others)
+        on_host = groups.get((host.prepare, _runtime.CPU)) if len(groups) == 1 else None
+        self._host_jobs = None if on_host is None else pack_jobs([job for _, job in on_host])
         self.uses_cuda = any(_runtime.is_cuda(device) for _, device in groups)
 
     def bind(self, parts: Sequence[Columns], counts: Sequence[int]) -> Bound:
@@ -98,10 +106,8 @@ class GatherProgram:
         return [self.devices[each.target.device] for each in on_host]
 
     def run(self, bound: Bound, indices: Ints, request: Request) -> tuple[Any, BatchInfo]:
-        """The batch of `indices`, which are contiguous, in range and not negative."""
+        """The batch of `indices`, which are contiguous, in range and not negative. No graph may be in capture."""
         inputs, measure, objects = bound
-        if self.uses_cuda:
-            _runtime.refuse_capture()
         if request.shaping is UNSHAPED:
             measures, order = measure(indices), None
         else:
@@ -111,15 +117,22 @@ class GatherProgram:
         if request.buffers is None:
             values: list[Any] = [empty(*shape_of(sizes)) for empty, shape_of in self._allocations]
         else:
-            values = request.buffers.outputs(self._allocations, sizes)
+            values = request.buffers.outputs(self._allocations, sizes, self._shapes_key(sizes))
         for at, name in self._cu_seqlens:
             values[at] = self._checked_cu_seqlens(values[at], name, sizes)
 
-        for run, outputs in self._executors:
-            run(inputs, measures, values[outputs], request.staging)
+        pending = None
+        if request.defers_writing and self._host_jobs is not None:
+            pending = measures, self._host_jobs, values[:], inputs
+        else:
+            for run, outputs in self._executors:
+                run(inputs, measures, values[outputs], request.staging)
         for output in self._others:
-            values.append(self._other(output, objects, indices, measures, request))
-        return self._assemble(values), BatchInfo(self, measures, order)
+            if output.kind == "objects" and len(columns := objects[output.field]) == 1:
+                values.append(columns[0].take(indices).tolist())
+            else:
+                values.append(self._other(output, objects, indices, measures, request))
+        return self._assemble(values), BatchInfo(self, measures, order, pending)
 
     # ---- The table ----
 
@@ -200,10 +213,7 @@ class GatherProgram:
         self, output: Output, objects: dict[str, list[Any]], indices: Ints, measures: Measures, request: Request
     ) -> Any:
         if output.kind == "objects":
-            columns = objects[output.field]
-            if len(columns) == 1:
-                return columns[0].take(indices).tolist()
-            whole = windows_of(measures, 0)
+            columns, whole = objects[output.field], windows_of(measures, 0)
             return [columns[part][index] for part, index in zip(whole.part.tolist(), whole.start.tolist(), strict=True)]
         if output.kind == "max_length":
             return int(windows_of(measures, self.sequence_of[output.field]).length.max(initial=0))

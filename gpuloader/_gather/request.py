@@ -19,10 +19,14 @@ class Request(NamedTuple):
     """For a streamed batch, where its samples were in the dataset."""
     buffers: ReusedBuffers | None = None
     """Where the outputs go, if not into new tensors."""
+    defers_writing: bool = False
+    """Whether the first transform can write the outputs itself, and so take each sample while it is in the cache."""
 
     def generator(self, number: int) -> np.random.Generator:
         """Random numbers that depend on nothing but the key and `number`. A crop takes number 1."""
-        return np.random.default_rng([number, *self.key])
+        words = number, *self.key
+        # numpy makes the same seed of an array of 32-bit words as of a list of them, in half the time.
+        return np.random.Generator(np.random.PCG64(np.array(words, np.uint32) if max(words) < 2**32 else words))
 
 
 PLAIN_REQUEST = Request()

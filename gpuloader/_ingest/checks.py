@@ -63,6 +63,8 @@ def check_lengths(specs: Mapping[str, Spec], columns: Mapping[str, Column]) -> N
 
 
 def _check_alignment(name: str, spec: Spec, column: Column, leader: Column) -> None:
+    if spec.rate == 1 and np.asarray(column.offsets).tobytes() == np.asarray(leader.offsets).tobytes():
+        return
     lengths, steps = column.lengths(), leader.lengths()
     slack = 0 if spec.rate == 1 else _ALIGNMENT_SLACK * spec.rate
     apart = np.abs(lengths - steps * spec.rate) > slack

@@ -6,9 +6,15 @@ from gpuloader._kernels.description import Measures
 from gpuloader._types import Ints
 
 _DeviceInputs = tuple[bytes, bytes, int]
+_Utterances = tuple[bytes, Ints, Ints, Any, tuple[int, int, int]]
+"""A `Transform`, each sample's offset and length, and the draws and bounds of the masks."""
 
 def address(array: Any, /) -> int:
     """Of a contiguous numpy array."""
+
+def all_below(numbers: Ints, limit: int, /) -> bool: ...
+def scan(tensors: tuple[Any, ...], cls: type, dtype: torch.dtype, shape: tuple[int, ...], /) -> bytearray | None:
+    """Each tensor's address and then their offsets, as int64, if all are plain host memory of this type and shape."""
 
 def measure(sequences: bytes, inputs: bytes, indices: Ints, limits: Ints = ..., draws: Any = ..., /) -> Measures: ...
 def gather(measures: Measures, jobs: bytes, outs: list[torch.Tensor], threads: int, /) -> int:
@@ -32,14 +38,15 @@ def launch_gather(
     """Returns CUDA's status, or -1 if a sample is too large for the kernel."""
 
 def transform(
-    transform: bytes,
-    offsets: Ints,
-    lengths: Ints,
-    draws: Any,
-    bounds: tuple[int, int, int],
+    utterances: _Utterances,
     threads: int,
-    kernel: bytes | None,
-    stream: int,
+    copied: int,
+    measures: Measures = ...,
+    jobs: bytes = ...,
+    outs: list[torch.Tensor] = ...,
     /,
-) -> int:
-    """Runs on the host if there is no `kernel`. Returns CUDA's status."""
+) -> None:
+    """Each sample is first copied from the address `copied` if that is not 0, or gathered if there are `jobs`."""
+
+def launch_transform(kernel: bytes, stream: int, utterances: _Utterances, /) -> int:
+    """Returns CUDA's status."""

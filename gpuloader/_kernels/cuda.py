@@ -13,7 +13,7 @@ from gpuloader._kernels import host, torch_ops
 from gpuloader._kernels.description import TOTAL, Inputs, Job, Measures, Ragged, pack_jobs
 from gpuloader._kernels.staging import Staging
 from gpuloader._storage import homes
-from gpuloader._storage.column import Column, Scattered
+from gpuloader._storage.column import Column
 
 TOO_LARGE = -1
 _ON_DEVICE, _PINNED, _STAGED = range(3)
@@ -42,6 +42,10 @@ class CudaGather:
     def __init__(self, jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.device) -> None:
         self._jobs, self._sequences, self._device = jobs, sequences, device
         self._packed, self._kernel = pack_jobs(jobs), kernel("gather", device)
+        leaders = (sequences[sequences[job.sequence].leader].column for job in jobs)
+        self._offsets_needed = [
+            {job.column, each} if job.sequence else set() for job, each in zip(jobs, leaders, strict=True)
+        ]
         self._stream, self._launch = _runtime.stream_reader(device), host.extension.launch_gather
 
     def __call__(self, inputs: Inputs, measures: Measures, outs: list[torch.Tensor], staging: Staging | None) -> None:
@@ -69,28 +73,32 @@ class CudaGather:
 
     def _bind(self, inputs: Inputs) -> tuple[tuple[bytes, bytes, int], list[torch.Tensor], set[int]]:
         """`DeviceInputs` in host.h, the tensors that it points to, and the streams that have read them."""
-        device = self._device
-        sources = [[_source(column, device) for column in parts] for parts in inputs.columns]
-        every = [each for parts in sources for each in parts]
-        table = inputs.pack([[0 if each is None else each.data_ptr() for each in (*source, None)] for source in every])
-        tensors = [each for source in every for each in source if each is not None]
-        uploaded = 0
+        addresses, tensors, values_reach, lacks_offsets = [], [], [], set()
+        for number, parts in enumerate(inputs.columns):
+            reach = _ON_DEVICE
+            for column in parts:
+                values, offsets, _ = source = _source(column, self._device)
+                tensors += [each for each in source if each is not None]
+                addresses.append([0 if each is None else each.data_ptr() for each in (*source, None)])
+                reach = max(
+                    reach, _STAGED if values is None else _ON_DEVICE if values.device == self._device else _PINNED
+                )
+                if offsets is None and column.offsets is not None:
+                    lacks_offsets.add(number)
+            values_reach.append(reach)
+        table, uploaded = inputs.pack(addresses), 0
         if len(inputs.firsts) > 1:
-            tensors.append(homes.on_device(torch.frombuffer(bytearray(table), dtype=torch.int64), device))
+            tensors.append(homes.on_device(torch.frombuffer(bytearray(table), dtype=torch.int64), self._device))
             uploaded = tensors[-1].data_ptr()
-        return (bytes(self._reach(job, sources) for job in self._jobs), table, uploaded), tensors, set()
-
-    def _reach(self, job: Job, sources: list[list[Any]]) -> int:
-        values = [each for each, _, _ in sources[job.column]] if job.kind == "array" else []
-        leader = self._sequences[self._sequences[job.sequence].leader].column
-        offsets = [each for _, each, _ in (*sources[job.column], *sources[leader])] if job.sequence else []
-        if any(each is None for each in (*values, *offsets)):
-            return _STAGED
-        return _ON_DEVICE if all(each.device == self._device for each in values) else _PINNED
+        reaches = bytes(
+            _STAGED if needed & lacks_offsets else values_reach[job.column] if job.kind == "array" else _ON_DEVICE
+            for job, needed in zip(self._jobs, self._offsets_needed, strict=True)
+        )
+        return (reaches, table, uploaded), tensors, set()
 
 
 def _source(column: Column, device: torch.device) -> tuple[torch.Tensor | None, ...]:
     """A column's values, offsets and sizes, as far as `device` can read them."""
     values = column.values
-    readable = type(column) is not Scattered and (values.device == device or homes.kernel_can_read(values, device))
+    readable = not column.samples and (values.device == device or homes.kernel_can_read(values, device))
     return values if readable else None, *column.uploaded_offsets.get(device, (None, None))

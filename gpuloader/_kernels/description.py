@@ -104,7 +104,7 @@ class Windows(NamedTuple):
     position: Ints
 
 
-Measures: TypeAlias = tuple[tuple[int, ...], bytes, bytes, Any]
+Measures: TypeAlias = tuple[tuple[int, ...], bytes, bytes, bytes | list[Windows]]
 """A measured batch. First come four sizes for each sequence: see `size_at`. The rest is for `windows_of`, and for C."""
 CROP, TALLEST, WIDTH, TOTAL = range(4)
 
@@ -119,6 +119,8 @@ def size_at(sequence: int, size: int) -> int:
 
 def windows_of(measures: Measures, sequence: int) -> Windows:
     sizes, _, _, table = measures
+    if isinstance(table, list):  # Measured in numpy.
+        return table[sequence]
     words = sizes[TOTAL] * len(Windows._fields)
     flat = np.frombuffer(table, np.int64, words, 8 * (len(sizes) + sequence * words))
     return Windows._make(flat.reshape(-1, len(Windows._fields)).T)

@@ -4,7 +4,7 @@
 
 enum {
   BYTES_AHEAD = 4096, /* How far prefetching leads, in a sample of many lines. */
-  SAMPLES_AHEAD = 4,  /* And among samples of one line, of each of which it takes the first HEAD_BYTES. */
+  SAMPLES_AHEAD = 8,  /* And among samples of one line, of each of which it takes the first HEAD_BYTES. */
   HEAD_BYTES = 1024,
   STEPS_AT_ONCE = 16, /* That are transposed together: a cache line of each plane. */
 };
@@ -143,6 +143,7 @@ static void write_steps(const Task *task, const Sample *s, char *dst, i64 from, 
   const int transposes = dst_step == 4 && job->inner == 1 && job->planes >= 8 && last - first >= STEPS_AT_ONCE;
   for (i64 t = from; t < to; t++) {
     if (t < first || t >= last) {
+      for (i64 at = 0; at < least(job->planes * dst_step, HEAD_BYTES); at += BLOCK) PREFETCH(dst + (t + 8) * task->step_stride + at);
       write_pad(job, dst + t * task->step_stride, job->planes * dst_step);
     } else if (transposes) {
       t = least(t, last - STEPS_AT_ONCE);
@@ -205,7 +206,7 @@ static void write_slice(const Task *task, i64 slice, i64 slices) {
     } else if (whole && s.length * task->step_stride < BLOCK) {
       write_short_lines(task, &s, dst);
     } else if (whole) {
-      const Sample next = sample_of(batch, job, least(b + 1, stop - 1));
+      const Sample next = sample_of(batch, job, least(b + 1, batch->count - 1));
       write_long_lines(task, &s, dst, &next);
     } else {
       (by_lines ? write_lines : write_steps)(task, &s, dst, begin, end);
@@ -213,14 +214,7 @@ static void write_slice(const Task *task, i64 slice, i64 slices) {
   }
 }
 
-typedef struct {
-  const Batch *batch;
-  const Job *jobs;
-  char *const *outs;
-  i64 job_count;
-} Gather;
-
-static void write_slices(const void *context, i64 slice, i64 slices) {
+void gather_slice(const void *context, i64 slice, i64 slices) {
   const Gather *g = context;
   for (i64 j = 0; j < g->job_count; j++) {
     if (g->jobs[j].op < LENGTHS) {
@@ -232,16 +226,12 @@ static void write_slices(const void *context, i64 slice, i64 slices) {
   }
 }
 
-i64 gathered_bytes(const Batch *batch, const Job *jobs, i64 job_count) {
+i64 gathered_bytes(const Gather *g) {
+  const Batch *batch = g->batch;
   i64 bytes = 0;
-  for (const Job *job = jobs; job < jobs + job_count; job++) {
+  for (const Job *job = g->jobs; job < g->jobs + g->job_count; job++) {
     const i64 steps = job->op < LENGTHS ? height_of(batch, job->sequence) * batch->sizes[job->sequence].width : 1;
     bytes += batch->count * job->planes * steps * job->inner * job->dst_size;
   }
   return bytes;
-}
-
-int gather(const Batch *batch, const Job *jobs, char *const *outs, i64 job_count, int threads) {
-  const Gather g = {batch, jobs, outs, job_count};
-  return run_in_slices(write_slices, &g, gathered_bytes(batch, jobs, job_count), threads);
 }

@@ -71,13 +71,26 @@ static inline Sample sample_of(const Batch *batch, const Job *job, i64 b) {
 void measure(const Sequence *sequences, i64 sequence_count, const Inputs *inputs, const i64 *indices, i64 count,
              const Limits *limits, const double *draws, Size *sizes, Window *windows);
 
-/* gather.c. Both return how many threads ran. */
-i64 gathered_bytes(const Batch *batch, const Job *jobs, i64 job_count);
-int gather(const Batch *batch, const Job *jobs, char *const *outs, i64 job_count, int threads);
+/* gather.c. Slices are equal parts of every job, so with as many as there are samples, each is one sample. */
+typedef struct {
+  const Batch *batch;
+  const Job *jobs;
+  char *const *outs;
+  i64 job_count;
+} Gather;
+
+i64 gathered_bytes(const Gather *gather);
+void gather_slice(const void *gather, i64 slice, i64 slices);
 
 /* transform.c */
+typedef struct {
+  const Transform *transform;
+  char *table; /* An `Utterance` for each sample, with its masks. */
+  i64 count;
+} Utterances;
+
 void draw_masks(const Transform *t, Utterance *u, const i64 *widths, const i64 *firsts, const i64 bounds[3]);
-int transform(const Transform *t, const char *utterances, i64 count, int threads);
+void transform(const Utterances *all, const float *copied, const Gather *pending, int threads);
 
 /* launch.c. A launch returns CUDA's status, or TOO_LARGE for a sample that the gather cannot count through. */
 enum Reach { ON_DEVICE, PINNED, STAGED };
@@ -93,9 +106,9 @@ typedef struct {
 i64 stage(const Batch *batch, const Job *jobs, i64 job_count, const DeviceInputs *device, char *buffer, int threads);
 int launch_gather(const Kernel *kernel, void *stream, const Batch *batch, const Job *jobs, char *const *outs,
                   i64 job_count, const DeviceInputs *device);
-int launch_transform(const Kernel *kernel, void *stream, const Transform *t, const char *utterances, i64 count);
+int launch_transform(const Kernel *kernel, void *stream, const Utterances *all);
 
-/* threads.c */
+/* threads.c. It returns how many threads ran. */
 typedef void Work(const void *context, i64 slice, i64 slices);
 void find_threads(void);
 int run_in_slices(Work *work, const void *context, i64 bytes, int threads);

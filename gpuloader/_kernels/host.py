@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from gpuloader._kernels.description import Inputs, Job, Measures, Ragged, Run, pack_jobs
-from gpuloader._storage.column import Column, Scattered
+from gpuloader._storage.column import Column
 
 try:
     from gpuloader._kernels import _host as extension
@@ -16,7 +15,10 @@ except ImportError:
 else:
     BUILT = True
 
-__all__ = ["BUILT", "extension", "prepare", "table_of"]
+__all__ = ["BUILT", "Pending", "extension", "prepare", "table_of"]
+
+Pending = tuple[Measures, bytes, list[torch.Tensor], Inputs]
+"""A gather that has not run: its measures, packed jobs and outputs, and the inputs that those point to."""
 
 
 def prepare(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.device) -> Run:
@@ -32,20 +34,16 @@ def table_of(inputs: Inputs) -> bytes:
     """The columns' addresses. `inputs` keeps alive all that they point to."""
     table: bytes | None = inputs.prepared.get("table")
     if table is None:
-        sources = [_source(column, inputs) for parts in inputs.columns for column in parts]
+        sources = [_source(column) for parts in inputs.columns for column in parts]
         table = inputs.prepared["table"] = inputs.pack(sources)
     return table
 
 
-def _source(column: Column, inputs: Inputs) -> tuple[int, ...]:
-    address, samples = extension.address, 0
-    if type(column) is Scattered:
-        addresses = np.fromiter(map(torch.Tensor.data_ptr, column.samples), np.uint64, len(column.samples))
-        samples = address(inputs.prepared.setdefault(id(column), addresses))
-    offsets, sizes = column.offsets, column.sizes
+def _source(column: Column) -> tuple[int, ...]:
+    address, offsets, sizes, addresses = extension.address, column.offsets, column.sizes, column.addresses
     return (
         column.values.data_ptr(),
         0 if offsets is None else address(offsets),
         0 if sizes is None else address(sizes),
-        samples,
+        0 if addresses is None else address(addresses),
     )

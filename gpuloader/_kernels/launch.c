@@ -200,14 +200,16 @@ int launch_gather(const Kernel *kernel, void *stream, const Batch *batch, const 
 
 /* ---- The transforms ---- */
 
-int launch_transform(const Kernel *kernel, void *stream, const Transform *t, const char *utterances, i64 count) {
+int launch_transform(const Kernel *kernel, void *stream, const Utterances *all) {
+  const Transform *t = all->transform;
+  const i64 count = all->count;
   TransformArgs args;
   const i64 each = utterance_bytes(t), room = (i64)sizeof args.words / each, features = t->planes * t->inner;
   int status = 0;
   args.transform = *t, args.features_log2 = 0;
   while (1 << args.features_log2 < least(features, MOST_FEATURES)) args.features_log2++;
   for (i64 first = 0; first < count && !status; first += room) {
-    memcpy(args.words, utterances + first * each, (size_t)(least(room, count - first) * each));
+    memcpy(args.words, all->table + first * each, (size_t)(least(room, count - first) * each));
     status = launch(kernel, stream, divided_up(features, (i64)1 << args.features_log2), least(room, count - first), TRANSFORM_THREADS, &args);
   }
   return status;

@@ -21,7 +21,17 @@ def measurer(sequences: Sequence[Ragged], inputs: Inputs) -> Callable[..., Measu
     """
     if host.BUILT:
         return functools.partial(host.extension.measure, _packed(tuple(sequences)), host.table_of(inputs))
-    return functools.partial(_measure, sequences, [None, *(_offsets(inputs, each) for each in sequences[1:])], inputs)
+    offsets = [None, *(_offsets(inputs, each) for each in sequences[1:])]
+    return functools.partial(_measure, sequences, offsets, np.array(inputs.firsts))
+
+
+def _all_below(numbers: Ints, limit: int) -> bool:
+    unsigned = numbers.view(np.uint64)  # Negative ones look huge, so one comparison covers both ends.
+    return not len(numbers) or bool(unsigned.item(unsigned.argmax()) < limit)
+
+
+all_below = host.extension.all_below if host.BUILT else _all_below
+"""Whether these contiguous numbers are all in `[0, limit)`."""
 
 
 def padded_length(length: Ints, crop: int | None, pad_to: int | None, multiple: int) -> Ints:
@@ -48,43 +58,41 @@ def _offsets(inputs: Inputs, sequence: Ragged) -> tuple[Ints, Ints, Ints | None]
 
 
 def _measure(
-    sequences: Sequence[Ragged], offsets: list[Any], inputs: Inputs, indices: Ints, limits: Any = None, draws: Any = ()
+    sequences: Sequence[Ragged], offsets: list[Any], firsts: Ints, indices: Ints, limits: Any = None, draws: Any = ()
 ) -> Measures:
     """What measure.c does, for where it was not built."""
     count, draws = len(indices), iter(draws)
-    table = np.zeros(len(sequences) * (4 + count * len(Windows._fields)), np.int64)
-    every = table[4 * len(sequences) :].reshape(len(sequences), count, len(Windows._fields))
-    every[:, :, Windows._fields.index("rows")] = 1
-    windows, sizes = [Windows._make(each.T) for each in every], [0, 1, 1, count]
-    windows[0].start[:], windows[0].length[:], windows[0].extent[:] = indices, 1, 1
-    if len(inputs.firsts) > 1:
-        firsts = inputs.prepared.get("firsts")
-        firsts = inputs.prepared["firsts"] = np.array(inputs.firsts) if firsts is None else firsts
-        every[:, :, Windows._fields.index("part")] = part = firsts.searchsorted(indices, side="right") - 1
-        windows[0].start[:] -= firsts[part]
+    zeros = part = np.zeros(count, np.int64)
+    ones, local = zeros + 1, indices
+    if len(firsts) > 1:
+        part = firsts.searchsorted(indices, side="right") - 1
+        local = indices - firsts[part]
+    windows, sizes = [Windows(part, local, zeros, ones, ones, zeros, ones, zeros, zeros)], [0, 1, 1, count]
     for number in range(1, len(sequences)):
-        sequence, w, (begins, ends, two_sizes) = sequences[number], windows[number], offsets[number]
+        sequence, (begins, ends, two_sizes) = sequences[number], offsets[number]
         crop, tallest, width = _NO_LIMITS if limits is None else limits[number].tolist()
-        w.start[:] = start = begins.take(indices)
-        w.extent[:] = span = extent = ends.take(indices) - start if two_sizes is None else two_sizes[indices, 1]
-        if two_sizes is not None:
-            w.rows[:] = two_sizes[indices, 0] * sequence.between
-        tallest = 1 if two_sizes is None else _padded(sequence, two_sizes[indices, 0], 0, tallest)
+        start, skip = begins[indices], zeros
+        if two_sizes is None:
+            extent, rows, tallest = ends[indices] - start, ones, 1
+        else:
+            first, extent = two_sizes[indices].T
+            rows, tallest = first * sequence.between, _padded(sequence, first, 0, tallest)
+        span = length = extent
         if sequence.leader != number:
             leader = windows[sequence.leader]
             span, width = leader.length * sequence.rate, sizes[size_at(sequence.leader, WIDTH)] * sequence.rate
-            w.skip[:] = np.minimum(leader.skip * sequence.rate, extent)
-            length = np.minimum(extent - w.skip, span)
+            skip = np.minimum(leader.skip * sequence.rate, extent)
+            length = np.minimum(extent - skip, span)
         else:
             if crop:
-                span = np.minimum(extent, crop)
-                w.skip[:] = next(draws) * (extent - span + 1)
-            length, width = span, _padded(sequence, span, crop, width)
-        if sequence.left:
-            w.lead[:], w.top[:] = width - span, tallest * sequence.between - w.rows
-        w.length[:], w.position[1:] = length, (totals := length.cumsum())[:-1]
+                span = length = np.minimum(extent, crop)
+                skip = (next(draws) * (extent - length + 1)).astype(np.int64)
+            width = _padded(sequence, length, crop, width)
+        lead, top = (width - span, tallest * sequence.between - rows) if sequence.left else (zeros, zeros)
+        totals = length.cumsum()
+        windows.append(Windows(part, start, skip, length, extent, lead, rows, top, totals - length))
         sizes += [crop, tallest, width, totals.item(-1) if count else 0]
-    return tuple(sizes), b"", b"", table
+    return tuple(sizes), b"", b"", windows
 
 
 def _padded(sequence: Ragged, lengths: Ints, crop: int, fixed: int) -> int:

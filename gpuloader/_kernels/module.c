@@ -12,6 +12,10 @@ enum {
 
 #define TABLE(pointer) (const char **)&(pointer), &ignored
 
+enum { DATA_PTR, DTYPE, SHAPE, IS_CPU, IS_CONTIGUOUS, IS_NEG, NAMES };
+static const char *const spellings[NAMES] = {"data_ptr", "dtype", "shape", "is_cpu", "is_contiguous", "is_neg"};
+static PyObject *names[NAMES];
+
 static void *address_in(PyObject *number) { return (void *)(uintptr_t)PyLong_AsUnsignedLongLong(number); }
 
 /* From what `measure` returned. The windows follow the sizes. */
@@ -28,13 +32,11 @@ static int parse_batch(PyObject *measures, void *result) {
 
 /* The addresses of a list of tensors, to be freed with PyMem_Free. */
 static char **addresses_of(PyObject *tensors) {
-  static PyObject *name;
-  if (!name && !(name = PyUnicode_InternFromString("data_ptr"))) return NULL;
   const Py_ssize_t count = PyList_Size(tensors);
   char **addresses = count < 0 ? NULL : PyMem_Malloc((size_t)count * sizeof *addresses);
   if (count >= 0 && !addresses) PyErr_NoMemory();
   for (Py_ssize_t at = 0; addresses && at < count; at++) {
-    PyObject *number = PyObject_CallMethodObjArgs(PyList_GetItem(tensors, at), name, NULL);
+    PyObject *number = PyObject_CallMethodObjArgs(PyList_GetItem(tensors, at), names[DATA_PTR], NULL);
     if (number) addresses[at] = address_in(number);
     else PyMem_Free(addresses), addresses = NULL;
     Py_XDECREF(number);
@@ -47,6 +49,62 @@ static PyObject *py_address(PyObject *module, PyObject *args) {
   Py_ssize_t ignored;
   (void)module;
   return PyArg_ParseTuple(args, "y#", TABLE(array)) ? PyLong_FromVoidPtr((void *)array) : NULL;
+}
+
+static PyObject *py_all_below(PyObject *module, PyObject *args) {
+  const u64 *numbers; /* Negative ones look huge, so one comparison covers both ends. */
+  Py_ssize_t bytes;
+  unsigned long long limit;
+  int below = 1;
+  (void)module;
+  if (!PyArg_ParseTuple(args, "y#K", (const char **)&numbers, &bytes, &limit)) return NULL;
+  for (Py_ssize_t at = 0; at < bytes / (Py_ssize_t)sizeof *numbers; at++) below &= numbers[at] < limit;
+  return PyBool_FromLong(below);
+}
+
+/* Takes over the reference to `found`, which may be null. */
+static int is(PyObject *found, PyObject *wanted) {
+  Py_XDECREF(found);
+  return found == wanted;
+}
+
+/* The size of the axis that `shape` has as -1, or 1 if it has none. -1 if the tensor has another shape. */
+static i64 length_in(PyObject *tensor, PyObject *shape) {
+  PyObject *own = PyObject_GetAttr(tensor, names[SHAPE]);
+  i64 length = own && PyTuple_Size(own) == PyTuple_Size(shape) ? 1 : -1;
+  for (Py_ssize_t axis = 0; length >= 0 && axis < PyTuple_Size(shape); axis++) {
+    const i64 size = PyLong_AsLongLong(PyTuple_GetItem(own, axis)), wanted = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
+    length = wanted < 0 ? size : size == wanted ? length : -1;
+  }
+  Py_XDECREF(own);
+  return length;
+}
+
+static PyObject *py_scan(PyObject *module, PyObject *args) {
+  PyObject *tensors, *type, *dtype, *shape;
+  (void)module;
+  if (!PyArg_ParseTuple(args, "O!OOO!", &PyTuple_Type, &tensors, &type, &dtype, &PyTuple_Type, &shape)) return NULL;
+  const Py_ssize_t count = PyTuple_Size(tensors);
+  PyObject *table = PyByteArray_FromStringAndSize(NULL, (2 * count + 1) * (Py_ssize_t)sizeof(i64));
+  if (!table) return NULL;
+  i64 *addresses = (i64 *)PyByteArray_AsString(table), *offsets = addresses + count, length = offsets[0] = 0;
+  for (Py_ssize_t at = 0; length >= 0 && at < count; at++) {
+    PyObject *t = PyTuple_GetItem(tensors, at);
+    const int plain = (PyObject *)Py_TYPE(t) == type && is(PyObject_GetAttr(t, names[DTYPE]), dtype) &&
+                      is(PyObject_GetAttr(t, names[IS_CPU]), Py_True) &&
+                      is(PyObject_CallMethodObjArgs(t, names[IS_CONTIGUOUS], NULL), Py_True) &&
+                      is(PyObject_CallMethodObjArgs(t, names[IS_NEG], NULL), Py_False);
+    length = plain ? length_in(t, shape) : -1;
+    PyObject *address = length >= 0 ? PyObject_CallMethodObjArgs(t, names[DATA_PTR], NULL) : NULL;
+    addresses[at] = address ? (i64)(uintptr_t)address_in(address) : 0, offsets[at + 1] = offsets[at] + length;
+    if (!address || (length && !addresses[at])) length = -1;
+    Py_XDECREF(address);
+  }
+  if (length >= 0) return table;
+  Py_DECREF(table);
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+  PyErr_Clear(); /* Sparse and nested tensors refuse some of those questions. */
+  Py_RETURN_NONE;
 }
 
 static PyObject *py_measure(PyObject *module, PyObject *args) {
@@ -84,9 +142,10 @@ static PyObject *py_gather(PyObject *module, PyObject *args) {
   (void)module;
   if (!PyArg_ParseTuple(args, "O&y#Oi", parse_batch, &batch, (const char **)&jobs, &count, &tensors, &threads) || !(outs = addresses_of(tensors)))
     return NULL;
-  count /= (Py_ssize_t)sizeof(Job);
-  PyThreadState *released = gathered_bytes(&batch, jobs, count) > BYTES_WITH_THE_GIL ? PyEval_SaveThread() : NULL;
-  threads = gather(&batch, jobs, outs, count, threads);
+  const Gather gather = {&batch, jobs, outs, count / (Py_ssize_t)sizeof(Job)};
+  const i64 bytes = gathered_bytes(&gather);
+  PyThreadState *released = bytes > BYTES_WITH_THE_GIL ? PyEval_SaveThread() : NULL;
+  threads = run_in_slices(gather_slice, &gather, bytes, threads);
   if (released) PyEval_RestoreThread(released);
   PyMem_Free(outs);
   return PyLong_FromLong(threads);
@@ -140,48 +199,83 @@ static PyObject *py_launch_gather(PyObject *module, PyObject *args) {
   return PyLong_FromLong(status);
 }
 
-static PyObject *py_transform(PyObject *module, PyObject *args) {
-  const Transform *t;
-  const Kernel *kernel;
+/* Draws the masks. The table is to be freed with PyMem_Free. */
+static int parse_utterances(PyObject *tuple, Utterances *all) {
   const i64 *offsets, *lengths, *draws;
   i64 bounds[3];
-  Py_ssize_t count, ignored;
-  unsigned long long stream;
-  int threads, status = 0;
-  (void)module;
-  if (!PyArg_ParseTuple(args, "y#y#y#y#(LLL)iz#K", TABLE(t), (const char **)&offsets, &count, TABLE(lengths), TABLE(draws),
-                        bounds, bounds + 1, bounds + 2, &threads, TABLE(kernel), &stream))
-    return NULL;
-  count /= (Py_ssize_t)sizeof(i64);
-  const i64 each = utterance_bytes(t), masks = t->time_masks + t->freq_masks;
-  char *utterances = PyMem_Malloc((size_t)(count * each));
-  if (!utterances) return PyErr_NoMemory();
+  Py_ssize_t bytes, ignored;
+  if (!PyArg_ParseTuple(tuple, "y#y#y#y#(LLL)", TABLE(all->transform), (const char **)&offsets, &bytes, TABLE(lengths),
+                        TABLE(draws), bounds, bounds + 1, bounds + 2))
+    return 0;
+  const Transform *t = all->transform;
+  const i64 each = utterance_bytes(t), masks = t->time_masks + t->freq_masks, count = all->count = bytes / (i64)sizeof(i64);
+  if (!(all->table = PyMem_Malloc((size_t)(count * each)))) return PyErr_NoMemory(), 0;
   for (i64 b = 0; b < count; b++) {
-    Utterance *u = (Utterance *)(utterances + b * each);
+    Utterance *u = (Utterance *)(all->table + b * each);
     *u = (Utterance){offsets[b], (int)lengths[b], 0};
     draw_masks(t, u, draws + b * masks, draws + (count + b) * masks, bounds);
   }
+  return 1;
+}
+
+static PyObject *py_transform(PyObject *module, PyObject *args) {
+  PyObject *tuple, *tensors = NULL;
+  Utterances all;
+  Batch batch;
+  const Job *jobs = NULL;
+  Py_ssize_t bytes = 0;
+  unsigned long long copied;
+  char **outs = NULL;
+  int threads;
+  (void)module;
+  if (!PyArg_ParseTuple(args, "OiK|O&y#O", &tuple, &threads, &copied, parse_batch, &batch, (const char **)&jobs, &bytes, &tensors) ||
+      !parse_utterances(tuple, &all))
+    return NULL;
+  if (!tensors || (outs = addresses_of(tensors))) {
+    const Gather pending = {&batch, jobs, outs, bytes / (Py_ssize_t)sizeof(Job)};
+    Py_BEGIN_ALLOW_THREADS
+    transform(&all, (const float *)(uintptr_t)copied, &pending, threads);
+    Py_END_ALLOW_THREADS
+  }
+  PyMem_Free(outs);
+  PyMem_Free(all.table);
+  return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *py_launch_transform(PyObject *module, PyObject *args) {
+  PyObject *tuple;
+  Utterances all;
+  const Kernel *kernel;
+  Py_ssize_t ignored;
+  unsigned long long stream;
+  int status;
+  (void)module;
+  if (!PyArg_ParseTuple(args, "y#KO", TABLE(kernel), &stream, &tuple) || !parse_utterances(tuple, &all)) return NULL;
   Py_BEGIN_ALLOW_THREADS
-  if (kernel) status = launch_transform(kernel, (void *)(uintptr_t)stream, t, utterances, count);
-  else transform(t, utterances, count, threads);
+  status = launch_transform(kernel, (void *)(uintptr_t)stream, &all);
   Py_END_ALLOW_THREADS
-  PyMem_Free(utterances);
+  PyMem_Free(all.table);
   return PyLong_FromLong(status);
 }
 
 static PyMethodDef methods[] = {
     {"address", py_address, METH_VARARGS, NULL},
+    {"all_below", py_all_below, METH_VARARGS, NULL},
+    {"scan", py_scan, METH_VARARGS, NULL},
     {"measure", py_measure, METH_VARARGS, NULL},
     {"gather", py_gather, METH_VARARGS, NULL},
     {"stage", py_stage, METH_VARARGS, NULL},
     {"launch_gather", py_launch_gather, METH_VARARGS, NULL},
     {"transform", py_transform, METH_VARARGS, NULL},
+    {"launch_transform", py_launch_transform, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_host", NULL, 0, methods, NULL, NULL, NULL, NULL};
 
 PyMODINIT_FUNC PyInit__host(void) {
+  for (int at = 0; at < NAMES; at++)
+    if (!(names[at] = PyUnicode_InternFromString(spellings[at]))) return NULL;
   find_threads();
   return PyModule_Create(&definition);
 }

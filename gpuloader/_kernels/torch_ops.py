@@ -25,9 +25,6 @@ from gpuloader._kernels.description import (
 )
 from gpuloader._runtime import CPU
 
-# Other backends may expand an overlapping view in full before they index it.
-_INDEXES_VIEWS_IN_PLACE = ("cpu", "cuda")
-
 
 def prepare(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.device) -> Run:
     """Only sizes travel to the device, unless a field lives on the host, and nothing travels back."""
@@ -45,7 +42,7 @@ def prepare(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.devi
                 continue
             width = measures[0][size_at(job.sequence, WIDTH)]
             if job.kind == "mask":
-                torch.logical_not(_padding(sequence, w, width, device), out=out)
+                torch.logical_not(_padding(w, width, device), out=out)
                 continue
             height = measures[0][size_at(job.sequence, TALLEST)] * sequence.between
             if len(columns) > 1:
@@ -95,56 +92,71 @@ def _write(
     job: Job, sequence: Ragged, w: Windows, source: torch.Tensor, height: int, width: int, out: torch.Tensor
 ) -> None:
     """It moves raw bits, which every operation supports and none rounds."""
-    device, count, planes, steps = out.device, len(w.start), job.planes, _steps(source, job)
+    device, count, planes = out.device, len(w.start), job.planes
     if job.layout == "packed":
-        return _packed(job, w, steps, out)
-    target = as_bits(out)
+        return _packed(job, w, _steps(source, job), out)
+    bits, words = as_bits(out), job.inner * max(1, job.dtype.itemsize // 8)
     if job.layout == "time_major":
-        target = target.view(width, count, planes, 1, -1).permute(1, 2, 3, 0, 4)
+        target = bits.view(width, count, planes, 1, words).permute(1, 2, 3, 0, 4)
     else:
-        target = target.view(count, planes, height, width, -1)
-    origin = w.start * job.unit + w.skip  # The source step that would land on the first output step.
-    if sequence.left:
-        origin -= w.top * w.extent + w.lead
-    if len(steps):  # Padding reads whatever lies beside the sample, and is overwritten below.
-        if planes * height == 1:
-            lines, last = _runtime.send(origin, device), origin
-        else:
-            first, rows, extent = _runtime.send(np.stack([origin, w.rows, w.extent]), device).view(3, -1, 1, 1)
-            plane, row = torch.arange(planes, device=device)[:, None], torch.arange(height, device=device)
-            lines = (first + (plane * rows + row) * extent).view(-1)
-            last = origin + ((planes - 1) * w.rows + height - 1) * w.extent
-        fits = (not sequence.left or origin.min() >= 0) and last.item(last.argmax()) + width <= len(steps)
-        words = steps.shape[1]
-        if fits and device.type in _INDEXES_VIEWS_IN_PLACE:
-            pieces = steps.as_strided((len(steps) - width + 1, width * words), (words, 1))
-        else:
-            pieces = steps
-            lines = (lines[:, None] + torch.arange(width, device=device)).clamp_(0, len(steps) - 1).view(-1)
+        target = bits.view(count, planes, height, width, words)
+    if steps := source.numel() // job.inner:  # Padding reads whatever lies beside the sample, and is overwritten below.
+        lines, fits = _lines(job, sequence, w, height, steps - width, device)
+        fits = fits and (out.is_cpu or out.is_cuda)  # Other backends may expand an overlapping view to index it.
+        span = width if fits else 1
+        pieces = as_bits(source).as_strided((steps - span + 1, span * words), (words, 1))
+        if not fits:
+            lines = (lines[:, None] + torch.arange(width, device=device)).clamp_(0, steps - 1).view(-1)
         if job.dtype == job.source_dtype and job.layout == "batch_first":
-            torch.index_select(pieces, 0, lines, out=target.view(len(lines), -1))
+            torch.index_select(pieces, 0, lines, out=bits.view(-1, span * words))
         else:
             target.copy_(_widened(pieces.index_select(0, lines), job).view(target.shape))
     if job.sequence:
-        padding = _padding(sequence, w, width, device).view(count, 1, 1, width, 1)
-        if height > 1 or not w.rows.all():
-            top, rows = _runtime.send(np.stack([w.top, w.rows]), device).view(2, -1, 1, 1, 1, 1)
-            row = torch.arange(height, device=device).view(-1, 1, 1)
-            padding = padding | (row < top) | (row >= top + rows)
-        halves = _pad_words(job.pad)
-        for at, bits in enumerate(halves):
-            (target if len(halves) == 1 else target[..., at::2]).masked_fill_(padding, bits)
+        _pad(job, sequence, w, target)
 
 
-def _padding(sequence: Ragged, w: Windows, width: int, device: torch.device) -> torch.Tensor:
+def _lines(job: Job, sequence: Ragged, w: Windows, height: int, last: int, device: torch.device) -> tuple[Any, bool]:
+    """For each line, the source step that lands on its first output step, and whether all are from 0 to `last`."""
+    first = final = w.start * job.unit + w.skip - (w.top * w.extent + w.lead if sequence.left else 0)
+    if job.planes * height == 1:
+        lines = _runtime.send(first, device)
+    else:
+        origin, rows, extent = _runtime.send(np.stack([first, w.rows, w.extent]), device).view(3, -1, 1, 1)
+        plane, row = torch.arange(job.planes, device=device)[:, None], torch.arange(height, device=device)
+        lines = (origin + (plane * rows + row) * extent).view(-1)
+        final = first + ((job.planes - 1) * w.rows + height - 1) * w.extent
+    return lines, (not sequence.left or first.min() >= 0) and final.item(final.argmax()) <= last
+
+
+def _pad(job: Job, sequence: Ragged, w: Windows, target: torch.Tensor) -> None:
+    count, _, height, width, _ = target.shape
+    one_row = height == 1 and np.count_nonzero(w.rows) == count
+    if one_row and target.is_cpu and not (sequence.left or any(job.pad)):
+        # On a CPU, copying each sample's window on a step from all ones to zeros costs half of a masked fill.
+        room = 1 << width.bit_length()
+        keep = _falling_edge(room, target.dtype).as_strided((room + 1, 1, 1, width, 1), (1, 1, 1, 1, 1))
+        target.bitwise_and_(keep.index_select(0, torch.from_numpy(room - w.length)))
+        return
+    padding = _padding(w, width, target.device).view(count, 1, 1, width, 1)
+    if not one_row:
+        top, rows = _runtime.send(np.stack([w.top, w.rows]), target.device).view(2, -1, 1, 1, 1, 1)
+        row = torch.arange(height, device=target.device).view(-1, 1, 1)
+        padding = padding | (row < top) | (row >= top + rows)
+    halves = [job.pad[at : at + 8] for at in range(0, len(job.pad), 8)]
+    for at, half in enumerate(halves):
+        target[..., at :: len(halves)].masked_fill_(padding, int.from_bytes(half, sys.byteorder, signed=True))
+
+
+@functools.lru_cache(maxsize=8)
+def _falling_edge(half: int, dtype: torch.dtype) -> torch.Tensor:
+    return -(torch.arange(2 * half, device=CPU) < half).to(dtype)
+
+
+def _padding(w: Windows, width: int, device: torch.device) -> torch.Tensor:
     """`[B, width]`: true outside the real steps."""
-    if sequence.left or device.type not in _INDEXES_VIEWS_IN_PLACE:
-        first, end = _runtime.send(np.stack([w.lead, w.lead + w.length]), device).view(2, -1, 1)
-        step = torch.arange(width, device=device)
-        return torch.logical_or(step < first, step >= end)
-    # Each row is a window on one step from false to true, and copying costs less than comparing.
-    edge = torch.arange(2 * width, device=device) >= width
-    return edge.as_strided((width + 1, width), (1, 1)).index_select(0, _runtime.send(width - w.length, device))
+    first, end = _runtime.send(np.stack([w.lead, w.lead + w.length]), device).view(2, -1, 1)
+    step = torch.arange(width, device=device)
+    return torch.logical_or(step < first, step >= end)
 
 
 def _packed(job: Job, w: Windows, steps: torch.Tensor, out: torch.Tensor) -> None:
@@ -164,8 +176,3 @@ def _steps(values: torch.Tensor, job: Job) -> torch.Tensor:
 
 def _widened(bits: torch.Tensor, job: Job) -> torch.Tensor:
     return bits if job.source_dtype == job.dtype else as_bits(bits.view(-1).view(job.source_dtype).to(job.dtype))
-
-
-@functools.lru_cache(maxsize=64)
-def _pad_words(pad: bytes) -> list[int]:
-    return [int.from_bytes(pad[at : at + 8], sys.byteorder, signed=True) for at in range(0, len(pad), 8)]

@@ -4,8 +4,15 @@
 #include "blocks.h"
 #include "host.h"
 
+/* Unrolled, a loop over lanes would be left scalar. */
+#ifdef __GNUC__
+#define ROLLED _Pragma("GCC unroll 2")
+#else
+#define ROLLED
+#endif
+
 enum {
-  LANES = 32,        /* Sums kept apart, so that the additions are vectorised and overlap. */
+  LANES = 16,        /* Sums kept apart, so that the additions are vectorised and overlap. */
   FEATURES = 128,    /* That are taken together when a step's features are contiguous. */
   MOST_ADDED = 1024, /* To a float32 sum, before it goes to a double. */
 };
@@ -23,58 +30,81 @@ void draw_masks(const Transform *t, Utterance *u, const i64 *widths, const i64 *
 }
 
 static inline int is_masked(const Transform *t, const Utterance *u, i64 feature) {
-  return covers(spans_of(u) + t->time_masks, t->freq_masks, (int)(feature % t->bins));
+  return covers(spans_of(u) + t->time_masks, t->freq_masks, (int)((u32)feature % (u32)t->bins));
 }
 
 static inline void fill(float *x, i64 n, float value) {
   for (i64 i = 0; i < n; i++) x[i] = value;
 }
 
-/* In bits, because compilers do not vectorise a choice between floats that could trap. `flag` is 0 or 1. */
-static inline float choose(int flag, float yes, float no) {
-  u32 a, b;
-  memcpy(&a, &yes, sizeof a), memcpy(&b, &no, sizeof b);
-  b ^= (a ^ b) & (0u - (u32)flag);
-  memcpy(&no, &b, sizeof b);
-  return no;
+/* Bands are masked in bits, because compilers do not vectorise a choice between floats. */
+static inline u32 bits_of(float value) {
+  u32 bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
 }
 
-static inline float scale_of(const Transform *t, double squares, i64 n) { return (float)(1 / sqrt(squares / (double)n + t->eps)); }
+static inline float from_bits(u32 bits) {
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+/* The sums of a feature's distances from a pivot, and of their squares. The pivot is one of its values, so a constant
+ * feature has exactly its own value as its mean. */
+typedef struct {
+  double sum, squares;
+} Moments;
+
+/* Moves `mean`, which was the pivot, to the mean. Returns 0 if that was so far that the variance has lost precision. */
+static inline int conclude(const Transform *t, Moments m, i64 n, float *mean, float *scale) {
+  const double share = 1 / (double)n, shift = m.sum * share, variance = m.squares * share - shift * shift;
+  *mean += (float)shift;
+  *scale = 1 / sqrtf((float)(variance < 0 ? 0 : variance) + t->eps);
+  return !(shift * shift > 25 * variance);
+}
 
 /* ---- A feature's steps are contiguous, as in [B, 80, T] ---- */
 
-static inline double sum_of_line(const float *x, i64 n, float centre, int squared) {
-  double total = 0;
-  for (i64 stop; n > 0; x += stop, n -= stop) {
-    float lanes[LANES] = {0}, rest = 0;
-    i64 i = 0;
-    for (stop = least(n, LANES * MOST_ADDED); i + LANES <= stop; i += LANES)
-      for (int k = 0; k < LANES; k++) lanes[k] += squared ? (x[i + k] - centre) * (x[i + k] - centre) : x[i + k] - centre;
-    for (; i + 8 <= stop; i += 8)
-      for (int k = 0; k < 8; k++) lanes[k] += squared ? (x[i + k] - centre) * (x[i + k] - centre) : x[i + k] - centre;
-    for (; i < stop; i++) rest += squared ? (x[i] - centre) * (x[i] - centre) : x[i] - centre;
-    for (int k = 0; k < 8; k++) lanes[k] = (lanes[k] + lanes[k + 8]) + (lanes[k + 16] + lanes[k + 24]);
-    total += ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) + ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7])) + rest;
+static inline float sum_of_lanes(const float *lanes) {
+  float eight[8], four[4];
+  for (int k = 0; k < 8; k++) eight[k] = lanes[k] + lanes[k + 8];
+  for (int k = 0; k < 4; k++) four[k] = eight[k] + eight[k + 4];
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+static inline Moments moments_of_line(const float *x, i64 n, float pivot) {
+  static const float last_only[2 * LANES] = {[LANES] = 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+  Moments m = {0, 0};
+  for (i64 i = 0; n < LANES && i < n; i++) m.sum += x[i] - pivot, m.squares += (x[i] - pivot) * (x[i] - pivot);
+  for (i64 i = 0; n >= LANES && i < n;) {
+    float sums[LANES] = {0}, squares[LANES] = {0};
+    for (const i64 stop = least(n, i + LANES * MOST_ADDED); i + LANES <= stop; i += LANES)
+      ROLLED for (int k = 0; k < LANES; k++) sums[k] += x[i + k] - pivot, squares[k] += (x[i + k] - pivot) * (x[i + k] - pivot);
+    if (n - i < LANES) { /* The last lanes overlap those before, which are left out. */
+      ROLLED for (int k = 0; k < LANES; k++) {
+        const float distance = (x[n - LANES + k] - pivot) * last_only[n - i + k];
+        sums[k] += distance, squares[k] += distance * distance;
+      }
+      i = n;
+    }
+    m.sum += sum_of_lanes(sums), m.squares += sum_of_lanes(squares);
   }
-  return total;
+  return m;
 }
 
 WIDEST static void transform_lines(const Transform *t, const Utterance *u) {
   const i64 n = u->length;
   for (i64 feature = 0; feature < t->planes; feature++) {
-    float *x = t->values + u->offset + feature * t->plane_stride;
-    for (i64 at = 0; at < least(n, 1024); at += BLOCK / 4) PREFETCH(x + t->plane_stride + at);
+    float *x = t->values + u->offset + feature * t->plane_stride, mean = x[n / 2], scale = 1;
     if (is_masked(t, u, feature)) {
       fill(x, n, t->masked_value);
       continue;
     }
-    if (t->statistics != NO_STATISTICS) {
-      /* Measured from the first step, a constant feature has exactly its own value as its mean. */
-      const int own = t->statistics == OWN_STATISTICS;
-      const float mean = own ? x[0] + (float)(sum_of_line(x, n, x[0], 0) / (double)n) : t->mean[feature];
-      const float scale = own ? scale_of(t, sum_of_line(x, n, mean, 1), n) : t->scale[feature];
-      for (i64 i = 0; i < n; i++) x[i] = (x[i] - mean) * scale;
-    }
+    if (t->statistics == GIVEN_STATISTICS) mean = t->mean[feature], scale = t->scale[feature];
+    for (int pass = 0; t->statistics == OWN_STATISTICS && pass < 2; pass++)
+      if (conclude(t, moments_of_line(x, n, mean), n, &mean, &scale)) break;
+    for (i64 i = 0; t->statistics != NO_STATISTICS && i < n; i++) x[i] = (x[i] - mean) * scale;
     for (const Span *span = spans_of(u); span < spans_of(u) + t->time_masks; span++)
       fill(x + span->first, span->end - span->first, t->masked_value);
   }
@@ -83,62 +113,63 @@ WIDEST static void transform_lines(const Transform *t, const Utterance *u) {
 /* ---- A step's features are contiguous, as in [B, T, 80] and [T, B, 80] ---- */
 
 /* Four steps at a time, so that each sum is loaded and stored a quarter as often. */
-static inline void sum_steps(double *restrict totals, const float *restrict x, i64 n, i64 stride, i64 count,
-                             const float *restrict centre, int squared) {
-#define TERM(step) (squared ? (x[(step) * stride + k] - centre[k]) * (x[(step) * stride + k] - centre[k]) : x[(step) * stride + k] - centre[k])
-  for (i64 k = 0; k < count; k++) totals[k] = 0;
+static inline void moments_of_steps(Moments *m, const float *restrict x, i64 n, i64 stride, i64 count, const float *restrict pivot) {
+  memset(m, 0, (size_t)count * sizeof *m);
   for (i64 i = 0; i < n;) {
-    float sums[FEATURES] = {0};
+    float sums[FEATURES] = {0}, squares[FEATURES] = {0};
     const i64 stop = least(n, i + MOST_ADDED);
-    for (; i + 4 <= stop; i += 4)
-      for (i64 k = 0; k < count; k++) sums[k] += (TERM(i) + TERM(i + 1)) + (TERM(i + 2) + TERM(i + 3));
-    for (; i < stop; i++)
-      for (i64 k = 0; k < count; k++) sums[k] += TERM(i);
-    for (i64 k = 0; k < count; k++) totals[k] += sums[k];
+    for (; i + 4 <= stop; i += 4, x += 4 * stride) {
+      for (i64 k = 0; k < count; k++) {
+        const float a = x[k] - pivot[k], b = x[stride + k] - pivot[k], c = x[2 * stride + k] - pivot[k], d = x[3 * stride + k] - pivot[k];
+        sums[k] += (a + b) + (c + d), squares[k] += (a * a + b * b) + (c * c + d * d);
+      }
+    }
+    for (; i < stop; i++, x += stride)
+      for (i64 k = 0; k < count; k++) sums[k] += x[k] - pivot[k], squares[k] += (x[k] - pivot[k]) * (x[k] - pivot[k]);
+    for (i64 k = 0; k < count; k++) m[k].sum += sums[k], m[k].squares += squares[k];
   }
-#undef TERM
 }
 
 /* `count` features from `first`, of which the first is at `x` in the first step. */
 WIDEST static void transform_steps(const Transform *t, const Utterance *u, float *x, i64 first, i64 count) {
   const i64 n = u->length, stride = t->step_stride;
-  const float value = t->masked_value;
+  const size_t bytes = (size_t)count * sizeof *x;
   float mean[FEATURES], scale[FEATURES];
-  int masked[FEATURES];
-  double totals[FEATURES];
-  if (t->statistics == OWN_STATISTICS) {
-    memcpy(mean, x, (size_t)count * sizeof *x);
-    sum_steps(totals, x, n, stride, count, mean, 0);
-    for (i64 k = 0; k < count; k++) mean[k] += (float)(totals[k] / (double)n);
-    sum_steps(totals, x, n, stride, count, mean, 1);
-    for (i64 k = 0; k < count; k++) scale[k] = scale_of(t, totals[k], n);
-  } else if (t->statistics == GIVEN_STATISTICS) {
-    memcpy(mean, t->mean + first, (size_t)count * sizeof *x);
-    memcpy(scale, t->scale + first, (size_t)count * sizeof *x);
+  u32 kept[FEATURES], filled[FEATURES];
+  if (t->statistics == GIVEN_STATISTICS) memcpy(mean, t->mean + first, bytes), memcpy(scale, t->scale + first, bytes);
+  else memcpy(mean, x + n / 2 * stride, bytes);
+  for (int pass = 0, precise = t->statistics != OWN_STATISTICS; !precise && pass < 2; pass++) {
+    Moments moments[FEATURES];
+    moments_of_steps(moments, x, n, stride, count, mean);
+    precise = 1;
+    for (i64 k = 0; k < count; k++) precise &= conclude(t, moments[k], n, mean + k, scale + k);
   }
-  for (i64 k = 0; k < count; k++) masked[k] = is_masked(t, u, first + k);
+  for (i64 k = 0; k < count; k++) kept[k] = is_masked(t, u, first + k) ? 0 : ~0u, filled[k] = bits_of(t->masked_value) & ~kept[k];
   for (i64 i = 0; i < n; i++, x += stride) {
     if (covers(spans_of(u), t->time_masks, (int)i)) {
-      fill(x, count, value);
+      fill(x, count, t->masked_value);
     } else if (t->statistics == NO_STATISTICS) {
-      for (i64 k = 0; k < count; k++) x[k] = choose(masked[k], value, x[k]);
+      for (i64 k = 0; k < count; k++) x[k] = from_bits((bits_of(x[k]) & kept[k]) | filled[k]);
     } else {
-      for (i64 k = 0; k < count; k++) x[k] = choose(masked[k], value, (x[k] - mean[k]) * scale[k]);
+      for (i64 k = 0; k < count; k++) x[k] = from_bits((bits_of((x[k] - mean[k]) * scale[k]) & kept[k]) | filled[k]);
     }
   }
 }
 
 typedef struct {
-  const Transform *transform;
-  const char *utterances;
-  i64 count;
-} Utterances;
+  const Utterances *all;
+  const float *copied;
+  const Gather *pending;
+} Pass;
 
 static void transform_slice(const void *context, i64 slice, i64 slices) {
-  const Utterances *all = context;
-  const Transform *t = all->transform;
-  for (i64 b = all->count * slice / slices; b < all->count * (slice + 1) / slices; b++) {
-    const Utterance *u = (const Utterance *)(all->utterances + b * utterance_bytes(t));
+  const Pass *pass = context;
+  const Transform *t = pass->all->transform;
+  const i64 count = pass->all->count, padded = t->planes * t->plane_stride;
+  for (i64 b = count * slice / slices; b < count * (slice + 1) / slices; b++) {
+    const Utterance *u = (const Utterance *)(pass->all->table + b * utterance_bytes(t));
+    if (pass->copied) memcpy(t->values + b * padded, pass->copied + b * padded, (size_t)padded * sizeof(float));
+    gather_slice(pass->pending, b, count);
     if (u->length && t->step_stride == 1) transform_lines(t, u);
     for (i64 plane = 0; u->length && t->step_stride != 1 && plane < t->planes; plane++)
       for (i64 at = 0; at < t->inner; at += FEATURES)
@@ -146,9 +177,12 @@ static void transform_slice(const void *context, i64 slice, i64 slices) {
   }
 }
 
-int transform(const Transform *t, const char *utterances, i64 count, int threads) {
-  const Utterances all = {t, utterances, count};
+/* Each sample is first copied from a batch-first `copied`, or written by the jobs that are `pending`. */
+void transform(const Utterances *all, const float *copied, const Gather *pending, int threads) {
+  const Pass pass = {all, copied, pending};
+  const Transform *t = all->transform;
   i64 steps = 0;
-  for (i64 b = 0; b < count; b++) steps += ((const Utterance *)(utterances + b * utterance_bytes(t)))->length;
-  return run_in_slices(transform_slice, &all, steps * t->planes * t->inner * (i64)sizeof(float), threads);
+  for (i64 b = 0; b < all->count; b++) steps += ((const Utterance *)(all->table + b * utterance_bytes(t)))->length;
+  const i64 bytes = steps * t->planes * t->inner * (i64)sizeof(float);
+  run_in_slices(transform_slice, &pass, bytes + (pending->job_count ? gathered_bytes(pending) : 0), threads);
 }

@@ -10,6 +10,7 @@ import torch
 from gpuloader import _runtime
 from gpuloader._batch import Layout
 from gpuloader._kernels import cuda, executors, host
+from gpuloader._kernels.measuring import all_below
 from gpuloader._types import Ints
 
 _TRANSFORM = struct.Struct("=3Q5q3i2f4x")
@@ -34,7 +35,7 @@ def offsets_of(tensor: torch.Tensor, layout: Layout, lengths: Ints, lead: Ints |
     width, step = shape[time_axis], math.prod(shape[time_axis + 1 :])
     if executors.executor_for(tensor.device).name == "torch" or masks > _MOST_MASKS or not 0 < tensor.numel() < 2**31:
         return None
-    if lengths.ndim != 1 or not len(lengths) or (unsigned := lengths.view(np.uint64)).item(unsigned.argmax()) > width:
+    if lengths.ndim != 1 or not len(lengths) or not all_below(lengths, width + 1):
         return None
     if layout.batch_axis is None:
         ends = lengths.cumsum()
@@ -49,15 +50,25 @@ def offsets_of(tensor: torch.Tensor, layout: Layout, lengths: Ints, lead: Ints |
     return offsets + lead * step if len(lead) == len(lengths) and (lead + lengths).max() <= width else None
 
 
+def write(pending: host.Pending) -> None:
+    host.extension.gather(*pending[:3], torch.get_num_threads())
+
+
 def run(
+    source: torch.Tensor,
     tensor: torch.Tensor,
     layout: Layout,
     offsets: Ints,
     lengths: Ints,
     statistics: float | torch.Tensor | None,
     masks: Masks,
+    pending: host.Pending | None,
 ) -> None:
-    """`statistics` is `[2, features]` of means and scales, or `eps` to take each sample's own, or None."""
+    """Make `tensor`, which is contiguous float32 and may be `source` itself, the transform of `source`.
+
+    `statistics` is `[2, features]` of means and scales, or `eps` to take each sample's own, or None. A gather that is
+    `pending` has `tensor` among its outputs. On the host, each sample is gathered or copied just before its turn.
+    """
     shape, time_axis, device = tuple(tensor.shape), layout.time_axis or 0, tensor.device
     step_stride = math.prod(shape[time_axis + 1 :])
     features = [size for axis, size in enumerate(shape) if axis not in (time_axis, layout.batch_axis)]
@@ -69,10 +80,20 @@ def run(
         kind, eps = 1, statistics
     geometry = planes, inner, features[-1] if features else 1, shape[time_axis] * step_stride, step_stride
     transform = _TRANSFORM.pack(tensor.data_ptr(), mean, scale, *geometry, kind, *masks[:2], eps, masks.value)
-    kernel, stream = None, 0
-    if executors.executor_for(device).name == "cuda":
-        kernel, stream = cuda.kernel("transform", device), _runtime.stream_reader(device)()
-    threads = torch.get_num_threads()
-    cuda.check(
-        host.extension.transform(transform, offsets, lengths, masks.draws, masks.bounds, threads, kernel, stream)
+    on_host = executors.executor_for(device).name == "host"
+    by_sample = (
+        on_host
+        and layout.batch_axis == 0
+        and source.dtype == torch.float32
+        and source.is_contiguous()
+        and not source.is_neg()
     )
+    if source is not tensor and not by_sample:
+        source = tensor.copy_(source)
+    utterances = transform, offsets, lengths, masks.draws, masks.bounds
+    if on_host:
+        copied = 0 if source is tensor else source.data_ptr()
+        host.extension.transform(utterances, torch.get_num_threads(), copied, *(pending[:3] if pending else ()))
+    else:
+        kernel, stream = cuda.kernel("transform", device), _runtime.stream_reader(device)()
+        cuda.check(host.extension.launch_transform(kernel, stream, utterances))

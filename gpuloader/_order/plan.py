@@ -36,9 +36,9 @@ class EpochPlan(NamedTuple):
         return cls(indices, starts, np.minimum(size, len(indices) - starts))
 
     def batches(self) -> Iterator[Ints]:
-        indices, ends = self.indices, self.starts + self.sizes
+        indices, ends, is_wide = self.indices, self.starts + self.sizes, self.indices.dtype == np.int64
         for start, end in zip(self.starts.data, ends.data, strict=True):
-            yield indices[start:end].astype(np.int64, copy=False)
+            yield indices[start:end] if is_wide else indices[start:end].astype(np.int64)
 
 
 class Order(Protocol):

@@ -10,13 +10,13 @@ import torch
 from gpuloader._errors import DataError
 from gpuloader._field import Field, declares_sequence
 from gpuloader._gather.shaping import Shapes, Shaping, sequence_named
+from gpuloader._gather.view import View
 from gpuloader._kernels.measuring import padded_length
 from gpuloader._order.boundaries import best_boundaries, filling
 from gpuloader._order.buckets import Buckets, Limits
 from gpuloader._order.seeded import SeededOrder
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options
-from gpuloader._storage.view import View
 from gpuloader._types import Ints
 
 

@@ -9,6 +9,7 @@ import torch
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED, Shaping
+from gpuloader._pipeline.transforming import writes_the_batch
 from gpuloader._schema.declared import Fields
 from gpuloader._schema.schema import Schema
 
@@ -39,6 +40,9 @@ class Collation:
 
     def serves(self, schema: Schema) -> bool:
         return self.schema is not None and (schema is self.schema or not self.schema.difference(schema))
+
+    def request(self, key: tuple[int, ...]) -> Request:
+        return Request(self.shaping, key, defers_writing=bool(self.transforms) and writes_the_batch(self.transforms[0]))
 
     @property
     def is_random(self) -> bool:

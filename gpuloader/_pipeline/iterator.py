@@ -10,8 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from gpuloader import _runtime
 from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.program import BatchInfo
-from gpuloader._gather.request import Request
-from gpuloader._gather.shaping import UNSHAPED
+from gpuloader._gather.request import PLAIN_REQUEST, Request
 from gpuloader._kernels.staging import Staging
 from gpuloader._order.plan import Order, known_length
 from gpuloader._order.progress import Position, Progress
@@ -98,16 +97,15 @@ class BatchIterator(Iterator[Any]):
             if seed is None:
                 seed = position.draws.setdefault("augmentation", peek_seed(self._loader.generator))
             key = (seed, position.epoch, sampler.rank if isinstance(sampler, DistributedSampler) else 0)
-        self._request = Request(
-            UNSHAPED if collation is None else collation.shaping, key, Staging(), buffers=self._buffers
-        )
+        request = PLAIN_REQUEST if collation is None else collation.request(key)
+        self._request = request._replace(staging=Staging(), buffers=self._buffers)
         self._progress.begin(position)
 
     def _deliver(self) -> _Delivery:
         indices, fetched = next(self._fetched)
         request = self._request
         if request.key:
-            request = request._replace(key=(*request.key, self._position.batch))
+            request = Request(request.shaping, (*request.key, self._position.batch), *request[2:])
         if self._gpu is None or not self._source.can_prefetch(fetched):
             return indices, request, self._source.deliver(indices, fetched, request), None
         return indices, request, *self._prefetcher.start(self._gpu, self._source.deliver, indices, fetched, request)

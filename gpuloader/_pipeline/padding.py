@@ -17,7 +17,7 @@ from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED
 from gpuloader._ingest.checks import check_lengths, schema_of
 from gpuloader._ingest.chunk import label_in
-from gpuloader._ingest.unpadded import UnpaddedBatch, columns_of
+from gpuloader._pipeline.unpadded import UnpaddedBatch, columns_of
 from gpuloader._schema import declared, structure
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED, ArrayType, ragged_axes
@@ -43,7 +43,7 @@ class PaddingCollator:
         self._structure: structure.Node | None = None
         self._types: dict[str, ArrayType | None] = {}
         self._named: tuple[structure.Node | None, int, dict[str, Field]] = (None, 0, {})
-        self._schemas: dict[Any, Schema] = {}
+        self._latest: tuple[structure.Node, dict[str, ArrayType | None], Schema] | None = None
         self._program: GatherProgram | None = None
 
     @classmethod
@@ -65,14 +65,12 @@ class PaddingCollator:
         found = self._structure_of(samples[0])
         fields = self._fields_of(found)
         try:
-            columns = columns_of(samples, found, fields, self._types)
+            columns = columns_of(samples, found, fields, self._sequences, self._types)
         except BadSample as bad:
             return UnpaddedBatch(found, len(samples), {}, refusal=(bad, label_in(samples[bad.index])))
-        if self._like is None:
-            for name, column in columns.items():
-                self._types.setdefault(name, _type_of(column))
-        staying = frozenset(name for name, field in fields.items() if _is_cpu(field.device))
-        unpadded = UnpaddedBatch(found, len(samples), columns, staying)
+        if self._like is None and not self._types:
+            self._types.update({name: _type_of(column) for name, column in columns.items()})
+        unpadded = UnpaddedBatch(found, len(samples), columns, self._staying)
         return unpadded if unpadded.on_host and get_worker_info() is None else unpadded.join()
 
     def finish(self, unpadded: UnpaddedBatch, request: Request) -> tuple[Any, BatchInfo]:
@@ -93,6 +91,8 @@ class PaddingCollator:
         if program is None or program.schema is not schema or program.devices != devices:
             program = self._program = GatherProgram(schema, devices)
             self._read_in_place = program.read_by_kernels()
+        if program.uses_cuda:
+            _runtime.refuse_capture()
         columns: dict[str, Any] = unpadded.join(keeping=self._read_in_place).columns
         for name in schema.gathered:
             values, device = columns[name].values, devices[schema.specs[name].target.device]
@@ -128,11 +128,15 @@ class PaddingCollator:
         for name, array in types.items():  # An axis that an earlier batch revealed holds for the later ones.
             if array is not None and RAGGED in array.shape and name in named and named[name].axis is None:
                 named[name] = dataclasses.replace(named[name], axis=ragged_axes(array.shape)[0])
-        self._named = found, len(types), named
+        self._named, self._sequences = (found, len(types), named), declared.sequences(named)
+        self._staying = frozenset(name for name, field in named.items() if _is_cpu(field.device))
         return named
 
     def _schema_of(self, unpadded: UnpaddedBatch) -> Schema:
         found = unpadded.structure
+        types = {name: _type_of(column) for name, column in unpadded.columns.items()}
+        if self._latest is not None and self._latest[:2] == (found, types):
+            return self._latest[2]
         if self._like is None:
             found = self._structure = self._structure or found
             if set(unpadded.columns) != set(found.leaf_names()):
@@ -142,15 +146,12 @@ class PaddingCollator:
                     f"found the fields {list(unpadded.columns)}, but earlier samples have {list(found.leaf_names())}. "
                     "Give all samples one structure.",
                 )
-        types = {name: _type_of(unpadded.columns[name]) for name in found.leaf_names()}
-        key = (found, *types.values())
-        if (schema := self._schemas.get(key)) is None:
-            for name, array in types.items():
-                self._check_type(name, array)
-            schema = schema_of(found, self._fields_of(found), unpadded.columns, self._outputs, self.device, self._like)
-            if self._like is None:
-                schema.warn_of_labels_padded_with_a_class()
-            self._schemas = {key: schema}
+        for name, array in types.items():
+            self._check_type(name, array)
+        schema = schema_of(found, self._fields_of(found), unpadded.columns, self._outputs, self.device, self._like)
+        if self._like is None:
+            schema.warn_of_labels_padded_with_a_class()
+        self._latest = unpadded.structure, types, schema
         return schema
 
     def _check_type(self, name: str, array: ArrayType | None) -> None:

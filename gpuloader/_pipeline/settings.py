@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, IterableDataset
 
+from gpuloader._gather.view import View
 from gpuloader._order.plan import Order, known_length
 from gpuloader._order.seeded import SeededOrder
 from gpuloader._pipeline.options import Options
-from gpuloader._storage.view import View
 
 
 def settings_of(dataset: Any, view: View | None, order: Order, options: Options) -> dict[str, Any]:

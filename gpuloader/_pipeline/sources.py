@@ -13,9 +13,9 @@ from gpuloader._gather.gatherer import Gatherer
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._gather.samples import SampleGatherer
+from gpuloader._gather.view import View
 from gpuloader._order.sampled import WorkerDraws
 from gpuloader._pipeline.collation import Collation
-from gpuloader._storage.view import View
 
 StartOrder: TypeAlias = Callable[[], Iterator[Any]]
 """Starts the epoch's order from where it is to resume. torch may do so twice."""

@@ -3,7 +3,7 @@
 import contextvars
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ _running = contextvars.ContextVar("gpuloader_transform", default=(None, None))
 
 class BuiltInTransform:
     """Those that follow each other in a loader's list are applied together, and so can be fused and work in place."""
+
+    _writes_pending: ClassVar[bool] = False
+    """Whether, as a loader's first transform, it carries out `BatchInfo.pending`."""
 
     def __call__(self, batch: Any) -> Any:
         return self._apply_all([self], batch, False)
@@ -56,6 +59,10 @@ def transformed(steps: Sequence[Callable[[Any], Any]], batch: Any, info: BatchIn
     finally:
         _running.reset(token)
     return batch if held is None else _as_batch(batch, before, held)
+
+
+def writes_the_batch(step: Any) -> bool:
+    return _applied_by(step) is not None and bool(step._writes_pending)
 
 
 def _applied_by(step: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Where the bytes are: columns, their homes, and views over several stores."""
+"""Where the bytes are: columns, their homes, and the store that owns them."""

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -11,8 +11,6 @@ import torch
 
 from gpuloader._schema.spec import RAGGED, ArrayType, ragged_axes
 from gpuloader._types import Ints
-
-_Self = TypeVar("_Self", bound="Column")
 
 
 class Objects(Protocol):
@@ -49,16 +47,20 @@ class Column:
         default_factory=dict
     )
     """Copies of `offsets` and `sizes` on GPUs, where the kernel finds a sample from its index alone."""
+    samples: tuple[torch.Tensor, ...] = ()
+    """Set, with `values` empty, while a streamed batch's samples are still the tensors that the dataset gave."""
+    addresses: Ints | None = None
+    """Of those samples, if a kernel can read them where they lie."""
 
     @classmethod
     def of(
-        cls: type[_Self],
+        cls,
         values: torch.Tensor,
         dtype: torch.dtype,
         shapes: Ints,
         axes: tuple[int, ...],
         origin: torch.device | None,
-    ) -> _Self:
+    ) -> "Column":
         """A column of samples with `shapes`, `[N, rank]`, which vary on `axes` only."""
         shape = tuple(RAGGED if axis in axes else size for axis, size in enumerate(shapes[0].tolist()))
         if not axes:
@@ -88,6 +90,12 @@ class Column:
             shapes[:, ragged_axes(self.shape)] = self.lengths().reshape(count, -1)
         return shapes
 
+    def joined(self) -> "Column":
+        """With its `samples` copied into `values`."""
+        flat = self.samples if self.shape[:1] == (RAGGED,) and self.sizes is None else map(torch.ravel, self.samples)
+        values = torch.cat(tuple(flat)).detach().contiguous().view(-1)
+        return Column(values, self.dtype, self.shape, self.offsets, self.sizes, self.origin)
+
     def samples_at(self, elements: int | Ints) -> Any:
         """The sample that each of these elements of `values` belongs to."""
         steps = elements // abs(math.prod(self.shape))
@@ -104,21 +112,3 @@ class Column:
 
 Columns: TypeAlias = Mapping[str, Column | Objects]
 """Every field of some samples, by name."""
-
-
-class Scattered(Column):
-    """One batch's column while its samples are still the tensors that the dataset gave. `values` is empty."""
-
-    samples: tuple[torch.Tensor, ...]
-
-    def is_plain_memory(self) -> bool:
-        """Whether each sample's bytes on the host are its values, in C order."""
-        tensor = torch.Tensor
-        if not (set(map(type, self.samples)) == {tensor} and self.values.is_cpu and not self.dtype.is_complex):
-            return False
-        return all(map(tensor.is_contiguous, self.samples)) and not any(map(tensor.is_neg, self.samples))
-
-    def joined(self) -> Column:
-        flat = self.samples if self.shape[:1] == (RAGGED,) and self.sizes is None else map(torch.ravel, self.samples)
-        values = torch.cat(tuple(flat)).detach().contiguous().view(-1)
-        return Column(values, self.dtype, self.shape, self.offsets, self.sizes, self.origin)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuloader import _runtime
@@ -12,7 +13,7 @@ from gpuloader._errors import DataError
 from gpuloader._gather.buffers import Recycler
 from gpuloader._kernels import transform as kernels
 from gpuloader._kernels.transform import Masks
-from gpuloader._pipeline.transforming import BuiltInTransform, next_generator
+from gpuloader._pipeline.transforming import BuiltInTransform, batch_info, next_generator
 from gpuloader.transforms import _torch_forms
 from gpuloader.transforms._sequence import SequenceField
 
@@ -21,22 +22,26 @@ _copies = Recycler(torch.float32)
 
 
 class _FeatureTransform(BuiltInTransform):
+    _writes_pending = True
+
     @staticmethod
     def _apply_all(steps: Sequence[Any], batch: Any, owned: bool) -> Any:
         rest, made = list(steps), set()
+        pending = info.pending if owned and (info := batch_info()) else None
         while rest:
             normalize = rest.pop(0) if isinstance(rest[0], Normalize) else None
             name = rest[0].field if normalize is None else normalize._field
             augment = rest.pop(0) if rest and isinstance(rest[0], SpecAugment) and rest[0].field == name else None
             field = SequenceField(batch, name, "SpecAugment" if normalize is None else "Normalize", owned)
-            tensor = _transformed(field, normalize, augment, owned or name in made)
+            tensor = _transformed(field, normalize, augment, owned or name in made, pending)
             batch = batch if tensor is field.tensor else field.replaced(tensor)
             made.add(name)
+            pending = None
         return batch
 
 
 def _transformed(
-    field: SequenceField, normalize: "Normalize | None", augment: "SpecAugment | None", owned: bool
+    field: SequenceField, normalize: "Normalize | None", augment: "SpecAugment | None", owned: bool, pending: Any
 ) -> torch.Tensor:
     """The field after one or both, in one pass. If it is `owned`, nobody else holds it, and it may be overwritten."""
     tensor, offsets = field.tensor, None
@@ -44,10 +49,16 @@ def _transformed(
     masks = Masks() if augment is None else augment._draw(field)
     ordinary = type(tensor) is torch.Tensor and not tensor.requires_grad and not torch.compiler.is_compiling()
     ordinary = ordinary and not any(each.requires_grad for each in given or ())
-    if ordinary and tensor.dtype in _KERNEL_DTYPES and field.lengths.is_cpu:
-        lengths = field.lengths.long().contiguous().numpy()
+    lengths = field.lengths
+    if ordinary and isinstance(lengths, torch.Tensor) and lengths.is_cpu:
+        lengths = lengths.long().contiguous().numpy()
+    if ordinary and tensor.dtype in _KERNEL_DTYPES and isinstance(lengths, np.ndarray):
         offsets = kernels.offsets_of(tensor, field.layout, lengths, field.lead, masks.time_masks + masks.freq_masks)
-    if offsets is None:
+    in_place = owned and tensor.dtype == torch.float32
+    if pending is not None and (offsets is None or not in_place):
+        kernels.write(pending)
+        pending = None
+    if offsets is None or isinstance(lengths, torch.Tensor):
         if normalize is not None:
             tensor = _torch_forms.normalized(tensor, field, given, normalize._eps)
         return tensor if augment is None else _torch_forms.masked(tensor, field, masks)
@@ -58,11 +69,10 @@ def _transformed(
             "use this batch's lengths and masks. Run it before the capture, as the loader's transform."
         )
     result = tensor
-    if not (owned and tensor.dtype == torch.float32):
-        empty = _copies.empty(*tensor.shape) if tensor.is_cpu else tensor.new_empty(tensor.shape, dtype=torch.float32)
-        result = empty.copy_(tensor)
+    if not in_place:
+        result = _copies.empty(*tensor.shape) if tensor.is_cpu else tensor.new_empty(tensor.shape, dtype=torch.float32)
     statistics = None if normalize is None else normalize._eps if given is None else normalize._table(field)
-    kernels.run(result, field.layout, offsets, lengths, statistics, masks)
+    kernels.run(tensor, result, field.layout, offsets, lengths, statistics, masks, pending)
     if result.dtype == tensor.dtype:
         return result
     return tensor.copy_(result) if owned else result.to(tensor.dtype)
@@ -106,7 +116,7 @@ class SpecAugment(_FeatureTransform):
         if self.freq_masks and not field.step_shape:
             raise DataError(f"SpecAugment: field {self.field!r} has no axis but time; pass freq_masks=0")
         # Whole numbers, so that the masks are the same on every device.
-        draws = next_generator().integers(0, 2**62, (2, len(field.lengths), self.time_masks + self.freq_masks))
+        draws = next_generator().integers(0, 2**62, (2, field.lengths.shape[0], self.time_masks + self.freq_masks))
         bounds = min(self.freq_width, 2**62), min(self.time_width, 2**62), round(self.time_ratio * 2**20)
         return Masks(self.time_masks, self.freq_masks, bounds, self.value, draws)
 

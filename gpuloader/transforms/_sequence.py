@@ -44,7 +44,7 @@ def _locate(batch: Any, field: str | int) -> tuple[Any, Any]:
 
 def _measures(
     holder: Any, key: Any, name: str, transform: str, as_gathered: bool
-) -> tuple[Layout, torch.Tensor, Ints | None]:
+) -> tuple[Layout, torch.Tensor | Ints, Ints | None]:
     """The field's layout, lengths and left padding. Lengths in the batch win, as a transform may have changed them."""
     layout = holder._traits.layout(key) if isinstance(holder, Batch | TupleBatch) else Layout()
     info = batch_info()
@@ -56,8 +56,8 @@ def _measures(
             f"Pass fields={{{name!r}: Field(axis=...)}}, and no collate_fn."
         )
     in_batch = holder[layout.lengths] if layout.lengths and layout.lengths in holder.keys() else None  # noqa: SIM118
-    # The host's copy of lengths on a device is as good, until the user's code has had the batch.
-    if in_batch is not None and (in_batch.is_cpu or not as_gathered):
+    # Until the user's code has had the batch, its lengths are those measured. They may be on a GPU, or not written yet.
+    if in_batch is not None and not as_gathered:
         return layout, in_batch, None
     if info is None or name not in info.program.schema.measured:
         fix = "" if layout.lengths is False else f", or add '{name}_lengths' to the outputs"
@@ -65,7 +65,7 @@ def _measures(
             f"{transform} cannot tell which steps of {name!r} are real; run it as the loader's transform{fix}"
         )
     windows = windows_of(info.measures, info.program.sequence_of[name])
-    return layout, torch.from_numpy(windows.length.copy()), windows.lead.copy() if layout.lengths is False else None
+    return layout, windows.length.copy(), windows.lead if layout.lengths is False else None
 
 
 def _with(batch: Any, holder: Any, key: Any, tensor: torch.Tensor) -> Any:

@@ -60,7 +60,9 @@ class _BatchFirst:
         time_axis = layout.time_axis or 0
         self._axes = (0, time_axis + 1) if layout.batch_axis is None else (layout.batch_axis, time_axis)
         self.values = (tensor[None] if self.packed else tensor).movedim(self._axes, (0, 1))
-        self.lengths = _runtime.move(lengths, tensor.device)
+        self.lengths = _runtime.move(
+            lengths if isinstance(lengths, torch.Tensor) else torch.from_numpy(lengths), tensor.device
+        )
         """int64 `[B]`, on the field's device."""
         width = self.values.shape[1]
         self.step = torch.arange(width, device=tensor.device)[None]
@@ -70,7 +72,7 @@ class _BatchFirst:
             self.step = self.step - self.spread(self.lengths.cumsum(0) - self.lengths)
         elif layout.left:
             self.step = self.step - self.spread(
-                width - self.lengths if lead is None else _runtime.send(lead, tensor.device)
+                width - self.lengths if lead is None else _runtime.send(lead.copy(), tensor.device)
             )
         self.real = self.per_step((self.step >= 0) & (self.step < self.spread(self.lengths)))
 

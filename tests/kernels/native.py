@@ -20,7 +20,6 @@ import torch
 
 from gpuloader import _runtime
 from gpuloader._kernels import cuda, executors, host
-from gpuloader._storage.column import Scattered
 
 KERNELS = Path(cuda.__file__).parent
 SANITIZED = "GPULOADER_TESTS_SANITIZED" in os.environ
@@ -106,6 +105,6 @@ def in_charge(name):
 
 
 def _reachable(column, device):
-    if isinstance(column, Scattered):
+    if column.samples:
         return None, None, None
     return column.values, *(None if each is None else torch.from_numpy(each) for each in (column.offsets, column.sizes))

@@ -108,8 +108,8 @@ def test_time_major_lines_of_every_length_around_a_tile(executor, side, planes, 
 @given(case=cases())
 def test_streamed_samples_are_read_where_they_lie(executor, case):
     with hostile.running(executor):
-        (batch,) = DataLoader(case.samples, batch_sampler=[case.indices], fields=case.fields, device="cpu")
-    oracle.assert_same(batch, case.expected)
+        batches = list(DataLoader(case.samples, batch_sampler=[case.indices] * 2, fields=case.fields, device="cpu"))
+    oracle.assert_same(batches, [case.expected] * 2)  # The first batch is copied, and tells what to expect of the next.
 
 
 def test_crops_and_packing_over_several_launches(executor):

@@ -1,6 +1,7 @@
 """A list of samples as unpadded columns. A streaming worker makes these, and a gather program pads them."""
 
 import dataclasses
+import functools
 import itertools
 import operator
 from collections.abc import Container, Mapping, Sequence
@@ -14,10 +15,12 @@ from gpuloader._field import Field
 from gpuloader._ingest.axes import find_axes
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.chunk import FieldChunk
-from gpuloader._schema import declared, leaves
-from gpuloader._schema.spec import ArrayType
+from gpuloader._kernels import host
+from gpuloader._runtime import CPU
+from gpuloader._schema import leaves
+from gpuloader._schema.spec import RAGGED, ArrayType
 from gpuloader._schema.structure import Node
-from gpuloader._storage.column import Column, Objects, Scattered, objects_of
+from gpuloader._storage.column import Column, Objects, objects_of
 
 _WORTH_A_COPY = 256 << 10
 _INTEGER = ArrayType(torch.int64, torch.int64, ())
@@ -43,35 +46,33 @@ class UnpaddedBatch:
     def join(self, keeping: Container[str] = ()) -> "UnpaddedBatch":
         """Copy each field's samples into one buffer, but for the fields that a kernel can read in place."""
         for name, column in self.columns.items():
-            if isinstance(column, Scattered) and not (name in keeping and column.is_plain_memory()):
+            if isinstance(column, Column) and column.samples and (name not in keeping or column.addresses is None):
                 self.columns[name] = column.joined()
         return self
 
     def pin_memory(self) -> "UnpaddedBatch":
         """Called by torch, on its pinning thread if there are workers. Small fields cross in one copy, later."""
         for name, column in self.columns.items():
-            large = isinstance(column, Column) and column.values.nbytes >= _WORTH_A_COPY
-            if large and isinstance(column, Column) and column.values.is_cpu and name not in self.staying:
+            if not isinstance(column, Column) or name in self.staying:
+                continue
+            if column.values.is_cpu and column.values.nbytes >= _WORTH_A_COPY:
                 column.values = column.values.pin_memory()
                 self.pinned += (name,)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """Unlike a dataset's, these values travel as tensors, which torch passes in shared memory."""
         self.join()
-        columns = {name: vars(each) if isinstance(each, Column) else each for name, each in self.columns.items()}
-        return {**vars(self), "columns": columns}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        columns = {name: Column(**each) if isinstance(each, dict) else each for name, each in state["columns"].items()}
-        vars(self).update(state, columns=columns)
+        return vars(self)
 
 
 def columns_of(
-    samples: Sequence[Any], structure: Node, fields: Mapping[str, Field], types: Mapping[str, ArrayType | None]
+    samples: Sequence[Any],
+    structure: Node,
+    fields: Mapping[str, Field],
+    sequences: Container[str],
+    types: Mapping[str, ArrayType | None],
 ) -> dict[str, Column | Objects]:
-    """One batch cannot reveal a sequence, so `fields` must declare them. `types` is what earlier batches held."""
-    sequences = declared.sequences(fields)
+    """One batch cannot reveal a sequence, so `sequences` names them. `types` is what earlier batches held."""
     return {
         name: _column(name, values, field, name in sequences, types.get(name))
         for (name, field), values in zip(fields.items(), structure.transposed(samples), strict=True)
@@ -82,6 +83,8 @@ def _column(
     name: str, values: Sequence[Any], field: Field, is_sequence: bool, like: ArrayType | None
 ) -> Column | Objects:
     """The usual kinds of field are taken whole. Any other goes through the checks that a dataset's samples do."""
+    if like is not None and type(values[0]) is torch.Tensor and (column := _as_before(values, field, like)):
+        return column
     types, plain = set(map(type, values)), not (is_sequence or field.dtype or field.storage_dtype)
     if types == {str} and plain and field.device is None:
         return objects_of(list(values))
@@ -102,6 +105,25 @@ def _column(
     return builder.finish(is_sequence=is_sequence, infer=False, like=like)
 
 
+def _as_before(values: Sequence[Any], field: Field, like: ArrayType) -> Column | None:
+    """Host tensors that are just like the earlier ones, told in one call to C. None if any is not."""
+    dtype, storage_dtype, shape = like
+    ragged = shape.count(RAGGED)
+    if not host.BUILT or ragged > 1 or dtype.is_complex or storage_dtype != dtype or field.storage_dtype:
+        return None
+    samples = tuple(values)
+    if (found := host.extension.scan(samples, torch.Tensor, dtype, shape)) is None:
+        return None
+    table = np.frombuffer(found, np.int64)
+    addresses, offsets = table[: len(samples)], table[len(samples) :] if ragged else None
+    return Column(_no_values(dtype), dtype, shape, offsets, None, CPU, {}, samples, addresses)
+
+
+@functools.cache
+def _no_values(dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=CPU)
+
+
 def _of_tensors(name: str, tensors: Sequence[torch.Tensor], field: Field, is_sequence: bool) -> Column | None:
     """Tensors of one kind are left where they are, on any device. None if they differ or must be converted."""
     kinds = set(map(_KIND, tensors))
@@ -113,6 +135,6 @@ def _of_tensors(name: str, tensors: Sequence[torch.Tensor], field: Field, is_seq
     if rank and not np.count_nonzero(shapes):
         return None
     axes = find_axes(name, shapes, range(len(tensors)), field, is_sequence=is_sequence, infer=False)
-    column = Scattered.of(torch.empty(0, dtype=dtype, device=device), dtype, shapes, axes, device)
+    column = Column.of(torch.empty(0, dtype=dtype, device=device), dtype, shapes, axes, device)
     column.samples = tuple(tensors)
     return column

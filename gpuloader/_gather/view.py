@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpuloader._kernels.measuring import all_below
 from gpuloader._storage.store import Store
 from gpuloader._types import Ints
+
+_INT64 = np.dtype(np.int64)
 
 
 class View:
@@ -50,13 +53,10 @@ class View:
 def checked_indices(indices: Any, count: int) -> Ints:
     """`indices` as a flat array in `[0, count)`. Negative ones count from the end. The kernels trust it."""
     array = indices if type(indices) is np.ndarray else _as_array(indices)
-    if array.dtype != np.int64 or array.ndim != 1:
+    if array.dtype is not _INT64 or array.strides != (8,):
         array = _as_int64(array, count)
-    if not len(array):
+    if all_below(array, count):
         return array
-    unsigned = array.view(np.uint64)  # Negative indices look huge, so one comparison covers both ends.
-    if unsigned.item(unsigned.argmax()) < count:
-        return np.ascontiguousarray(array)
     outside = (array < -count) | (array >= count)
     if outside.any():
         raise _out_of_range(array[outside.argmax()], count)
