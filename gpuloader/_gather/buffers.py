@@ -12,6 +12,7 @@ import numpy.typing as npt
 import torch
 from torch.autograd.graph import increment_version
 
+from gpuloader._dtypes import short_name
 from gpuloader._runtime import CPU
 
 _WORTH_RECYCLING = 128 << 10
@@ -33,6 +34,8 @@ class Recycler:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype, self._fewest = dtype, _WORTH_RECYCLING // dtype.itemsize
+        known = dtype.itemsize > 2 and dtype != torch.complex32  # numpy lacks most of the narrow floats.
+        self._numpy_dtype = np.dtype(short_name(dtype) if known else f"i{dtype.itemsize}")
         self._new_empty = torch.empty(0, dtype=dtype, device=CPU).new_empty
         self._lent: collections.deque[tuple[npt.NDArray[np.uint8], weakref.ref[Any]]]
         self._lent = collections.deque(maxlen=_BLOCKS)
@@ -40,16 +43,16 @@ class Recycler:
 
     def empty(self, *size: int) -> torch.Tensor:
         # Never wait: after a fork, the thread that holds the lock may not exist.
-        if math.prod(size) < self._fewest or not self._lock.acquire(blocking=False):
+        if (elements := math.prod(size)) < self._fewest or not self._lock.acquire(False):
             return self._new_empty(*size)
-        nbytes = math.prod(size) * self._dtype.itemsize
         try:
-            block = self._take(nbytes)
-            lease = block[:nbytes]
+            block = self._take(elements * self._dtype.itemsize)
+            lease = np.ndarray(size, self._numpy_dtype, block)
             self._lent.append((block, weakref.ref(lease)))
         finally:
             self._lock.release()
-        return torch.frombuffer(lease, dtype=self._dtype).resize_(*size)
+        tensor = torch.from_numpy(lease)
+        return tensor if tensor.dtype is self._dtype else tensor.view(self._dtype)
 
     def _take(self, nbytes: int) -> npt.NDArray[np.uint8]:
         for position, (block, lease) in enumerate(self._lent):
@@ -86,6 +89,9 @@ class ReusedBuffers:
 
     def __init__(self) -> None:
         self._allocations: Sequence[Allocation] = ()
+        self._blocks: dict[int, torch.Tensor] = {}
+        self._views: dict[tuple[int, tuple[int, ...]], torch.Tensor] = {}
+        self._recent: dict[Any, list[torch.Tensor]] = {}
         self._sample_indices: dict[torch.Size, torch.Tensor] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -94,10 +100,7 @@ class ReusedBuffers:
     def outputs(self, allocations: Sequence[Allocation], sizes: tuple[int, ...], key: Any) -> list[torch.Tensor]:
         """`key` is those of the sizes that the shapes depend on."""
         if allocations is not self._allocations:
-            self._allocations = allocations
-            self._blocks: dict[int, torch.Tensor] = {}
-            self._views: dict[tuple[int, tuple[int, ...]], torch.Tensor] = {}
-            self._recent: dict[Any, list[torch.Tensor]] = {}
+            self._allocations, self._blocks, self._views, self._recent = allocations, {}, {}, {}
         if (views := self._recent.get(key)) is None:
             if len(self._recent) == _MOST_REMEMBERED:
                 self._recent.clear()
@@ -109,9 +112,8 @@ class ReusedBuffers:
     def holding(self, sample_index: torch.Tensor) -> torch.Tensor:
         """The one output that no executor writes."""
         with torch.inference_mode(False):
-            return (
-                self._sample_indices.setdefault(sample_index.shape, sample_index.clone()).copy_(sample_index).detach()
-            )
+            buffer = self._sample_indices.setdefault(sample_index.shape, sample_index.clone())
+        return buffer.copy_(sample_index).detach()
 
     def _view(self, output: int, shape: tuple[int, ...]) -> torch.Tensor:
         if (output, shape) in self._views:

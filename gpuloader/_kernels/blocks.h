@@ -10,18 +10,23 @@ enum { BLOCK = 64 };
 #ifdef __GNUC__
 typedef char HalfBlock __attribute__((vector_size(BLOCK / 2), aligned(1), may_alias));
 #define PREFETCH(address) __builtin_prefetch(address)
+#define PREFETCH_FAR(address) __builtin_prefetch(address, 0, 2) /* Into the second cache only. */
 #else
 typedef struct {
   char bytes[BLOCK / 2];
 } HalfBlock;
 #define PREFETCH(address) ((void)(address))
+#define PREFETCH_FAR PREFETCH
 #endif
 
 /* Builds a function a second time for AVX2. glibc picks one as the module loads, so a wheel runs on any x86-64. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
 #define WIDEST __attribute__((target_clones("avx2", "default")))
+/* Only arithmetic on what is in the cache gains by AVX-512. */
+#define WIDEST_ARITHMETIC __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define WIDEST
+#define WIDEST_ARITHMETIC
 #endif
 
 static inline void copy_block(char *dst, const char *src) {

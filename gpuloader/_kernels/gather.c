@@ -122,7 +122,7 @@ WIDEST static void write_transposed(const Task *task, const Sample *s, char *dst
     plane = least(plane, job->planes - 8); /* The last eight may overlap those before. */
     const char *from = src + plane * pitch;
     i64 from_pitch = pitch;
-    for (int k = 0; k < 8; k++) PREFETCH(from + k * pitch + 2 * BLOCK);
+    for (int k = 0; k < 8; k++) PREFETCH_FAR(from + k * pitch + 3 * BLOCK);
     if (job->op != COPY) {
       for (int k = 0; k < 8; k++) write_widened(job, (char *)widened[k], from + k * pitch, STEPS_AT_ONCE);
       from = (const char *)widened, from_pitch = sizeof widened[0];

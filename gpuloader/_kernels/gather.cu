@@ -43,93 +43,120 @@ SHARED Sample sample_of(const GatherArgs& args, const DeviceJob& job, u32 b) {
 struct Sheet {
   const char* src;
   char* dst;
-  i64 src_stride;
+  i64 src_stride, src_sheet_stride;
   u32 top, rows, lead, length, written_columns;
 };
 
 template <typename To, typename From, int OP>
-SHARED To converted(From value) {
-  if constexpr (OP == COPY) return value;
+SHARED To widened(const DeviceJob& job, From value) {
+  if constexpr (OP == SIGNED) return (To)(job.op == SIGNED ? widen(value, SIGNED, sizeof(From)) : value);
   else return (To)widen(value, OP, sizeof(From));
 }
 
-// The unit at a line and column, as it is stored. Padding is not loaded, and is told by `real`.
-template <typename From, int OP>
-SHARED From fetch(const Sheet& s, u32 line, u32 column, bool& real) {
-  const u32 row = line - s.top, step = column - s.lead;  // Those before the real ones wrap round, and look huge.
-  real = row < s.rows && step < s.length;
-  if constexpr (OP == MASK) return 1;
-  else return real ? __ldg((const From*)s.src + row * s.src_stride + step) : From{};
+// A thread's units in one tile. They are evenly spaced down one column or along one line, so from each to the next only
+// one coordinate changes, and only that one is checked.
+struct Walk {
+  u32 line, column;  // Of the first.
+  u32 ahead;         // To the next, in lines or in columns.
+};
+
+SHARED Walk walk_of(const DeviceJob& job, u32 tile, int count) {
+  const u32 down = tile / job.tiles_across, across = tile - down * job.tiles_across;
+  if (!job.goes_down) return {down, across * (GATHER_THREADS * count) + threadIdx.x, GATHER_THREADS};
+  const u32 ahead = GATHER_THREADS >> job.lanes_log2, lane = threadIdx.x & ((1 << job.lanes_log2) - 1);
+  return {down * ahead * count + (threadIdx.x >> job.lanes_log2), (across << job.lanes_log2) + lane, ahead};
 }
 
-SHARED void advance(const DeviceJob& job, u32& line, u32& column) {
-  column += job.columns_ahead, line += job.lines_ahead;
-  if (column >= job.columns) column -= job.columns, line++;
+// Fills `units` with what is to be stored. All the loads are issued before any is used.
+template <typename From, typename To, int OP, int COUNT>
+SHARED void fetch(const DeviceJob& job, const Sheet& s, const Walk& w, To (&units)[COUNT]) {
+  const u32 row = w.line - s.top, step = w.column - s.lead;  // Those before the real ones wrap round, and look huge.
+  const u32 first = job.goes_down ? row : step;
+  const u32 real = job.goes_down ? (step < s.length ? s.rows : 0) : (row < s.rows ? s.length : 0);
+  const i64 stride = (job.goes_down ? s.src_stride : 1) * w.ahead * (i64)sizeof(From);
+  u64 src = (u64)s.src + ((int)row * s.src_stride + (int)step) * (i64)sizeof(From);
+  To pad;
+  memcpy(&pad, job.pad, sizeof pad);
+  From loaded[COUNT];
+#pragma unroll
+  for (int k = 0; k < COUNT; k++, src += stride) {
+    if constexpr (OP == COPY) loaded[k] = pad;
+    else loaded[k] = 1;
+    if (OP != MASK && first + k * w.ahead < real) loaded[k] = __ldg((const From*)src);
+  }
+#pragma unroll
+  for (int k = 0; k < COUNT; k++) {
+    if constexpr (OP == COPY) units[k] = loaded[k];
+    else units[k] = first + k * w.ahead < real ? widened<To, From, OP>(job, loaded[k]) : pad;
+  }
+}
+
+// Stores `units` from `dst` on, `stride` bytes apart, while their coordinate is below `end`.
+template <typename To, int COUNT>
+SHARED void put(const To (&units)[COUNT], u64 dst, i64 stride, u32 first, u32 ahead, u32 end) {
+#pragma unroll
+  for (int k = 0; k < COUNT; k++, dst += stride)
+    if (first + k * ahead < end) store((To*)dst, units[k]);
 }
 
 template <typename From, typename To, int OP>
 SHARED void copy_tile(const DeviceJob& job, const Sheet& s, u32 tile) {
-  constexpr int COUNT = sizeof(To) == 16 ? LOADS / 2 : LOADS;
-  const u32 first = tile * (GATHER_THREADS * COUNT) + threadIdx.x, first_line = first / job.columns;
-  From units[COUNT];
-  bool real[COUNT];
-  u32 line = first_line, column = first - line * job.columns;
-#pragma unroll
-  for (int k = 0; k < COUNT; k++, advance(job, line, column)) units[k] = fetch<From, OP>(s, line, column, real[k]);
-  To pad;
-  memcpy(&pad, job.pad, sizeof pad);
-  line = first_line, column = first - line * job.columns;
-#pragma unroll
-  for (int k = 0; k < COUNT; k++, advance(job, line, column))
-    if (line < job.lines && column < s.written_columns)
-      store((To*)s.dst + line * job.line_stride + column, real[k] ? converted<To, From, OP>(units[k]) : pad);
+  To units[sizeof(To) == 16 ? LOADS / 2 : LOADS];
+  const Walk w = walk_of(job, tile, sizeof units / sizeof(To));
+  fetch<From, To, OP>(job, s, w, units);
+  const u32 end = !job.goes_down ? s.written_columns : w.column < s.written_columns ? job.lines : 0;
+  const i64 stride = (job.goes_down ? job.line_stride : 1) * w.ahead * (i64)sizeof(To);
+  put(units, (u64)s.dst + (w.line * job.line_stride + w.column) * sizeof(To), stride, job.goes_down ? w.line : w.column, w.ahead, end);
 }
 
 // A square goes through shared memory, so that both its loads and its stores run along the memory.
 template <typename From, typename To, int OP>
 SHARED void transpose_tile(const DeviceJob& job, const Sheet& s, u32 tile, u32 (*square)[SQUARE + 1]) {
-  constexpr u32 DOWN = GATHER_THREADS / SQUARE;
-  static_assert(DOWN * LOADS == SQUARE, "the loads of a block are one square");
-  const u32 squares_down = (job.lines + SQUARE - 1) / SQUARE, x = threadIdx.x % SQUARE, y = threadIdx.x / SQUARE;
-  const u32 line = tile % squares_down * SQUARE, column = tile / squares_down * SQUARE;
-  From units[LOADS];
-  bool real[LOADS];
+  constexpr u32 AHEAD = GATHER_THREADS / SQUARE;
+  static_assert(AHEAD * LOADS == SQUARE, "the loads of a block are one square");
+  const u32 x = threadIdx.x % SQUARE, y = threadIdx.x / SQUARE;
+  const Walk w = walk_of(job, tile, LOADS);
+  To units[LOADS];
+  fetch<From, To, OP>(job, s, w, units);
 #pragma unroll
-  for (int k = 0; k < LOADS; k++) units[k] = fetch<From, OP>(s, line + y + k * DOWN, column + x, real[k]);
-#pragma unroll
-  for (int k = 0; k < LOADS; k++) square[y + k * DOWN][x] = real[k] ? converted<To, From, OP>(units[k]) : (To)job.pad[0];
+  for (int k = 0; k < LOADS; k++) square[y + k * AHEAD][x] = units[k];
   __syncthreads();
 #pragma unroll
-  for (int k = 0; k < LOADS; k++)
-    if (const u32 step = column + y + k * DOWN; step < job.columns && line + x < job.lines)
-      store((To*)s.dst + step * job.line_stride + line + x, (To)square[x][y + k * DOWN]);
+  for (int k = 0; k < LOADS; k++) units[k] = (To)square[x][y + k * AHEAD];
   __syncthreads();
+  const u32 line = w.line - y + x, step = w.column - x + y;
+  put(units, (u64)s.dst + (step * job.line_stride + line) * sizeof(To), job.line_stride * AHEAD * (i64)sizeof(To), step, AHEAD,
+      line < job.lines ? job.columns : 0);
 }
 
 template <typename From, typename To, int OP>
-SHARED void write_tiles(const DeviceJob& job, const Sheet& s, u32 block, u32 (*square)[SQUARE + 1]) {
+SHARED void write_sheets(const DeviceJob& job, Sheet s, u32 block, u32 (*square)[SQUARE + 1]) {
   if constexpr (sizeof(To) <= 4 && OP != MASK) {
 #pragma unroll 1
     for (; job.path == TRANSPOSED && block < job.tiles; block += job.blocks) transpose_tile<From, To, OP>(job, s, block, square);
   }
 #pragma unroll 1
-  for (; block < job.tiles; block += job.blocks) copy_tile<From, To, OP>(job, s, block);
+  for (u32 left = job.sheets; left; left--) {
+#pragma unroll 1
+    for (u32 tile = block; tile < job.tiles; tile += job.blocks) copy_tile<From, To, OP>(job, s, tile);
+    s.src = (const char*)((u64)s.src + s.src_sheet_stride * sizeof(From)), s.dst += job.sheet_stride * sizeof(To);
+  }
 }
 
 SHARED constexpr int conversion(int op, int src_size, int dst_size) { return op << 10 | src_size << 5 | dst_size; }
 
-SHARED void write_sheet(const DeviceJob& job, const Sheet& s, u32 block) {
+// Each conversion has loops of its own, with the sizes of its loads and stores fixed. Integers of both signs share one.
+SHARED void dispatch(const DeviceJob& job, const Sheet& s, u32 block) {
   __shared__ u32 square[SQUARE][SQUARE + 1];  // The odd width puts a column's elements in different banks.
   using u8 = unsigned char;
   using u16 = unsigned short;
 #define CASE(From, To, OP) \
-  case conversion(OP, OP == MASK ? 0 : sizeof(From), sizeof(To)): return write_tiles<From, To, OP>(job, s, block, square);
-#define INTEGER_CASES(From, To) CASE(From, To, SIGNED) CASE(From, To, UNSIGNED)
-  switch (conversion(job.op, job.src_size, job.dst_size)) {
+  case conversion(OP, OP == MASK ? 0 : sizeof(From), sizeof(To)): return write_sheets<From, To, OP>(job, s, block, square);
+  switch (conversion(job.op == UNSIGNED ? (int)SIGNED : job.op, job.src_size, job.dst_size)) {
     CASE(u8, u8, COPY) CASE(u16, u16, COPY) CASE(u32, u32, COPY) CASE(u64, u64, COPY) CASE(ulonglong2, ulonglong2, COPY)
     CASE(u16, u32, HALF) CASE(u16, u32, BFLOAT) CASE(u8, u8, MASK)
-    INTEGER_CASES(u8, u16) INTEGER_CASES(u8, u32) INTEGER_CASES(u8, u64)
-    INTEGER_CASES(u16, u32) INTEGER_CASES(u16, u64) INTEGER_CASES(u32, u64)
+    CASE(u8, u16, SIGNED) CASE(u8, u32, SIGNED) CASE(u8, u64, SIGNED)
+    CASE(u16, u32, SIGNED) CASE(u16, u64, SIGNED) CASE(u32, u64, SIGNED)
   }
 }
 
@@ -151,25 +178,22 @@ SHARED void write_sample(const DeviceJob& job, const Sample& s, i64 b, u32 block
   sheet.src = s.src;
   sheet.dst = job.dst + (job.packed ? s.position * job.inner : b * job.sample_stride) * job.dst_size;
   sheet.src_stride = by_steps ? job.inner : stored_line;
+  sheet.src_sheet_stride = s.rows * stored_line;
   sheet.top = by_steps ? lead : (u32)s.top;
   sheet.rows = by_steps ? length : job.two_axes ? (u32)s.rows : job.lines;
   sheet.lead = by_steps ? 0 : lead * job.inner;
   sheet.length = by_steps ? job.inner : length * job.inner;
   sheet.written_columns = job.packed ? sheet.length : job.columns;
-#pragma unroll 1
-  for (u32 left = job.sheets; left; left--) {
-    write_sheet(job, sheet, block);
-    sheet.src = (const char*)((u64)sheet.src + s.rows * stored_line * job.src_size);
-    sheet.dst += job.sheet_stride * job.dst_size;
-  }
+  dispatch(job, sheet, block);
 }
 
 extern "C" __global__ void __launch_bounds__(GATHER_THREADS) gpuloader_gather(const __grid_constant__ GatherArgs args) {
   u32 j = 0, block = blockIdx.x;
   while (block >= args.jobs[j].blocks) block -= args.jobs[j++].blocks;
-  const DeviceJob& job = args.jobs[j];
 #pragma unroll 1
   for (u32 b = blockIdx.y; b < args.count; b += gridDim.y) {
+    asm volatile("" : "+r"(j));  // Or every conversion's constants are worked out before the loop, and fill the registers.
+    const DeviceJob& job = args.jobs[j];
     const Sample s = sample_of(args, job, b);
     if (job.path != NUMBERS) write_sample(job, s, args.first + b, block);
     else if (threadIdx.x == 0) write_numbers(job, s, args.first + b);

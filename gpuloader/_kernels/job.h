@@ -4,7 +4,7 @@
 #define GPULOADER_JOB_H
 
 #ifdef __cplusplus
-#define SHARED static __device__ __forceinline__
+#define SHARED __device__ __forceinline__
 #define READ(address) __ldg(address)
 #else
 #define SHARED static inline

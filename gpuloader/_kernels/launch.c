@@ -3,8 +3,9 @@
 #include "launch.h"
 
 enum {
-  FULL_GRID = 2048,   /* About as many blocks as the largest GPUs hold at once. Larger batches loop. */
-  PINNED_GRID = 64,   /* Enough to keep the bus busy. More would hold the GPU while they wait for it. */
+  FULL_GRID = 1024,    /* Blocks whose loads keep the largest GPUs' memory busy. A job takes as many if it can. */
+  TILES_PER_BLOCK = 4, /* Beyond that, a block takes this many, to spread the cost of finding its sample. */
+  PINNED_GRID = 64,    /* Enough to keep the bus busy. More would hold the GPU while they wait for it. */
   JOB_WORDS = sizeof(DeviceJob) / 8,
   STAGED_ALIGNMENT = 16,
 };
@@ -128,9 +129,11 @@ static int describe_output(DeviceJob *d, const Batch *batch, const Job *job, con
   if (!(sheets && lines && columns)) return 1;
   if (sheets > INT32_MAX || lines > INT32_MAX / columns) return 0;
   d->sheets = (u32)sheets, d->lines = (u32)lines, d->columns = (u32)columns;
-  d->lines_ahead = GATHER_THREADS / d->columns, d->columns_ahead = GATHER_THREADS % d->columns;
-  d->tiles = (u32)(d->path == TRANSPOSED ? divided_up(lines, SQUARE) * divided_up(columns, SQUARE)
-                                         : divided_up(lines * columns, GATHER_THREADS * (unit == 16 ? LOADS / 2 : LOADS)));
+  const i64 loads = unit == 16 ? LOADS / 2 : LOADS;
+  d->goes_down = d->path == TRANSPOSED || lines >= loads;
+  while (1 << d->lanes_log2 < (d->path == TRANSPOSED ? SQUARE : least(columns, GATHER_THREADS))) d->lanes_log2++;
+  d->tiles_across = (u32)divided_up(columns, d->goes_down ? 1 << d->lanes_log2 : GATHER_THREADS * loads);
+  d->tiles = d->tiles_across * (u32)divided_up(lines, d->goes_down ? (GATHER_THREADS >> d->lanes_log2) * loads : 1);
   return 1;
 }
 
@@ -138,7 +141,8 @@ static int describe_output(DeviceJob *d, const Batch *batch, const Job *job, con
 typedef struct {
   GatherArgs args;
   const Window *windows[MOST_JOBS];
-  i64 count, most_blocks;
+  i64 count;
+  int is_pinned;
 } Group;
 
 static int launch_group(const Kernel *kernel, void *stream, const Batch *batch, Group *group) {
@@ -150,7 +154,7 @@ static int launch_group(const Kernel *kernel, void *stream, const Batch *batch, 
   const i64 room = ((i64)sizeof args->words - group->count * (i64)sizeof(DeviceJob) - 8) / sample_bytes;
 
   for (i64 first = 0; group->count && first < batch->count; first += room) {
-    const i64 count = least(room, batch->count - first), samples_at_once = least(count, group->most_blocks / 4);
+    const i64 count = least(room, batch->count - first), samples_at_once = group->is_pinned ? least(count, PINNED_GRID / 4) : count;
     i64 free = group->count * JOB_WORDS, blocks = 0;
     for (DeviceJob *d = jobs; d < end; d++) {
       const Window *w = group->windows[d - jobs] + first;
@@ -158,7 +162,8 @@ static int launch_group(const Kernel *kernel, void *stream, const Batch *batch, 
       for (i64 b = 0; d->skips && b < count; b++) args->words[free++] = w[b].skip;
       if (d->positions) d->positions = (unsigned short)free;
       for (i64 b = 0; d->positions && b < count; b++) args->words[free++] = w[b].position;
-      blocks += d->blocks = (u32)least(d->tiles, group->most_blocks / samples_at_once);
+      const i64 wanted = group->is_pinned ? PINNED_GRID / samples_at_once : clamp(FULL_GRID / count, divided_up(d->tiles, TILES_PER_BLOCK), INT32_MAX);
+      blocks += d->blocks = (u32)least(d->tiles, wanted);
     }
     args->first = (u32)first, args->count = (u32)count;
     args->indices = (u32)(2 * free), args->parts = args->indices + args->count;
@@ -180,7 +185,7 @@ int launch_gather(const Kernel *kernel, void *stream, const Batch *batch, const 
   int status = 0;
   for (i64 b = 0; b < batch->count; b++)
     if (batch->windows[b].start > UINT32_MAX) return TOO_LARGE;
-  groups[0].count = groups[1].count = 0, groups[0].most_blocks = FULL_GRID, groups[1].most_blocks = PINNED_GRID;
+  groups[0].count = groups[1].count = 0, groups[0].is_pinned = 0, groups[1].is_pinned = 1;
   for (i64 j = 0; j < job_count && !status; j++) {
     const Job *job = jobs + j;
     Group *group = groups + (device->reach[j] == PINNED);

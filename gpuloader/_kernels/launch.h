@@ -33,10 +33,11 @@ typedef struct {
   i64 unit, rate, crop, between;
   i64 sample_stride, sheet_stride, line_stride; /* Of `dst`, in units. */
   u32 width, height, inner, sheets, lines, columns;
-  u32 tiles, blocks;               /* To a sheet, and to a sample. */
-  u32 lines_ahead, columns_ahead;  /* From one of a thread's units to its next. */
+  u32 tiles, tiles_across; /* Of a sheet. */
+  u32 blocks;              /* To a sample. */
   unsigned short skips, positions; /* Where these begin in `words`, or 0. */
-  unsigned char op, path, src_size, dst_size, left, packed, two_axes, unused[5];
+  unsigned char op, path, src_size, dst_size, left, packed, two_axes;
+  unsigned char goes_down, lanes_log2; /* Whether a thread keeps to one column, and then how many go side by side. */
 } DeviceJob;
 
 typedef struct {

@@ -8,8 +8,8 @@
 
 enum {
   BYTES_PER_THREAD = 128 << 10, /* With less to do, waking a thread costs more than it saves. */
-  BYTES_PER_SLICE = 512 << 10,  /* Slices let the other threads take over from one that starts late. */
-  MOST_SLICES_PER_THREAD = 8,
+  BYTES_PER_SLICE = 256 << 10,  /* Slices let the other threads take over from one that starts late. */
+  MOST_SLICES_PER_THREAD = 16,
 };
 
 /* torch has loaded an OpenMP runtime and keeps its threads warm. A pool of our own would compete with them,

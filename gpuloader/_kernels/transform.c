@@ -93,7 +93,7 @@ static inline Moments moments_of_line(const float *x, i64 n, float pivot) {
   return m;
 }
 
-WIDEST static void transform_lines(const Transform *t, const Utterance *u) {
+WIDEST_ARITHMETIC static void transform_lines(const Transform *t, const Utterance *u) {
   const i64 n = u->length;
   for (i64 feature = 0; feature < t->planes; feature++) {
     float *x = t->values + u->offset + feature * t->plane_stride, mean = x[n / 2], scale = 1;
@@ -131,7 +131,7 @@ static inline void moments_of_steps(Moments *m, const float *restrict x, i64 n, 
 }
 
 /* `count` features from `first`, of which the first is at `x` in the first step. */
-WIDEST static void transform_steps(const Transform *t, const Utterance *u, float *x, i64 first, i64 count) {
+WIDEST_ARITHMETIC static void transform_steps(const Transform *t, const Utterance *u, float *x, i64 first, i64 count) {
   const i64 n = u->length, stride = t->step_stride;
   const size_t bytes = (size_t)count * sizeof *x;
   float mean[FEATURES], scale[FEATURES];

@@ -36,9 +36,8 @@ class EpochPlan(NamedTuple):
         return cls(indices, starts, np.minimum(size, len(indices) - starts))
 
     def batches(self) -> Iterator[Ints]:
-        indices, ends, is_wide = self.indices, self.starts + self.sizes, self.indices.dtype == np.int64
-        for start, end in zip(self.starts.data, ends.data, strict=True):
-            yield indices[start:end] if is_wide else indices[start:end].astype(np.int64)
+        batches = map(self.indices.__getitem__, map(slice, self.starts.data, (self.starts + self.sizes).data))
+        return batches if self.indices.dtype == np.int64 else (batch.astype(np.int64) for batch in batches)
 
 
 class Order(Protocol):

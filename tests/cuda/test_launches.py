@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from gpuloader import DataLoader, Field, GPUDataset
-from gpuloader._kernels import cuda, executors
+from gpuloader._kernels import cuda, executors, host
+from gpuloader.transforms import Normalize, SpecAugment
 from tests.support import corpora, oracle, processes
 
 
@@ -35,17 +36,59 @@ def test_a_resident_batch_is_one_launch_and_no_copy(mock, traffic):
     assert on_host == ["speaker", "mel_lengths"]
 
 
-def test_a_large_batch_sends_only_its_indices_and_sizes(traffic):
+@pytest.mark.parametrize(("count", "launches"), [(512, 1), (2000, 3)])
+@pytest.mark.parametrize("members", [1, 3])
+def test_a_large_batch_costs_no_copy(mock, traffic, count, launches, members):
+    samples = [{f"f{k}": torch.arange(n + k) for k in range(6)} for n in range(1, 4)]
+    data = torch.utils.data.ConcatDataset([GPUDataset(samples) for _ in range(members)])
+    batches = iter(DataLoader(data, batch_sampler=[[0], [index % len(data) for index in range(count)]]))
+    next(batches)
+    batch, copies = traffic(batches.__next__)
+    assert copies == {}
+    assert len(mock.take_launches()) in ([launches] if members == 1 else range(launches, 2 * launches + 1))
+    oracle.assert_same(batch.f5, oracle.pad([samples[index % 3]["f5"] for index in range(count)]))
+
+
+def test_both_transforms_are_one_more_launch_and_no_copy(mock, traffic):
+    loader = DataLoader(corpora.homed("device").upload(), 10, transform=[Normalize("mel"), SpecAugment("mel")])
+    with mock.counting() as calls:
+        _, copies = traffic(lambda: list(loader))
+    assert (copies, calls["cuLaunchKernel"], calls["launches by torch"]) == ({}, 2, 0)
+
+
+def test_a_pinned_field_takes_a_small_grid_of_its_own(mock):
+    samples = [{"mel": torch.ones(80, 500), "text": torch.ones(30_000)}] * 64
+    GPUDataset(samples, {"mel": Field(axis=1, home="pinned")}).batch(range(64))
+    on_the_device, pinned = (launch[2] for launch in mock.take_launches())
+    assert pinned <= 64 < 500 < on_the_device
+
+
+def test_a_launch_that_cuda_refuses_is_an_error(mock, monkeypatch):
     data = corpora.homed("device").upload()
-    _, copies = traffic(lambda: data.batch([3] * 1000))
-    assert sum(nbytes for _, nbytes in copies.values()) < 2 * 8 * 1000 + 256
+    monkeypatch.setattr(host.extension, "launch_gather", lambda *arguments: 400)
+    with pytest.raises(RuntimeError, match="could not launch its kernel: CUDA error 400"):
+        data.batch([0])
+
+
+def test_a_sample_too_large_for_the_kernel_is_left_to_torch(mock, monkeypatch):
+    monkeypatch.setattr(host.extension, "launch_gather", lambda *arguments: cuda.TOO_LARGE)
+    oracle.assert_same(corpora.homed("device").batch(range(10)), corpora.collated(corpora.utterances()))
+
+
+@pytest.mark.usefixtures("unchosen")
+def test_with_no_compiler_torch_operations_serve(mock, monkeypatch, device):
+    monkeypatch.setattr(host, "BUILT", False)
+    for home in ("device", "host"):
+        oracle.assert_same(corpora.homed(home).batch(range(10)), corpora.collated(corpora.utterances()))
+    assert mock.take_launches() == []
+    assert "C compiler" in executors.executor_for(device).fix
 
 
 def test_torch_operations_send_only_sizes_too(mock, traffic, device):
     with executors.using(executors.available(device)[1], device):
         data = GPUDataset([torch.ones(80, 100 + n) for n in range(8)]).upload()
         count, nbytes = traffic(lambda: data.batch(range(8)))[1]["pinned to device"]
-    assert (count, nbytes <= 6 * 8 * 8, mock.take_launches()) == (1, True, [])
+    assert (count <= 2, nbytes <= 6 * 8 * 8, mock.take_launches()) == (True, True, [])
 
 
 def test_it_launches_on_the_current_stream_of_the_fields_device(mock, device, second):
@@ -159,7 +202,7 @@ def test_threads_share_one_upload_and_keep_their_own_streams(mock, traffic):
 @pytest.mark.usefixtures("unchosen")
 def test_a_cupy_that_cannot_compile_falls_back_with_one_warning(mock, monkeypatch):
     monkeypatch.setattr(cuda, "kernel", cuda.kernel.__wrapped__)
-    monkeypatch.setattr(cuda, "source", lambda: "not CUDA")
+    monkeypatch.setattr(cuda, "source", lambda name: "not CUDA")
     data = corpora.homed("pinned")
     with pytest.warns(UserWarning, match="(?s)slower torch operations.*CompileException") as caught:
         batches = [data.batch(range(10)) for _ in range(2)]

@@ -1,4 +1,4 @@
-"""The CUDA kernel, through the compiler that users' machines will run. That needs no driver."""
+"""The CUDA kernels, through the compiler that users' machines will run. That needs no driver."""
 
 import re
 
@@ -8,18 +8,21 @@ from gpuloader._kernels import cuda
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
-def test_it_compiles_with_wide_accesses_and_no_local_memory(architecture, monkeypatch):
+@pytest.mark.parametrize("name", ["gather", "transform"])
+def test_it_compiles_to_few_registers_and_no_local_memory(name, architecture, monkeypatch):
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
     nvrtc = pytest.importorskip("cupy.cuda").nvrtc
-    program = nvrtc.createProgram(cuda.source(), "gather.cu", [], [])
+    program = nvrtc.createProgram(cuda.source(f"{name}.cu"), f"{name}.cu", [], [])
     try:
         nvrtc.compileProgram(program, [f"-arch={architecture}", "--std=c++17", "-ftz=true", "--ptxas-options=-v"])
     finally:
         log = nvrtc.getProgramLog(program)
         print(log)
-    assert b".text.gpuloader_gather\0" in nvrtc.getCUBIN(program)
+    assert f".text.gpuloader_{name}\0".encode() in nvrtc.getCUBIN(program)
     assert "warning" not in log
     assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
-    ptx = nvrtc.getPTX(program).decode()
-    assert re.search(r"ld\.global\.nc\.v2\.[ub]64", ptx)
-    assert re.search(r"st\.global\.(v2\.[ub]64|v4\.[ub]32)", ptx)
+    assert int(re.search(r"Used (\d+) registers", log)[1]) <= 64
+    if name == "gather":
+        ptx = nvrtc.getPTX(program).decode()
+        assert re.search(r"ld\.global\.nc\.v2\.[ub]64", ptx)
+        assert re.search(r"st\.global\.(v2\.[ub]64|v4\.[ub]32)", ptx)

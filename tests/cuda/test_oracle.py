@@ -2,15 +2,13 @@
 
 import dataclasses
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 
 from gpuloader import DataLoader, Field, GPUDataset
-from gpuloader._kernels import executors
-from gpuloader._kernels.description import Form, Gather, Windows
-from tests.support import oracle
+from gpuloader.transforms import Normalize, SpecAugment
+from tests.support import corpora, oracle, transform_cases
 from tests.support.cases import cases
 
 HOMES = ["device", "pinned", "host"]
@@ -42,13 +40,13 @@ def test_joined_datasets_in_different_homes(case):
 @settings(max_examples=40)
 @given(case=cases())
 def test_streaming(case):
-    (batch,) = DataLoader(case.samples, batch_sampler=[case.indices], fields=case.fields)
-    oracle.assert_same(batch, case.expected)
+    batches = list(DataLoader(case.samples, batch_sampler=[case.indices] * 2, fields=case.fields))
+    oracle.assert_same(batches, [case.expected] * 2)
 
 
 @pytest.mark.parametrize("home", HOMES)
 @pytest.mark.parametrize("axis", [0, 1])
-def test_mels_of_real_size_in_a_batch_too_large_for_the_kernels_arguments(home, axis):
+def test_mels_of_real_size_in_a_batch_larger_than_the_grid(home, axis):
     mels = [torch.randn(80, length).movedim(1, axis) for length in (97, 301, 2)]
     indices = [0, 2, 1] * 90
     batch = GPUDataset(mels, {"data": Field(axis=axis, home=home)}).batch(indices)
@@ -72,9 +70,31 @@ def test_crops_and_numbers_made_on_the_device(device, home):
 
 
 def test_offsets_above_2_to_the_31(device):
-    source = torch.empty(2**31 + 100, dtype=torch.uint8, device=device)
-    source[-50:] = torch.arange(50, device=device)
-    out = torch.empty(60, dtype=torch.uint8, device=device)
-    windows = Windows(np.array([len(source) - 50]), None, 60, np.array([50]))
-    executors.execute([Gather(Form(torch.uint8, torch.uint8, b"\x07"), (source,), windows, out, (60, 60, 1))], device)
-    assert out.tolist() == [*range(50), *[7] * 10]
+    rows = [torch.randint(1, 255, (1, length), dtype=torch.uint8) for length in (70, 33)]
+    oracle.assert_same(corpora.after_a_gap(rows, 2**31 + 5, device).batch([2, 1]), oracle.pad(rows[::-1], (1,)))
+
+
+@settings(max_examples=40)
+@given(case=transform_cases.cases())
+def test_any_list_of_transforms_in_any_layout(device, case):
+    transform_cases.check(case, device)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_transforms_of_mels_of_real_size(device, axis):
+    mels = [(torch.randn(length, 80) * 2 - 5).movedim(0, axis) for length in (870, 97)]
+    transform_cases.check(transform_cases.Case(mels, axis, {}, [Normalize("x"), SpecAugment("x")]), device)
+
+
+@pytest.mark.parametrize("home", HOMES)
+def test_time_major_mels_of_real_size(home):
+    mels = [torch.randn(80, length) for length in (97, 301, 2)]
+    batch = GPUDataset(mels, {"data": Field(axis=1, home=home, batch_first=False)}).batch(range(3))
+    oracle.assert_same(batch, oracle.pad(mels, (1,), batch_first=False))
+
+
+@pytest.mark.parametrize("home", HOMES)
+def test_samples_for_the_users_own_collate_fn(device, home):
+    (samples,) = DataLoader(corpora.homed(home), 10, collate_fn=list)
+    assert samples[0]["mel"].device == device
+    oracle.assert_same([each["mel"] for each in samples], [each["mel"] for each in corpora.utterances()])
