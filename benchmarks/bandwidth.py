@@ -16,7 +16,7 @@ import torch
 
 from gpuloader import DataLoader, Field, GPUDataset, _runtime
 from gpuloader._kernels.executors import executor_for
-from gpuloader._tools.bench import measures
+from gpuloader._tools.bench import augmentation, measures
 from gpuloader._tools.bench.contenders import plain_copy
 from gpuloader._tools.bench.workloads import WORKLOADS, Corpus
 
@@ -75,6 +75,9 @@ def measure(name: str, samples: int, batch_size: int, device: torch.device) -> d
     corpus = Corpus(WORKLOADS[name], WORKLOADS[name].spread.lengths(samples))
     loaders = {home: checked_loader(corpus, home, batch_size, device) for home in HOMES}
     ways: dict[str, Any] = {home: Gathers(loaders[home]) for home in ("device", "pinned")}
+    time_major = {"x": Field(axis=corpus.fields["x"].axis, batch_first=False)}
+    ways["time-major"] = Gathers(DataLoader(GPUDataset(corpus, time_major, progress=False), batch_size, shuffle=True))
+    ways["transforms"] = DataLoader(loaders["device"].dataset, batch_size, True, transform=augmentation.transform())
     sizes = [batch["x"].nbytes for batch in ways["device"]]
     ways |= {"copy": plain_copy(corpus.nbytes, sizes, device), "bus": Bus(corpus.nbytes, len(sizes), device)}
     best = dict.fromkeys([*ways, "host"], 0.0)
@@ -86,6 +89,8 @@ def measure(name: str, samples: int, batch_size: int, device: torch.device) -> d
     return {
         "device_time_over_a_copy": over_a_copy,
         "device_time_over_a_copy_per_byte_moved": over_a_copy * 2 * sum(sizes) / (sum(sizes) + corpus.nbytes),
+        "time_major_over_batch_first": best["device"] / best["time-major"],
+        "both_transforms_over_the_bare_gather": best["device"] / best["transforms"],
         "pinned_share_of_the_bus": best["pinned"] / best["bus"],
         "host_share_of_the_bus": best["host"] / best["bus"],
         "copy_bytes_per_second": best["copy"] * sum(sizes) / len(sizes),

@@ -15,7 +15,7 @@ def run(name, capsys):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["quickstart.py", "vocoder.py", "tokens.py"])
+@pytest.mark.parametrize("name", ["quickstart.py", "vocoder.py", "tokens.py", "cuda_graphs.py"])
 def test_the_loss_falls(name, capsys):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", run(name, capsys))]
     assert losses[-1] < losses[0] / 2

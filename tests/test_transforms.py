@@ -1,5 +1,7 @@
 """`transform`, and the built-in transforms."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -156,3 +158,60 @@ def test_held_fields_stay_held_inside_new_containers():
 def test_a_transform_must_return_the_batch():
     with pytest.raises(TypeError, match="returned None"):
         list(DataLoader(corpora.resident(), transform=lambda batch: None))
+
+
+def doubled(batch):
+    return {**batch, "x": batch["x"] * 2}
+
+
+@pytest.mark.parametrize("crop", [None, {"x": 20}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_list_gives_what_a_lambda_gives(streaming, dtype, crop):
+    samples, fields = [{"x": mel.to(dtype), "y": mel} for mel in mels()], {"x": Field(axis=0), "y": Field(axis=0)}
+    steps = [Normalize("x"), SpecAugment("x"), SpecAugment("y"), doubled, SpecAugment("x"), Normalize("y")]
+    options = {"dataset": samples, "fields": fields} if streaming else {"dataset": GPUDataset(samples, fields)}
+
+    def composed(batch):
+        for step in steps:
+            batch = step(batch)
+        return batch
+
+    found, expected = (
+        list(DataLoader(**options, batch_size=3, seed=1, crop=crop, transform=t)) for t in (steps, composed)
+    )
+    oracle.assert_same(found, expected)
+    assert found[0].to("meta").x_lengths.is_cpu
+
+
+def test_a_list_never_overwrites_what_the_users_code_has_seen():
+    class Noting(Normalize):
+        def __call__(self, batch):
+            seen.append((batch.x, batch.x.clone()))
+            return super().__call__(batch)
+
+    def note(batch):
+        seen.append((batch.x, batch.x.clone()))
+        return batch
+
+    seen, data = [], GPUDataset([{"x": mel} for mel in mels()])
+    list(DataLoader(data, 5, transform=[Noting("x"), note, Normalize("x", mean=1, std=2), SpecAugment("x")]))
+    list(DataLoader(data, 5, collate_fn=lambda samples: note(data.collate(samples)), transform=(Normalize("x"),)))
+    assert len(seen) == 3
+    oracle.assert_same(*zip(*seen, strict=True))
+
+
+def test_gradients_pass_through_both():
+    batch = GPUDataset([{"x": mel} for mel in mels()]).batch(range(5))
+    mean = torch.zeros(8, requires_grad=True)
+    result = SpecAugment("x", freq_masks=0, time_masks=0)(Normalize("x", mean=mean, std=2.0)(batch))
+    result.x.sum().backward()
+    assert mean.grad.tolist() == [-sum(LENGTHS) / 2] * 8
+    batch.x.requires_grad_()
+    assert Normalize("x")(batch).x.grad_fn is not None
+
+
+def test_an_empty_list_changes_nothing_and_a_used_transform_pickles():
+    oracle.assert_same(through([]), mels())
+    normalize = Normalize(mean=1, std=2)
+    oracle.assert_same(through(normalize), through(pickle.loads(pickle.dumps(normalize))))

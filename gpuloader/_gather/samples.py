@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED, Spec
 from gpuloader._storage.store import Store
 from gpuloader._types import Ints
+
+_DATA = operator.attrgetter("data")
 
 
 class SampleGatherer:
@@ -36,7 +39,7 @@ class SampleGatherer:
                 lengths = windows_of(info.measures, info.program.sequence_of[name]).length.tolist()
                 columns[name] = _split(columns[name], spec, lengths)
             else:
-                columns[name] = columns[name].unbind()
+                columns[name] = _rows(columns[name])
         return schema.structure.rebuild_all(columns, len(indices))
 
     def _one_by_one(self, indices: Ints) -> list[Any]:
@@ -72,6 +75,11 @@ def _split(runs: torch.Tensor, spec: Spec, lengths: list[int]) -> Sequence[torch
     step = math.prod(before + after)
     pieces = runs.view(-1).unsafe_split_with_sizes([length * step for length in lengths])
     return [piece.view(*before, length, *after) for piece, length in zip(pieces, lengths, strict=True)]
+
+
+def _rows(batch: torch.Tensor) -> Sequence[torch.Tensor]:
+    """Unlike `unbind`, it gives each its own version, so that to edit one does not spoil a gradient through another."""
+    return list(map(_DATA, batch.unbind()))
 
 
 def _containers(node: Any) -> tuple[Any, ...]:

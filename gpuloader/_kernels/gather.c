@@ -11,15 +11,15 @@ enum {
 
 /* A job in one batch. The strides are those of the output, in bytes. */
 typedef struct {
-  const Batch *batch;
-  const Job *job;
-  char *dst;
+  const Batch* batch;
+  const Job* job;
+  char* dst;
   i64 width, height, sample_stride, line_stride, step_stride;
 } Task;
 
 /* ---- Elements ---- */
 
-static inline void write_pad(const Job *job, char *dst, i64 bytes) {
+static inline void write_pad(const Job* job, char* dst, i64 bytes) {
   const u64 pad[2] = {job->pad[0], job->pad[1]};
   if (bytes <= 0) return;
   if (pad[0] == pad[1] && pad[0] == (pad[0] & 0xff) * 0x0101010101010101ull) {
@@ -32,23 +32,31 @@ static inline void write_pad(const Job *job, char *dst, i64 bytes) {
 
 /* With constant types and a constant op, the compiler vectorises each of these loops. */
 #define WIDEN(From, To, op) \
-  for (i64 i = 0; i < n; i++) ((To *)dst)[i] = (To)widen(((const From *)src)[i], op, sizeof(From))
-#define WIDEN_INTEGER(From, To) \
-  if (job->op == SIGNED) WIDEN(From, To, SIGNED); else WIDEN(From, To, UNSIGNED)
+  for (i64 i = 0; i < n; i++) ((To*)dst)[i] = (To)widen(((const From*)src)[i], op, sizeof(From))
+#define WIDEN_INTEGER(From, To)                   \
+  if (job->op == SIGNED) WIDEN(From, To, SIGNED); \
+  else WIDEN(From, To, UNSIGNED)
 
-static void write_widened(const Job *job, char *dst, const char *src, i64 n) {
+static void write_widened(const Job* job, char* dst, const char* src, i64 n) {
   const int from = job->src_size, to = job->dst_size;
   if (job->op == HALF) WIDEN(uint16_t, uint32_t, HALF);
   else if (job->op == BFLOAT) WIDEN(uint16_t, uint32_t, BFLOAT);
-  else if (from == 1 && to == 2) { WIDEN_INTEGER(uint8_t, uint16_t); }
-  else if (from == 1 && to == 4) { WIDEN_INTEGER(uint8_t, uint32_t); }
-  else if (from == 1) { WIDEN_INTEGER(uint8_t, uint64_t); }
-  else if (from == 2 && to == 4) { WIDEN_INTEGER(uint16_t, uint32_t); }
-  else if (from == 2) { WIDEN_INTEGER(uint16_t, uint64_t); }
-  else { WIDEN_INTEGER(uint32_t, uint64_t); }
+  else if (from == 1 && to == 2) {
+    WIDEN_INTEGER(uint8_t, uint16_t);
+  } else if (from == 1 && to == 4) {
+    WIDEN_INTEGER(uint8_t, uint32_t);
+  } else if (from == 1) {
+    WIDEN_INTEGER(uint8_t, uint64_t);
+  } else if (from == 2 && to == 4) {
+    WIDEN_INTEGER(uint16_t, uint32_t);
+  } else if (from == 2) {
+    WIDEN_INTEGER(uint16_t, uint64_t);
+  } else {
+    WIDEN_INTEGER(uint32_t, uint64_t);
+  }
 }
 
-static inline void write_real(const Job *job, char *dst, const char *src, i64 n) {
+static inline void write_real(const Job* job, char* dst, const char* src, i64 n) {
   if (job->op == COPY) memcpy(dst, src, (size_t)(n * job->dst_size));
   else if (job->op == MASK) memset(dst, 1, (size_t)n);
   else write_widened(job, dst, src, n);
@@ -57,35 +65,36 @@ static inline void write_real(const Job *job, char *dst, const char *src, i64 n)
 /* ---- Samples ---- */
 
 /* Steps [begin, end) of a line, whose steps [first, last) are real and begin at `src`. */
-static inline void write_line(const Job *job, char *dst, const char *src, i64 first, i64 last, i64 begin, i64 end) {
+static inline void write_line(const Job* job, char* dst, const char* src, i64 first, i64 last, i64 begin, i64 end) {
   const i64 step = job->inner * job->dst_size, from = clamp(first, begin, end), to = clamp(last, from, end);
   write_pad(job, dst + begin * step, (from - begin) * step);
   if (from < to)
-    write_real(job, dst + from * step, job->op == MASK ? src : src + (from - first) * job->inner * job->src_size, (to - from) * job->inner);
+    write_real(job, dst + from * step, job->op == MASK ? src : src + (from - first) * job->inner * job->src_size,
+               (to - from) * job->inner);
   write_pad(job, dst + to * step, (end - to) * step);
 }
 
 /* Steps [from, to) of a sample whose lines are contiguous in the output, counted line after line. */
-static void write_lines(const Task *task, const Sample *s, char *dst, i64 from, i64 to) {
-  const Job *job = task->job;
+static void write_lines(const Task* task, const Sample* s, char* dst, i64 from, i64 to) {
+  const Job* job = task->job;
   const i64 width = task->width, written = job->layout == PACKED ? s->length : width;
   const i64 pitch = s->extent * job->inner * job->src_size;
   for (i64 line = from / width; line * width < to; line++) {
     const i64 plane = task->height == 1 ? line : line / task->height, row = line - plane * task->height - s->top;
     const i64 length = row >= 0 && row < s->rows ? s->length : 0;
-    const char *src = length && pitch ? s->src + (plane * s->rows + row) * pitch : s->src;
-    write_line(job, dst + line * task->line_stride, src, s->lead, s->lead + length, clamp(from - line * width, 0, written),
-               clamp(to - line * width, 0, written));
+    const char* src = length && pitch ? s->src + (plane * s->rows + row) * pitch : s->src;
+    write_line(job, dst + line * task->line_stride, src, s->lead, s->lead + length,
+               clamp(from - line * width, 0, written), clamp(to - line * width, 0, written));
   }
 }
 
 /* A whole sample whose lines are shorter than a block: one fill, then a copy for each line. */
-static void write_short_lines(const Task *task, const Sample *s, char *sample_dst) {
-  const Job *job = task->job;
+static void write_short_lines(const Task* task, const Sample* s, char* sample_dst) {
+  const Job* job = task->job;
   const i64 step = job->inner * job->dst_size, pitch = s->extent * step, width = task->width * step;
   const size_t bytes = (size_t)(s->length * step);
-  char *dst = sample_dst + s->lead * step;
-  const char *src = s->src;
+  char* dst = sample_dst + s->lead * step;
+  const char* src = s->src;
   if (s->length < task->width) write_pad(job, sample_dst, job->planes * width);
   for (i64 line = 0, lines = bytes ? job->planes : 0; line < lines; line++)
     memcpy(dst + line * width, src + line * pitch, bytes);
@@ -93,39 +102,39 @@ static void write_short_lines(const Task *task, const Sample *s, char *sample_ds
 
 /* A whole sample of longer lines, such as a mel [80, T]. A memcpy for each would leave the memory idle between
  * calls, so each is copied inline while a later one, of this sample or of `next`, is prefetched. */
-WIDEST static void write_long_lines(const Task *task, const Sample *s, char *sample_dst, const Sample *next) {
-  const Job *job = task->job;
+WIDEST static void write_long_lines(const Task* task, const Sample* s, char* sample_dst, const Sample* next) {
+  const Job* job = task->job;
   const i64 step = job->inner * job->dst_size, lines = job->planes, width = task->width * step;
   const i64 bytes = s->length * step, pitch = s->extent * step, next_pitch = next->extent * step;
   const i64 ahead = clamp(BYTES_AHEAD / bytes, 1, lines);
   const char *src = s->src, *next_src = next->src;
-  char *dst = sample_dst + s->lead * step;
+  char* dst = sample_dst + s->lead * step;
   u64 pad[BLOCK / sizeof(u64)];
   for (size_t i = 0; i < BLOCK / sizeof(u64); i++) pad[i] = job->pad[i % 2];
 
   write_pad(job, sample_dst, s->lead * step);
   for (i64 line = 0, later = ahead; line < lines; line++, later++) {
-    const char *wanted = later < lines ? src + later * pitch : next_src + (later - lines) * next_pitch;
+    const char* wanted = later < lines ? src + later * pitch : next_src + (later - lines) * next_pitch;
     copy_blocks(dst + line * width, src + line * pitch, bytes, wanted);
     /* The next line, which is at least a block long, overwrites the excess. */
-    if (line + 1 < lines && bytes < width) repeat_block(dst + line * width + bytes, (const char *)pad, width - bytes);
+    if (line + 1 < lines && bytes < width) repeat_block(dst + line * width + bytes, (const char*)pad, width - bytes);
   }
   write_pad(job, dst + (lines - 1) * width + bytes, width - bytes - s->lead * step);
 }
 
 /* STEPS_AT_ONCE real steps of a time-major sample with 4-byte elements, one to a step, such as a mel [80, T]. */
-WIDEST static void write_transposed(const Task *task, const Sample *s, char *dst, const char *src) {
-  const Job *job = task->job;
+WIDEST static void write_transposed(const Task* task, const Sample* s, char* dst, const char* src) {
+  const Job* job = task->job;
   const i64 pitch = s->extent * job->src_size, stride = task->step_stride;
   uint32_t widened[8][STEPS_AT_ONCE];
   for (i64 plane = 0; plane < job->planes; plane += 8) {
     plane = least(plane, job->planes - 8); /* The last eight may overlap those before. */
-    const char *from = src + plane * pitch;
+    const char* from = src + plane * pitch;
     i64 from_pitch = pitch;
     for (int k = 0; k < 8; k++) PREFETCH_FAR(from + k * pitch + 3 * BLOCK);
     if (job->op != COPY) {
-      for (int k = 0; k < 8; k++) write_widened(job, (char *)widened[k], from + k * pitch, STEPS_AT_ONCE);
-      from = (const char *)widened, from_pitch = sizeof widened[0];
+      for (int k = 0; k < 8; k++) write_widened(job, (char*)widened[k], from + k * pitch, STEPS_AT_ONCE);
+      from = (const char*)widened, from_pitch = sizeof widened[0];
     }
     for (int t = 0; t < STEPS_AT_ONCE; t += 8) {
       if (plane % 16 == 0)
@@ -136,14 +145,15 @@ WIDEST static void write_transposed(const Task *task, const Sample *s, char *dst
 }
 
 /* Steps [from, to) of a time-major sample, in which one step of every plane is contiguous in the output. */
-static void write_steps(const Task *task, const Sample *s, char *dst, i64 from, i64 to) {
-  const Job *job = task->job;
+static void write_steps(const Task* task, const Sample* s, char* dst, i64 from, i64 to) {
+  const Job* job = task->job;
   const i64 dst_step = job->inner * job->dst_size, src_step = job->inner * job->src_size;
   const i64 first = clamp(s->lead, from, to), last = clamp(s->lead + s->length, first, to);
   const int transposes = dst_step == 4 && job->inner == 1 && job->planes >= 8 && last - first >= STEPS_AT_ONCE;
   for (i64 t = from; t < to; t++) {
     if (t < first || t >= last) {
-      for (i64 at = 0; at < least(job->planes * dst_step, HEAD_BYTES); at += BLOCK) PREFETCH(dst + (t + 8) * task->step_stride + at);
+      for (i64 at = 0; at < least(job->planes * dst_step, HEAD_BYTES); at += BLOCK)
+        PREFETCH(dst + (t + 8) * task->step_stride + at);
       write_pad(job, dst + t * task->step_stride, job->planes * dst_step);
     } else if (transposes) {
       t = least(t, last - STEPS_AT_ONCE);
@@ -159,31 +169,32 @@ static void write_steps(const Task *task, const Sample *s, char *dst, i64 from, 
 
 /* ---- Jobs ---- */
 
-static void write_numbers(const Batch *batch, const Job *job, char *dst) {
-  const Window *w = windows_of(batch, job->sequence);
+static void write_numbers(const Batch* batch, const Job* job, char* dst) {
+  const Window* w = windows_of(batch, job->sequence);
   const i64 between = batch->sequences[job->sequence].between;
-  if (job->op == CU_SEQLENS) ((int32_t *)dst)[0] = 0;
+  if (job->op == CU_SEQLENS) ((int32_t*)dst)[0] = 0;
   for (i64 b = 0; b < batch->count; b++) {
-    if (job->op == CU_SEQLENS) ((int32_t *)dst)[b + 1] = (int32_t)(w[b].position + w[b].length);
-    else if (job->inner == 1) ((i64 *)dst)[b] = w[b].length;
-    else ((i64 *)dst)[2 * b] = w[b].rows / between, ((i64 *)dst)[2 * b + 1] = w[b].length;
+    if (job->op == CU_SEQLENS) ((int32_t*)dst)[b + 1] = (int32_t)(w[b].position + w[b].length);
+    else if (job->inner == 1) ((i64*)dst)[b] = w[b].length;
+    else ((i64*)dst)[2 * b] = w[b].rows / between, ((i64*)dst)[2 * b + 1] = w[b].length;
   }
 }
 
-static Task task_of(const Batch *batch, const Job *job, char *dst) {
-  const Size *size = batch->sizes + job->sequence;
+static Task task_of(const Batch* batch, const Job* job, char* dst) {
+  const Size* size = batch->sizes + job->sequence;
   const i64 step = job->inner * job->dst_size, height = height_of(batch, job->sequence), line = size->width * step;
   switch (job->layout) {
     case PACKED: return (Task){batch, job, dst, size->width, 1, 0, size->total * step, step};
-    case TIME_MAJOR: return (Task){batch, job, dst, size->width, 1, job->planes * step, step, batch->count * job->planes * step};
+    case TIME_MAJOR:
+      return (Task){batch, job, dst, size->width, 1, job->planes * step, step, batch->count * job->planes * step};
     default: return (Task){batch, job, dst, size->width, height, job->planes * height * line, line, step};
   }
 }
 
 /* One of `slices` equal parts of a job. Parts may end inside a sample, so a batch of one is shared too. */
-static void write_slice(const Task *task, i64 slice, i64 slices) {
-  const Batch *batch = task->batch;
-  const Job *job = task->job;
+static void write_slice(const Task* task, i64 slice, i64 slices) {
+  const Batch* batch = task->batch;
+  const Job* job = task->job;
   const int by_lines = job->layout != TIME_MAJOR;
   const int plain_lines = job->layout == BATCH_FIRST && job->op == COPY && task->height == 1;
   const int prefetches = job->planes == 1 && task->width * job->inner * job->src_size > BLOCK;
@@ -195,10 +206,11 @@ static void write_slice(const Task *task, i64 slice, i64 slices) {
     /* The processor cannot guess where samples begin. Not a function: GCC drops calls to one that only prefetches. */
     while (prefetches && prefetched < least(b + SAMPLES_AHEAD, stop - 1)) {
       const Sample later = sample_of(batch, job, ++prefetched);
-      for (i64 at = 0; at < least(later.length * job->inner * job->src_size, HEAD_BYTES); at += BLOCK) PREFETCH(later.src + at);
+      for (i64 at = 0; at < least(later.length * job->inner * job->src_size, HEAD_BYTES); at += BLOCK)
+        PREFETCH(later.src + at);
     }
     const Sample s = sample_of(batch, job, b);
-    char *dst = task->dst + (job->layout == PACKED ? s.position * task->step_stride : b * task->sample_stride);
+    char* dst = task->dst + (job->layout == PACKED ? s.position * task->step_stride : b * task->sample_stride);
     const i64 begin = clamp(from - b * each, 0, each), end = clamp(to - b * each, 0, each);
     const int whole = plain_lines && s.rows && end - begin == each;
     if (whole && job->planes == 1) {
@@ -214,8 +226,8 @@ static void write_slice(const Task *task, i64 slice, i64 slices) {
   }
 }
 
-void gather_slice(const void *context, i64 slice, i64 slices) {
-  const Gather *g = context;
+void gather_slice(const void* context, i64 slice, i64 slices) {
+  const Gather* g = context;
   for (i64 j = 0; j < g->job_count; j++) {
     if (g->jobs[j].op < LENGTHS) {
       const Task task = task_of(g->batch, g->jobs + j, g->outs[j]);
@@ -226,10 +238,10 @@ void gather_slice(const void *context, i64 slice, i64 slices) {
   }
 }
 
-i64 gathered_bytes(const Gather *g) {
-  const Batch *batch = g->batch;
+i64 gathered_bytes(const Gather* g) {
+  const Batch* batch = g->batch;
   i64 bytes = 0;
-  for (const Job *job = g->jobs; job < g->jobs + g->job_count; job++) {
+  for (const Job* job = g->jobs; job < g->jobs + g->job_count; job++) {
     const i64 steps = job->op < LENGTHS ? height_of(batch, job->sequence) * batch->sizes[job->sequence].width : 1;
     bytes += batch->count * job->planes * steps * job->inner * job->dst_size;
   }

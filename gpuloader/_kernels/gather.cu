@@ -4,11 +4,12 @@
 // rectangle. Neighbouring threads take neighbouring units, and each issues all its loads of a tile before it stores.
 #include "launch.h"
 
-template <typename T>
-SHARED void store(T* at, T value) {
-  __builtin_assume(__isGlobal(at));
-  *at = value;
-}
+// Asking for this many blocks to a multiprocessor keeps the compiler to few registers. Older GPUs hold no more than 8.
+#if __CUDA_ARCH__ >= 800
+#define RESIDENT_BLOCKS 10
+#else
+#define RESIDENT_BLOCKS 8
+#endif
 
 template <typename T>
 SHARED T* load_pointer(T* const* at) {
@@ -18,8 +19,8 @@ SHARED T* load_pointer(T* const* at) {
 SHARED Sample sample_of(const GatherArgs& args, const DeviceJob& job, u32 b) {
   if (job.staged) {
     const Sample* s = job.staged + args.first + b;
-    return {load_pointer(&s->src), __ldg(&s->length), __ldg(&s->extent), __ldg(&s->lead),
-            __ldg(&s->rows), __ldg(&s->top), __ldg(&s->position)};
+    return {load_pointer(&s->src), __ldg(&s->length), __ldg(&s->extent),  __ldg(&s->lead),
+            __ldg(&s->rows),       __ldg(&s->top),    __ldg(&s->position)};
   }
   const char* values = job.values;
   const i64 *offsets = job.offsets, *sizes = job.sizes, *leader = job.leader_offsets;
@@ -36,7 +37,8 @@ SHARED Sample sample_of(const GatherArgs& args, const DeviceJob& job, u32 b) {
   w.skip = job.skips ? args.words[job.skips + b] : 0;
   place_window(&w, span, job.left, job.width, job.height);
   const u64 src = (u64)values + (w.start * job.unit + w.skip) * job.inner * job.src_size;
-  return {(const char*)src, w.length, w.extent, w.lead, w.rows, w.top, job.positions ? args.words[job.positions + b] : 0};
+  return {
+      (const char*)src, w.length, w.extent, w.lead, w.rows, w.top, job.positions ? args.words[job.positions + b] : 0};
 }
 
 // A sheet in units: `rows` by `length` of them are real, from line `top` and column `lead`.
@@ -96,7 +98,7 @@ template <typename To, int COUNT>
 SHARED void put(const To (&units)[COUNT], u64 dst, i64 stride, u32 first, u32 ahead, u32 end) {
 #pragma unroll
   for (int k = 0; k < COUNT; k++, dst += stride)
-    if (first + k * ahead < end) store((To*)dst, units[k]);
+    if (first + k * ahead < end) __stwb((To*)dst, units[k]);
 }
 
 template <typename From, typename To, int OP>
@@ -106,7 +108,8 @@ SHARED void copy_tile(const DeviceJob& job, const Sheet& s, u32 tile) {
   fetch<From, To, OP>(job, s, w, units);
   const u32 end = !job.goes_down ? s.written_columns : w.column < s.written_columns ? job.lines : 0;
   const i64 stride = (job.goes_down ? job.line_stride : 1) * w.ahead * (i64)sizeof(To);
-  put(units, (u64)s.dst + (w.line * job.line_stride + w.column) * sizeof(To), stride, job.goes_down ? w.line : w.column, w.ahead, end);
+  put(units, (u64)s.dst + (w.line * job.line_stride + w.column) * sizeof(To), stride, job.goes_down ? w.line : w.column,
+      w.ahead, end);
 }
 
 // A square goes through shared memory, so that both its loads and its stores run along the memory.
@@ -125,15 +128,16 @@ SHARED void transpose_tile(const DeviceJob& job, const Sheet& s, u32 tile, u32 (
   for (int k = 0; k < LOADS; k++) units[k] = (To)square[x][y + k * AHEAD];
   __syncthreads();
   const u32 line = w.line - y + x, step = w.column - x + y;
-  put(units, (u64)s.dst + (step * job.line_stride + line) * sizeof(To), job.line_stride * AHEAD * (i64)sizeof(To), step, AHEAD,
-      line < job.lines ? job.columns : 0);
+  put(units, (u64)s.dst + (step * job.line_stride + line) * sizeof(To), job.line_stride * AHEAD * (i64)sizeof(To), step,
+      AHEAD, line < job.lines ? job.columns : 0);
 }
 
 template <typename From, typename To, int OP>
 SHARED void write_sheets(const DeviceJob& job, Sheet s, u32 block, u32 (*square)[SQUARE + 1]) {
   if constexpr (sizeof(To) <= 4 && OP != MASK) {
 #pragma unroll 1
-    for (; job.path == TRANSPOSED && block < job.tiles; block += job.blocks) transpose_tile<From, To, OP>(job, s, block, square);
+    for (; job.path == TRANSPOSED && block < job.tiles; block += job.blocks)
+      transpose_tile<From, To, OP>(job, s, block, square);
   }
 #pragma unroll 1
   for (u32 left = job.sheets; left; left--) {
@@ -153,20 +157,30 @@ SHARED void dispatch(const DeviceJob& job, const Sheet& s, u32 block) {
 #define CASE(From, To, OP) \
   case conversion(OP, OP == MASK ? 0 : sizeof(From), sizeof(To)): return write_sheets<From, To, OP>(job, s, block, square);
   switch (conversion(job.op == UNSIGNED ? (int)SIGNED : job.op, job.src_size, job.dst_size)) {
-    CASE(u8, u8, COPY) CASE(u16, u16, COPY) CASE(u32, u32, COPY) CASE(u64, u64, COPY) CASE(ulonglong2, ulonglong2, COPY)
-    CASE(u16, u32, HALF) CASE(u16, u32, BFLOAT) CASE(u8, u8, MASK)
-    CASE(u8, u16, SIGNED) CASE(u8, u32, SIGNED) CASE(u8, u64, SIGNED)
-    CASE(u16, u32, SIGNED) CASE(u16, u64, SIGNED) CASE(u32, u64, SIGNED)
+    CASE(u8, u8, COPY)
+    CASE(u16, u16, COPY)
+    CASE(u32, u32, COPY)
+    CASE(u64, u64, COPY)
+    CASE(ulonglong2, ulonglong2, COPY)
+    CASE(u16, u32, HALF)
+    CASE(u16, u32, BFLOAT)
+    CASE(u8, u8, MASK)
+    CASE(u8, u16, SIGNED)
+    CASE(u8, u32, SIGNED)
+    CASE(u8, u64, SIGNED)
+    CASE(u16, u32, SIGNED)
+    CASE(u16, u64, SIGNED)
+    CASE(u32, u64, SIGNED)
   }
 }
 
 SHARED void write_numbers(const DeviceJob& job, const Sample& s, i64 b) {
   if (job.op == CU_SEQLENS) {
-    if (b == 0) store((int*)job.dst, 0);
-    store((int*)job.dst + b + 1, (int)(s.position + s.length));
+    if (b == 0) __stwb((int*)job.dst, 0);
+    __stwb((int*)job.dst + b + 1, (int)(s.position + s.length));
   } else {
-    if (job.two_axes) store((i64*)job.dst + 2 * b, (i64)((u32)s.rows / (u32)job.between));
-    store((i64*)job.dst + (job.two_axes ? 2 * b + 1 : b), s.length);
+    if (job.two_axes) __stwb((i64*)job.dst + 2 * b, (i64)((u32)s.rows / (u32)job.between));
+    __stwb((i64*)job.dst + (job.two_axes ? 2 * b + 1 : b), s.length);
   }
 }
 
@@ -187,12 +201,14 @@ SHARED void write_sample(const DeviceJob& job, const Sample& s, i64 b, u32 block
   dispatch(job, sheet, block);
 }
 
-extern "C" __global__ void __launch_bounds__(GATHER_THREADS) gpuloader_gather(const __grid_constant__ GatherArgs args) {
+extern "C" __global__ void __launch_bounds__(GATHER_THREADS, RESIDENT_BLOCKS)
+    gpuloader_gather(const __grid_constant__ GatherArgs args) {
   u32 j = 0, block = blockIdx.x;
   while (block >= args.jobs[j].blocks) block -= args.jobs[j++].blocks;
 #pragma unroll 1
   for (u32 b = blockIdx.y; b < args.count; b += gridDim.y) {
-    asm volatile("" : "+r"(j));  // Or every conversion's constants are worked out before the loop, and fill the registers.
+    asm volatile(""
+                 : "+r"(j));  // Or every conversion's constants are worked out before the loop, and fill the registers.
     const DeviceJob& job = args.jobs[j];
     const Sample s = sample_of(args, job, b);
     if (job.path != NUMBERS) write_sample(job, s, args.first + b, block);

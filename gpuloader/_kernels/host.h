@@ -19,8 +19,8 @@ typedef struct {
 } Inputs;
 
 typedef struct {
-  int (*launch)(void *kernel, u32, u32, u32, u32, u32, u32, u32, void *stream, void **arguments, void **);
-  int (*get_context)(void **), (*set_context)(void *);
+  int (*launch)(void* kernel, u32, u32, u32, u32, u32, u32, u32, void* stream, void** arguments, void**);
+  int (*get_context)(void**), (*set_context)(void*);
   void *context, *kernel;
 } Kernel;
 
@@ -36,10 +36,10 @@ typedef struct {
 
 /* A measured batch. Sequence 0 stands for every field that is no sequence, and its `start` is the sample's index. */
 typedef struct {
-  const Sequence *sequences;
-  const Inputs *inputs;
-  const Size *sizes;
-  const Window *windows;
+  const Sequence* sequences;
+  const Inputs* inputs;
+  const Size* sizes;
+  const Window* windows;
   i64 count;
 } Batch;
 
@@ -47,70 +47,73 @@ static inline i64 clamp(i64 x, i64 low, i64 high) { return x < low ? low : x > h
 
 static inline i64 divided_up(i64 x, i64 by) { return (x + by - 1) / by; }
 
-static inline const Source *sources_of(const Inputs *inputs, i64 column) {
-  return (const Source *)(inputs->firsts + inputs->parts) + column * inputs->parts;
+static inline const Source* sources_of(const Inputs* inputs, i64 column) {
+  return (const Source*)(inputs->firsts + inputs->parts) + column * inputs->parts;
 }
 
-static inline const Window *windows_of(const Batch *batch, i64 sequence) { return batch->windows + sequence * batch->count; }
+static inline const Window* windows_of(const Batch* batch, i64 sequence) {
+  return batch->windows + sequence * batch->count;
+}
 
-static inline i64 height_of(const Batch *batch, i64 sequence) {
+static inline i64 height_of(const Batch* batch, i64 sequence) {
   return batch->sizes[sequence].tallest * batch->sequences[sequence].between;
 }
 
-static inline Sample sample_of(const Batch *batch, const Job *job, i64 b) {
-  const Window *w = windows_of(batch, job->sequence) + b;
-  const Source *source = sources_of(batch->inputs, job->column) + w->part;
+static inline Sample sample_of(const Batch* batch, const Job* job, i64 b) {
+  const Window* w = windows_of(batch, job->sequence) + b;
+  const Source* source = sources_of(batch->inputs, job->column) + w->part;
   const i64 step = job->inner * job->src_size;
   const uintptr_t begin = source->samples ? (uintptr_t)source->samples[batch->windows[b].start]
                                           : (uintptr_t)source->values + (uintptr_t)(w->start * job->unit * step);
   const i64 lead = job->layout == PACKED ? 0 : w->lead; /* It may be aligned with a field that is padded on the left. */
-  return (Sample){(const char *)(begin + (uintptr_t)(w->skip * step)), w->length, w->extent, lead, w->rows, w->top, w->position};
+  return (Sample){
+      (const char*)(begin + (uintptr_t)(w->skip * step)), w->length, w->extent, lead, w->rows, w->top, w->position};
 }
 
 /* measure.c */
-void measure(const Sequence *sequences, i64 sequence_count, const Inputs *inputs, const i64 *indices, i64 count,
-             const Limits *limits, const double *draws, Size *sizes, Window *windows);
+void measure(const Sequence* sequences, i64 sequence_count, const Inputs* inputs, const i64* indices, i64 count,
+             const Limits* limits, const double* draws, Size* sizes, Window* windows);
 
 /* gather.c. Slices are equal parts of every job, so with as many as there are samples, each is one sample. */
 typedef struct {
-  const Batch *batch;
-  const Job *jobs;
-  char *const *outs;
+  const Batch* batch;
+  const Job* jobs;
+  char* const* outs;
   i64 job_count;
 } Gather;
 
-i64 gathered_bytes(const Gather *gather);
-void gather_slice(const void *gather, i64 slice, i64 slices);
+i64 gathered_bytes(const Gather* gather);
+void gather_slice(const void* gather, i64 slice, i64 slices);
 
 /* transform.c */
 typedef struct {
-  const Transform *transform;
-  char *table; /* An `Utterance` for each sample, with its masks. */
+  const Transform* transform;
+  char* table; /* An `Utterance` for each sample, with its masks. */
   i64 count;
 } Utterances;
 
-void draw_masks(const Transform *t, Utterance *u, const i64 *widths, const i64 *firsts, const i64 bounds[3]);
-void transform(const Utterances *all, const float *copied, const Gather *pending, int threads);
+void draw_masks(const Transform* t, Utterance* u, const i64* widths, const i64* firsts, const i64 bounds[3]);
+void transform(const Utterances* all, const float* copied, const Gather* pending, int threads);
 
 /* launch.c. A launch returns CUDA's status, or TOO_LARGE for a sample that the gather cannot count through. */
 enum Reach { ON_DEVICE, PINNED, STAGED };
 enum { TOO_LARGE = -1 };
 
 typedef struct {
-  const char *reach;     /* For each job. */
-  const Inputs *inputs;  /* With the addresses that the device uses, and none for values that it cannot read. */
-  const Inputs *uploaded; /* The address of a copy of that on the device, if stores are joined. */
-  char *staged;          /* Where the staging buffer will be on the device. */
+  const char* reach;      /* For each job. */
+  const Inputs* inputs;   /* With the addresses that the device uses, and none for values that it cannot read. */
+  const Inputs* uploaded; /* The address of a copy of that on the device, if stores are joined. */
+  char* staged;           /* Where the staging buffer will be on the device. */
 } DeviceInputs;
 
-i64 stage(const Batch *batch, const Job *jobs, i64 job_count, const DeviceInputs *device, char *buffer, int threads);
-int launch_gather(const Kernel *kernel, void *stream, const Batch *batch, const Job *jobs, char *const *outs,
-                  i64 job_count, const DeviceInputs *device);
-int launch_transform(const Kernel *kernel, void *stream, const Utterances *all);
+i64 stage(const Batch* batch, const Job* jobs, i64 job_count, const DeviceInputs* device, char* buffer, int threads);
+int launch_gather(const Kernel* kernel, void* stream, const Batch* batch, const Job* jobs, char* const* outs,
+                  i64 job_count, const DeviceInputs* device);
+int launch_transform(const Kernel* kernel, void* stream, const Utterances* all);
 
 /* threads.c. It returns how many threads ran. */
-typedef void Work(const void *context, i64 slice, i64 slices);
+typedef void Work(const void* context, i64 slice, i64 slices);
 void find_threads(void);
-int run_in_slices(Work *work, const void *context, i64 bytes, int threads);
+int run_in_slices(Work* work, const void* context, i64 bytes, int threads);
 
 #endif

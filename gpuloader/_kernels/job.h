@@ -20,9 +20,9 @@ enum Layout { BATCH_FIRST, TIME_MAJOR, PACKED };
 
 /* One column of one store. */
 typedef struct {
-  const char *values;
+  const char* values;
   const i64 *offsets, *sizes;
-  const char *const *samples; /* Set if each sample is at an address of its own, and not in `values`. */
+  const char* const* samples; /* Set if each sample is at an address of its own, and not in `values`. */
 } Source;
 
 typedef struct {
@@ -37,21 +37,21 @@ typedef struct {
 
 /* A window, with the address of its first step. */
 typedef struct {
-  const char *src;
+  const char* src;
   i64 length, extent, lead, rows, top, position;
 } Sample;
 
 SHARED i64 least(i64 a, i64 b) { return a < b ? a : b; }
 
 /* Fills in `start`, `extent` and `rows`. A column without offsets has one step to each sample. */
-SHARED void find_window(Window *w, const i64 *offsets, const i64 *sizes, i64 index, i64 between) {
+SHARED void find_window(Window* w, const i64* offsets, const i64* sizes, i64 index, i64 between) {
   w->start = offsets ? READ(offsets + index) : index;
   w->extent = sizes ? READ(sizes + 2 * index + 1) : offsets ? READ(offsets + index + 1) - w->start : 1;
   w->rows = sizes ? READ(sizes + 2 * index) * between : 1;
 }
 
 /* Fills in `length`, `lead` and `top`. `span` is the room that the sample takes: an aligned field may not fill it. */
-SHARED void place_window(Window *w, i64 span, int left, i64 width, i64 height) {
+SHARED void place_window(Window* w, i64 span, int left, i64 width, i64 height) {
   w->length = least(w->extent - w->skip, span);
   w->lead = left ? width - span : 0;
   w->top = left ? height - w->rows : 0;
@@ -86,7 +86,7 @@ enum Statistics { NO_STATISTICS, OWN_STATISTICS, GIVEN_STATISTICS };
 /* Normalising and then masking one float32 field, in place. Each sample is `planes` planes of steps of `inner`
  * elements, and its feature `plane * inner + element` is in frequency bin `feature % bins`. */
 typedef struct {
-  float *values;
+  float* values;
   const float *mean, *scale; /* For each feature, if they are given. */
   i64 planes, inner, bins, plane_stride, step_stride;
   int statistics, time_masks, freq_masks;
@@ -104,11 +104,13 @@ typedef struct {
   int length, unused;
 } Utterance;
 
-SHARED i64 utterance_bytes(const Transform *t) { return sizeof(Utterance) + (t->time_masks + t->freq_masks) * sizeof(Span); }
+SHARED i64 utterance_bytes(const Transform* t) {
+  return sizeof(Utterance) + (t->time_masks + t->freq_masks) * sizeof(Span);
+}
 
-SHARED const Span *spans_of(const Utterance *u) { return (const Span *)(u + 1); }
+SHARED const Span* spans_of(const Utterance* u) { return (const Span*)(u + 1); }
 
-SHARED int covers(const Span *spans, int count, int at) {
+SHARED int covers(const Span* spans, int count, int at) {
   int covered = 0;
   for (int k = 0; k < count; k++) covered |= spans[k].first <= at && at < spans[k].end;
   return covered;

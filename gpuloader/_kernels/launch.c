@@ -13,8 +13,8 @@ enum {
 typedef char arguments_fit[sizeof(GatherArgs) == ARGUMENT_BYTES && sizeof(TransformArgs) == ARGUMENT_BYTES ? 1 : -1];
 
 /* The calling thread may have another GPU's context, or none at all. */
-static int launch(const Kernel *k, void *stream, i64 x, i64 y, u32 threads, void *args) {
-  void *usual;
+static int launch(const Kernel* k, void* stream, i64 x, i64 y, u32 threads, void* args) {
+  void* usual;
   int status = k->get_context(&usual);
   if (status || (usual != k->context && (status = k->set_context(k->context)))) return status;
   status = k->launch(k->kernel, (u32)x, (u32)y, 1, threads, 1, 1, 0, stream, &args, NULL);
@@ -27,51 +27,53 @@ static int launch(const Kernel *k, void *stream, i64 x, i64 y, u32 threads, void
  * So neither padding nor widened values cross the bus. */
 
 typedef struct {
-  const Batch *batch;
-  const Job *jobs;
+  const Batch* batch;
+  const Job* jobs;
   i64 job_count;
-  const DeviceInputs *device;
-  char *buffer;
+  const DeviceInputs* device;
+  char* buffer;
 } Staging;
 
-static const char *reachable_values(const Staging *staging, const Job *job, i64 b) {
+static const char* reachable_values(const Staging* staging, const Job* job, i64 b) {
   return sources_of(staging->device->inputs, job->column)[staging->batch->windows[b].part].values;
 }
 
-static void copy_samples(const void *context, i64 slice, i64 slices) {
-  const Staging *staging = context;
+static void copy_samples(const void* context, i64 slice, i64 slices) {
+  const Staging* staging = context;
   const i64 count = staging->batch->count;
-  const Sample *staged = (const Sample *)staging->buffer;
+  const Sample* staged = (const Sample*)staging->buffer;
   for (i64 j = 0; j < staging->job_count; j++) {
-    const Job *job = staging->jobs + j;
+    const Job* job = staging->jobs + j;
     if (staging->device->reach[j] != STAGED) continue;
     for (i64 b = count * slice / slices; job->op < MASK && b < count * (slice + 1) / slices; b++) {
       const Sample s = sample_of(staging->batch, job, b);
       const i64 step = job->inner * job->src_size, lines = job->planes * s.rows, bytes = s.length * step;
       if (!(lines && bytes) || reachable_values(staging, job, b)) continue;
-      char *dst = staging->buffer + ((uintptr_t)staged[b].src - (uintptr_t)staging->device->staged);
+      char* dst = staging->buffer + ((uintptr_t)staged[b].src - (uintptr_t)staging->device->staged);
       if (s.length == s.extent) memcpy(dst, s.src, (size_t)(lines * bytes));
-      else for (i64 line = 0; line < lines; line++) memcpy(dst + line * bytes, s.src + line * s.extent * step, (size_t)bytes);
+      else
+        for (i64 line = 0; line < lines; line++)
+          memcpy(dst + line * bytes, s.src + line * s.extent * step, (size_t)bytes);
     }
     staged += count;
   }
 }
 
 /* Fills `buffer`, unless it is null, and returns the bytes that it needs. */
-i64 stage(const Batch *batch, const Job *jobs, i64 job_count, const DeviceInputs *device, char *buffer, int threads) {
+i64 stage(const Batch* batch, const Job* jobs, i64 job_count, const DeviceInputs* device, char* buffer, int threads) {
   const Staging staging = {batch, jobs, job_count, device, buffer};
   i64 bytes = 0, samples = 0;
   for (i64 j = 0; j < job_count; j++) bytes += device->reach[j] == STAGED ? batch->count * (i64)sizeof(Sample) : 0;
   for (i64 j = 0; j < job_count; j++) {
-    const Job *job = jobs + j;
+    const Job* job = jobs + j;
     for (i64 b = 0; device->reach[j] == STAGED && b < batch->count; b++, samples++) {
       Sample s = sample_of(batch, job, b);
       if (job->op < MASK && !reachable_values(&staging, job, b)) {
         bytes = divided_up(bytes, STAGED_ALIGNMENT) * STAGED_ALIGNMENT;
-        s.src = (const char *)((uintptr_t)device->staged + (uintptr_t)bytes), s.extent = s.length;
+        s.src = (const char*)((uintptr_t)device->staged + (uintptr_t)bytes), s.extent = s.length;
         bytes += job->planes * s.rows * s.length * job->inner * job->src_size;
       }
-      if (buffer) ((Sample *)buffer)[samples] = s;
+      if (buffer) ((Sample*)buffer)[samples] = s;
     }
   }
   if (buffer) run_in_slices(copy_samples, &staging, bytes, threads);
@@ -81,30 +83,32 @@ i64 stage(const Batch *batch, const Job *jobs, i64 job_count, const DeviceInputs
 /* ---- The gather ---- */
 
 /* The bytes that one load of a copy may take: as many as every step and address is a multiple of, up to 16. */
-static i64 widest_unit(const Batch *batch, const Job *job, const Source *sources, const char *dst) {
+static i64 widest_unit(const Batch* batch, const Job* job, const Source* sources, const char* dst) {
   uintptr_t bits = 16 | (uintptr_t)(job->inner * job->dst_size) | (uintptr_t)dst;
-  for (i64 b = 0; b < (batch->inputs->parts > 1 ? batch->count : 1); b++) bits |= (uintptr_t)sources[batch->windows[b].part].values;
+  for (i64 b = 0; b < (batch->inputs->parts > 1 ? batch->count : 1); b++)
+    bits |= (uintptr_t)sources[batch->windows[b].part].values;
   return (i64)(bits & (0 - bits));
 }
 
-static void describe_source(DeviceJob *d, const Batch *batch, const Job *job, const DeviceInputs *device) {
-  const Sequence *sequence = batch->sequences + job->sequence;
+static void describe_source(DeviceJob* d, const Batch* batch, const Job* job, const DeviceInputs* device) {
+  const Sequence* sequence = batch->sequences + job->sequence;
   const i64 leader = batch->sequences[sequence->leader].column, parts = batch->inputs->parts;
-  const Source *source = sources_of(device->inputs, job->column);
+  const Source* source = sources_of(device->inputs, job->column);
   d->values = source->values, d->offsets = source->offsets, d->sizes = source->sizes;
   if (sequence->leader != job->sequence) d->leader_offsets = sources_of(device->inputs, leader)->offsets;
   if (parts > 1) {
-    const Source *uploaded = (const Source *)(device->uploaded->firsts + parts);
+    const Source* uploaded = (const Source*)(device->uploaded->firsts + parts);
     d->parts = uploaded + job->column * parts;
     if (sequence->leader != job->sequence) d->leader_parts = uploaded + leader * parts;
   }
-  d->unit = job->unit, d->rate = sequence->rate, d->between = sequence->between, d->left = sequence->left && job->layout != PACKED;
+  d->unit = job->unit, d->rate = sequence->rate, d->between = sequence->between,
+  d->left = sequence->left && job->layout != PACKED;
   d->crop = batch->sizes[sequence->leader].crop ? batch->sizes[sequence->leader].crop : INT64_MAX;
 }
 
 /* Returns 0 if a sheet is too large to count through in 32 bits. `d->tiles` stays 0 if there is nothing to write. */
-static int describe_output(DeviceJob *d, const Batch *batch, const Job *job, const Source *sources) {
-  const Size *size = batch->sizes + job->sequence;
+static int describe_output(DeviceJob* d, const Batch* batch, const Job* job, const Source* sources) {
+  const Size* size = batch->sizes + job->sequence;
   const i64 unit = job->op == COPY ? widest_unit(batch, job, sources, d->dst) : job->dst_size;
   const i64 inner = job->inner * job->dst_size / unit, height = height_of(batch, job->sequence);
   i64 sheets = 1, lines = job->planes, columns = size->width * inner;
@@ -140,29 +144,31 @@ static int describe_output(DeviceJob *d, const Batch *batch, const Job *job, con
 /* Up to MOST_JOBS jobs that are waiting to be launched together. */
 typedef struct {
   GatherArgs args;
-  const Window *windows[MOST_JOBS];
+  const Window* windows[MOST_JOBS];
   i64 count;
   int is_pinned;
 } Group;
 
-static int launch_group(const Kernel *kernel, void *stream, const Batch *batch, Group *group) {
-  GatherArgs *args = &group->args;
+static int launch_group(const Kernel* kernel, void* stream, const Batch* batch, Group* group) {
+  GatherArgs* args = &group->args;
   DeviceJob *const jobs = args->jobs, *const end = jobs + group->count;
   const int joined = batch->inputs->parts > 1;
   i64 sample_bytes = joined ? 8 : 4;
-  for (DeviceJob *d = jobs; d < end; d++) sample_bytes += (d->skips ? 8 : 0) + (d->positions ? 8 : 0);
+  for (DeviceJob* d = jobs; d < end; d++) sample_bytes += (d->skips ? 8 : 0) + (d->positions ? 8 : 0);
   const i64 room = ((i64)sizeof args->words - group->count * (i64)sizeof(DeviceJob) - 8) / sample_bytes;
 
   for (i64 first = 0; group->count && first < batch->count; first += room) {
-    const i64 count = least(room, batch->count - first), samples_at_once = group->is_pinned ? least(count, PINNED_GRID / 4) : count;
+    const i64 count = least(room, batch->count - first),
+              samples_at_once = group->is_pinned ? least(count, PINNED_GRID / 4) : count;
     i64 free = group->count * JOB_WORDS, blocks = 0;
-    for (DeviceJob *d = jobs; d < end; d++) {
-      const Window *w = group->windows[d - jobs] + first;
+    for (DeviceJob* d = jobs; d < end; d++) {
+      const Window* w = group->windows[d - jobs] + first;
       if (d->skips) d->skips = (unsigned short)free;
       for (i64 b = 0; d->skips && b < count; b++) args->words[free++] = w[b].skip;
       if (d->positions) d->positions = (unsigned short)free;
       for (i64 b = 0; d->positions && b < count; b++) args->words[free++] = w[b].position;
-      const i64 wanted = group->is_pinned ? PINNED_GRID / samples_at_once : clamp(FULL_GRID / count, divided_up(d->tiles, TILES_PER_BLOCK), INT32_MAX);
+      const i64 wanted = group->is_pinned ? PINNED_GRID / samples_at_once
+                                          : clamp(FULL_GRID / count, divided_up(d->tiles, TILES_PER_BLOCK), INT32_MAX);
       blocks += d->blocks = (u32)least(d->tiles, wanted);
     }
     args->first = (u32)first, args->count = (u32)count;
@@ -178,8 +184,8 @@ static int launch_group(const Kernel *kernel, void *stream, const Batch *batch, 
   return 0;
 }
 
-int launch_gather(const Kernel *kernel, void *stream, const Batch *batch, const Job *jobs, char *const *outs,
-                  i64 job_count, const DeviceInputs *device) {
+int launch_gather(const Kernel* kernel, void* stream, const Batch* batch, const Job* jobs, char* const* outs,
+                  i64 job_count, const DeviceInputs* device) {
   Group groups[2]; /* For the jobs that read the device's memory, and for those that read the host's. */
   i64 staged = 0;
   int status = 0;
@@ -187,26 +193,27 @@ int launch_gather(const Kernel *kernel, void *stream, const Batch *batch, const 
     if (batch->windows[b].start > UINT32_MAX) return TOO_LARGE;
   groups[0].count = groups[1].count = 0, groups[0].is_pinned = 0, groups[1].is_pinned = 1;
   for (i64 j = 0; j < job_count && !status; j++) {
-    const Job *job = jobs + j;
-    Group *group = groups + (device->reach[j] == PINNED);
+    const Job* job = jobs + j;
+    Group* group = groups + (device->reach[j] == PINNED);
     DeviceJob d = {.dst = outs[j]};
     describe_source(&d, batch, job, device);
     if (!describe_output(&d, batch, job, sources_of(device->inputs, job->column))) return TOO_LARGE;
-    if (device->reach[j] == STAGED) d.staged = (const Sample *)device->staged + batch->count * staged++;
+    if (device->reach[j] == STAGED) d.staged = (const Sample*)device->staged + batch->count * staged++;
     else d.skips = d.crop != INT64_MAX, d.positions = job->layout == PACKED;
     if (!d.tiles) continue;
     group->args.jobs[group->count] = d;
     group->windows[group->count++] = windows_of(batch, job->sequence);
     if (group->count == MOST_JOBS) status = launch_group(kernel, stream, batch, group);
   }
-  for (Group *group = groups; group < groups + 2 && !status; group++) status = launch_group(kernel, stream, batch, group);
+  for (Group* group = groups; group < groups + 2 && !status; group++)
+    status = launch_group(kernel, stream, batch, group);
   return status;
 }
 
 /* ---- The transforms ---- */
 
-int launch_transform(const Kernel *kernel, void *stream, const Utterances *all) {
-  const Transform *t = all->transform;
+int launch_transform(const Kernel* kernel, void* stream, const Utterances* all) {
+  const Transform* t = all->transform;
   const i64 count = all->count;
   TransformArgs args;
   const i64 each = utterance_bytes(t), room = (i64)sizeof args.words / each, features = t->planes * t->inner;
@@ -215,7 +222,8 @@ int launch_transform(const Kernel *kernel, void *stream, const Utterances *all) 
   while (1 << args.features_log2 < least(features, MOST_FEATURES)) args.features_log2++;
   for (i64 first = 0; first < count && !status; first += room) {
     memcpy(args.words, all->table + first * each, (size_t)(least(room, count - first) * each));
-    status = launch(kernel, stream, divided_up(features, (i64)1 << args.features_log2), least(room, count - first), TRANSFORM_THREADS, &args);
+    status = launch(kernel, stream, divided_up(features, (i64)1 << args.features_log2), least(room, count - first),
+                    TRANSFORM_THREADS, &args);
   }
   return status;
 }

@@ -8,8 +8,8 @@ enum {
   ARGUMENT_BYTES = 4096,
   MOST_JOBS = 12, /* To a launch, which leaves the rest of its arguments to the samples. */
   GATHER_THREADS = 128,
-  LOADS = 8,      /* That each thread has in flight. Of 16-byte units it has half as many. */
-  SQUARE = 32,    /* The side of a tile that is transposed. */
+  LOADS = 8,   /* That each thread has in flight. Of 16-byte units it has half as many. */
+  SQUARE = 32, /* The side of a tile that is transposed. */
   TRANSFORM_THREADS = 256,
   MOST_FEATURES = 8, /* To a block of the transform. */
 };
@@ -25,16 +25,16 @@ enum Path {
 /* A `Job` for one batch. A unit is what one load and one store move: an element, or several if they are aligned. */
 typedef struct {
   u64 pad[2];
-  char *dst;
-  const Sample *staged; /* Set if the host has worked the samples out. Otherwise they follow from the rest: */
-  const char *values;
+  char* dst;
+  const Sample* staged; /* Set if the host has worked the samples out. Otherwise they follow from the rest: */
+  const char* values;
   const i64 *offsets, *sizes, *leader_offsets;
   const Source *parts, *leader_parts; /* In their place, for joined stores. */
   i64 unit, rate, crop, between;
   i64 sample_stride, sheet_stride, line_stride; /* Of `dst`, in units. */
   u32 width, height, inner, sheets, lines, columns;
-  u32 tiles, tiles_across; /* Of a sheet. */
-  u32 blocks;              /* To a sample. */
+  u32 tiles, tiles_across;         /* Of a sheet. */
+  u32 blocks;                      /* To a sample. */
   unsigned short skips, positions; /* Where these begin in `words`, or 0. */
   unsigned char op, path, src_size, dst_size, left, packed, two_axes;
   unsigned char goes_down, lanes_log2; /* Whether a thread keeps to one column, and then how many go side by side. */
@@ -43,7 +43,7 @@ typedef struct {
 typedef struct {
   u32 first, count;   /* The samples of this launch. A batch that does not fit takes several. */
   u32 indices, parts; /* Where these begin in `halves`. */
-  union { /* The jobs, and straight after the last of them, the numbers for each sample. */
+  union {             /* The jobs, and straight after the last of them, the numbers for each sample. */
     DeviceJob jobs[MOST_JOBS];
     i64 words[ARGUMENT_BYTES / 8 - 2];
     u32 halves[ARGUMENT_BYTES / 4 - 4];
@@ -52,7 +52,7 @@ typedef struct {
 
 typedef struct {
   Transform transform;
-  u32 features_log2, unused; /* To a block. */
+  u32 features_log2, unused;                               /* To a block. */
   i64 words[(ARGUMENT_BYTES - sizeof(Transform)) / 8 - 1]; /* The utterances. */
 } TransformArgs;
 

@@ -1,20 +1,20 @@
 /* From a batch's indices to each sequence's windows and padded size. measuring.py does the same in numpy. */
 #include "host.h"
 
-static i64 part_of(const Inputs *inputs, i64 index) {
-  const i64 *first = inputs->firsts;
+static i64 part_of(const Inputs* inputs, i64 index) {
+  const i64* first = inputs->firsts;
   for (i64 n = inputs->parts; n > 1; n -= n / 2) first += first[n / 2] <= index ? n / 2 : 0;
   return first - inputs->firsts;
 }
 
-static i64 padded(const Sequence *sequence, i64 longest, i64 fixed) {
+static i64 padded(const Sequence* sequence, i64 longest, i64 fixed) {
   if (fixed) return fixed > longest ? fixed : longest;
   return sequence->pad_to ? sequence->pad_to : divided_up(longest, sequence->multiple) * sequence->multiple;
 }
 
-void measure(const Sequence *sequences, i64 sequence_count, const Inputs *inputs, const i64 *indices, i64 count,
-             const Limits *limits, const double *draws, Size *sizes, Window *windows) {
-  const Window *whole = windows;
+void measure(const Sequence* sequences, i64 sequence_count, const Inputs* inputs, const i64* indices, i64 count,
+             const Limits* limits, const double* draws, Size* sizes, Window* windows) {
+  const Window* whole = windows;
   for (i64 b = 0; b < count; b++) {
     const i64 part = part_of(inputs, indices[b]);
     windows[b] = (Window){part, indices[b] - inputs->firsts[part], 0, 1, 1, 0, 1, 0, b};
@@ -22,14 +22,14 @@ void measure(const Sequence *sequences, i64 sequence_count, const Inputs *inputs
   sizes[0] = (Size){0, 1, 1, count};
 
   for (i64 s = 1; s < sequence_count; s++) {
-    const Sequence *sequence = sequences + s;
-    const Source *sources = sources_of(inputs, sequence->column);
+    const Sequence* sequence = sequences + s;
+    const Source* sources = sources_of(inputs, sequence->column);
     const Limits limit = limits ? limits[s] : (Limits){0, 0, 0};
-    const Window *leader = windows + sequence->leader * count;
-    Window *w = windows + s * count;
+    const Window* leader = windows + sequence->leader * count;
+    Window* w = windows + s * count;
     i64 longest = limit.crop, tallest = 0, total = 0;
     for (i64 b = 0; b < count; b++) {
-      const Source *source = sources + whole[b].part;
+      const Source* source = sources + whole[b].part;
       w[b].part = whole[b].part;
       find_window(w + b, source->offsets, source->sizes, whole[b].start, sequence->between);
       w[b].length = limit.crop ? least(w[b].extent, limit.crop) : w[b].extent;
@@ -38,7 +38,8 @@ void measure(const Sequence *sequences, i64 sequence_count, const Inputs *inputs
       tallest = w[b].rows > tallest ? w[b].rows : tallest;
     }
     tallest = sources->sizes ? padded(sequence, tallest / sequence->between, limit.tallest) : 1;
-    const i64 width = leader == w ? padded(sequence, longest, limit.width) : sizes[sequence->leader].width * sequence->rate;
+    const i64 width =
+        leader == w ? padded(sequence, longest, limit.width) : sizes[sequence->leader].width * sequence->rate;
     for (i64 b = 0; b < count; b++) {
       w[b].skip = least(leader[b].skip * sequence->rate, w[b].extent);
       place_window(w + b, leader[b].length * sequence->rate, (int)sequence->left, width, tallest * sequence->between);

@@ -10,33 +10,34 @@ enum {
   BYTES_WITH_THE_GIL = 64 << 10, /* Less is done in microseconds, and to get the GIL back can take milliseconds. */
 };
 
-#define TABLE(pointer) (const char **)&(pointer), &ignored
+#define TABLE(pointer) (const char**)&(pointer), &ignored
 
 enum { DATA_PTR, DTYPE, SHAPE, IS_CPU, IS_CONTIGUOUS, IS_NEG, NAMES };
-static const char *const spellings[NAMES] = {"data_ptr", "dtype", "shape", "is_cpu", "is_contiguous", "is_neg"};
-static PyObject *names[NAMES];
+static const char* const spellings[NAMES] = {"data_ptr", "dtype", "shape", "is_cpu", "is_contiguous", "is_neg"};
+static PyObject* names[NAMES];
 
-static void *address_in(PyObject *number) { return (void *)(uintptr_t)PyLong_AsUnsignedLongLong(number); }
+static void* address_in(PyObject* number) { return (void*)(uintptr_t)PyLong_AsUnsignedLongLong(number); }
 
 /* From what `measure` returned. The windows follow the sizes. */
-static int parse_batch(PyObject *measures, void *result) {
-  Batch *batch = result;
-  PyObject *sizes;
+static int parse_batch(PyObject* measures, void* result) {
+  Batch* batch = result;
+  PyObject* sizes;
   Py_ssize_t bytes, ignored;
-  if (!PyArg_ParseTuple(measures, "Oy#y#y#", &sizes, (const char **)&batch->sequences, &bytes, TABLE(batch->inputs), TABLE(batch->sizes)))
+  if (!PyArg_ParseTuple(measures, "Oy#y#y#", &sizes, (const char**)&batch->sequences, &bytes, TABLE(batch->inputs),
+                        TABLE(batch->sizes)))
     return 0;
-  batch->windows = (const Window *)(batch->sizes + bytes / (Py_ssize_t)sizeof(Sequence));
+  batch->windows = (const Window*)(batch->sizes + bytes / (Py_ssize_t)sizeof(Sequence));
   batch->count = batch->sizes[0].total;
   return 1;
 }
 
 /* The addresses of a list of tensors, to be freed with PyMem_Free. */
-static char **addresses_of(PyObject *tensors) {
+static char** addresses_of(PyObject* tensors) {
   const Py_ssize_t count = PyList_Size(tensors);
-  char **addresses = count < 0 ? NULL : PyMem_Malloc((size_t)count * sizeof *addresses);
+  char** addresses = count < 0 ? NULL : PyMem_Malloc((size_t)count * sizeof *addresses);
   if (count >= 0 && !addresses) PyErr_NoMemory();
   for (Py_ssize_t at = 0; addresses && at < count; at++) {
-    PyObject *number = PyObject_CallMethodObjArgs(PyList_GetItem(tensors, at), names[DATA_PTR], NULL);
+    PyObject* number = PyObject_CallMethodObjArgs(PyList_GetItem(tensors, at), names[DATA_PTR], NULL);
     if (number) addresses[at] = address_in(number);
     else PyMem_Free(addresses), addresses = NULL;
     Py_XDECREF(number);
@@ -44,58 +45,59 @@ static char **addresses_of(PyObject *tensors) {
   return addresses;
 }
 
-static PyObject *py_address(PyObject *module, PyObject *args) {
-  const char *array;
+static PyObject* py_address(PyObject* module, PyObject* args) {
+  const char* array;
   Py_ssize_t ignored;
   (void)module;
-  return PyArg_ParseTuple(args, "y#", TABLE(array)) ? PyLong_FromVoidPtr((void *)array) : NULL;
+  return PyArg_ParseTuple(args, "y#", TABLE(array)) ? PyLong_FromVoidPtr((void*)array) : NULL;
 }
 
-static PyObject *py_all_below(PyObject *module, PyObject *args) {
-  const u64 *numbers; /* Negative ones look huge, so one comparison covers both ends. */
+static PyObject* py_all_below(PyObject* module, PyObject* args) {
+  const u64* numbers; /* Negative ones look huge, so one comparison covers both ends. */
   Py_ssize_t bytes;
   unsigned long long limit;
   int below = 1;
   (void)module;
-  if (!PyArg_ParseTuple(args, "y#K", (const char **)&numbers, &bytes, &limit)) return NULL;
+  if (!PyArg_ParseTuple(args, "y#K", (const char**)&numbers, &bytes, &limit)) return NULL;
   for (Py_ssize_t at = 0; at < bytes / (Py_ssize_t)sizeof *numbers; at++) below &= numbers[at] < limit;
   return PyBool_FromLong(below);
 }
 
 /* Takes over the reference to `found`, which may be null. */
-static int is(PyObject *found, PyObject *wanted) {
+static int is(PyObject* found, PyObject* wanted) {
   Py_XDECREF(found);
   return found == wanted;
 }
 
 /* The size of the axis that `shape` has as -1, or 1 if it has none. -1 if the tensor has another shape. */
-static i64 length_in(PyObject *tensor, PyObject *shape) {
-  PyObject *own = PyObject_GetAttr(tensor, names[SHAPE]);
+static i64 length_in(PyObject* tensor, PyObject* shape) {
+  PyObject* own = PyObject_GetAttr(tensor, names[SHAPE]);
   i64 length = own && PyTuple_Size(own) == PyTuple_Size(shape) ? 1 : -1;
   for (Py_ssize_t axis = 0; length >= 0 && axis < PyTuple_Size(shape); axis++) {
-    const i64 size = PyLong_AsLongLong(PyTuple_GetItem(own, axis)), wanted = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
+    const i64 size = PyLong_AsLongLong(PyTuple_GetItem(own, axis)),
+              wanted = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
     length = wanted < 0 ? size : size == wanted ? length : -1;
   }
   Py_XDECREF(own);
   return length;
 }
 
-static PyObject *py_scan(PyObject *module, PyObject *args) {
+static PyObject* py_scan(PyObject* module, PyObject* args) {
   PyObject *tensors, *type, *dtype, *shape;
   (void)module;
   if (!PyArg_ParseTuple(args, "O!OOO!", &PyTuple_Type, &tensors, &type, &dtype, &PyTuple_Type, &shape)) return NULL;
   const Py_ssize_t count = PyTuple_Size(tensors);
-  PyObject *table = PyByteArray_FromStringAndSize(NULL, (2 * count + 1) * (Py_ssize_t)sizeof(i64));
+  PyObject* table = PyByteArray_FromStringAndSize(NULL, (2 * count + 1) * (Py_ssize_t)sizeof(i64));
   if (!table) return NULL;
-  i64 *addresses = (i64 *)PyByteArray_AsString(table), *offsets = addresses + count, length = offsets[0] = 0;
+  i64 *addresses = (i64*)PyByteArray_AsString(table), *offsets = addresses + count, length = offsets[0] = 0;
   for (Py_ssize_t at = 0; length >= 0 && at < count; at++) {
-    PyObject *t = PyTuple_GetItem(tensors, at);
-    const int plain = (PyObject *)Py_TYPE(t) == type && is(PyObject_GetAttr(t, names[DTYPE]), dtype) &&
+    PyObject* t = PyTuple_GetItem(tensors, at);
+    const int plain = (PyObject*)Py_TYPE(t) == type && is(PyObject_GetAttr(t, names[DTYPE]), dtype) &&
                       is(PyObject_GetAttr(t, names[IS_CPU]), Py_True) &&
                       is(PyObject_CallMethodObjArgs(t, names[IS_CONTIGUOUS], NULL), Py_True) &&
                       is(PyObject_CallMethodObjArgs(t, names[IS_NEG], NULL), Py_False);
     length = plain ? length_in(t, shape) : -1;
-    PyObject *address = length >= 0 ? PyObject_CallMethodObjArgs(t, names[DATA_PTR], NULL) : NULL;
+    PyObject* address = length >= 0 ? PyObject_CallMethodObjArgs(t, names[DATA_PTR], NULL) : NULL;
     addresses[at] = address ? (i64)(uintptr_t)address_in(address) : 0, offsets[at + 1] = offsets[at] + length;
     if (!address || (length && !addresses[at])) length = -1;
     Py_XDECREF(address);
@@ -107,24 +109,26 @@ static PyObject *py_scan(PyObject *module, PyObject *args) {
   Py_RETURN_NONE;
 }
 
-static PyObject *py_measure(PyObject *module, PyObject *args) {
-  const Sequence *sequences;
-  const Inputs *inputs;
-  const i64 *indices;
-  const Limits *limits = NULL;
-  const double *draws = NULL;
+static PyObject* py_measure(PyObject* module, PyObject* args) {
+  const Sequence* sequences;
+  const Inputs* inputs;
+  const i64* indices;
+  const Limits* limits = NULL;
+  const double* draws = NULL;
   Py_ssize_t sequence_count, count, ignored;
   (void)module;
-  if (!PyArg_ParseTuple(args, "y#y#y#|y#y#", (const char **)&sequences, &sequence_count, TABLE(inputs),
-                        (const char **)&indices, &count, TABLE(limits), TABLE(draws)))
+  if (!PyArg_ParseTuple(args, "y#y#y#|y#y#", (const char**)&sequences, &sequence_count, TABLE(inputs),
+                        (const char**)&indices, &count, TABLE(limits), TABLE(draws)))
     return NULL;
   sequence_count /= (Py_ssize_t)sizeof(Sequence), count /= (Py_ssize_t)sizeof(i64);
-  PyObject *table = PyBytes_FromStringAndSize(NULL, sequence_count * (Py_ssize_t)(sizeof(Size) + (size_t)count * sizeof(Window)));
+  PyObject* table =
+      PyBytes_FromStringAndSize(NULL, sequence_count * (Py_ssize_t)(sizeof(Size) + (size_t)count * sizeof(Window)));
   PyObject *numbers = table ? PyTuple_New(sequence_count * SIZE_WORDS) : NULL, *result = NULL;
   if (numbers) {
-    Size *sizes = (Size *)PyBytes_AsString(table);
-    measure(sequences, sequence_count, inputs, indices, count, limits, draws, sizes, (Window *)(sizes + sequence_count));
-    for (Py_ssize_t at = 0; at < sequence_count * SIZE_WORDS; at++) PyTuple_SetItem(numbers, at, PyLong_FromLongLong(((const i64 *)sizes)[at]));
+    Size* sizes = (Size*)PyBytes_AsString(table);
+    measure(sequences, sequence_count, inputs, indices, count, limits, draws, sizes, (Window*)(sizes + sequence_count));
+    for (Py_ssize_t at = 0; at < sequence_count * SIZE_WORDS; at++)
+      PyTuple_SetItem(numbers, at, PyLong_FromLongLong(((const i64*)sizes)[at]));
     if (!PyErr_Occurred()) result = PyTuple_Pack(4, numbers, PyTuple_GetItem(args, 0), PyTuple_GetItem(args, 1), table);
   }
   Py_XDECREF(numbers);
@@ -132,109 +136,115 @@ static PyObject *py_measure(PyObject *module, PyObject *args) {
   return result;
 }
 
-static PyObject *py_gather(PyObject *module, PyObject *args) {
+static PyObject* py_gather(PyObject* module, PyObject* args) {
   Batch batch;
-  const Job *jobs;
+  const Job* jobs;
   Py_ssize_t count;
-  PyObject *tensors;
-  char **outs;
+  PyObject* tensors;
+  char** outs;
   int threads;
   (void)module;
-  if (!PyArg_ParseTuple(args, "O&y#Oi", parse_batch, &batch, (const char **)&jobs, &count, &tensors, &threads) || !(outs = addresses_of(tensors)))
+  if (!PyArg_ParseTuple(args, "O&y#Oi", parse_batch, &batch, (const char**)&jobs, &count, &tensors, &threads) ||
+      !(outs = addresses_of(tensors)))
     return NULL;
   const Gather gather = {&batch, jobs, outs, count / (Py_ssize_t)sizeof(Job)};
   const i64 bytes = gathered_bytes(&gather);
-  PyThreadState *released = bytes > BYTES_WITH_THE_GIL ? PyEval_SaveThread() : NULL;
+  PyThreadState* released = bytes > BYTES_WITH_THE_GIL ? PyEval_SaveThread() : NULL;
   threads = run_in_slices(gather_slice, &gather, bytes, threads);
   if (released) PyEval_RestoreThread(released);
   PyMem_Free(outs);
   return PyLong_FromLong(threads);
 }
 
-static int parse_device_inputs(PyObject *tuple, void *result) {
-  DeviceInputs *device = result;
+static int parse_device_inputs(PyObject* tuple, void* result) {
+  DeviceInputs* device = result;
   unsigned long long uploaded;
   Py_ssize_t ignored;
   if (!PyArg_ParseTuple(tuple, "y#y#K", TABLE(device->reach), TABLE(device->inputs), &uploaded)) return 0;
-  device->uploaded = (const Inputs *)(uintptr_t)uploaded;
+  device->uploaded = (const Inputs*)(uintptr_t)uploaded;
   return 1;
 }
 
-static PyObject *py_stage(PyObject *module, PyObject *args) {
+static PyObject* py_stage(PyObject* module, PyObject* args) {
   Batch batch;
   DeviceInputs device;
-  const Job *jobs;
+  const Job* jobs;
   Py_ssize_t count;
   unsigned long long staged = 0, buffer = 0;
   int threads = 1;
   (void)module;
-  if (!PyArg_ParseTuple(args, "O&y#O&|KKi", parse_batch, &batch, (const char **)&jobs, &count, parse_device_inputs, &device, &staged, &buffer, &threads))
+  if (!PyArg_ParseTuple(args, "O&y#O&|KKi", parse_batch, &batch, (const char**)&jobs, &count, parse_device_inputs,
+                        &device, &staged, &buffer, &threads))
     return NULL;
-  device.staged = (char *)(uintptr_t)staged;
-  PyThreadState *released = buffer ? PyEval_SaveThread() : NULL;
-  const i64 bytes = stage(&batch, jobs, count / (Py_ssize_t)sizeof(Job), &device, (char *)(uintptr_t)buffer, threads);
+  device.staged = (char*)(uintptr_t)staged;
+  PyThreadState* released = buffer ? PyEval_SaveThread() : NULL;
+  const i64 bytes = stage(&batch, jobs, count / (Py_ssize_t)sizeof(Job), &device, (char*)(uintptr_t)buffer, threads);
   if (released) PyEval_RestoreThread(released);
   return PyLong_FromLongLong(bytes);
 }
 
-static PyObject *py_launch_gather(PyObject *module, PyObject *args) {
+static PyObject* py_launch_gather(PyObject* module, PyObject* args) {
   Batch batch;
   DeviceInputs device;
-  const Kernel *kernel;
-  const Job *jobs;
+  const Kernel* kernel;
+  const Job* jobs;
   Py_ssize_t count, ignored;
-  PyObject *tensors;
+  PyObject* tensors;
   unsigned long long stream, staged;
-  char **outs;
+  char** outs;
   int status;
   (void)module;
-  if (!PyArg_ParseTuple(args, "y#KO&y#OO&K", TABLE(kernel), &stream, parse_batch, &batch, (const char **)&jobs, &count, &tensors,
-                        parse_device_inputs, &device, &staged) || !(outs = addresses_of(tensors)))
+  if (!PyArg_ParseTuple(args, "y#KO&y#OO&K", TABLE(kernel), &stream, parse_batch, &batch, (const char**)&jobs, &count,
+                        &tensors, parse_device_inputs, &device, &staged) ||
+      !(outs = addresses_of(tensors)))
     return NULL;
-  device.staged = (char *)(uintptr_t)staged;
+  device.staged = (char*)(uintptr_t)staged;
   Py_BEGIN_ALLOW_THREADS /* A launch waits if the GPU's queue is full. */
-  status = launch_gather(kernel, (void *)(uintptr_t)stream, &batch, jobs, outs, count / (Py_ssize_t)sizeof(Job), &device);
+  status =
+      launch_gather(kernel, (void*)(uintptr_t)stream, &batch, jobs, outs, count / (Py_ssize_t)sizeof(Job), &device);
   Py_END_ALLOW_THREADS
   PyMem_Free(outs);
   return PyLong_FromLong(status);
 }
 
 /* Draws the masks. The table is to be freed with PyMem_Free. */
-static int parse_utterances(PyObject *tuple, Utterances *all) {
+static int parse_utterances(PyObject* tuple, Utterances* all) {
   const i64 *offsets, *lengths, *draws;
   i64 bounds[3];
   Py_ssize_t bytes, ignored;
-  if (!PyArg_ParseTuple(tuple, "y#y#y#y#(LLL)", TABLE(all->transform), (const char **)&offsets, &bytes, TABLE(lengths),
+  if (!PyArg_ParseTuple(tuple, "y#y#y#y#(LLL)", TABLE(all->transform), (const char**)&offsets, &bytes, TABLE(lengths),
                         TABLE(draws), bounds, bounds + 1, bounds + 2))
     return 0;
-  const Transform *t = all->transform;
-  const i64 each = utterance_bytes(t), masks = t->time_masks + t->freq_masks, count = all->count = bytes / (i64)sizeof(i64);
+  const Transform* t = all->transform;
+  const i64 each = utterance_bytes(t), masks = t->time_masks + t->freq_masks,
+            count = all->count = bytes / (i64)sizeof(i64);
   if (!(all->table = PyMem_Malloc((size_t)(count * each)))) return PyErr_NoMemory(), 0;
   for (i64 b = 0; b < count; b++) {
-    Utterance *u = (Utterance *)(all->table + b * each);
+    Utterance* u = (Utterance*)(all->table + b * each);
     *u = (Utterance){offsets[b], (int)lengths[b], 0};
     draw_masks(t, u, draws + b * masks, draws + (count + b) * masks, bounds);
   }
   return 1;
 }
 
-static PyObject *py_transform(PyObject *module, PyObject *args) {
+static PyObject* py_transform(PyObject* module, PyObject* args) {
   PyObject *tuple, *tensors = NULL;
   Utterances all;
   Batch batch;
-  const Job *jobs = NULL;
+  const Job* jobs = NULL;
   Py_ssize_t bytes = 0;
   unsigned long long copied;
-  char **outs = NULL;
+  char** outs = NULL;
   int threads;
   (void)module;
-  if (!PyArg_ParseTuple(args, "OiK|O&y#O", &tuple, &threads, &copied, parse_batch, &batch, (const char **)&jobs, &bytes, &tensors) ||
+  if (!PyArg_ParseTuple(args, "OiK|O&y#O", &tuple, &threads, &copied, parse_batch, &batch, (const char**)&jobs, &bytes,
+                        &tensors) ||
       !parse_utterances(tuple, &all))
     return NULL;
   if (!tensors || (outs = addresses_of(tensors))) {
     const Gather pending = {&batch, jobs, outs, bytes / (Py_ssize_t)sizeof(Job)};
     Py_BEGIN_ALLOW_THREADS
-    transform(&all, (const float *)(uintptr_t)copied, &pending, threads);
+    transform(&all, (const float*)(uintptr_t)copied, &pending, threads);
     Py_END_ALLOW_THREADS
   }
   PyMem_Free(outs);
@@ -242,17 +252,17 @@ static PyObject *py_transform(PyObject *module, PyObject *args) {
   return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *py_launch_transform(PyObject *module, PyObject *args) {
-  PyObject *tuple;
+static PyObject* py_launch_transform(PyObject* module, PyObject* args) {
+  PyObject* tuple;
   Utterances all;
-  const Kernel *kernel;
+  const Kernel* kernel;
   Py_ssize_t ignored;
   unsigned long long stream;
   int status;
   (void)module;
   if (!PyArg_ParseTuple(args, "y#KO", TABLE(kernel), &stream, &tuple) || !parse_utterances(tuple, &all)) return NULL;
   Py_BEGIN_ALLOW_THREADS
-  status = launch_transform(kernel, (void *)(uintptr_t)stream, &all);
+  status = launch_transform(kernel, (void*)(uintptr_t)stream, &all);
   Py_END_ALLOW_THREADS
   PyMem_Free(all.table);
   return PyLong_FromLong(status);

@@ -14,16 +14,16 @@ enum {
 
 /* torch has loaded an OpenMP runtime and keeps its threads warm. A pool of our own would compete with them,
  * and a second runtime can abort the process, so we borrow torch's and link to none. */
-static void (*parallel)(void (*)(void *), void *, unsigned, unsigned);
+static void (*parallel)(void (*)(void*), void*, unsigned, unsigned);
 
 typedef struct {
-  Work *work;
-  const void *context;
+  Work* work;
+  const void* context;
   i64 slices, next;
 } Team;
 
-static void take_slices(void *shared) {
-  Team *team = shared;
+static void take_slices(void* shared) {
+  Team* team = shared;
   for (i64 slice; (slice = __atomic_fetch_add(&team->next, 1, __ATOMIC_RELAXED)) < team->slices;)
     team->work(team->context, slice, team->slices);
 }
@@ -32,10 +32,10 @@ static void take_slices(void *shared) {
 static void forget_threads(void) { parallel = NULL; }
 
 void find_threads(void) {
-  if (pthread_atfork(NULL, NULL, forget_threads) == 0) *(void **)&parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+  if (pthread_atfork(NULL, NULL, forget_threads) == 0) *(void**)&parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
 }
 
-int run_in_slices(Work *work, const void *context, i64 bytes, int threads) {
+int run_in_slices(Work* work, const void* context, i64 bytes, int threads) {
   const int useful = parallel ? (int)clamp(bytes / BYTES_PER_THREAD, 1, threads) : 1;
   if (useful == 1) {
     work(context, 0, 1);
@@ -49,7 +49,7 @@ int run_in_slices(Work *work, const void *context, i64 bytes, int threads) {
 #else
 void find_threads(void) {}
 
-int run_in_slices(Work *work, const void *context, i64 bytes, int threads) {
+int run_in_slices(Work* work, const void* context, i64 bytes, int threads) {
   (void)bytes, (void)threads;
   work(context, 0, 1);
   return 1;

@@ -19,21 +19,22 @@ enum {
 
 /* `bounds` is the most bins in a band, the most steps in a stretch, and a stretch's largest share, in 2^-20ths.
  * transforms/_torch_forms.py makes the same masks of the same draws. */
-void draw_masks(const Transform *t, Utterance *u, const i64 *widths, const i64 *firsts, const i64 bounds[3]) {
-  Span *spans = (Span *)(u + 1);
+void draw_masks(const Transform* t, Utterance* u, const i64* widths, const i64* firsts, const i64 bounds[3]) {
+  Span* spans = (Span*)(u + 1);
   for (int k = 0; k < t->time_masks + t->freq_masks; k++) {
     const int is_time = k < t->time_masks;
-    const i64 size = is_time ? u->length : t->bins, widest = is_time ? least(size * bounds[2] >> 20, bounds[1]) : least(size, bounds[0]);
+    const i64 size = is_time ? u->length : t->bins,
+              widest = is_time ? least(size * bounds[2] >> 20, bounds[1]) : least(size, bounds[0]);
     const i64 width = widths[k] % (widest + 1), first = firsts[k] % (size - width + 1);
     spans[k] = (Span){(int)first, (int)(first + width)};
   }
 }
 
-static inline int is_masked(const Transform *t, const Utterance *u, i64 feature) {
+static inline int is_masked(const Transform* t, const Utterance* u, i64 feature) {
   return covers(spans_of(u) + t->time_masks, t->freq_masks, (int)((u32)feature % (u32)t->bins));
 }
 
-static inline void fill(float *x, i64 n, float value) {
+static inline void fill(float* x, i64 n, float value) {
   for (i64 i = 0; i < n; i++) x[i] = value;
 }
 
@@ -57,7 +58,7 @@ typedef struct {
 } Moments;
 
 /* Moves `mean`, which was the pivot, to the mean. Returns 0 if that was so far that the variance has lost precision. */
-static inline int conclude(const Transform *t, Moments m, i64 n, float *mean, float *scale) {
+static inline int conclude(const Transform* t, Moments m, i64 n, float* mean, float* scale) {
   const double share = 1 / (double)n, shift = m.sum * share, variance = m.squares * share - shift * shift;
   *mean += (float)shift;
   *scale = 1 / sqrtf((float)(variance < 0 ? 0 : variance) + t->eps);
@@ -66,21 +67,22 @@ static inline int conclude(const Transform *t, Moments m, i64 n, float *mean, fl
 
 /* ---- A feature's steps are contiguous, as in [B, 80, T] ---- */
 
-static inline float sum_of_lanes(const float *lanes) {
+static inline float sum_of_lanes(const float* lanes) {
   float eight[8], four[4];
   for (int k = 0; k < 8; k++) eight[k] = lanes[k] + lanes[k + 8];
   for (int k = 0; k < 4; k++) four[k] = eight[k] + eight[k + 4];
   return (four[0] + four[2]) + (four[1] + four[3]);
 }
 
-static inline Moments moments_of_line(const float *x, i64 n, float pivot) {
+static inline Moments moments_of_line(const float* x, i64 n, float pivot) {
   static const float last_only[2 * LANES] = {[LANES] = 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
   Moments m = {0, 0};
   for (i64 i = 0; n < LANES && i < n; i++) m.sum += x[i] - pivot, m.squares += (x[i] - pivot) * (x[i] - pivot);
   for (i64 i = 0; n >= LANES && i < n;) {
     float sums[LANES] = {0}, squares[LANES] = {0};
     for (const i64 stop = least(n, i + LANES * MOST_ADDED); i + LANES <= stop; i += LANES)
-      ROLLED for (int k = 0; k < LANES; k++) sums[k] += x[i + k] - pivot, squares[k] += (x[i + k] - pivot) * (x[i + k] - pivot);
+      ROLLED for (int k = 0; k < LANES; k++) sums[k] += x[i + k] - pivot,
+          squares[k] += (x[i + k] - pivot) * (x[i + k] - pivot);
     if (n - i < LANES) { /* The last lanes overlap those before, which are left out. */
       ROLLED for (int k = 0; k < LANES; k++) {
         const float distance = (x[n - LANES + k] - pivot) * last_only[n - i + k];
@@ -93,7 +95,7 @@ static inline Moments moments_of_line(const float *x, i64 n, float pivot) {
   return m;
 }
 
-WIDEST_ARITHMETIC static void transform_lines(const Transform *t, const Utterance *u) {
+WIDEST_ARITHMETIC static void transform_lines(const Transform* t, const Utterance* u) {
   const i64 n = u->length;
   for (i64 feature = 0; feature < t->planes; feature++) {
     float *x = t->values + u->offset + feature * t->plane_stride, mean = x[n / 2], scale = 1;
@@ -105,7 +107,7 @@ WIDEST_ARITHMETIC static void transform_lines(const Transform *t, const Utteranc
     for (int pass = 0; t->statistics == OWN_STATISTICS && pass < 2; pass++)
       if (conclude(t, moments_of_line(x, n, mean), n, &mean, &scale)) break;
     for (i64 i = 0; t->statistics != NO_STATISTICS && i < n; i++) x[i] = (x[i] - mean) * scale;
-    for (const Span *span = spans_of(u); span < spans_of(u) + t->time_masks; span++)
+    for (const Span* span = spans_of(u); span < spans_of(u) + t->time_masks; span++)
       fill(x + span->first, span->end - span->first, t->masked_value);
   }
 }
@@ -113,14 +115,16 @@ WIDEST_ARITHMETIC static void transform_lines(const Transform *t, const Utteranc
 /* ---- A step's features are contiguous, as in [B, T, 80] and [T, B, 80] ---- */
 
 /* Four steps at a time, so that each sum is loaded and stored a quarter as often. */
-static inline void moments_of_steps(Moments *m, const float *restrict x, i64 n, i64 stride, i64 count, const float *restrict pivot) {
+static inline void moments_of_steps(Moments* m, const float* restrict x, i64 n, i64 stride, i64 count,
+                                    const float* restrict pivot) {
   memset(m, 0, (size_t)count * sizeof *m);
   for (i64 i = 0; i < n;) {
     float sums[FEATURES] = {0}, squares[FEATURES] = {0};
     const i64 stop = least(n, i + MOST_ADDED);
     for (; i + 4 <= stop; i += 4, x += 4 * stride) {
       for (i64 k = 0; k < count; k++) {
-        const float a = x[k] - pivot[k], b = x[stride + k] - pivot[k], c = x[2 * stride + k] - pivot[k], d = x[3 * stride + k] - pivot[k];
+        const float a = x[k] - pivot[k], b = x[stride + k] - pivot[k], c = x[2 * stride + k] - pivot[k],
+                    d = x[3 * stride + k] - pivot[k];
         sums[k] += (a + b) + (c + d), squares[k] += (a * a + b * b) + (c * c + d * d);
       }
     }
@@ -131,7 +135,7 @@ static inline void moments_of_steps(Moments *m, const float *restrict x, i64 n, 
 }
 
 /* `count` features from `first`, of which the first is at `x` in the first step. */
-WIDEST_ARITHMETIC static void transform_steps(const Transform *t, const Utterance *u, float *x, i64 first, i64 count) {
+WIDEST_ARITHMETIC static void transform_steps(const Transform* t, const Utterance* u, float* x, i64 first, i64 count) {
   const i64 n = u->length, stride = t->step_stride;
   const size_t bytes = (size_t)count * sizeof *x;
   float mean[FEATURES], scale[FEATURES];
@@ -144,7 +148,8 @@ WIDEST_ARITHMETIC static void transform_steps(const Transform *t, const Utteranc
     precise = 1;
     for (i64 k = 0; k < count; k++) precise &= conclude(t, moments[k], n, mean + k, scale + k);
   }
-  for (i64 k = 0; k < count; k++) kept[k] = is_masked(t, u, first + k) ? 0 : ~0u, filled[k] = bits_of(t->masked_value) & ~kept[k];
+  for (i64 k = 0; k < count; k++)
+    kept[k] = is_masked(t, u, first + k) ? 0 : ~0u, filled[k] = bits_of(t->masked_value) & ~kept[k];
   for (i64 i = 0; i < n; i++, x += stride) {
     if (covers(spans_of(u), t->time_masks, (int)i)) {
       fill(x, count, t->masked_value);
@@ -157,32 +162,33 @@ WIDEST_ARITHMETIC static void transform_steps(const Transform *t, const Utteranc
 }
 
 typedef struct {
-  const Utterances *all;
-  const float *copied;
-  const Gather *pending;
+  const Utterances* all;
+  const float* copied;
+  const Gather* pending;
 } Pass;
 
-static void transform_slice(const void *context, i64 slice, i64 slices) {
-  const Pass *pass = context;
-  const Transform *t = pass->all->transform;
+static void transform_slice(const void* context, i64 slice, i64 slices) {
+  const Pass* pass = context;
+  const Transform* t = pass->all->transform;
   const i64 count = pass->all->count, padded = t->planes * t->plane_stride;
   for (i64 b = count * slice / slices; b < count * (slice + 1) / slices; b++) {
-    const Utterance *u = (const Utterance *)(pass->all->table + b * utterance_bytes(t));
+    const Utterance* u = (const Utterance*)(pass->all->table + b * utterance_bytes(t));
     if (pass->copied) memcpy(t->values + b * padded, pass->copied + b * padded, (size_t)padded * sizeof(float));
     gather_slice(pass->pending, b, count);
     if (u->length && t->step_stride == 1) transform_lines(t, u);
     for (i64 plane = 0; u->length && t->step_stride != 1 && plane < t->planes; plane++)
       for (i64 at = 0; at < t->inner; at += FEATURES)
-        transform_steps(t, u, t->values + u->offset + plane * t->plane_stride + at, plane * t->inner + at, least(FEATURES, t->inner - at));
+        transform_steps(t, u, t->values + u->offset + plane * t->plane_stride + at, plane * t->inner + at,
+                        least(FEATURES, t->inner - at));
   }
 }
 
 /* Each sample is first copied from a batch-first `copied`, or written by the jobs that are `pending`. */
-void transform(const Utterances *all, const float *copied, const Gather *pending, int threads) {
+void transform(const Utterances* all, const float* copied, const Gather* pending, int threads) {
   const Pass pass = {all, copied, pending};
-  const Transform *t = all->transform;
+  const Transform* t = all->transform;
   i64 steps = 0;
-  for (i64 b = 0; b < all->count; b++) steps += ((const Utterance *)(all->table + b * utterance_bytes(t)))->length;
+  for (i64 b = 0; b < all->count; b++) steps += ((const Utterance*)(all->table + b * utterance_bytes(t)))->length;
   const i64 bytes = steps * t->planes * t->inner * (i64)sizeof(float);
   run_in_slices(transform_slice, &pass, bytes + (pending->job_count ? gathered_bytes(pending) : 0), threads);
 }

@@ -37,7 +37,8 @@ SHARED float sum_over_feature(float mine, const Steps& s, u32 apart) {
   return total;
 }
 
-extern "C" __global__ void __launch_bounds__(TRANSFORM_THREADS) gpuloader_transform(const __grid_constant__ TransformArgs args) {
+extern "C" __global__ void __launch_bounds__(TRANSFORM_THREADS)
+    gpuloader_transform(const __grid_constant__ TransformArgs args) {
   const Transform& t = args.transform;
   const Utterance& u = *(const Utterance*)((const char*)args.words + blockIdx.y * utterance_bytes(&t));
   const u32 features = 1u << args.features_log2, sharing = TRANSFORM_THREADS >> args.features_log2;
@@ -45,8 +46,9 @@ extern "C" __global__ void __launch_bounds__(TRANSFORM_THREADS) gpuloader_transf
   const u32 feature = blockIdx.x * features + (along_lines ? threadIdx.x / sharing : threadIdx.x & (features - 1));
   const u32 plane = feature / (u32)t.inner, apart = along_lines ? 1 : features;
   const bool exists = plane < t.planes;
-  const Steps steps = {t.values + (exists ? u.offset + plane * t.plane_stride + (feature - plane * (u32)t.inner) : 0), t.step_stride,
-                       along_lines ? threadIdx.x & (sharing - 1) : threadIdx.x >> args.features_log2, sharing, exists ? (u32)u.length : 0};
+  const Steps steps = {t.values + (exists ? u.offset + plane * t.plane_stride + (feature - plane * (u32)t.inner) : 0),
+                       t.step_stride, along_lines ? threadIdx.x & (sharing - 1) : threadIdx.x >> args.features_log2,
+                       sharing, exists ? (u32)u.length : 0};
 
   float mean = 0, scale = 1;
   if (t.statistics == OWN_STATISTICS) {
@@ -62,9 +64,11 @@ extern "C" __global__ void __launch_bounds__(TRANSFORM_THREADS) gpuloader_transf
   }
 
   const auto write = [&](u32 step, float value) { __stwb(steps.values + step * steps.step_stride, value); };
-  const auto mask = [&](u32 first, u32 end) {  // Each step is written by its own thread, and so after it was normalised.
+  const auto mask = [&](u32 first,
+                        u32 end) {  // Each step is written by its own thread, and so after it was normalised.
 #pragma unroll 1
-    for (u32 step = first + ((steps.first - first) & (sharing - 1)); step < end; step += sharing) write(step, t.masked_value);
+    for (u32 step = first + ((steps.first - first) & (sharing - 1)); step < end; step += sharing)
+      write(step, t.masked_value);
   };
   if (covers(spans_of(&u) + t.time_masks, t.freq_masks, feature % (u32)t.bins)) return mask(0, steps.length);
   if (t.statistics != NO_STATISTICS) for_each(steps, [&](u32 step, float x) { write(step, (x - mean) * scale); });

@@ -1,6 +1,7 @@
 """Holding each executor and home to a plain loop, on the machine at hand."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,12 +12,14 @@ from gpuloader._dataset import GPUDataset
 from gpuloader._field import Field
 from gpuloader._kernels import executors
 from gpuloader._loader import DataLoader
+from gpuloader.transforms import Normalize, SpecAugment
 
 _LENGTHS = (97, 1, 870, 0, 583, 256, 33)
-_BATCHES = ([2, 0, 4], [1, 3], [6, 5, 2, 2], [4], [0, 1, 2, 3, 4, 5, 6] * 40)
+_BATCHES = ([2, 0, 4], [1, 3], [6, 5, 2, 2], [4], [0, 1, 3, 6] * 130)
 _FIELDS = {
     "mel": Field(axis=1, pad_value=-11.5, lengths=False),
     "frames": Field(axis=0, pad_value=0, batch_first=False, storage_dtype=torch.float16, lengths=False),
+    "steps": Field(axis=1, pad_value=0, batch_first=False, lengths=False),
     "tokens": Field(axis=0, pad_value=-1, pad_side="left", storage_dtype=torch.int16, lengths_device="same"),
     "speaker": Field(),
 }
@@ -47,6 +50,26 @@ def _problem(device: torch.device, home: Any) -> str | None:
                     return f"field {name!r} is {found.dtype} on {found.device}"
                 if not torch.equal(found.cpu(), expected):
                     return f"field {name!r} differs from the plain loop in a batch of {len(indices)}"
+        return _problem_in_transforms(data, samples)
+
+
+def _problem_in_transforms(data: GPUDataset, samples: Sequence[dict[str, torch.Tensor]]) -> str | None:
+    """Masks are written as infinities, which tells them from values."""
+    masks = SpecAugment("mel", freq_masks=1, freq_width=3, value=-math.inf)
+    (batch,) = DataLoader(data, len(samples), seed=0, transform=[Normalize("mel"), masks, Normalize("frames")])
+    plain = _plain_loop(samples)
+    for name, found, expected in (
+        ("mel", batch["mel"].cpu().mT, plain["mel"].mT),
+        ("frames", batch["frames"].cpu().transpose(0, 1), plain["frames"].transpose(0, 1)),
+    ):
+        for row, length in enumerate(_LENGTHS):
+            real, masked = expected[row, :length], found[row, :length].isinf()
+            real -= real.mean(0)
+            real /= (real.square().mean(0) + 1e-5).sqrt()
+            if name == "mel":
+                real.masked_fill_(masked.all(0) | masked.all(1, keepdim=True), -math.inf)
+        if not (torch.allclose(found, expected, atol=1e-4) and 0 < batch["mel"].isinf().float().mean() < 0.3):
+            return f"field {name!r} differs from the plain loop after the built-in transforms"
     return None
 
 
@@ -55,6 +78,7 @@ def _sample(length: int) -> dict[str, torch.Tensor]:
     return {
         "mel": values.float().view(8, length),
         "frames": values.float().view(length, 8),
+        "steps": values.float().view(8, length),
         "tokens": values[:length],
         "speaker": torch.tensor(length, device="cpu"),
     }
@@ -64,11 +88,19 @@ def _plain_loop(samples: Sequence[dict[str, torch.Tensor]]) -> dict[str, torch.T
     lengths = [len(sample["tokens"]) for sample in samples]
     count, longest = len(samples), max(lengths)
     mel = torch.full((count, 8, longest), -11.5, dtype=torch.float32, device="cpu")
-    frames = mel.new_zeros((longest, count, 8))
+    frames, steps = mel.new_zeros((2, longest, count, 8))
     tokens = torch.full((count, longest), -1, device="cpu")
     for row, (sample, length) in enumerate(zip(samples, lengths, strict=True)):
         mel[row, :, :length] = sample["mel"]
         frames[:length, row] = sample["frames"]
+        steps[:length, row] = sample["steps"].T
         tokens[row, longest - length :] = sample["tokens"]
     numbers = torch.tensor(lengths, device="cpu")
-    return {"mel": mel, "frames": frames, "tokens": tokens, "tokens_lengths": numbers, "speaker": numbers}
+    return {
+        "mel": mel,
+        "frames": frames,
+        "steps": steps,
+        "tokens": tokens,
+        "tokens_lengths": numbers,
+        "speaker": numbers,
+    }

@@ -127,3 +127,7 @@ def test_the_bandwidth_benchmark_gathers_from_every_home(mock, monkeypatch, caps
     assert (report["executor"], report["tts"].keys()) == ("cuda", report["asr"].keys())
     assert calls["kernel reads of pinned memory"]
     assert calls["cudaEventElapsedTime"]
+
+
+def test_the_advice_for_a_cache_that_cannot_be_written_names_its_variable():
+    assert "CUPY_CACHE_DIR" in _runtime.cupy_fix(PermissionError(13, "Permission denied", ".cupy"))

@@ -7,7 +7,7 @@ import pytest
 from gpuloader._kernels import cuda
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_120"])
 @pytest.mark.parametrize("name", ["gather", "transform"])
 def test_it_compiles_to_few_registers_and_no_local_memory(name, architecture, monkeypatch):
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
@@ -25,4 +25,4 @@ def test_it_compiles_to_few_registers_and_no_local_memory(name, architecture, mo
     if name == "gather":
         ptx = nvrtc.getPTX(program).decode()
         assert re.search(r"ld\.global\.nc\.v2\.[ub]64", ptx)
-        assert re.search(r"st\.global\.(v2\.[ub]64|v4\.[ub]32)", ptx)
+        assert re.search(r"st\.global\.wb\.(v2\.[ub]64|v4\.[ub]32)", ptx)

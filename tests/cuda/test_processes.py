@@ -2,11 +2,12 @@
 
 import multiprocessing
 import pickle
+import weakref
 
 import pytest
 import torch
 
-from gpuloader import GPUDataset
+from gpuloader import GPUDataset, _runtime
 from tests.support import corpora, oracle, processes
 
 forking = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
@@ -128,3 +129,13 @@ def test_a_forked_rank_may_upload_what_its_parent_built():
         assert os.wait()[1] == 0
         """
     )
+
+
+def test_what_a_child_inherits_is_never_freed(monkeypatch, device):
+    monkeypatch.setattr(_runtime, "_calling_cuda_when_freed", set())
+    event = weakref.ref(_runtime.record_event(device))
+    assert event() is None
+    event = weakref.ref(inherited := _runtime.record_event(device))
+    _runtime._leak_inherited()
+    del inherited
+    assert event() is not None

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from gpuloader import DataLoader, GPUDataset
+from gpuloader import DataError, DataLoader, GPUDataset
 from gpuloader._storage.store import Store
 from tests.frameworks.support import FIELDS, epochs_of, every_addition, length_of, plain, resident, samples
 from tests.support import oracle
@@ -97,3 +97,8 @@ def test_the_trainer_ends_with_the_weights_and_loss_that_a_list_gives(remove_unu
         request.getfixturevalue("fast_path_only")
     data = GPUDataset(rows, outputs=("x", "labels"))
     assert trained(data, data.collate) == trained(rows, by_hand)
+
+
+def test_prepare_refuses_reused_buffers(accelerator):
+    with pytest.raises(DataError, match="leave the loader out of prepare"):
+        list(accelerator.prepare(DataLoader(resident(), 4, reuse_buffers=True)))

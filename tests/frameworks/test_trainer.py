@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader as TorchLoader
 
-from gpuloader import DataLoader, Field, GPUDataset
+from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader.lightning import GPUDataModule
 from tests.frameworks.support import (
     FIELDS,
@@ -133,3 +133,20 @@ def test_logging_weighs_by_the_true_batch_size_or_takes_one_argument(field, is_i
     (logged,) = trainer().validate(Logging(), loader, verbose=False)
     assert logged["given"] == pytest.approx(11)
     assert (logged["inferred"] == pytest.approx(11)) == is_inferred
+
+
+def test_reused_buffers_give_the_same_batches_unless_lightning_reads_ahead():
+    class WithoutLength:
+        def __iter__(self):
+            return iter([[0, 1], [2, 3]])
+
+    model = Model()
+    trainer(max_epochs=2).fit(model, DataLoader(resident(), 4, reuse_buffers=True))
+    assert model.seen["train"] == epochs_of(DataLoader(resident(), 4), 2)
+    endless = torch.utils.data.DataLoader(range(4), batch_sampler=WithoutLength())
+    for loaders in (
+        DataLoader(resident(), batch_sampler=WithoutLength(), reuse_buffers=True),
+        [DataLoader(resident(), 4, reuse_buffers=True), endless],
+    ):
+        with pytest.raises(DataError, match="reads one batch ahead"):
+            trainer(max_epochs=1).fit(Model(), loaders)

@@ -76,8 +76,6 @@ static void run_block(unsigned threads, bool has_barriers) {
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
-#define __builtin_assume(condition) condition
-#define __isGlobal(at) check_access(at, sizeof value, true)
 #define __ldg(at) (check_access(at, sizeof *(at), false), *(at))
 #define __ldca(at) __ldg(at)
 #define __stwb(at, value) (check_access(at, sizeof *(at), true), *(at) = (value))

@@ -1,0 +1,44 @@
+"""`reuse_buffers` on the GPU, and CUDA graphs."""
+
+import pytest
+import torch
+
+from gpuloader import DataLoader
+from gpuloader.transforms import Normalize
+from tests.loader.test_reuse import check_addresses_and_values, every_kind_of_output
+from tests.support import corpora
+from tests.test_examples import run
+
+
+@pytest.mark.usefixtures("each_executor")
+def test_each_output_has_one_address_for_each_shape(device):
+    check_addresses_and_values(every_kind_of_output(device))
+
+
+@pytest.mark.parametrize("home", ["device", "pinned", "host"])
+def test_a_graph_for_each_shape_replays_on_later_batches(home, device):
+    data, graphs, found = corpora.homed(home, 60), {}, []
+    options = {"batch_size": 4, "shuffle": True, "num_shapes": 3, "seed": 2}
+    for batch in DataLoader(data, reuse_buffers=True, **options):
+        if batch.mel.shape not in graphs:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                graphs[batch.mel.shape] = graph, batch.mel.amax((1, 2))
+        graph, result = graphs[batch.mel.shape]
+        graph.replay()
+        found += result.tolist()
+    order = [int(speaker) for batch in DataLoader(data, **options) for speaker in batch.speaker]
+    assert found == [corpora.utterances(60)[index]["mel"].max().item() for index in order]
+    assert len(graphs) <= 6
+
+
+def test_the_example_captures_one_graph_for_each_shape(capsys):
+    assert run("cuda_graphs.py", capsys).endswith("with 3 graphs\n")
+
+
+def test_a_transform_is_refused_during_a_capture(device):
+    batch, total = corpora.homed("device").batch(range(4)), torch.zeros(1, device=device)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        total += 1
+        with pytest.raises(RuntimeError, match="every replay would use this batch's lengths"):
+            Normalize("mel")(batch)
