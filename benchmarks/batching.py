@@ -39,7 +39,7 @@ def quality(lengths: Lengths, **options: Any) -> Quality:
     loader = loader_over(lengths, **options)
     first, second = (list(loader.batch_sampler) for _ in range(2))
     widths = [int(lengths[batch].max()) for batch in first]
-    if shapes := loader.collate_fn.collation.shaping.shapes:
+    if shapes := loader.collate_fn.collation.request(()).shaping.shapes:
         widths = [shapes.sizes_for(width)["data"][0] for width in widths]
     padded = sum(width * len(batch) for width, batch in zip(widths, first, strict=True))
     next_batch = {index: number for number, batch in enumerate(second) for index in batch}

@@ -5,6 +5,7 @@ knows about its fields lives on a cached subclass, because frameworks rebuild it
 """
 
 import functools
+import inspect
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, MutableMapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
@@ -45,6 +46,8 @@ class Traits(NamedTuple):
     held: frozenset[Any] = frozenset()
     layouts: tuple[tuple[Any, Layout], ...] = ()
     """Of the tensors that are not `PLAIN`."""
+    namedtuple: type | None = None
+    """The samples' class, whose own methods and properties a `TupleBatch` borrows."""
 
     def layout(self, name: Any) -> Layout:
         for key, layout in self.layouts:
@@ -140,6 +143,9 @@ class _Named:
         for key, value in self._items():
             if key == name:
                 return value
+        if not name.startswith("_") and hasattr(self._traits.namedtuple or object, name):
+            borrowed = inspect.getattr_static(self._traits.namedtuple, name)
+            return borrowed.__get__(self, self._traits.namedtuple) if hasattr(borrowed, "__get__") else borrowed
         # Python adds the nearest match from __dir__.
         raise AttributeError(f"the batch has no field {name!r}{self._how_to_add(name)}")
 
@@ -159,7 +165,7 @@ class _Named:
         cls = type(self)
         if "_traits" not in vars(cls):
             return cls, (self._values.copy(),)
-        names, held, layouts = self._traits
+        names, held, layouts, _ = self._traits
         plain = {"names": names, "held": list(held), "layouts": [(key, *layout) for key, layout in layouts]}
         return cls.__base__, (), {"version": 1, "values": self._values.copy(), **plain}
 
@@ -281,7 +287,9 @@ class TupleBatch(_Named, Sequence[Any]):
         if isinstance(key, slice):
             if torch.compiler.is_compiling():  # It cannot trace the making of a class.
                 return tuple(self._values[key])
-            return batch_class(TupleBatch, self._traits._replace(names=self.keys()[key]))(self._values[key])
+            return batch_class(TupleBatch, self._traits._replace(names=self.keys()[key], namedtuple=None))(
+                self._values[key]
+            )
         if not isinstance(key, str):
             return self._values[key]
         names = self.keys()
@@ -307,6 +315,24 @@ class TupleBatch(_Named, Sequence[Any]):
         """The names of the positions, which lets `model(**batch)` work."""
         names, count = self._traits.names, len(self._values)
         return names if len(names) == count else tuple(str(position) for position in range(count))
+
+    # As on a namedtuple, which is what torch's loader makes of them.
+
+    @property
+    def _fields(self) -> tuple[str, ...]:
+        return self.keys()
+
+    def _asdict(self) -> dict[str, Any]:
+        return dict(self._items())
+
+    def _replace(self, /, **values: Any) -> "TupleBatch":
+        for name in values.keys() - self.keys():
+            raise ValueError(self._unknown(name))
+        return self._map(values.get)
+
+    @classmethod
+    def _make(cls, values: Iterable[Any]) -> "TupleBatch":
+        return cls(values)
 
     def _items(self) -> Iterable[tuple[Any, Any]]:
         return zip(self.keys(), self._values, strict=True)
@@ -397,3 +423,4 @@ def _describe(value: Any, held: bool) -> str:
 
 _register(Batch)
 _register(TupleBatch)
+torch.serialization.add_safe_globals([Batch, TupleBatch])  # For torch.load's default, weights_only.

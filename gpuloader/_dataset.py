@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.utils.data import Dataset
@@ -90,6 +90,25 @@ class GPUDataset(Dataset[Any]):
                 allow_random=allow_random,
                 memory_limit=memory_limit,
             )
+        self._store.schema.warn_of_padding_on_opposite_sides(
+            {name: each.offsets for name, each in self._store.arrays.items()}
+        )
+        if type(source).__module__.partition(".")[0] not in ("builtins", "gpuloader", "numpy") and not torch.is_tensor(
+            source
+        ):
+            self._source_names = type(source).__name__, [name for name in dir(source) if not name.startswith("_")]
+
+    if not TYPE_CHECKING:  # Or type checkers would allow any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if hasattr(super(), "__getattr__"):  # A subclass may have one among its other bases.
+                return super().__getattr__(name)
+            kind, names = vars(self).get("_source_names", ("", ()))
+            hint = (
+                f". Its source, a {kind}, had one, but only the samples are kept. Build the sampler from the source, "
+                f"or copy the attribute: data.{name} = source.{name}. For lengths, see data.lengths_of(field)."
+            )
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint * (name in names)}")
 
     @functools.cached_property
     def _gatherer(self) -> Gatherer:
@@ -174,9 +193,9 @@ class GPUDataset(Dataset[Any]):
     def __getitems__(self) -> Callable[[Sequence[int]], list[Any]] | None:
         """torch's hook for fetching a whole batch, which `collate` then gathers in one go.
 
-        It is None when a wrapper asks for it from `__getattr__`: torch would bypass that wrapper's `__getitem__`.
+        It is None when a wrapper forwards the request for it: torch would bypass that wrapper's `__getitem__`.
         """
-        return None if is_asked_through_a_wrapper() else self._fetch
+        return None if is_asked_through_a_wrapper(self) else self._fetch
 
     def _fetch(self, indices: Sequence[int]) -> list[Any]:
         if type(self).__getitem__ is not GPUDataset.__getitem__:

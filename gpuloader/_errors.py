@@ -5,7 +5,6 @@ import difflib
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
 
 import torch
 
@@ -67,12 +66,7 @@ def check_version(what: str, found: object, known: int) -> None:
 
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in the package the cause was found."""
-    warnings.warn(message, stacklevel=nearest_caller()[1])
-
-
-def nearest_caller() -> tuple[FrameType, int]:
-    """The innermost frame outside this package, and its stack level as seen by whoever asks."""
-    frame, level = sys._getframe(1), 1
+    frame, level = sys._getframe(), 1
     while frame.f_back is not None and str(frame.f_globals.get("__name__")).partition(".")[0] == "gpuloader":
         frame, level = frame.f_back, level + 1
-    return frame, level
+    warnings.warn(message, stacklevel=level)

@@ -1,29 +1,27 @@
 """`DataLoader`."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy.typing as npt
 import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from gpuloader import _members
-from gpuloader._compat import lightning_epochs, lightning_wrappers, rebuilding
-from gpuloader._compat.inner_loader import InnerLoader
+from gpuloader._compat import accelerate_dispatch, lightning_epochs, lightning_wrappers, rebuilding
+from gpuloader._compat.inner_loader import InnerLoader, ResidentIterator, WorkerIterator
 from gpuloader._compat.rebuilding import CollateFn
 from gpuloader._errors import DataError, warn
 from gpuloader._field import Field
 from gpuloader._gather.buffers import ReusedBuffers
-from gpuloader._gather.shaping import UNSHAPED
 from gpuloader._gather.view import View
 from gpuloader._order.plan import Order
 from gpuloader._order.progress import Position, Progress, position_in
 from gpuloader._order.sampled import SamplerOrder, WorkerDraws
 from gpuloader._order.seeded import SeededOrder
-from gpuloader._pipeline import by_length
+from gpuloader._pipeline.by_length import LengthPlanner
 from gpuloader._pipeline.collation import Collation
-from gpuloader._pipeline.iterator import BatchIterator
 from gpuloader._pipeline.options import Options, is_whole
 from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.settings import settings_of
@@ -54,6 +52,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     """
 
     __module__ = "gpuloader"
+    collate_fn: Any = accelerate_dispatch.GuardedCollateFn()
 
     def __init__(
         self,
@@ -97,11 +96,13 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         own = _resident_collate_fn(dataset, warn_if_unlike=collate_fn is None and not options.given())
         self._options, self._is_resident = options, own is not None
         batched = batch_size is not None or batch_sampler is not None or options.by_length
+        unchanged = own is not None and _members.is_unchanged(dataset)
+        if not batched and unchanged and collate_fn in (None, own) and lightning_wrappers.gives_lists(sampler):
+            batched = True
         collation = None
         if options.given():
             given = collate_fn.collation if isinstance(collate_fn, CollateFn) and batched else collate_fn
-            stored = own is not None and _members.is_unchanged(dataset)
-            collation = options.collation(given, own.collation if own else None, batched=batched, stored=stored)
+            collation = options.collation(given, own.collation if own else None, batched=batched, unchanged=unchanged)
 
         super().__init__(
             dataset,
@@ -147,7 +148,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             self._check_reuse()
         self._listener.on_iter()
         parts = self._order, self._progress, self._source, self._prefetcher, self._buffers
-        return BatchIterator(self, *parts, on_begin=self._on_first_batch)
+        return (ResidentIterator if self._is_resident else WorkerIterator)(self, *parts, on_begin=self._on_first_batch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_iterator": None}  # torch's, of persistent workers.
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the iterators made from now on, and pass it on to a sampler that takes one.
@@ -186,30 +190,30 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """The order, and `collation` with the shaping that goes with it."""
         options, seed = self._options, self._options.effective_seed
         seeded = None if seed is None else rebuilding.seeded_order(self)
-        if collation is not None:
-            shaping, buckets = collation.shaping, None
-            if options.by_length:
-                if seeded is None:
-                    raise DataError(
-                        "batching by length makes the batches itself, so it needs a map-style dataset and no "
-                        "batch_sampler. Wrap an iterable in GPUDataset, and give batch_size or max_tokens."
-                    )
-                count = len(cast(Sized, self.dataset))
-                buckets, shaping = by_length.plan(options, seeded, collation, self._view(), count)
-            if collation.schema is not None and collation.schema.fields and shaping is not UNSHAPED:
-                shaping = shaping.resolved(collation.schema)
-            collation = dataclasses.replace(collation, shaping=shaping)
-            if seeded is not None:
-                return dataclasses.replace(seeded, seed=seed or 0, buckets=buckets), collation
+        buckets = None
+        if collation is not None and options.by_length:
+            if seeded is None:
+                raise DataError(
+                    "batching by length makes the batches itself, so it needs a map-style dataset and no "
+                    "batch_sampler. Wrap an iterable in GPUDataset, and give batch_size or max_tokens."
+                )
+            view_of = _members.view_of if self._is_resident else None
+            planner = LengthPlanner(options, seeded, collation, self.dataset, view_of)
+            buckets, collation = planner.buckets, dataclasses.replace(collation, planned_shaping=planner.shaping)
+        elif collation is not None:
+            collation = dataclasses.replace(collation, shaping=collation.resolved(collation.shaping))
+        if seeded is not None:
+            return dataclasses.replace(seeded, seed=seed or 0, buckets=buckets), collation
         return SamplerOrder(self.sampler, lightning_wrappers.unwrapped(self.batch_sampler)), collation
 
     def _choose_source(self, collation: Collation | None) -> BatchSource:
         if not self._is_resident:
             return WorkerSource(collation, InnerLoader)
         collation = self.collate_fn.collation if isinstance(self.collate_fn, CollateFn) else None
-        stored = self.batch_sampler is not None and _members.is_unchanged(self.dataset)
-        gathers = stored and collation is not None and collation.serves(_members.members(self.dataset)[0]._store.schema)
-        return (GatherSource if gathers else SampleSource)(collation, _members.view_of, self._worker_draws, stored)
+        unchanged, schema = _members.is_unchanged(self.dataset), _members.members(self.dataset)[0]._store.schema
+        batched = self.batch_sampler is not None or lightning_wrappers.gives_lists(self.sampler)
+        gathers = batched and unchanged and collation is not None and collation.serves(schema)
+        return (GatherSource if gathers else SampleSource)(collation, _members.view_of, self._worker_draws, unchanged)
 
     def _check_reuse(self) -> None:
         if self._buffers is not None and not isinstance(self._source, GatherSource):

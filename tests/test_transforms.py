@@ -215,3 +215,32 @@ def test_an_empty_list_changes_nothing_and_a_used_transform_pickles():
     oracle.assert_same(through([]), mels())
     normalize = Normalize(mean=1, std=2)
     oracle.assert_same(through(normalize), through(pickle.loads(pickle.dumps(normalize))))
+
+
+def test_eps_may_be_a_tensor_and_given_statistics_may_be_updated_in_place():
+    oracle.assert_same(through(Normalize(eps=torch.tensor(0.5))), through(Normalize(eps=0.5)))
+    mean = torch.zeros(8, dtype=torch.float64)
+    normalize = Normalize(mean=mean, std=1)
+    through(normalize)
+    mean += 2
+    oracle.assert_same(through(normalize), [mel - 2 for mel in mels()])
+
+
+def test_a_mask_value_that_the_dtype_cannot_hold_is_refused():
+    with pytest.raises(RuntimeError, match="overflow"):
+        list(DataLoader(GPUDataset([mel.half() for mel in mels()]), 5, transform=SpecAugment(value=-1e9)))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_normalize_under_vmap_forward_mode_and_tracing():
+    batch = GPUDataset([{"x": mel} for mel in mels()], device="cpu").batch(range(5))
+
+    def halved(x):
+        return Normalize("x", mean=0, std=2)(type(batch)(batch, x=x)).x
+
+    expected = batch.x / 2
+    oracle.assert_same(torch.vmap(halved)(batch.x[None])[0], expected)
+    oracle.assert_same(torch.jit.trace(halved, torch.zeros_like(batch.x))(batch.x), expected)
+    with torch.autograd.forward_ad.dual_level():
+        dual = halved(torch.autograd.forward_ad.make_dual(batch.x, batch.x.clone()))
+        oracle.assert_same(torch.autograd.forward_ad.unpack_dual(dual).tangent, expected)

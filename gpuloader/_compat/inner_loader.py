@@ -1,4 +1,4 @@
-"""torch's loader, as ours runs it inside. Tested by tests/cuda/test_processes.py."""
+"""torch's loader, as ours runs it inside. Tested by tests/loader/test_drop_in.py and tests/cuda/test_processes.py."""
 
 import atexit
 import os
@@ -7,6 +7,8 @@ import weakref
 from typing import Any
 
 from torch.utils.data import DataLoader
+
+from gpuloader._pipeline.iterator import BatchIterator
 
 _SECONDS_TO_RECEIVE = 0.5
 """A thread that outlasts this is idle: it looks at the request to stop only every few seconds."""
@@ -18,14 +20,35 @@ class InnerLoader(DataLoader[Any]):
     def check_worker_number_rationality(self) -> None:
         """The user's loader has already given this advice."""
 
-    def __iter__(self) -> Any:
-        """A pinning thread that is receiving a batch as the interpreter ends its worker prints a traceback."""
-        iterator = super().__iter__()
+    def iterator_for(self, outer: DataLoader[Any]) -> Any:
+        """The two share what torch keeps on a loader: the length that it reported, and its persistent workers."""
+        self._IterableDataset_len_called, self._iterator = outer._IterableDataset_len_called, outer._iterator
+        iterator = iter(self)
+        outer._iterator = self._iterator
+        # A pinning thread that is receiving a batch as the interpreter ends its worker prints a traceback.
         if hasattr(iterator, "_pin_memory_thread_done_event"):
             _owners[iterator] = os.getpid()
             atexit.unregister(_stop_pinning)  # Registered anew, to run before the handlers that came with the workers.
             atexit.register(_stop_pinning)
         return iterator
+
+
+class WorkerIterator(BatchIterator):
+    """People stop and inspect workers through the private attributes of torch's iterator, so these are passed on."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_fetched" not in vars(self):
+            raise AttributeError(name)
+        return getattr(vars(self)["_fetched"].torch_iterator, name)
+
+
+class ResidentIterator(BatchIterator):
+    """It has no workers, whatever the loader was asked for, and so nothing to stop."""
+
+    _workers = ()
+
+    def _shutdown_workers(self) -> None:
+        pass
 
 
 def _stop_pinning() -> None:

@@ -8,14 +8,27 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from gpuloader._errors import nearest_caller
+from gpuloader._compat.callers import callers
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._types import Ints
 
+_ASKING_MODULES = ("torch.utils.data._utils.fetch", "torch.utils.data.dataset")
 
-def is_asked_through_a_wrapper() -> bool:
-    """Whether a wrapper is forwarding an attribute. Given `__getitems__`, torch would bypass its `__getitem__`."""
-    return nearest_caller()[0].f_code.co_name in ("__getattr__", "__getattribute__")
+
+def is_asked_through_a_wrapper(dataset: Any) -> bool:
+    """Whether a wrapper is passing on a request for the dataset's `__getitems__`, as it does for any attribute.
+
+    Given that, torch would bypass the wrapper's `__getitem__`. However the wrapper forwards, torch then holds an
+    object other than the dataset. A wrapper that asks from a hook of its own means to.
+    """
+    for frame in callers("__getattr__", "__getattribute__", "__getitem__", "__getitems__", "fetch"):
+        name, asking = frame.f_code.co_name, frame.f_locals
+        if frame.f_globals.get("__name__") in _ASKING_MODULES:
+            # With `data` it is collating, and `__getitem__` never asks.
+            return name != "__getitem__" and "data" not in asking and asking["self"].dataset is not dataset
+        if name != "fetch" and asking.get("self") is not dataset:
+            return name.startswith("__getattr")
+    return False
 
 
 class _Unmade:

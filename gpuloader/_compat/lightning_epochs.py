@@ -5,10 +5,10 @@ after an epoch-end checkpoint with `max_steps` it runs a spurious epoch of one b
 where we are, and the framework only says when to move on. Tested by tests/frameworks/test_resume.py.
 """
 
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
+from gpuloader._compat.callers import callers
 from gpuloader._order.progress import Position, Progress
 
 
@@ -67,15 +67,12 @@ def settings_may_differ(state: Any) -> bool:
 
 def is_reading_ahead() -> bool:
     """Whether a `Trainer` is asking for a batch, and will ask for the next before it uses this one."""
-    callers = (
-        frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__next__"
-    )
+    fetchers = (frame.f_locals.get("self") for frame in callers("__next__"))
     return any(
-        type(caller).__name__ == "_PrefetchDataFetcher" and getattr(caller, "length", 0) is None for caller in callers
+        type(each).__name__ == "_PrefetchDataFetcher" and getattr(each, "length", 0) is None for each in fetchers
     )
 
 
 def _running(method: str) -> Any:
-    """The object whose `method` this thread is inside, or None. Lightning shows a loader nothing of itself."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == method)
-    return next((frame.f_locals.get("self") for frame in frames), None)
+    """The object whose `method` this thread is inside, or None."""
+    return next((frame.f_locals.get("self") for frame in callers(method)), None)

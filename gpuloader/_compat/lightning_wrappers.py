@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from gpuloader._order import seeded
 from gpuloader._order.plan import Share
@@ -42,6 +42,12 @@ def reseeded(sampler: Any, generator: np.random.Generator) -> Any:
     wrapper = copy.copy(sampler)
     wrapper.dataset = type(sampler.dataset)(reseeded(inner, generator))
     return wrapper
+
+
+def gives_lists(sampler: Any) -> bool:
+    """Whether a loader's `sampler` is a `BatchSampler`, which is torch's way to fetch a batch by one index."""
+    inner = _inside(sampler)
+    return isinstance(sampler if inner is None else inner, BatchSampler)
 
 
 def _inside(sampler: Any) -> Any:

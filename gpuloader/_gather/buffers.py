@@ -16,8 +16,8 @@ from gpuloader._dtypes import short_name
 from gpuloader._runtime import CPU
 
 _WORTH_RECYCLING = 128 << 10
-_BLOCKS = 3
-"""The batch in use, the one being made, and one that a framework fetched ahead."""
+_BLOCKS = 8
+"""For the batch in use, the one being made, and one that a framework fetched ahead, in a few sizes."""
 _CACHE_LINE = 64
 _MOST_REMEMBERED = 4096
 
@@ -56,11 +56,9 @@ class Recycler:
 
     def _take(self, nbytes: int) -> npt.NDArray[np.uint8]:
         for position, (block, lease) in enumerate(self._lent):
-            if lease() is None:
+            if lease() is None and nbytes <= len(block) <= 2 * nbytes:  # A batch that is kept holds its whole block.
                 del self._lent[position]
-                if len(block) >= nbytes:
-                    return block
-                break
+                return block
         # With room to spare, which costs nothing until it is touched, so that longer batches fit too.
         fresh = np.empty(nbytes + nbytes // 4 + _CACHE_LINE, np.uint8)
         return fresh[-fresh.ctypes.data % _CACHE_LINE :]
@@ -89,8 +87,7 @@ class ReusedBuffers:
 
     def __init__(self) -> None:
         self._allocations: Sequence[Allocation] = ()
-        self._blocks: dict[int, torch.Tensor] = {}
-        self._views: dict[tuple[int, tuple[int, ...]], torch.Tensor] = {}
+        self._blocks: dict[int, list[torch.Tensor]] = {}
         self._recent: dict[Any, list[torch.Tensor]] = {}
         self._sample_indices: dict[torch.Size, torch.Tensor] = {}
 
@@ -100,7 +97,7 @@ class ReusedBuffers:
     def outputs(self, allocations: Sequence[Allocation], sizes: tuple[int, ...], key: Any) -> list[torch.Tensor]:
         """`key` is those of the sizes that the shapes depend on."""
         if allocations is not self._allocations:
-            self._allocations, self._blocks, self._views, self._recent = allocations, {}, {}, {}
+            self._allocations, self._blocks, self._recent = allocations, {}, {}
         if (views := self._recent.get(key)) is None:
             if len(self._recent) == _MOST_REMEMBERED:
                 self._recent.clear()
@@ -116,11 +113,9 @@ class ReusedBuffers:
         return buffer.copy_(sample_index).detach()
 
     def _view(self, output: int, shape: tuple[int, ...]) -> torch.Tensor:
-        if (output, shape) in self._views:
-            return self._views[output, shape]
-        block, elements = self._blocks.get(output), math.prod(shape)
+        """In the first block that it fits, which later blocks do not change."""
+        blocks, elements = self._blocks.setdefault(output, []), math.prod(shape)
         with torch.inference_mode(False):
-            if block is None or block.numel() < elements:
-                room = elements if block is None else max(elements, 2 * block.numel())
-                block = self._blocks[output] = self._allocations[output][0](room)
-            return self._views.setdefault((output, shape), block[:elements].view(shape))
+            if not blocks or blocks[-1].numel() < elements:
+                blocks.append(self._allocations[output][0](max(elements, 2 * blocks[-1].numel() if blocks else 0)))
+            return next(block for block in blocks if block.numel() >= elements)[:elements].view(shape)

@@ -19,7 +19,7 @@ class Gatherer:
     def __init__(self, stores: Sequence[Store], schema: Schema | None = None) -> None:
         """`schema` is another way to read the same columns, if not the stores' own."""
         self.stores, self._schema = tuple(stores), schema or stores[0].schema
-        self._bound: tuple[GatherProgram, Bound] | None = None
+        self._ready: tuple[GatherProgram, Bound] | None = None
         self._pid = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -27,28 +27,28 @@ class Gatherer:
 
     def batch(self, indices: Ints, request: Request = PLAIN_REQUEST) -> tuple[Any, BatchInfo]:
         """`indices` number the samples one store after another."""
-        program, inputs = self.bound()
+        program, bound = self.ready()
         if program.uses_cuda:
             _runtime.refuse_capture()
-        return program.run(inputs, indices, request)
+        return program.run(bound, indices, request)
 
-    def bound(self) -> tuple[GatherProgram, Bound]:
-        bound = self._bound  # Read once: another thread may close a store at any moment.
-        if bound is None or self._pid != os.getpid():
+    def ready(self) -> tuple[GatherProgram, Bound]:
+        ready = self._ready  # Read once: another thread may close a store at any moment.
+        if ready is None or self._pid != os.getpid():
             for store in self.stores:
                 store.upload()
                 store.readers.add(self)
             self._check_devices()
             program = GatherProgram(self._schema, self.stores[0].devices())
             parts = [store.columns() for store in self.stores]
-            bound = program, program.bind(parts, [store.count for store in self.stores])
-            self._bound, self._pid = bound, os.getpid()
+            ready = program, program.bind(parts, [store.count for store in self.stores])
+            self._ready, self._pid = ready, os.getpid()
             if any(store.closed for store in self.stores):
                 self.release()
-        return bound
+        return ready
 
     def release(self) -> None:
-        self._bound = None
+        self._ready = None
 
     def _check_devices(self) -> None:
         first, *others = (

@@ -41,6 +41,7 @@ Bound: TypeAlias = tuple[Inputs, Callable[..., Measures], dict[str, list[Any]]]
 """What a program reads: the array columns, a function that measures a batch of them, and the objects."""
 
 _DTYPES = {"mask": torch.bool, "lengths": torch.int64, "cu_seqlens": torch.int32}
+"""Of the outputs that executors write, besides arrays. `_other` makes the rest."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -49,7 +50,7 @@ class BatchInfo:
 
     program: "GatherProgram"
     measures: Measures
-    order: Ints | None
+    sorted_from: Ints | None
     """Set if the rows were sorted: for each, its place before."""
     pending: host.Pending | None
     """Set if the outputs are still to be written, which the first transform then does along with its own work."""
@@ -66,15 +67,15 @@ class GatherProgram:
 
         # Outputs that one executor writes lie together. Those that are made in Python come last.
         groups: dict[tuple[Any, torch.device], list[tuple[Output, Job]]] = {}
-        self._others = [each for each in schema.delivered if each.kind in ("objects", "index", "max_length")]
+        self._others = [each for each in schema.delivered if each.kind not in ("array", *_DTYPES)]
         for output in (each for each in schema.delivered if each not in self._others):
             job, device = self._job(output), devices[output.target.device]
-            groups.setdefault((executors.executor_of(job, device).prepare, device), []).append((output, job))
+            groups.setdefault((executors.executor_of(job, device).for_jobs, device), []).append((output, job))
         self._constants: tuple[int, ...] = ()
         self._allocations: list[Allocation] = []
         self._executors, made = [], list[Output]()
-        for (prepare, device), group in groups.items():
-            run = prepare([job for _, job in group], self._sequences, device)
+        for (for_jobs, device), group in groups.items():
+            run = for_jobs([job for _, job in group], self._sequences, device)
             self._executors.append((run, slice(len(made), len(made) + len(group))))
             self._allocations += [self._allocation(output, job, device) for output, job in group]
             made += [output for output, _ in group]
@@ -83,7 +84,7 @@ class GatherProgram:
         self._shapes_key = operator.itemgetter(TOTAL, *sorted(used & {*places}))
         self._cu_seqlens = [(at, each.field) for at, each in enumerate(made) if each.kind == "cu_seqlens"]
         self._assemble = assembler(schema.tree, made + self._others)
-        on_host = groups.get((host.prepare, _runtime.CPU)) if len(groups) == 1 else None
+        on_host = groups.get((host.for_jobs, _runtime.CPU)) if len(groups) == 1 else None
         self._host_jobs = None if on_host is None else pack_jobs([job for _, job in on_host])
         self.uses_cuda = any(_runtime.is_cuda(device) for _, device in groups)
 
@@ -109,9 +110,9 @@ class GatherProgram:
         """The batch of `indices`, which are contiguous, in range and not negative. No graph may be in capture."""
         inputs, measure, objects = bound
         if request.shaping is UNSHAPED:
-            measures, order = measure(indices), None
+            measures, sorted_from = measure(indices), None
         else:
-            indices, measures, order = self._shaped(bound, indices, request)
+            indices, measures, sorted_from = self._shaped(bound, indices, request)
 
         sizes = measures[0] + self._constants
         if request.buffers is None:
@@ -123,7 +124,7 @@ class GatherProgram:
 
         pending = None
         if request.defers_writing and self._host_jobs is not None:
-            pending = measures, self._host_jobs, values[:], inputs
+            pending = host.Pending(measures, self._host_jobs, values[:], inputs)
         else:
             for run, outputs in self._executors:
                 run(inputs, measures, values[outputs], request.staging)
@@ -132,7 +133,7 @@ class GatherProgram:
                 values.append(columns[0].take(indices).tolist())
             else:
                 values.append(self._other(output, objects, indices, measures, request))
-        return self._assemble(values), BatchInfo(self, measures, order, pending)
+        return self._assemble(values), BatchInfo(self, measures, sorted_from, pending)
 
     # ---- The table ----
 
@@ -182,14 +183,15 @@ class GatherProgram:
     # ---- A batch ----
 
     def _shaped(self, bound: Bound, indices: Ints, request: Request) -> tuple[Ints, Measures, Ints | None]:
-        """The indices as they are sorted, their measures when cropped and padded as asked, and the order."""
+        """The indices as sorted, their measures when cropped and padded as asked, and each row's place before."""
         (inputs, measure, _), shaping, sequence_of = bound, request.shaping, self.sequence_of
-        limits, order = np.zeros((len(self._sequences), 3), np.int64), None
+        limits, sorted_from = np.zeros((len(self._sequences), 3), np.int64), None
         if shaping.sort_by is not None or shaping.shapes is not None:
-            whole = (measure if self._measured == self._sequences else measurer(self._sequences, inputs))(indices)
+            measure_all = measure if self._measured == self._sequences else measurer(self._sequences, inputs)
+            whole = measure_all(indices)
             if shaping.sort_by is not None:
-                order = np.argsort(-windows_of(whole, sequence_of[shaping.sort_by]).length, kind="stable")
-                indices = indices.take(order)
+                sorted_from = np.argsort(-windows_of(whole, sequence_of[shaping.sort_by]).length, kind="stable")
+                indices = indices.take(sorted_from)
             if shaping.shapes is not None:
                 name = shaping.shapes.field
                 longest = int(windows_of(whole, sequence_of[name]).length.max(initial=0))
@@ -198,11 +200,16 @@ class GatherProgram:
         for name, window in shaping.crop.items():
             limits[sequence_of[name], CROP] = window
         draws = request.generator(1).random((len(shaping.crop), len(indices))) if shaping.crop else np.empty(0)
+        if sorted_from is not None and shaping.crop and self.schema.specs[shaping.sort_by].rate > 1:
+            # Cropping keeps other lengths in order, but an aligned field may stop short of its leader's window.
+            lengths = windows_of(measure_all(indices, limits, draws), sequence_of[shaping.sort_by]).length
+            again = np.argsort(-lengths, kind="stable")
+            indices, sorted_from, draws = indices.take(again), sorted_from.take(again), draws.take(again, axis=1)
         measures = measure(indices, limits, draws)
         if shaping.budget is not None:
             widths = {name: measures[0][size_at(sequence_of[name], WIDTH)] for name in self.schema.measured}
             shaping.check_budget(len(indices), widths)
-        return indices, measures, order
+        return indices, measures, sorted_from
 
     def _checked_cu_seqlens(self, out: torch.Tensor, name: str, sizes: tuple[int, ...]) -> torch.Tensor:
         if (total := sizes[size_at(self.sequence_of[name], TOTAL)]) >= 2**31:
@@ -217,6 +224,7 @@ class GatherProgram:
             return [columns[part][index] for part, index in zip(whole.part.tolist(), whole.start.tolist(), strict=True)]
         if output.kind == "max_length":
             return int(windows_of(measures, self.sequence_of[output.field]).length.max(initial=0))
+        assert output.kind == "index"
         known = request.sample_indices
         index = torch.from_numpy(indices.copy() if known is None else known.take(indices))
         return index if request.buffers is None else request.buffers.holding(index)

@@ -1,14 +1,15 @@
 """Unpadded samples from one gather, for a `collate_fn` of the user's."""
 
 import dataclasses
+import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from gpuloader._dtypes import as_bits
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._kernels.description import windows_of
 from gpuloader._schema.outputs import Group, Output
@@ -17,14 +18,13 @@ from gpuloader._schema.spec import RAGGED, Spec
 from gpuloader._storage.store import Store
 from gpuloader._types import Ints
 
-_DATA = operator.attrgetter("data")
-
 
 class SampleGatherer:
-    """Each field's samples are copied end to end into a new tensor, and then are views of it that do not overlap."""
+    """Each field's samples are copied end to end into a new tensor, which is then taken apart."""
 
     def __init__(self, stores: Sequence[Store]) -> None:
         self.stores, self._gatherer = tuple(stores), Gatherer(stores, _end_to_end(stores[0].schema))
+        self.padded = Gatherer(stores)
         self._alike = len({_containers(store.schema.structure) for store in stores}) == 1
 
     def samples(self, indices: Ints) -> list[Any]:
@@ -35,11 +35,8 @@ class SampleGatherer:
         batch, info = self._gatherer.batch(indices)
         columns = dict(batch.items())
         for name, spec in schema.specs.items():
-            if spec.axes:
-                lengths = windows_of(info.measures, info.program.sequence_of[name]).length.tolist()
-                columns[name] = _split(columns[name], spec, lengths)
-            else:
-                columns[name] = _rows(columns[name])
+            lengths = windows_of(info.measures, info.program.sequence_of[name]).length.tolist() if spec.axes else None
+            columns[name] = _apart(columns[name], spec, lengths)
         return schema.structure.rebuild_all(columns, len(indices))
 
     def _one_by_one(self, indices: Ints) -> list[Any]:
@@ -68,18 +65,23 @@ def _end_to_end(schema: Schema) -> Schema:
     return dataclasses.replace(schema, specs=specs, tree=Group("mapping", tuple(schema.fields), outputs))
 
 
-def _split(runs: torch.Tensor, spec: Spec, lengths: list[int]) -> Sequence[torch.Tensor]:
+def _apart(runs: torch.Tensor, spec: Spec, lengths: list[int] | None) -> list[torch.Tensor]:
+    """A tensor for each sample, with a storage of its own, so that nothing done to it can reach another."""
     before, _, after = spec.fixed_axes
-    if not before:
-        return runs.unsafe_split_with_sizes(lengths)
     step = math.prod(before + after)
-    pieces = runs.view(-1).unsafe_split_with_sizes([length * step for length in lengths])
-    return [piece.view(*before, length, *after) for piece, length in zip(pieces, lengths, strict=True)]
-
-
-def _rows(batch: torch.Tensor) -> Sequence[torch.Tensor]:
-    """Unlike `unbind`, it gives each its own version, so that to edit one does not spoil a gradient through another."""
-    return list(map(_DATA, batch.unbind()))
+    shapes = [after] * len(runs) if lengths is None else [(*before, length, *after) for length in lengths]
+    sizes = [step] * len(runs) if lengths is None else [length * step for length in lengths]
+    if not runs.is_cpu:
+        samples = [runs.new_empty(shape) for shape in shapes]
+        if runs.numel():
+            torch.split_with_sizes_copy(runs.view(-1), sizes, out=[sample.view(-1) for sample in samples])
+        return samples
+    # On the host a storage can be a part of other memory, which saves a second copy.
+    carrier = runs if runs.dtype.itemsize > 2 and runs.dtype != torch.complex32 else as_bits(runs)
+    memory, starts = carrier.numpy(), itertools.accumulate(sizes, initial=0)
+    dtype, size = memory.dtype, memory.itemsize
+    samples = [torch.from_numpy(np.ndarray(shape, dtype, memory, at * size)) for shape, at in zip(shapes, starts)]  # noqa: B905
+    return samples if carrier.dtype == runs.dtype else [sample.view(runs.dtype) for sample in samples]
 
 
 def _containers(node: Any) -> tuple[Any, ...]:

@@ -77,6 +77,6 @@ def sequence_named(key: Any, schema: Schema, option: str) -> str:
     if name not in schema.specs or len(schema.specs[name].axes) != 1:
         raise DataError(
             f"{option} names {name!r}, which is not a sequence with one ragged axis. "
-            f"If it should be, pass fields={{{name!r}: Field(axis=...)}}."
+            f"If it should be, pass fields={{{name!r}: Field(axis=...)}} to GPUDataset, or to a loader that streams."
         )
     return name

@@ -59,7 +59,7 @@ class CudaGather:
         address = 0 if staged is None else staged.data_ptr()
         if status := self._launch(self._kernel, stream, measures, self._packed, outs, reachable, address):
             check(status)
-            torch_ops.prepare(self._jobs, self._sequences, self._device)(inputs, measures, outs, staging)
+            torch_ops.for_jobs(self._jobs, self._sequences, self._device)(inputs, measures, outs, staging)
 
     def _stage(self, measures: Measures, reachable: Any, staging: Staging) -> torch.Tensor:
         nbytes = host.extension.stage(measures, self._packed, reachable)

@@ -33,7 +33,7 @@ _JOB = struct.Struct("=16s9q")
 
 
 class Ragged(NamedTuple):
-    """How one sequence is measured: `Sequence` in host.h. Number 0 stands for every field that is no sequence."""
+    """How one sequence is measured. Number 0 stands for every field that is no sequence."""
 
     column: int = 0
     leader: int = 0

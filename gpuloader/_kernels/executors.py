@@ -14,14 +14,14 @@ from gpuloader._kernels.description import Job, Ragged, Run
 
 class Executor(NamedTuple):
     name: str
-    prepare: Callable[[Sequence[Job], Sequence[Ragged], torch.device], Run]
+    for_jobs: Callable[[Sequence[Job], Sequence[Ragged], torch.device], Run]
     reason: str
     fix: str = ""
     """What would let a faster one serve."""
 
 
 def _torch_ops(reason: str, fix: str = "") -> Executor:
-    return Executor("torch", torch_ops.prepare, reason, fix)
+    return Executor("torch", torch_ops.for_jobs, reason, fix)
 
 
 _chosen: dict[torch.device, Executor] = {}
@@ -50,7 +50,7 @@ def using(executor: Executor, device: torch.device) -> Iterator[None]:
 
 def _choose(device: torch.device) -> Executor:
     if device.type == "cpu" and host.BUILT:
-        return Executor("host", host.prepare, "the C kernel is built")
+        return Executor("host", host.for_jobs, "the C kernel is built")
     if device.type == "cpu":
         return _torch_ops("the C kernel is not built; reinstall gpuloader where there is a C compiler")
     if not _runtime.is_nvidia(device):

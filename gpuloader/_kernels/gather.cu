@@ -207,8 +207,8 @@ extern "C" __global__ void __launch_bounds__(GATHER_THREADS, RESIDENT_BLOCKS)
   while (block >= args.jobs[j].blocks) block -= args.jobs[j++].blocks;
 #pragma unroll 1
   for (u32 b = blockIdx.y; b < args.count; b += gridDim.y) {
-    asm volatile(""
-                 : "+r"(j));  // Or every conversion's constants are worked out before the loop, and fill the registers.
+    // Opaque, or every conversion's constants are worked out before the loop, and fill the registers.
+    asm volatile("" : "+r"(j));
     const DeviceJob& job = args.jobs[j];
     const Sample s = sample_of(args, job, b);
     if (job.path != NUMBERS) write_sample(job, s, args.first + b, block);

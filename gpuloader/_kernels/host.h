@@ -11,7 +11,7 @@
 
 typedef struct {
   i64 column, leader, rate, between, left, pad_to, multiple;
-} Sequence;
+} Ragged;
 
 /* Each store's first sample, and then a `Source` for each column and store. */
 typedef struct {
@@ -36,7 +36,7 @@ typedef struct {
 
 /* A measured batch. Sequence 0 stands for every field that is no sequence, and its `start` is the sample's index. */
 typedef struct {
-  const Sequence* sequences;
+  const Ragged* sequences;
   const Inputs* inputs;
   const Size* sizes;
   const Window* windows;
@@ -71,7 +71,7 @@ static inline Sample sample_of(const Batch* batch, const Job* job, i64 b) {
 }
 
 /* measure.c */
-void measure(const Sequence* sequences, i64 sequence_count, const Inputs* inputs, const i64* indices, i64 count,
+void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, const i64* indices, i64 count,
              const Limits* limits, const double* draws, Size* sizes, Window* windows);
 
 /* gather.c. Slices are equal parts of every job, so with as many as there are samples, each is one sample. */

@@ -1,7 +1,7 @@
 """The host executor: the C extension, if it was built when the package was installed."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,13 +15,22 @@ except ImportError:
 else:
     BUILT = True
 
-__all__ = ["BUILT", "Pending", "extension", "prepare", "table_of"]
-
-Pending = tuple[Measures, bytes, list[torch.Tensor], Inputs]
-"""A gather that has not run: its measures, packed jobs and outputs, and the inputs that those point to."""
+__all__ = ["BUILT", "Pending", "extension", "for_jobs", "table_of"]
 
 
-def prepare(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.device) -> Run:
+class Pending(NamedTuple):
+    """A gather that has not run. `inputs` keeps alive what `measures` points to."""
+
+    measures: Measures
+    jobs: bytes
+    outs: list[torch.Tensor]
+    inputs: Inputs
+
+    def write(self) -> None:
+        extension.gather(self.measures, self.jobs, self.outs, torch.get_num_threads())
+
+
+def for_jobs(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.device) -> Run:
     packed, gather, threads = pack_jobs(jobs), extension.gather, torch.get_num_threads
 
     def run(inputs: Inputs, measures: Measures, outs: list[torch.Tensor], staging: Any) -> None:

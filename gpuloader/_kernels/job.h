@@ -15,6 +15,7 @@ typedef long long i64;
 typedef unsigned long long u64;
 typedef unsigned int u32;
 
+/* In three groups, which are told by their order: those that read values, those that only fill, and numbers. */
 enum Op { COPY, SIGNED, UNSIGNED, HALF, BFLOAT, MASK, LENGTHS, CU_SEQLENS };
 enum Layout { BATCH_FIRST, TIME_MAJOR, PACKED };
 

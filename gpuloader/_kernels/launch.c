@@ -91,7 +91,7 @@ static i64 widest_unit(const Batch* batch, const Job* job, const Source* sources
 }
 
 static void describe_source(DeviceJob* d, const Batch* batch, const Job* job, const DeviceInputs* device) {
-  const Sequence* sequence = batch->sequences + job->sequence;
+  const Ragged* sequence = batch->sequences + job->sequence;
   const i64 leader = batch->sequences[sequence->leader].column, parts = batch->inputs->parts;
   const Source* source = sources_of(device->inputs, job->column);
   d->values = source->values, d->offsets = source->offsets, d->sizes = source->sizes;
@@ -160,19 +160,19 @@ static int launch_group(const Kernel* kernel, void* stream, const Batch* batch, 
   for (i64 first = 0; group->count && first < batch->count; first += room) {
     const i64 count = least(room, batch->count - first),
               samples_at_once = group->is_pinned ? least(count, PINNED_GRID / 4) : count;
-    i64 free = group->count * JOB_WORDS, blocks = 0;
+    i64 next = group->count * JOB_WORDS, blocks = 0;
     for (DeviceJob* d = jobs; d < end; d++) {
       const Window* w = group->windows[d - jobs] + first;
-      if (d->skips) d->skips = (unsigned short)free;
-      for (i64 b = 0; d->skips && b < count; b++) args->words[free++] = w[b].skip;
-      if (d->positions) d->positions = (unsigned short)free;
-      for (i64 b = 0; d->positions && b < count; b++) args->words[free++] = w[b].position;
+      if (d->skips) d->skips = (unsigned short)next;
+      for (i64 b = 0; d->skips && b < count; b++) args->words[next++] = w[b].skip;
+      if (d->positions) d->positions = (unsigned short)next;
+      for (i64 b = 0; d->positions && b < count; b++) args->words[next++] = w[b].position;
       const i64 wanted = group->is_pinned ? PINNED_GRID / samples_at_once
                                           : clamp(FULL_GRID / count, divided_up(d->tiles, TILES_PER_BLOCK), INT32_MAX);
       blocks += d->blocks = (u32)least(d->tiles, wanted);
     }
     args->first = (u32)first, args->count = (u32)count;
-    args->indices = (u32)(2 * free), args->parts = args->indices + args->count;
+    args->indices = (u32)(2 * next), args->parts = args->indices + args->count;
     for (i64 b = 0; b < count; b++) {
       args->halves[args->indices + b] = (u32)batch->windows[first + b].start;
       if (joined) args->halves[args->parts + b] = (u32)batch->windows[first + b].part;
@@ -189,6 +189,7 @@ int launch_gather(const Kernel* kernel, void* stream, const Batch* batch, const 
   Group groups[2]; /* For the jobs that read the device's memory, and for those that read the host's. */
   i64 staged = 0;
   int status = 0;
+  if (!batch->count) return 0;
   for (i64 b = 0; b < batch->count; b++)
     if (batch->windows[b].start > UINT32_MAX) return TOO_LARGE;
   groups[0].count = groups[1].count = 0, groups[0].is_pinned = 0, groups[1].is_pinned = 1;
@@ -198,6 +199,7 @@ int launch_gather(const Kernel* kernel, void* stream, const Batch* batch, const 
     DeviceJob d = {.dst = outs[j]};
     describe_source(&d, batch, job, device);
     if (!describe_output(&d, batch, job, sources_of(device->inputs, job->column))) return TOO_LARGE;
+    /* Which columns it needs. launch_group says where they are. */
     if (device->reach[j] == STAGED) d.staged = (const Sample*)device->staged + batch->count * staged++;
     else d.skips = d.crop != INT64_MAX, d.positions = job->layout == PACKED;
     if (!d.tiles) continue;

@@ -7,12 +7,12 @@ static i64 part_of(const Inputs* inputs, i64 index) {
   return first - inputs->firsts;
 }
 
-static i64 padded(const Sequence* sequence, i64 longest, i64 fixed) {
+static i64 padded(const Ragged* sequence, i64 longest, i64 fixed) {
   if (fixed) return fixed > longest ? fixed : longest;
   return sequence->pad_to ? sequence->pad_to : divided_up(longest, sequence->multiple) * sequence->multiple;
 }
 
-void measure(const Sequence* sequences, i64 sequence_count, const Inputs* inputs, const i64* indices, i64 count,
+void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, const i64* indices, i64 count,
              const Limits* limits, const double* draws, Size* sizes, Window* windows) {
   const Window* whole = windows;
   for (i64 b = 0; b < count; b++) {
@@ -22,7 +22,7 @@ void measure(const Sequence* sequences, i64 sequence_count, const Inputs* inputs
   sizes[0] = (Size){0, 1, 1, count};
 
   for (i64 s = 1; s < sequence_count; s++) {
-    const Sequence* sequence = sequences + s;
+    const Ragged* sequence = sequences + s;
     const Source* sources = sources_of(inputs, sequence->column);
     const Limits limit = limits ? limits[s] : (Limits){0, 0, 0};
     const Window* leader = windows + sequence->leader * count;
@@ -39,7 +39,7 @@ void measure(const Sequence* sequences, i64 sequence_count, const Inputs* inputs
     }
     tallest = sources->sizes ? padded(sequence, tallest / sequence->between, limit.tallest) : 1;
     const i64 width =
-        leader == w ? padded(sequence, longest, limit.width) : sizes[sequence->leader].width * sequence->rate;
+        sequence->leader == s ? padded(sequence, longest, limit.width) : sizes[sequence->leader].width * sequence->rate;
     for (i64 b = 0; b < count; b++) {
       w[b].skip = least(leader[b].skip * sequence->rate, w[b].extent);
       place_window(w + b, leader[b].length * sequence->rate, (int)sequence->left, width, tallest * sequence->between);

@@ -12,8 +12,9 @@ enum {
 
 #define TABLE(pointer) (const char**)&(pointer), &ignored
 
-enum { DATA_PTR, DTYPE, SHAPE, IS_CPU, IS_CONTIGUOUS, IS_NEG, NAMES };
-static const char* const spellings[NAMES] = {"data_ptr", "dtype", "shape", "is_cpu", "is_contiguous", "is_neg"};
+enum { DATA_PTR, DTYPE, SHAPE, IS_CPU, IS_CONTIGUOUS, IS_NEG, REQUIRES_GRAD, NAMES };
+static const char* const spellings[NAMES] = {"data_ptr",      "dtype",  "shape",        "is_cpu",
+                                             "is_contiguous", "is_neg", "requires_grad"};
 static PyObject* names[NAMES];
 
 static void* address_in(PyObject* number) { return (void*)(uintptr_t)PyLong_AsUnsignedLongLong(number); }
@@ -26,7 +27,7 @@ static int parse_batch(PyObject* measures, void* result) {
   if (!PyArg_ParseTuple(measures, "Oy#y#y#", &sizes, (const char**)&batch->sequences, &bytes, TABLE(batch->inputs),
                         TABLE(batch->sizes)))
     return 0;
-  batch->windows = (const Window*)(batch->sizes + bytes / (Py_ssize_t)sizeof(Sequence));
+  batch->windows = (const Window*)(batch->sizes + bytes / (Py_ssize_t)sizeof(Ragged));
   batch->count = batch->sizes[0].total;
   return 1;
 }
@@ -94,6 +95,7 @@ static PyObject* py_scan(PyObject* module, PyObject* args) {
     PyObject* t = PyTuple_GetItem(tensors, at);
     const int plain = (PyObject*)Py_TYPE(t) == type && is(PyObject_GetAttr(t, names[DTYPE]), dtype) &&
                       is(PyObject_GetAttr(t, names[IS_CPU]), Py_True) &&
+                      is(PyObject_GetAttr(t, names[REQUIRES_GRAD]), Py_False) &&
                       is(PyObject_CallMethodObjArgs(t, names[IS_CONTIGUOUS], NULL), Py_True) &&
                       is(PyObject_CallMethodObjArgs(t, names[IS_NEG], NULL), Py_False);
     length = plain ? length_in(t, shape) : -1;
@@ -110,7 +112,7 @@ static PyObject* py_scan(PyObject* module, PyObject* args) {
 }
 
 static PyObject* py_measure(PyObject* module, PyObject* args) {
-  const Sequence* sequences;
+  const Ragged* sequences;
   const Inputs* inputs;
   const i64* indices;
   const Limits* limits = NULL;
@@ -120,7 +122,7 @@ static PyObject* py_measure(PyObject* module, PyObject* args) {
   if (!PyArg_ParseTuple(args, "y#y#y#|y#y#", (const char**)&sequences, &sequence_count, TABLE(inputs),
                         (const char**)&indices, &count, TABLE(limits), TABLE(draws)))
     return NULL;
-  sequence_count /= (Py_ssize_t)sizeof(Sequence), count /= (Py_ssize_t)sizeof(i64);
+  sequence_count /= (Py_ssize_t)sizeof(Ragged), count /= (Py_ssize_t)sizeof(i64);
   PyObject* table =
       PyBytes_FromStringAndSize(NULL, sequence_count * (Py_ssize_t)(sizeof(Size) + (size_t)count * sizeof(Window)));
   PyObject *numbers = table ? PyTuple_New(sequence_count * SIZE_WORDS) : NULL, *result = NULL;

@@ -20,9 +20,8 @@ class Staging:
     def free_buffer(self, nbytes: int, device: torch.device) -> torch.Tensor:
         if len(self._in_flight) == _BUFFERS:
             buffer, copied = self._in_flight.popleft()
-            _runtime.wait_on_host(
-                copied
-            )  # A queued copy keeps its source from being freed, not from being overwritten.
+            # A queued copy keeps its source from being freed, not from being overwritten.
+            _runtime.wait_on_host(copied)
             if buffer.numel() >= nbytes:
                 return buffer
         return _runtime.staging_bytes(1 << (nbytes - 1).bit_length(), device)  # As torch would round it.

@@ -26,9 +26,9 @@ from gpuloader._kernels.description import (
 from gpuloader._runtime import CPU
 
 
-def prepare(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.device) -> Run:
+def for_jobs(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.device) -> Run:
     """Only sizes travel to the device, unless a field lives on the host, and nothing travels back."""
-    on_host = [host.prepare([job], sequences, CPU) if host.BUILT and job.op else None for job in jobs]
+    on_host = [host.for_jobs([job], sequences, CPU) if host.BUILT and job.op else None for job in jobs]
     used, is_cuda = {job.sequence for job in jobs}, _runtime.is_cuda(device)
 
     def run(inputs: Inputs, measures: Measures, outs: list[torch.Tensor], staging: Any) -> None:

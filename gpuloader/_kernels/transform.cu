@@ -64,8 +64,8 @@ extern "C" __global__ void __launch_bounds__(TRANSFORM_THREADS)
   }
 
   const auto write = [&](u32 step, float value) { __stwb(steps.values + step * steps.step_stride, value); };
-  const auto mask = [&](u32 first,
-                        u32 end) {  // Each step is written by its own thread, and so after it was normalised.
+  // Each step is written by its own thread, and so after it was normalised.
+  const auto mask = [&](u32 first, u32 end) {
 #pragma unroll 1
     for (u32 step = first + ((steps.first - first) & (sharing - 1)); step < end; step += sharing)
       write(step, t.masked_value);

@@ -16,6 +16,7 @@ from gpuloader._types import Ints
 _TRANSFORM = struct.Struct("=3Q5q3i2f4x")
 _MOST_MASKS = 400
 """A sample's masks must fit the CUDA kernel's arguments."""
+_NO_STATISTICS, _OWN_STATISTICS, _GIVEN_STATISTICS = range(3)
 _NO_DRAWS = np.empty(0, np.int64)
 
 
@@ -50,36 +51,32 @@ def offsets_of(tensor: torch.Tensor, layout: Layout, lengths: Ints, lead: Ints |
     return offsets + lead * step if len(lead) == len(lengths) and (lead + lengths).max() <= width else None
 
 
-def write(pending: host.Pending) -> None:
-    host.extension.gather(*pending[:3], torch.get_num_threads())
-
-
 def run(
     source: torch.Tensor,
     tensor: torch.Tensor,
     layout: Layout,
     offsets: Ints,
     lengths: Ints,
-    statistics: float | torch.Tensor | None,
+    eps: float | None,
+    given: torch.Tensor | None,
     masks: Masks,
     pending: host.Pending | None,
 ) -> None:
     """Make `tensor`, which is contiguous float32 and may be `source` itself, the transform of `source`.
 
-    `statistics` is `[2, features]` of means and scales, or `eps` to take each sample's own, or None. A gather that is
-    `pending` has `tensor` among its outputs. On the host, each sample is gathered or copied just before its turn.
+    It is normalised if there is an `eps`: by the `given` means and scales, or else by each sample's own. A gather
+    that is `pending` has `tensor` among its outputs. On the host, each sample is gathered or copied just before its
+    turn.
     """
     shape, time_axis, device = tuple(tensor.shape), layout.time_axis or 0, tensor.device
     step_stride = math.prod(shape[time_axis + 1 :])
     features = [size for axis, size in enumerate(shape) if axis not in (time_axis, layout.batch_axis)]
     inner = math.prod(features) if layout.batch_axis == 1 else step_stride
-    planes, mean, scale, kind, eps = math.prod(features) // inner, 0, 0, 0, 0.0
-    if isinstance(statistics, torch.Tensor):
-        kind, mean, scale = 2, statistics.data_ptr(), statistics.data_ptr() + statistics.nbytes // 2
-    elif statistics is not None:
-        kind, eps = 1, statistics
+    planes = math.prod(features) // inner
+    kind = _NO_STATISTICS if eps is None else _OWN_STATISTICS if given is None else _GIVEN_STATISTICS
+    mean, scale = (0, 0) if given is None else (given.data_ptr(), given.data_ptr() + given.nbytes // 2)
     geometry = planes, inner, features[-1] if features else 1, shape[time_axis] * step_stride, step_stride
-    transform = _TRANSFORM.pack(tensor.data_ptr(), mean, scale, *geometry, kind, *masks[:2], eps, masks.value)
+    transform = _TRANSFORM.pack(tensor.data_ptr(), mean, scale, *geometry, kind, *masks[:2], eps or 0, masks.value)
     on_host = executors.executor_for(device).name == "host"
     by_sample = (
         on_host
@@ -93,7 +90,7 @@ def run(
     utterances = transform, offsets, lengths, masks.draws, masks.bounds
     if on_host:
         copied = 0 if source is tensor else source.data_ptr()
-        host.extension.transform(utterances, torch.get_num_threads(), copied, *(pending[:3] if pending else ()))
+        host.extension.transform(utterances, torch.get_num_threads(), copied, *(() if pending is None else pending[:3]))
     else:
         kernel, stream = cuda.kernel("transform", device), _runtime.stream_reader(device)()
         cuda.check(host.extension.launch_transform(kernel, stream, utterances))

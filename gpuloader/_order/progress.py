@@ -56,7 +56,7 @@ class Progress:
         self._epoch_set = epoch
         self._tell_sampler(epoch)
 
-    def prepare(self) -> Position:
+    def next_pass(self) -> Position:
         """The pass that would begin now. Nothing is used up, since frameworks make iterators and drop them."""
         epoch, loaded = self._prepare_epoch(), self.loaded
         self.current = copy.deepcopy(loaded) if loaded is not None and loaded.epoch == epoch else Position(epoch)

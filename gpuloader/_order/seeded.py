@@ -47,14 +47,15 @@ class SeededOrder:
     share: Share | None
     reseed: Callable[[Any, np.random.Generator], Any] = reseeded
     seed: int = 0
-    buckets: Buckets | None = None
+    buckets: Callable[[], Buckets] | None = None
+    """For batching by length: those of the dataset as it is now."""
 
     @property
     def is_batched(self) -> bool:
         return self.batch_size is not None or self.buckets is not None
 
     def __len__(self) -> int:
-        return len(self._batched(self.sampler) if self.buckets is None else self.buckets)
+        return len(self._batched(self.sampler) if self.buckets is None else self.buckets())
 
     def batches(self, epoch: int, draws: Draws) -> Iterator[Any]:
         generator = np.random.default_rng([_ORDER, self.seed, epoch])
@@ -69,7 +70,7 @@ class SeededOrder:
 
     def _plan(self, share: Share, generator: np.random.Generator) -> EpochPlan:
         if self.buckets is not None:
-            return self.buckets.plan(generator)
+            return self.buckets().plan(generator)
         samples: Any = self.sampler.dataset if isinstance(self.sampler, DistributedSampler) else self.sampler
         order = generator.permutation(len(samples)) if share.shuffle else np.arange(len(samples))
         if share.in_step:  # As DistributedSampler does, repeat or drop a few so that the ranks come out even.

@@ -1,7 +1,8 @@
 """From `bucket_by`, `max_tokens` and `num_shapes` to buckets, and to the shapes and budget of their batches."""
 
 import dataclasses
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +43,37 @@ class _Measure(NamedTuple):
     """Tokens to each step of `widths`."""
 
 
-def plan(
+class LengthPlanner:
+    """Plans the buckets, and plans them again if the dataset has other samples, as a `Subset` may between epochs."""
+
+    def __init__(
+        self,
+        options: Options,
+        order: SeededOrder,
+        collation: Collation,
+        dataset: Any,
+        view_of: Callable[[Any], View] | None,
+    ) -> None:
+        """`view_of` is None for a dataset that is not resident."""
+        self._arguments, self._dataset, self._view_of = (options, order, collation), dataset, view_of
+        self._planned_for: Any = None
+        self.buckets()
+
+    def buckets(self) -> Buckets:
+        view = None if self._view_of is None else self._view_of(self._dataset)
+        mapping = None if view is None or view.mapping is None else hashlib.blake2b(view.mapping.data).digest()
+        samples = len(self._dataset), view and view.stores, mapping
+        if samples != self._planned_for:
+            self._buckets, shaping = _plan(*self._arguments, view, samples[0])
+            self._shaping, self._planned_for = self._arguments[2].resolved(shaping), samples
+        return self._buckets
+
+    def shaping(self) -> Shaping:
+        """That of the latest buckets."""
+        return self._shaping
+
+
+def _plan(
     options: Options, order: SeededOrder, collation: Collation, view: View | None, count: int
 ) -> tuple[Buckets, Shaping]:
     """The buckets of `count` samples, and `collation.shaping` with any fixed shapes and budget added."""

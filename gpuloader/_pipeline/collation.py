@@ -37,12 +37,21 @@ class Collation:
     transforms: tuple[Callable[[Any], Any], ...] = ()
     seed: int | None = None
     reuses_buffers: bool = False
+    planned_shaping: Callable[[], Shaping] | None = None
+    """For batching by length: `shaping`, with what the epoch's plan adds."""
+
+    def resolved(self, shaping: Shaping) -> Shaping:
+        """Checked and keyed by name, if the schema is known yet."""
+        if self.schema is None or not self.schema.fields or shaping is UNSHAPED:
+            return shaping
+        return shaping.resolved(self.schema)
 
     def serves(self, schema: Schema) -> bool:
         return self.schema is not None and (schema is self.schema or not self.schema.difference(schema))
 
     def request(self, key: tuple[int, ...]) -> Request:
-        return Request(self.shaping, key, defers_writing=bool(self.transforms) and writes_the_batch(self.transforms[0]))
+        shaping = self.shaping if self.planned_shaping is None else self.planned_shaping()
+        return Request(shaping, key, defers_writing=bool(self.transforms) and writes_the_batch(self.transforms[0]))
 
     @property
     def is_random(self) -> bool:

@@ -69,14 +69,14 @@ class BatchIterator(Iterator[Any]):
             batch = transformed(self._transforms, batch, info, request)
         if self._record is not None:
             indices = list(as_list(indices) or ())
-            order = None if info is None else info.order
-            self._record.append(indices if order is None or not indices else [indices[row] for row in order])
+            rows = None if info is None else info.sorted_from
+            self._record.append(indices if rows is None or not indices else [indices[row] for row in rows])
         if self._gpu is not None and self._source.may_run_ahead:
             self._look_ahead()
         return batch
 
     def _open(self) -> None:
-        self._position = self._progress.prepare()
+        self._position = self._progress.next_pass()
         start = functools.partial(_rest_of_epoch, self._order, self._position, self._position.batch)
         self._fetched = self._source.fetch(self._loader, start)
 

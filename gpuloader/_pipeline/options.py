@@ -79,13 +79,13 @@ class Options:
     def windows(self) -> dict[Any, int]:
         return {key: int(window) for key, window in (self.crop or {}).items()}
 
-    def collation(self, collate_fn: Any, own: Collation | None, *, batched: bool, stored: bool) -> Collation:
+    def collation(self, collate_fn: Any, own: Collation | None, *, batched: bool, unchanged: bool) -> Collation:
         """The loader's collation, but for what batching by length adds.
 
         Args:
             collate_fn: The user's, if any. For one of ours, its `Collation`.
             own: A resident dataset's.
-            stored: Whether the dataset gives its stored samples unchanged.
+            unchanged: Whether the dataset gives its stored samples unchanged.
         """
         device = None if self.device is None else _runtime.existing_device(self.device, "the loader")
         options = (self.fields or {}, self.names, self.outputs, device or (own.collator.device if own else None))
@@ -98,7 +98,7 @@ class Options:
                     "drop the collate_fn and give a batch_size, so that gpuloader collates"
                 )
             base = Collation(ReadyMadeCollator(collate_fn or default_convert, *options, _named_targets(own)))
-        elif ours is None or (misplaced and collate_fn is None and not stored):
+        elif ours is None or (misplaced and collate_fn is None and not unchanged):
             base = Collation(PaddingCollator(*options))
         elif not misplaced:
             base = ours

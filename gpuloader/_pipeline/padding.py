@@ -10,7 +10,7 @@ from torch.utils.data import get_worker_info
 
 from gpuloader import _runtime
 from gpuloader._dtypes import wider
-from gpuloader._errors import BadSample, DataError, naming_samples
+from gpuloader._errors import BadSample, DataError, naming_samples, warn
 from gpuloader._field import Field, given
 from gpuloader._gather.program import BatchInfo, GatherProgram
 from gpuloader._gather.request import Request
@@ -19,6 +19,7 @@ from gpuloader._ingest.checks import check_lengths, schema_of
 from gpuloader._ingest.chunk import label_in
 from gpuloader._pipeline.unpadded import UnpaddedBatch, columns_of
 from gpuloader._schema import declared, structure
+from gpuloader._schema.outputs import with_methods
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED, ArrayType, ragged_axes
 from gpuloader._storage.column import Column
@@ -29,6 +30,9 @@ class PaddingCollator:
 
     A stream's first batch sets the structure, dtypes and shapes that all later ones must have.
     """
+
+    batches_made = 0
+    """By all of them, which tells whether a `collate_fn` of the user's has called one."""
 
     def __init__(
         self,
@@ -45,13 +49,17 @@ class PaddingCollator:
         self._named: tuple[structure.Node | None, int, dict[str, Field]] = (None, 0, {})
         self._latest: tuple[structure.Node, dict[str, ArrayType | None], Schema] | None = None
         self._program: GatherProgram | None = None
+        self._read_in_place: set[str] = set()
+        self._sequences: set[str] = set()
+        self._staying: frozenset[str] = frozenset()
+        self._detached: set[str] = set()
 
     @classmethod
     def like(cls, schema: Schema) -> "PaddingCollator":
         """For a dataset's own samples, to which a subclass or a collate may have made changes."""
         fields = {name: dataclasses.replace(each, storage_dtype=None) for name, each in schema.fields.items()}
         collator = cls(fields, None, schema.outputs, schema.device)
-        collator._like, collator._structure = schema, schema.structure.without_classes()
+        collator._like, collator._structure = schema, _portable(schema.structure)
         types = {name: each._replace(storage_dtype=each.dtype) for name, each in schema.types.items()}
         collator._types = {name: types.get(name) for name in fields}
         return collator
@@ -65,12 +73,12 @@ class PaddingCollator:
         found = self._structure_of(samples[0])
         fields = self._fields_of(found)
         try:
-            columns = columns_of(samples, found, fields, self._sequences, self._types)
+            columns, detached = columns_of(samples, found, fields, self._sequences, self._types)
         except BadSample as bad:
             return UnpaddedBatch(found, len(samples), {}, refusal=(bad, label_in(samples[bad.index])))
         if self._like is None and not self._types:
             self._types.update({name: _type_of(column) for name, column in columns.items()})
-        unpadded = UnpaddedBatch(found, len(samples), columns, self._staying)
+        unpadded = UnpaddedBatch(found, len(samples), columns, self._staying, detached=detached)
         return unpadded if unpadded.on_host and get_worker_info() is None else unpadded.join()
 
     def finish(self, unpadded: UnpaddedBatch, request: Request) -> tuple[Any, BatchInfo]:
@@ -85,6 +93,14 @@ class PaddingCollator:
                 "the output 'sample_index' is unknown for these samples: it needs a map-style dataset and "
                 "gpuloader.DataLoader, with in_order=True. Otherwise, make the index a field of the sample."
             )
+        for name in unpadded.detached:
+            if name not in self._detached:
+                self._detached.add(name)
+                warn(
+                    f"Field {name!r} requires grad, but padding copies its values, so no gradient will reach the "
+                    "samples. Detach them if that is meant. To train them, use a collate_fn of your own."
+                )
+        PaddingCollator.batches_made += 1
         in_worker = get_worker_info() is not None  # Whoever runs the workers moves the batch later.
         devices = dict.fromkeys(schema.devices, _runtime.CPU) if in_worker else schema.current_devices()
         program = self._program
@@ -107,13 +123,13 @@ class PaddingCollator:
 
     def _structure_of(self, sample: Any) -> structure.Node:
         if self._structure is None:
-            self._structure = structure.infer(sample, self._names).without_classes()
+            self._structure = _portable(structure.infer(sample, self._names))
         if self._like is None or self._structure.fits(sample):
             return self._structure
         # A tuple that gained or lost items at its end keeps the names of the others.
         keys = self._structure.keys if self._structure.kind == "tuple" and isinstance(sample, tuple | list) else None
         names = None if keys is None else [keys[at] if at < len(keys) else str(at) for at in range(len(sample))]
-        return structure.infer(sample, names).without_classes()
+        return _portable(structure.infer(sample, names))
 
     def _fields_of(self, found: structure.Node) -> dict[str, Field]:
         """Worked out again only for another structure, or once more types are known."""
@@ -151,6 +167,9 @@ class PaddingCollator:
         schema = schema_of(found, self._fields_of(found), unpadded.columns, self._outputs, self.device, self._like)
         if self._like is None:
             schema.warn_of_labels_padded_with_a_class()
+            schema.warn_of_padding_on_opposite_sides(
+                {name: getattr(each, "offsets", None) for name, each in unpadded.columns.items()}
+            )
         self._latest = unpadded.structure, types, schema
         return schema
 
@@ -160,6 +179,8 @@ class PaddingCollator:
             return
         if array is None or known is None:
             fix = "Give every sample numbers there, or none."
+            if known is None:
+                fix += f" If it is a sequence that began empty, pass fields={{{name!r}: Field(axis=0)}}."
         elif self._like is not None and (RAGGED not in known.shape or array.shape == known.shape):
             return  # Changed on purpose, and in a way that leaves the dataset's options meaningful.
         elif array.shape == known.shape:
@@ -170,6 +191,13 @@ class PaddingCollator:
         else:
             fix = "Give every sample the same shape but for its ragged axis."
         raise BadSample(name, 0, f"found {array or 'objects'}, but expected {known or 'objects'} as before. {fix}")
+
+
+def _portable(node: structure.Node) -> structure.Node:
+    """With only those of the samples' classes that batches need, so that it can be sent to another process."""
+    return dataclasses.replace(
+        node, children=tuple(map(_portable, node.children)), container=with_methods(node.container)
+    )
 
 
 def _type_of(column: Any) -> ArrayType | None:

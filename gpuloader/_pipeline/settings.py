@@ -33,7 +33,7 @@ def _of_dataset(dataset: Any, view: View | None) -> dict[str, Any]:
 
 def _of_order(order: Order) -> dict[str, Any]:
     sampler, seeded = order.sampler, order if isinstance(order, SeededOrder) else None
-    buckets, sampler_settings = None if seeded is None else seeded.buckets, None
+    buckets, sampler_settings = None if seeded is None or seeded.buckets is None else seeded.buckets(), None
     if isinstance(sampler, DistributedSampler):
         # Frameworks seed the sampler in ways of their own, on which an order that replaces it does not depend.
         seed = int(sampler.seed) if seeded is None or seeded.share is None else None

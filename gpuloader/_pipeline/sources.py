@@ -9,6 +9,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from gpuloader import _runtime
+from gpuloader._errors import warn
+from gpuloader._field import given
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
@@ -16,6 +18,10 @@ from gpuloader._gather.samples import SampleGatherer
 from gpuloader._gather.view import View
 from gpuloader._order.sampled import WorkerDraws
 from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.padding import PaddingCollator
+from gpuloader._schema.schema import Schema
+
+_PADDING = ("pad_value", "pad_to", "pad_to_multiple", "pad_side", "batch_first", "mask", "layout")
 
 StartOrder: TypeAlias = Callable[[], Iterator[Any]]
 """Starts the epoch's order from where it is to resume. torch may do so twice."""
@@ -79,14 +85,14 @@ class GatherSource(_ResidentSource):
 
     def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
         _, view, gatherer = fetched
-        program, bound = gatherer.bound()
+        program, bound = gatherer.ready()
         return program.run(bound, view.locate(indices), request)  # type: ignore[no-any-return]
 
     def uses_cuda(self) -> bool:
-        return bool(self._gatherer.bound()[0].uses_cuda)
+        return bool(self._gatherer.ready()[0].uses_cuda)
 
     def prefetch_device(self) -> torch.device | None:
-        program, bound = self._gatherer.bound()
+        program, bound = self._gatherer.ready()
         return first_gpu(program.fed_from_host(bound))
 
 
@@ -94,26 +100,49 @@ class SampleSource(_ResidentSource):
     """Makes the samples in this process, for a subclass that changes them or a `collate_fn` of the user's."""
 
     _gatherer_class = SampleGatherer
+    _has_collated = False
 
     def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
         loader, view, gatherer = fetched
-        batched = loader.batch_sampler is not None
+        batched, padded_before = loader.batch_sampler is not None, PaddingCollator.batches_made
         if batched and self._unchanged:
             samples = gatherer.samples(view.locate(indices))
+        elif self._unchanged and (
+            isinstance(indices, list | tuple | range) or getattr(indices, "ndim", 0) == 1
+        ):  # To torch, a dataset that is given a list makes the batch.
+            samples = gatherer.padded.batch(view.locate(indices))[0]
         else:
             for store in view.stores:
                 store.upload()
             samples = _samples(loader.dataset, as_list(indices)) if batched else loader.dataset[indices]
         if self.collation is None:
-            return loader.collate_fn(samples), None
-        prepared = self.collation.collator.prepare(samples)
-        request = request._replace(sample_indices=view.locate(indices) if batched else None)
-        return self.collation.collator.finish(prepared, request)
+            delivered: tuple[Any, BatchInfo | None] = loader.collate_fn(samples), None
+        else:
+            request = request._replace(sample_indices=view.locate(indices) if batched else None)
+            delivered = self.collation.collator.finish(self.collation.collator.prepare(samples), request)
+        if batched and not self._has_collated and PaddingCollator.batches_made == padded_before:
+            _warn_of_unused_options(view.schema)
+        self._has_collated = True
+        return delivered
+
+
+def _warn_of_unused_options(schema: Schema) -> None:
+    unused = [
+        f"{option} of {name!r}"
+        for name, field in schema.fields.items()
+        for option in given(field)
+        if option in _PADDING
+    ]
+    if unused := unused + ["outputs"] * (schema.outputs is not None):
+        warn(
+            f"The loader's collate_fn does its own padding, so the dataset's {', '.join(unused)} will have no effect. "
+            "Drop the collate_fn, have it call dataset.collate(samples), or drop those options."
+        )
 
 
 def _samples(dataset: Any, indices: Any) -> Any:
     """What torch would hand to `collate_fn`, but always with the samples made."""
-    fetch_all = getattr(dataset, "__getitems__", None)
+    fetch_all = dataset.__getitems__ if hasattr(type(dataset), "__getitems__") else None  # A proxy's is not its own.
     samples = fetch_all(indices) if fetch_all else [dataset[index] for index in indices]
     return list(samples) if isinstance(samples, list) else samples
 

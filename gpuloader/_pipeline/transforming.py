@@ -1,6 +1,7 @@
 """Running a loader's transforms: built-in ones learn about the batch, and held fields stay held."""
 
 import contextvars
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
@@ -9,11 +10,14 @@ import numpy as np
 import torch
 
 from gpuloader._batch import Batch, Traits, TupleBatch, batch_class, tensors_in, visit
+from gpuloader._errors import warn
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
+from gpuloader._schema.outputs import replacement_warning, with_methods
 
 _running: contextvars.ContextVar[tuple[BatchInfo | None, Iterator[np.random.Generator] | None]]
 _running = contextvars.ContextVar("gpuloader_transform", default=(None, None))
+_warn_once = functools.cache(warn)
 
 
 class BuiltInTransform:
@@ -46,19 +50,19 @@ def next_generator() -> np.random.Generator:
 def transformed(steps: Sequence[Callable[[Any], Any]], batch: Any, info: BatchInfo | None, request: Request) -> Any:
     token = _running.set((info, map(request.generator, itertools.count(2 if request.shaping.crop else 1))))
     try:
-        before, held = None, None
+        before, held, seen_by_user = None, dict[int, Any](), False
         for together, group in itertools.groupby(steps, _applied_by):
             if together is not None:
-                batch = together(list(group), batch, info is not None and held is None)
+                batch = together(list(group), batch, info is not None and not seen_by_user)
                 continue
-            if held is None:
-                before, held = _snapshot(batch)
+            if not seen_by_user:
+                (before, held), seen_by_user = _snapshot(batch), True
             for step in group:
                 if (batch := step(batch)) is None:
                     raise TypeError(f"the transform {step!r} returned None; it must return the batch")
     finally:
         _running.reset(token)
-    return batch if held is None else _as_batch(batch, before, held)
+    return _as_batch(batch, before, held) if seen_by_user else batch
 
 
 def writes_the_batch(step: Any) -> bool:
@@ -88,7 +92,11 @@ def _as_batch(result: Any, before: Any, held: dict[int, Any]) -> Any:
         items = dict(zip(_names(result, before), result, strict=True))
     else:
         return result
-    if isinstance(result, Batch | TupleBatch) and result._traits != Traits():
+    if (message := replacement_warning(result, "transform")) is not None:
+        _warn_once(message)
+    if not isinstance(result, Batch | TupleBatch):
+        traits = traits._replace(namedtuple=with_methods(type(result)))
+    elif result._traits != Traits():
         traits = result._traits
     earlier = dict(before._items()) if isinstance(before, Batch | TupleBatch) else {}
     for key, value in items.items():

@@ -36,6 +36,8 @@ class UnpaddedBatch:
     staying: frozenset[str] = frozenset()
     """The fields that are delivered on the CPU."""
     pinned: tuple[str, ...] = ()
+    detached: tuple[str, ...] = ()
+    """The fields in which some sample required grad."""
     refusal: tuple[BadSample, object] | None = None
     """A bad sample and its label, sent back to be reported where its index in the dataset is known."""
 
@@ -71,23 +73,38 @@ def columns_of(
     fields: Mapping[str, Field],
     sequences: Container[str],
     types: Mapping[str, ArrayType | None],
-) -> dict[str, Column | Objects]:
-    """One batch cannot reveal a sequence, so `sequences` names them. `types` is what earlier batches held."""
-    return {
-        name: _column(name, values, field, name in sequences, types.get(name))
-        for (name, field), values in zip(fields.items(), structure.transposed(samples), strict=True)
-    }
+) -> tuple[dict[str, Column | Objects], tuple[str, ...]]:
+    """The columns, and the fields in which some sample requires grad.
+
+    One batch cannot reveal a sequence, so `sequences` names them. `types` is what earlier batches held.
+    """
+    columns: dict[str, Column | Objects] = {}
+    detached = []
+    for (name, field), values in zip(fields.items(), structure.transposed(samples), strict=True):
+        like = types.get(name)
+        column = _as_before(values, field, like) if like is not None and type(values[0]) is torch.Tensor else None
+        columns[name] = column or _column(name, values, field, name in sequences, like)
+        if column is None and isinstance(columns[name], Column) and any(map(_requires_grad, values)):
+            detached.append(name)
+    return columns, tuple(detached)
+
+
+def _requires_grad(value: Any) -> bool:
+    if type(value) is list:
+        return bool(value) and type(value[0]) not in (int, float) and any(map(_requires_grad, value))
+    return getattr(value, "requires_grad", False) is True
 
 
 def _column(
     name: str, values: Sequence[Any], field: Field, is_sequence: bool, like: ArrayType | None
 ) -> Column | Objects:
     """The usual kinds of field are taken whole. Any other goes through the checks that a dataset's samples do."""
-    if like is not None and type(values[0]) is torch.Tensor and (column := _as_before(values, field, like)):
-        return column
     types, plain = set(map(type, values)), not (is_sequence or field.dtype or field.storage_dtype)
     if types == {str} and plain and field.device is None:
         return objects_of(list(values))
+    # With nothing in them they could be lists of anything, but only those of text need no declaring.
+    if types <= {list, tuple} and plain and like is None and field.device is None and not any(values):
+        return objects_of([[] for _ in values])
     if types == {int} and like == _INTEGER and plain and -(2**63) <= min(values) <= max(values) < 2**63:
         return Column(torch.from_numpy(np.array(values, np.int64)), torch.int64, ())
     if all(issubclass(each, torch.Tensor) for each in types):

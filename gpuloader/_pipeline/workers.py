@@ -1,7 +1,7 @@
 """The batch source of any dataset that is not resident: torch's own loader and workers."""
 
 import collections
-import functools
+import dataclasses
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -21,11 +21,13 @@ from gpuloader._types import Ints
 class WorkerSource(BatchSource):
     """Leaves fetching to an inner loader of torch's, which is told where to start and whose indices we follow."""
 
-    def __init__(self, collation: Collation | None, inner_class: type[DataLoader[Any]]) -> None:
+    def __init__(self, collation: Collation | None, inner_class: Any) -> None:
         """With a `collation`, workers prepare and this process finishes. Without, the batches are torch's own."""
         self.collation, self._inner_class = collation, inner_class
-        self._persistent: tuple[DataLoader[Any], _RelaySampler] | None = None
+        self._persistent: tuple[Any, _RelaySampler] | None = None
         self._gpu: torch.device | None = None
+        self._dataset: Any = None
+        self._pins_batches = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_persistent": None}
@@ -40,17 +42,18 @@ class WorkerSource(BatchSource):
         relay.start = start
         if gpu is not None and loader.num_workers:
             with _runtime.on_device(gpu):  # Else the pinning thread would make a context on GPU 0.
-                fetched = iter(inner)
+                fetched = inner.iterator_for(loader)
         else:
             if gpu is not None:
                 torch.empty(1, device=gpu)  # torch pins in a context that exists, or else makes one on GPU 0.
-            fetched = iter(inner)
-        return iter(functools.partial(_next_with_indices, fetched, relay.sent, getattr(loader, "in_order", True)), None)
+            fetched = inner.iterator_for(loader)
+        return _WithIndices(fetched, relay.sent, getattr(loader, "in_order", True))
 
     def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
         if self.collation is None:
             return fetched, None
-        request = request._replace(sample_indices=_underlying(self._dataset, indices))
+        defers = request.defers_writing and not self._pins_batches  # Pinning copies the outputs.
+        request = request._replace(sample_indices=_underlying(self._dataset, indices), defers_writing=defers)
         batch, info = self.collation.collator.finish(fetched, request)
         return batch.pin_memory() if self._pins_batches and hasattr(batch, "pin_memory") else batch, info
 
@@ -61,7 +64,7 @@ class WorkerSource(BatchSource):
         """What a dataset left on the GPU was queued on the consumer's stream, so that is where we go on with it."""
         return bool(fetched.on_host)
 
-    def _inner(self, loader: DataLoader[Any]) -> tuple[DataLoader[Any], "_RelaySampler"]:
+    def _inner(self, loader: DataLoader[Any]) -> tuple[Any, "_RelaySampler"]:
         relay = _RelaySampler()
         names = ("num_workers", "timeout", "worker_init_fn", "multiprocessing_context", "generator")
         options = {name: getattr(loader, name) for name in (*names, "prefetch_factor", "persistent_workers")}
@@ -100,12 +103,20 @@ def _noting(batches: Iterator[Any], sent: collections.deque[Any]) -> Iterator[An
         yield indices
 
 
-def _next_with_indices(fetched: Iterator[Any], sent: collections.deque[Any], in_order: bool) -> tuple[Any, Any]:
-    try:
-        item = next(fetched)
-    finally:
-        indices = sent.popleft() if sent else None
-    return indices if in_order else None, item
+@dataclasses.dataclass
+class _WithIndices(Iterator[tuple[Any, Any]]):
+    """What torch fetched, with the indices that it was fetched for."""
+
+    torch_iterator: Iterator[Any]
+    sent: collections.deque[Any]
+    in_order: bool
+
+    def __next__(self) -> tuple[Any, Any]:
+        try:
+            fetched = next(self.torch_iterator)
+        finally:
+            indices = self.sent.popleft() if self.sent else None
+        return indices if self.in_order else None, fetched
 
 
 def _underlying(dataset: Any, indices: Any) -> Ints | None:

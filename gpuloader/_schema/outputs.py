@@ -3,8 +3,11 @@
 import collections
 import dataclasses
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
+
+from torch.utils.data import get_worker_info
 
 from gpuloader._batch import PLAIN, Batch, Layout, Traits, TupleBatch, batch_class
 from gpuloader._errors import DataError, unknown_name
@@ -32,6 +35,8 @@ class Group:
     kind: Literal["mapping", "tuple"]
     keys: tuple[Any, ...]
     children: tuple["Output | Group", ...]
+    namedtuple: type | None = None
+    """The samples' class, if it has methods of the user's own."""
 
     @property
     def batch_class(self) -> Any:
@@ -49,6 +54,7 @@ class Group:
             self.keys if self.kind == "tuple" else (),
             frozenset(key for key, each in tensors.items() if each.target.held),
             tuple((key, layout) for key, layout in layouts.items() if layout != PLAIN),
+            self.namedtuple,
         )
         return batch_class(TupleBatch if self.kind == "tuple" else Batch, traits)
 
@@ -64,6 +70,35 @@ def walk(tree: Tree) -> Iterator[Output]:
     else:
         for child in tree.children:
             yield from walk(child)
+
+
+def with_methods(cls: Any) -> type | None:
+    """`cls` if it is a namedtuple to which the user has added, and which can leave this process if it has to."""
+    if not hasattr(cls, "_fields") or not _public_names(cls) - {*cls._fields, "count", "index"}:
+        return None
+    importable = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
+    return cls if importable or get_worker_info() is None else None
+
+
+def replacement_warning(container: Any, maker: str) -> str | None:
+    """What to tell the user, if a container that becomes one of our batches has more to it than its items."""
+    cls = type(container)
+    if cls.__module__ in ("builtins", "collections", "gpuloader") or hasattr(cls, "_fields"):
+        return None
+    items = [each.name for each in dataclasses.fields(container)] if dataclasses.is_dataclass(container) else ()
+    kept = {*items, *(container.keys() if isinstance(container, Mapping) else ()), *dir(dict), *dir(list), *dir(Batch)}
+    lost = sorted(_public_names(container) - kept)
+    if not lost:
+        return None
+    return (
+        f"The {maker} gives a {cls.__name__}, which becomes one of gpuloader's batches so that each field stays on its "
+        f"device, and loses {', '.join(lost[:3])}{' and more' * (len(lost) > 3)}. Build the {cls.__name__} from the "
+        "batch in your training step, or return a plain dict or tuple."
+    )
+
+
+def _public_names(value: Any) -> set[str]:
+    return {name for name in dir(value) if not name.startswith("_")}
 
 
 def assembler(tree: Tree, order: Sequence[Output]) -> Callable[[Sequence[Any]], Any]:
@@ -124,7 +159,7 @@ def _default(node: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec])
     trees = [_default(child, fields, specs) for child in node.children]
     children, added = tuple(tree for tree, _ in trees), [each for _, more in trees for each in more]
     if node.kind == "tuple":
-        return Group("tuple", node.keys, children), added
+        return Group("tuple", node.keys, children, with_methods(node.container)), added
     keys = (*node.keys, *(output.name.removeprefix(f"{node.name}.") for output in added))
     _check_unique(keys)
     return Group("mapping", keys, (*children, *added)), []

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 from gpuloader import _runtime
@@ -14,6 +15,7 @@ from gpuloader._field import Field
 from gpuloader._schema import outputs as outputs_
 from gpuloader._schema import spec
 from gpuloader._schema.structure import Node
+from gpuloader._types import Ints
 
 Devices: TypeAlias = Mapping[torch.device | None, torch.device]
 """For each device that a schema names, which may be None or lack an index, the one that it stands for."""
@@ -101,6 +103,22 @@ class Schema:
                 warn(
                     f"Field {name!r} is padded with 0, which is also a class. Say which value your loss ignores, "
                     f"as in fields={{{name!r}: Field(pad_value=-100)}}, or confirm with pad_value=0."
+                )
+
+    def warn_of_padding_on_opposite_sides(self, offsets: Mapping[str, Ints | None]) -> None:
+        """Fields whose lengths are always equal most likely go together step by step, as a mask and its tokens do."""
+        padded = {name: each for name, each in self.specs.items() if len(each.axes) == 1 and not each.packed}
+        lefts = [name for name, each in padded.items() if each.pad_side == "left"]
+        unsaid = [name for name, each in padded.items() if not (self.fields[name].pad_side or each.aligned_with)]
+        for name in unsaid:
+            own = np.asarray(offsets[name])
+            twins = (left for left in lefts if np.array_equal(own, np.asarray(offsets[left])))
+            # Lengths that never vary may be equal by chance.
+            if left := next((each for each in twins if "mask" in f"{name} {each}" or np.diff(own, 2).any()), None):
+                warn(
+                    f"Field {name!r} is as long as {left!r} in every sample, but is padded on the right while that is "
+                    f"padded on the left. If their steps belong together, pass fields={{{name!r}: Field(aligned_with="
+                    f"{padded[left].aligned_with or left!r})}}; else confirm with pad_side='right'."
                 )
 
 

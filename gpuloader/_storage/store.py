@@ -149,7 +149,7 @@ class Store:
         """The plan as it was carried out, and the copies. Free memory may be fragmented, or taken meanwhile."""
         copies, moving = {}, [place for place in plan.places if place.home != "host"]
         for place in sorted(moving, key=lambda place: (self._wish(place.name)[0] == "auto", place.nbytes)):
-            copy = homes.on_device if place.home == "device" else homes.pinned
+            copy = {"device": homes.on_device, "pinned": homes.pinned}[place.home]
             try:
                 copies[place.name] = copy(self.arrays[place.name].values, place.device)
             except (torch.cuda.OutOfMemoryError, MemoryError) as error:

@@ -17,9 +17,9 @@ from gpuloader.transforms import Normalize, SpecAugment
 _LENGTHS = (97, 1, 870, 0, 583, 256, 33)
 _BATCHES = ([2, 0, 4], [1, 3], [6, 5, 2, 2], [4], [0, 1, 3, 6] * 130)
 _FIELDS = {
-    "mel": Field(axis=1, pad_value=-11.5, lengths=False),
-    "frames": Field(axis=0, pad_value=0, batch_first=False, storage_dtype=torch.float16, lengths=False),
-    "steps": Field(axis=1, pad_value=0, batch_first=False, lengths=False),
+    "mel": Field(axis=1, pad_value=-11.5, pad_side="right", lengths=False),
+    "frames": Field(axis=0, pad_side="right", batch_first=False, storage_dtype=torch.float16, lengths=False),
+    "steps": Field(axis=1, pad_side="right", batch_first=False, lengths=False),
     "tokens": Field(axis=0, pad_value=-1, pad_side="left", storage_dtype=torch.int16, lengths_device="same"),
     "speaker": Field(),
 }

@@ -2,18 +2,22 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from gpuloader import _runtime
 from gpuloader._errors import DataError
 from gpuloader._gather.buffers import Recycler
 from gpuloader._kernels import transform as kernels
+from gpuloader._kernels.host import Pending
 from gpuloader._kernels.transform import Masks
 from gpuloader._pipeline.transforming import BuiltInTransform, batch_info, next_generator
+from gpuloader._types import Ints
 from gpuloader.transforms import _torch_forms
 from gpuloader.transforms._sequence import SequenceField
 
@@ -41,41 +45,71 @@ class _FeatureTransform(BuiltInTransform):
 
 
 def _transformed(
-    field: SequenceField, normalize: "Normalize | None", augment: "SpecAugment | None", owned: bool, pending: Any
+    field: SequenceField,
+    normalize: "Normalize | None",
+    augment: "SpecAugment | None",
+    owned: bool,
+    pending: Pending | None,
 ) -> torch.Tensor:
     """The field after one or both, in one pass. If it is `owned`, nobody else holds it, and it may be overwritten."""
-    tensor, offsets = field.tensor, None
+    tensor = field.tensor
+    assert pending is None or any(tensor is out for out in pending.outs), "the batch was copied before it was written"
     given = None if normalize is None else normalize._checked_statistics(field)
     masks = Masks() if augment is None else augment._draw(field)
-    ordinary = type(tensor) is torch.Tensor and not tensor.requires_grad and not torch.compiler.is_compiling()
-    ordinary = ordinary and not any(each.requires_grad for each in given or ())
-    lengths = field.lengths
-    if ordinary and isinstance(lengths, torch.Tensor) and lengths.is_cpu:
-        lengths = lengths.long().contiguous().numpy()
-    if ordinary and tensor.dtype in _KERNEL_DTYPES and isinstance(lengths, np.ndarray):
-        offsets = kernels.offsets_of(tensor, field.layout, lengths, field.lead, masks.time_masks + masks.freq_masks)
+    if augment is not None or isinstance(field.lengths, np.ndarray) or field.lengths.is_cpu:
+        _refuse_capture(field)
+    places = _places(field, given, masks) if owned or _is_ordinary(tensor) else None
     in_place = owned and tensor.dtype == torch.float32
-    if pending is not None and (offsets is None or not in_place):
-        kernels.write(pending)
+    if pending is not None and (places is None or not in_place):
+        pending.write()
         pending = None
-    if offsets is None or isinstance(lengths, torch.Tensor):
+    if places is None:
         if normalize is not None:
             tensor = _torch_forms.normalized(tensor, field, given, normalize._eps)
         return tensor if augment is None else _torch_forms.masked(tensor, field, masks)
 
-    if _runtime.is_cuda(tensor.device) and _runtime.is_capturing():
+    result = tensor
+    if not in_place:
+        result = _copies.empty(*tensor.shape) if tensor.is_cpu else tensor.new_empty(tensor.shape, dtype=torch.float32)
+    eps, table = (None, None) if normalize is None else (float(normalize._eps), normalize._table(field))
+    kernels.run(tensor, result, field.layout, *places, eps, table, masks, pending)
+    if result.dtype == tensor.dtype:
+        return result
+    return tensor.copy_(result) if owned else result.to(tensor.dtype)
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether it is plain memory, with no autograd, tracer or function transform following what is done to it."""
+    if type(tensor) is not torch.Tensor or tensor.requires_grad or torch.compiler.is_compiling():
+        return False
+    try:
+        tensor.data_ptr()
+    except RuntimeError:  # Under vmap, say.
+        return False
+    return not torch.jit.is_tracing() and unpack_dual(tensor).tangent is None  # type: ignore[attr-defined, no-untyped-call]
+
+
+def _places(field: SequenceField, given: list[torch.Tensor] | None, masks: Masks) -> tuple[Ints, Ints] | None:
+    """Each sample's offset and length, or None if this is work for the torch forms."""
+    tensor, lengths = field.tensor, field.lengths
+    if tensor.dtype not in _KERNEL_DTYPES or any(each.requires_grad for each in given or ()):
+        return None
+    if masks.value and abs(masks.value) > torch.finfo(tensor.dtype).max and math.isfinite(masks.value):
+        return None  # torch refuses it.
+    if isinstance(lengths, torch.Tensor):
+        if not (lengths.is_cpu and _is_ordinary(lengths)):
+            return None
+        lengths = lengths.long().contiguous().numpy()
+    offsets = kernels.offsets_of(tensor, field.layout, lengths, field.lead, masks.time_masks + masks.freq_masks)
+    return None if offsets is None else (offsets, lengths)
+
+
+def _refuse_capture(field: SequenceField) -> None:
+    if field.tensor.is_cuda and not torch.compiler.is_compiling() and _runtime.is_capturing():
         raise RuntimeError(
             f"a transform of field {field.name!r} ran while a CUDA graph was being captured, so every replay would "
             "use this batch's lengths and masks. Run it before the capture, as the loader's transform."
         )
-    result = tensor
-    if not in_place:
-        result = _copies.empty(*tensor.shape) if tensor.is_cpu else tensor.new_empty(tensor.shape, dtype=torch.float32)
-    statistics = None if normalize is None else normalize._eps if given is None else normalize._table(field)
-    kernels.run(tensor, result, field.layout, offsets, lengths, statistics, masks, pending)
-    if result.dtype == tensor.dtype:
-        return result
-    return tensor.copy_(result) if owned else result.to(tensor.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +150,7 @@ class SpecAugment(_FeatureTransform):
         if self.freq_masks and not field.step_shape:
             raise DataError(f"SpecAugment: field {self.field!r} has no axis but time; pass freq_masks=0")
         # Whole numbers, so that the masks are the same on every device.
-        draws = next_generator().integers(0, 2**62, (2, field.lengths.shape[0], self.time_masks + self.freq_masks))
+        draws = next_generator().integers(0, 2**62, (2, len(field.lengths), self.time_masks + self.freq_masks))
         bounds = min(self.freq_width, 2**62), min(self.time_width, 2**62), round(self.time_ratio * 2**20)
         return Masks(self.time_masks, self.freq_masks, bounds, self.value, draws)
 
@@ -166,14 +200,17 @@ class Normalize(_FeatureTransform):
         return self._given or None
 
     @functools.cached_property
-    def _tables(self) -> dict[Any, torch.Tensor]:
+    def _tables(self) -> dict[Any, tuple[Any, torch.Tensor]]:
         return {}
 
-    def _table(self, field: SequenceField) -> torch.Tensor:
+    def _table(self, field: SequenceField) -> torch.Tensor | None:
         """The mean and scale of each feature, on the field's device. Each stream has its own, and so need not wait."""
+        if not self._given:
+            return None
         device, step = field.tensor.device, field.step_shape
         key = step, device, _runtime.stream_reader(device)() if _runtime.is_cuda(device) else 0
-        if key not in self._tables:
+        values = [each.numpy().tobytes() for each in self._given]  # They may be the user's, who may update them.
+        if self._tables.get(key, (None,))[0] != values:
             mean, std = (each.expand(step) for each in self._given)
-            self._tables[key] = _runtime.move(torch.stack([mean, 1 / std]).float().contiguous(), device)
-        return self._tables[key]
+            self._tables[key] = values, _runtime.move(torch.stack([mean, 1 / std]).float().contiguous(), device)
+        return self._tables[key][1]

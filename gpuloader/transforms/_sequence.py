@@ -53,7 +53,8 @@ def _measures(
     if layout.time_axis is None:
         raise DataError(
             f"{transform} needs {name!r} to be a sequence with one ragged axis, in a batch that gpuloader collated. "
-            f"Pass fields={{{name!r}: Field(axis=...)}}, and no collate_fn."
+            f"Give the dataset fields={{{name!r}: Field(axis=...)}}, and use no collate_fn. Outside a loader, pass the "
+            "batch itself, and not a dict or a tensor taken from it."
         )
     in_batch = holder[layout.lengths] if layout.lengths and layout.lengths in holder.keys() else None  # noqa: SIM118
     # Until the user's code has had the batch, its lengths are those measured. They may be on a GPU, or not written yet.

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from gpuloader import DataLoader
-from gpuloader.transforms import Normalize
+from gpuloader import DataLoader, Field, GPUDataset
+from gpuloader.transforms import Normalize, SpecAugment
 from tests.loader.test_reuse import check_addresses_and_values, every_kind_of_output
 from tests.support import corpora
 from tests.test_examples import run
@@ -42,3 +42,12 @@ def test_a_transform_is_refused_during_a_capture(device):
         total += 1
         with pytest.raises(RuntimeError, match="every replay would use this batch's lengths"):
             Normalize("mel")(batch)
+
+
+def test_with_lengths_on_the_gpu_only_masks_are_refused(device):
+    data = GPUDataset(corpora.utterances(), {"mel": Field(axis=1, lengths_device="same")})
+    batch = data.batch(range(4))
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        Normalize("mel")(batch)
+        with pytest.raises(RuntimeError, match="every replay"):
+            SpecAugment("mel")(batch)

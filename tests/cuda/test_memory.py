@@ -95,3 +95,18 @@ def test_a_failure_to_pin_says_what_is_needed_and_can_be_tried_again(refused_by,
     assert f"{nbytes:,} bytes of page-locked host memory are needed" in str(caught.value)
     assert ("home='host'" in str(caught.value), "home='pinned'" in str(caught.value)) == (True, False)
     oracle.assert_same(data.batch(range(10)), corpora.collated(corpora.utterances()))
+
+
+@pytest.mark.usefixtures("no_garbage", "each_executor")
+def test_a_dropped_store_is_not_reused_while_a_stream_that_read_it_is_busy(device):
+    data = GPUDataset([torch.ones(n << 20) for n in (1, 2)]).upload()
+    values = data._store.column("data").values
+    address, count = values.data_ptr(), len(values)
+    del values
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        data.batch([0, 1])
+        torch.cuda._sleep(200_000_000)  # After the gather, as the mock finishes torch's own kernels at once.
+    del data
+    assert torch.empty(count, device=device).data_ptr() != address
+    stream.synchronize()

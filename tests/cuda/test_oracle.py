@@ -98,3 +98,8 @@ def test_samples_for_the_users_own_collate_fn(device, home):
     (samples,) = DataLoader(corpora.homed(home), 10, collate_fn=list)
     assert samples[0]["mel"].device == device
     oracle.assert_same([each["mel"] for each in samples], [each["mel"] for each in corpora.utterances()])
+
+
+def test_a_streamed_batch_that_stays_on_the_cpu_is_pinned_and_transformed():
+    options = {"batch_size": 5, "fields": corpora.FIELDS, "device": "cpu", "transform": Normalize("mel")}
+    oracle.assert_same(*(list(DataLoader(corpora.utterances(), pin_memory=pin, **options)) for pin in (True, False)))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from gpuloader import DataError, DataLoader, GPUDataset
+from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader._storage.store import Store
 from tests.frameworks.support import FIELDS, epochs_of, every_addition, length_of, plain, resident, samples
 from tests.support import oracle
@@ -102,3 +102,22 @@ def test_the_trainer_ends_with_the_weights_and_loss_that_a_list_gives(remove_unu
 def test_prepare_refuses_reused_buffers(accelerator):
     with pytest.raises(DataError, match="leave the loader out of prepare"):
         list(accelerator.prepare(DataLoader(resident(), 4, reuse_buffers=True)))
+
+
+class Clips(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"label": n, "x": torch.ones(10 + n, 3)} for n in range(8))
+
+
+@pytest.mark.parametrize("layout", [{"batch_first": False}, {"layout": "packed"}])
+def test_the_dispatcher_is_refused_fields_that_it_would_cut(accelerator, layout):
+    fields = {"x": Field(axis=0, **layout)}
+    streamed, stored = DataLoader(Clips(), 4, fields=fields), DataLoader(GPUDataset(Clips(), fields), 4)
+    with pytest.raises(DataError, match="dispatch_batches=False"):
+        accelerator.prepare(streamed)
+    oracle.assert_same(list(accelerator.prepare(stored)), list(stored))
+    accelerator.dataloader_config.dispatch_batches = True
+    with pytest.raises(DataError, match="dispatch_batches=False"):
+        accelerator.prepare(stored)
+    accelerator.dataloader_config.dispatch_batches = False
+    oracle.assert_same(list(accelerator.prepare(streamed)), list(streamed))

@@ -129,3 +129,22 @@ def test_offsets_above_2_to_the_31(executor):
     with native.in_charge(executor):
         batch = corpora.after_a_gap(rows, far, "cpu").batch([2, 1])
     oracle.assert_same(batch, oracle.pad(rows[::-1], (1,)))
+
+
+def test_a_batch_of_no_samples(executor):
+    samples = [{"a": torch.ones(2), "b": torch.ones(6), "c": torch.ones(3, 2), "d": 1}]
+    fields = {
+        "a": Field(pad_to=20, mask=True),
+        "b": Field(aligned_with="a", rate=3),
+        "c": Field(axis=0, layout="packed"),
+    }
+    with hostile.running(executor):
+        batch = GPUDataset(samples, fields, device="cpu").batch([])
+    assert [list(batch[name].shape) for name in ("a", "a_mask", "b", "c", "d")] == [
+        [0, 20],
+        [0, 20],
+        [0, 60],
+        [0, 2],
+        [0],
+    ]
+    assert batch.c_cu_seqlens.tolist() == [0]

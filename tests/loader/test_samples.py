@@ -1,6 +1,7 @@
 """The samples that a user's `collate_fn` gets from resident data."""
 
 import collections
+import contextlib
 import dataclasses
 
 import pytest
@@ -13,6 +14,7 @@ from tests.support import corpora, oracle
 from tests.support.cases import cases
 
 loader_classes = pytest.mark.parametrize("loader_class", [DataLoader, torch.utils.data.DataLoader], scope="session")
+pytestmark = pytest.mark.filterwarnings("ignore:The loader's collate_fn does its own padding")
 Pair = collections.namedtuple("Pair", "x y")
 
 
@@ -69,3 +71,12 @@ def test_each_member_of_a_concatenation_gives_its_own_containers(kinds):
     parts = [[kind(torch.ones(n + 1), n) for n in range(2)] for kind in kinds]
     (found,) = DataLoader(GPUDataset(parts[0]) + GPUDataset(parts[1]), batch_sampler=[[3, 0]], collate_fn=list)
     assert [type(sample) for sample in found] == [type(parts[1][1]), type(parts[0][0])]
+
+
+def test_each_has_a_storage_of_its_own():
+    rows = [torch.arange(n, dtype=torch.uint8) for n in (3, 8)]
+    ((first, second),) = DataLoader(GPUDataset(rows), 2, collate_fn=list)
+    assert (first.untyped_storage().nbytes(), second.view(torch.int16).shape) == (3, (4,))
+    with contextlib.suppress(RuntimeError):  # On the CPU it cannot grow.
+        first.resize_(8).zero_()
+    assert second.tolist() == list(range(8))

@@ -38,8 +38,8 @@ def running(executor, source_skew=0, out_skew=0):
     with native.in_charge(executor), mock.patch.object(program, "Inputs", skewed):
         usual = executors.executor_for(torch.device("cpu"))
 
-        def prepare(jobs, sequences, device):
-            run = usual.prepare(jobs, sequences, device)
+        def for_jobs(jobs, sequences, device):
+            run = usual.for_jobs(jobs, sequences, device)
 
             def hostile(inputs, measures, outs, staging):
                 calls.append(len(jobs))
@@ -53,5 +53,5 @@ def running(executor, source_skew=0, out_skew=0):
 
             return hostile
 
-        with executors.using(usual._replace(prepare=prepare), torch.device("cpu")):
+        with executors.using(usual._replace(for_jobs=for_jobs), torch.device("cpu")):
             yield calls
