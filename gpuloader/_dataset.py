@@ -50,7 +50,7 @@ class GPUDataset(Dataset[Any]):
             memory as a float. Fields that don't fit stay on the host, with a warning.
         num_workers: Processes that read a map-style source. Lists and iterables are read in this process.
         progress: Whether to show a progress bar. By default, only on a terminal.
-        allow_random: Accept one snapshot of a source whose samples change each time they are read.
+        allow_random: Accept one snapshot of a source whose samples change each time they are read, or with `set_epoch`.
 
     Raises:
         DataError: A sample does not fit the others or the options. The message names it, and the fix.

@@ -5,11 +5,16 @@ after an epoch-end checkpoint with `max_steps` it runs a spurious epoch of one b
 where we are, and the framework only says when to move on. Tested by tests/frameworks/test_resume.py.
 """
 
+import copy
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from gpuloader._compat.callers import callers
 from gpuloader._order.progress import Position, Progress
+
+_listeners: "weakref.WeakKeyDictionary[Any, dict[Any, EpochListener]]" = weakref.WeakKeyDictionary()
+"""For each fit loop, the listener of each of its loaders."""
 
 
 class EpochListener:
@@ -26,10 +31,15 @@ class EpochListener:
         """The batches in each of a `Trainer`'s epochs, which `limit_train_batches` makes fewer than ours."""
 
     def set_epoch(self, epoch: int) -> None:
-        loop = _running("on_advance_start")  # The Trainer's fit loop.
+        fitting = next((frame.f_locals for frame in callers("on_advance_start")), {})
+        loop: Any = fitting.get("self")  # The Trainer's fit loop.
         self._steps = getattr(loop, "max_batches", None)
         if getattr(loop, "total_batch_idx", -1) >= 0 and hasattr(loop, "_load_combined_loader_states"):
             loop._load_combined_loader_states()  # Still undone if `estimated_stepping_batches` was read.
+        if hasattr(loop, "_combined_loader"):
+            listeners = _listeners.setdefault(loop, {})
+            self._take_over(listeners.get(fitting.get("i"), self))
+            listeners[fitting.get("i")] = self
         if epoch < self._announced:
             self._lead = 0
         self._announced = epoch
@@ -43,6 +53,15 @@ class EpochListener:
     def on_iter(self) -> None:
         if self._progress.current is not None and self._progress.current.over:
             self._resumed = None
+
+    def _take_over(self, earlier: "EpochListener") -> None:
+        """Under `reload_dataloaders_every_n_epochs`, a new loader must know what the one before it had worked out."""
+        if earlier is self or self._resumed is not None:
+            return
+        self._announced, self._lead, self._resumed = earlier._announced, earlier._lead, earlier._resumed
+        last = earlier._progress.loaded or earlier._progress.current
+        if last is not None and last.epoch == self._resumed:
+            self._progress.carry_on_from(copy.deepcopy(last))
 
     def _carry_on(self) -> int | None:
         """While the resumed epoch lasts, make ready to go on from the last batch, and return that place's epoch."""
@@ -62,7 +81,7 @@ class EpochListener:
 
 def settings_may_differ(state: Any) -> bool:
     """Between epochs a `Trainer` may change a loader's settings, as its Tuner does."""
-    return isinstance(state, Mapping) and not state.get("position") and _running("_load_state_dicts") is not None
+    return isinstance(state, Mapping) and not state.get("position") and any(callers("_load_state_dicts"))
 
 
 def is_reading_ahead() -> bool:
@@ -71,8 +90,3 @@ def is_reading_ahead() -> bool:
     return any(
         type(each).__name__ == "_PrefetchDataFetcher" and getattr(each, "length", 0) is None for each in fetchers
     )
-
-
-def _running(method: str) -> Any:
-    """The object whose `method` this thread is inside, or None."""
-    return next((frame.f_locals.get("self") for frame in callers(method)), None)

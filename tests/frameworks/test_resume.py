@@ -101,7 +101,9 @@ def test_from_mid_epoch_from_the_last_step_and_from_the_end(data, limit, tmp_pat
     [
         (loaders, {"max_steps": 7, "limit_train_batches": 2}),
         (module, {"max_steps": 7, "val_check_interval": 2}),
-        (module, {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}),
+        (module, {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}),
+        (module, {"max_steps": 9, "reload_dataloaders_every_n_epochs": 1}),
+        (module, {"max_steps": 9, "reload_dataloaders_every_n_epochs": 2}),
     ],
 )
 def test_with_short_epochs_validation_in_mid_epoch_and_reloading(data, options, tmp_path):
@@ -134,6 +136,22 @@ def test_a_resumed_loader_starts_over_for_another_trainer(tmp_path):
     runner.save_checkpoint(tmp_path / "cut.ckpt")
     fitted(lambda: data, checkpoint=tmp_path / "cut.ckpt", max_steps=5)
     assert fitted(lambda: data, max_steps=4).seen["train"] == fitted(loaders, max_steps=4).seen["train"]
+
+
+def test_a_subclass_that_only_calls_super_resumes_as_the_class_does(tmp_path):
+    class Logged(DataLoader):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+
+    seen = []
+    for kind in (DataLoader, Logged):
+        runner, model = trainer(max_steps=3), Model()
+        runner.fit(Model(), kind(resident(12), 4, shuffle=True, seed=1))
+        runner.save_checkpoint(tmp_path / "end.ckpt")
+        trainer(max_steps=5).fit(model, kind(resident(12), 6, shuffle=True, seed=1), ckpt_path=tmp_path / "end.ckpt")
+        seen.append(model.seen["train"])
+    assert seen[0] == seen[1]
+    assert [len(batch["id"]) for batch in seen[0]] == [6, 6]
 
 
 def test_under_fabric_which_counts_epochs_from_zero_again(tmp_path):
