@@ -81,17 +81,21 @@ class ColumnBuilder:
             found = f"found shape {list(piece.shapes[: piece.rank])}, with {piece.rank} axes"
             problem = f"{found}, but sample {self._first_array} has {self._rank}."
             raise BadSample(self._name, piece.indices[0], f"{problem} Squeeze or unsqueeze so that all samples agree.")
-        if piece.data:
-            values = self._in_field_dtype(piece)
-            if self._field.storage_dtype is not None:
-                if not (self._loose and values.dtype == torch.int64):  # Floats may yet join these.
-                    casts.check_storage(self._name, self._field.storage_dtype, values.dtype)
-                values = casts.cast(values, self._field.storage_dtype, self._name, "storage_dtype", piece.index_of)
-            self._data.append(to_bytes(values))
+        if piece.data or piece.borrowed is not None:
+            for part in piece.parts():
+                self._data.append(to_bytes(self._in_storage_dtype(part)))
         elif self._dtype is None:
             self._dtype = piece.dtype
         self._shapes.extend(piece.shapes)
         self._indices.extend(piece.indices)
+
+    def _in_storage_dtype(self, piece: Piece) -> torch.Tensor:
+        values = self._in_field_dtype(piece)
+        if self._field.storage_dtype is None:
+            return values
+        if not (self._loose and values.dtype == torch.int64):  # Floats may yet join these.
+            casts.check_storage(self._name, self._field.storage_dtype, values.dtype)
+        return casts.cast(values, self._field.storage_dtype, self._name, "storage_dtype", piece.index_of)
 
     def _in_field_dtype(self, piece: Piece) -> torch.Tensor:
         values = from_bytes(piece.data, piece.dtype)

@@ -1,19 +1,25 @@
 """A run of samples, copied out of the source as plain bytes. This is what a reading worker sends back."""
 
 import array
+import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from gpuloader._errors import BadSample
 from gpuloader._schema import leaves
-from gpuloader._schema.structure import Node, as_mapping, holds_arrays
+from gpuloader._schema.structure import NONE_ADVICE, Node, UnreadableMapping, as_mapping, holds_arrays
 
+NEVER = sys.maxsize
+"""As `borrow_from`: no array is so large."""
+_BLOCK_BYTES = 4 << 20
 _LABEL_NAMES = {"path", "file", "filename", "file_name", "name", "key", "id", "uid", "utt", "utt_id"}
 _FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{1,4}")
 
@@ -28,11 +34,42 @@ class Piece:
     data: bytearray = dataclasses.field(default_factory=bytearray)
     shapes: "array.array[int]" = dataclasses.field(default_factory=lambda: array.array("q"))
     indices: "array.array[int]" = dataclasses.field(default_factory=lambda: array.array("q"))
+    borrowed: npt.NDArray[Any] | None = None
+    """In place of `data`, one large array that is still the source's own."""
+
+    def parts(self) -> Iterator["Piece"]:
+        """Pieces with the elements in `data`, in order. One large array comes in blocks, so that no copy is large."""
+        if self.borrowed is not None:
+            count = _BLOCK_BYTES // self.borrowed.itemsize
+            blocks: Any = np.nditer(self.borrowed, ["external_loop", "buffered"], order="C", buffersize=count)
+        elif len(self.indices) == 1 and len(self.data) > _BLOCK_BYTES:
+            whole = memoryview(self.data)
+            blocks = (whole[start : start + _BLOCK_BYTES] for start in range(0, len(whole), _BLOCK_BYTES))
+        else:
+            yield self
+            return
+        for block in blocks:
+            yield dataclasses.replace(self, data=bytearray(np.ascontiguousarray(block).data), borrowed=None)
+
+    def equals(self, other: "Piece") -> bool:
+        """Bit for bit. Only `other` may be borrowed."""
+        if (self.dtype, self.rank, self.loose, self.shapes) != (other.dtype, other.rank, other.loose, other.shapes):
+            return False
+        start = 0
+        for part in other.parts():
+            if not self.data.startswith(part.data, start):
+                return False
+            start += len(part.data)
+        return True
 
     def index_of(self, element: int) -> int:
         """The sample that an element of `data` belongs to."""
         sizes = np.array(self.shapes, dtype=np.int64).reshape(len(self.indices), self.rank).prod(axis=1)
         return self.indices[int(np.searchsorted(sizes.cumsum(), element, side="right"))]
+
+
+class UnexpectedContainer(leaves.BadValue):
+    """There are arrays inside what the first sample made a single value."""
 
 
 class FieldChunk:
@@ -45,19 +82,19 @@ class FieldChunk:
         self.blanks: dict[int, torch.dtype | None] = {}
         self.origins: set[torch.device | None] = set()
         """The devices of its tensors, and None if it has other numbers."""
+        self.requires_grad = False
 
-    def add(self, index: int, value: Any) -> int:
-        """Copy a value in, and return the bytes it took."""
+    def add(self, index: int, value: Any, borrow_from: int = NEVER) -> int:
+        """Copy a value in, or borrow it if it has at least `borrow_from` bytes. Returns its bytes."""
         found = leaves.as_array(value)
         if found is None:
             if isinstance(value, list | tuple | Mapping) and holds_arrays(value):
-                raise leaves.BadValue(
-                    f"found a {type(value).__name__} of arrays, where the first sample has no such container. "
-                    "Give all samples one structure; stack a varying number of arrays into one."
-                )
+                raise self._unexpected(value)
             self.objects[index] = value
             return 0
-        bits, dtype, loose = found
+        bits, dtype, loose, requires_grad = found
+        if requires_grad:
+            self.requires_grad = True
         if bits.shape == (0,):
             self.blanks[index] = None if loose else dtype
             return 0
@@ -67,20 +104,42 @@ class FieldChunk:
             floats = bits.astype(np.float64)
             if (np.abs(floats) < leaves.EXACT_IN_FLOAT64).all():  # Saves a piece for each int among floats.
                 bits, dtype = floats, torch.float64
-        if piece is None or (piece.dtype, piece.rank, piece.loose) != (dtype, bits.ndim, loose):
+        nbytes = bits.nbytes
+        borrow = nbytes >= borrow_from
+        if borrow or piece is None or (piece.dtype, piece.rank, piece.loose) != (dtype, bits.ndim, loose):
             piece = Piece(dtype, bits.ndim, loose)
             self.pieces.append(piece)
-        piece.data += bits.data if bits.flags.c_contiguous else bits.tobytes()
+        if borrow:
+            piece.borrowed = bits
+        elif bits.flags.c_contiguous:
+            piece.data += bits.data
+        elif nbytes <= _BLOCK_BYTES:
+            piece.data += bits.tobytes()
+        else:
+            for part in dataclasses.replace(piece, borrowed=bits).parts():
+                piece.data += part.data
         piece.shapes.extend(bits.shape)
         piece.indices.append(index)
-        return bits.nbytes
+        return nbytes
+
+    def _unexpected(self, container: Any) -> UnexpectedContainer:
+        found = f"found a {type(container).__name__} of arrays"
+        if any(value is None for value in self.objects.values()):
+            return UnexpectedContainer(f"{found}, but an earlier sample is None there. {NONE_ADVICE}")
+        return UnexpectedContainer(
+            f"{found}, where the first sample has no such container. "
+            "Give all samples one structure; stack a varying number of arrays into one."
+        )
 
 
 class Chunk:
-    """Each sample is copied as it is added, so a source may reuse its buffers."""
+    """Each sample is copied as it is added, so a source may reuse its buffers.
 
-    def __init__(self, structure: Node) -> None:
-        self.structure = structure
+    Arrays of `borrow_from` bytes or more are not. A chunk that has one must be used up before the source is read again.
+    """
+
+    def __init__(self, structure: Node, borrow_from: int = NEVER) -> None:
+        self.structure, self._borrow_from = structure, borrow_from
         self.fields = {name: FieldChunk() for name in structure.leaf_names()}
         self.labels: list[object] = []
         """For each sample, the file or name to show in errors, or None."""
@@ -103,15 +162,17 @@ class Chunk:
         self.labels.append(None if self._labelled_by is None else values[self._labelled_by])
         for (name, field), value in zip(self.fields.items(), values, strict=True):
             try:
-                self.nbytes += field.add(index, value)
+                self.nbytes += field.add(index, value, self._borrow_from)
             except leaves.BadValue as bad:
-                raise BadSample(name, index, str(bad)) from None
+                raise BadSample(name, index, str(bad)) from bad
 
 
 def label_in(sample: Any) -> object:
     """The file or name among a sample's own items, or None."""
-    entries = enumerate(sample) if isinstance(sample, tuple) else (as_mapping(sample) or {}).items()
-    return next((value for key, value in entries if _is_label(key, value)), None)
+    with contextlib.suppress(UnreadableMapping):  # That may be the very error that the label is for.
+        entries = enumerate(sample) if isinstance(sample, tuple) else (as_mapping(sample) or {}).items()
+        return next((value for key, value in entries if _is_label(key, value)), None)
+    return None
 
 
 def _is_label(name: Any, value: Any) -> bool:

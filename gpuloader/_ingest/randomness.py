@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from gpuloader import _runtime
-from gpuloader._ingest.chunk import Chunk
+from gpuloader._ingest.chunk import Chunk, Piece
 
 ADVICE = (
     "A GPUDataset reads each sample once, so random augmentation would be frozen. Move it to "
@@ -42,11 +42,12 @@ def preserved() -> Iterator[None]:
 
 
 def changed_field(first: Chunk, second: Chunk) -> str | None:
-    """A field that differs between two readings of a sample."""
+    """A field that differs between two readings of a sample. Only the second may have borrowed its arrays."""
     for name, one in first.fields.items():
         other = second.fields[name]
         texts = [_comparable(list(each.objects.values())) for each in (one, other)]
-        if one.pieces != other.pieces or one.blanks != other.blanks or texts[0] != texts[1]:
+        same = len(one.pieces) == len(other.pieces) and all(map(Piece.equals, one.pieces, other.pieces))
+        if not same or one.blanks != other.blanks or texts[0] != texts[1]:
             return name
     return None
 

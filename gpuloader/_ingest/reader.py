@@ -4,19 +4,20 @@ import contextlib
 import os
 import pickle
 import sys
-import traceback
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 from tqdm.auto import tqdm
 
 from gpuloader._errors import BadSample, DataError, naming_samples
-from gpuloader._ingest import randomness
-from gpuloader._ingest.chunk import Chunk
+from gpuloader._ingest import exhaustion, randomness, workers
+from gpuloader._ingest.chunk import NEVER, Chunk, UnexpectedContainer, label_in
+from gpuloader._ingest.exhaustion import NoRoom
 from gpuloader._schema import structure
+from gpuloader._text import counted
 
 CHUNK_BYTES = 4 << 20
 CHUNK_SAMPLES = 4096
@@ -24,7 +25,10 @@ _PROBES = 8
 
 
 class Reader(Dataset[bytes]):
-    """One pass over a source, whose samples are all held to the structure of the first. Each worker has a copy."""
+    """One pass over a source, whose samples are all held to the structure of the first. Each worker has a copy.
+
+    With `borrow`, large arrays are not copied into their chunks, so each chunk must be used up before the next.
+    """
 
     def __init__(
         self,
@@ -33,6 +37,7 @@ class Reader(Dataset[bytes]):
         num_workers: int = 0,
         progress: bool | None = None,
         probe: bool = False,
+        borrow: bool = False,
     ) -> None:
         if type(num_workers) is not int or num_workers < 0:
             raise ValueError(f"num_workers must be 0 or a positive integer; found {num_workers!r}")
@@ -42,6 +47,9 @@ class Reader(Dataset[bytes]):
         self._probe = probe and not in_memory
         self._source, self._names, self._progress = source, names, progress
         self._structure: structure.Node | None = None
+        self._none_at_first: set[str] = set()
+        self._first_label: object = None
+        self._borrow = borrow
         self._task_size = 1
         self.drew_random_numbers = False
 
@@ -53,7 +61,7 @@ class Reader(Dataset[bytes]):
 
     def in_order(self, count: int) -> Iterator[Chunk]:
         """The first chunks of a map-style source, read in this process."""
-        return self._chunks((index, self._read(index)) for index in range(count))
+        return self._chunks(((index, self._read(index)) for index in range(count)), self._borrow)
 
     def _with_progress(self) -> Generator[Chunk, None, None]:
         hidden = None if self._progress is None else not self._progress
@@ -66,7 +74,7 @@ class Reader(Dataset[bytes]):
     def _from_here(self) -> Iterator[Chunk]:
         before = randomness.state()
         if self.count is None:
-            yield from self._chunks(self._iterate())
+            yield from self._chunks(_checking_leading_nones(self._iterate()), self._borrow)
         elif self.count:
             if self._probe:
                 self._read_twice(self.count)
@@ -74,26 +82,22 @@ class Reader(Dataset[bytes]):
         self.drew_random_numbers = randomness.moved_since(before)
 
     def _from_workers(self) -> Iterator[Chunk]:
-        # A generator of its own, on the CPU whatever torch's default device is.
-        seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
-        with torch.device("cpu"):
-            generator, workers = torch.Generator().manual_seed(seed), self._num_workers
-            answers = iter(DataLoader(self, None, sampler=self._tasks(), num_workers=workers, generator=generator))
-        try:
-            for answer in answers:
-                chunks, moved = pickle.loads(answer)
-                if isinstance(chunks, DataError):
+        received = 0
+        with contextlib.closing(workers.answers(self, self._tasks(), self._num_workers)) as answers:
+            while received != self.count:
+                try:
+                    chunks, moved = pickle.loads(next(answers))
+                except MemoryError as error:
+                    raise NoRoom(f"sample {received}: there is no memory to receive it from its worker.") from error
+                if isinstance(chunks, Exception):
                     raise chunks
                 self.drew_random_numbers |= moved
-                for chunk in chunks:
-                    fitting = CHUNK_BYTES * len(chunk) // max(chunk.nbytes, 1)
+                received += sum(map(len, chunks))
+                while chunks:
+                    fitting = CHUNK_BYTES * len(chunks[0]) // max(chunks[0].nbytes, 1)
                     self._task_size = max(1, min(fitting, 4 * self._task_size, CHUNK_SAMPLES))
-                    yield chunk
-        except BaseException as error:
-            # The workers stop when their iterator is dropped, which a traceback would put off.
-            traceback.clear_frames(error.__traceback__)
-            del answers
-            raise
+                    yield chunks.pop(0)
+            next(answers, None)  # torch now lets its workers finish, where closing would cut them short.
 
     def _tasks(self) -> Iterator[range | int]:
         """Tasks start at one sample and grow to a chunk's worth as the samples' size becomes known."""
@@ -112,38 +116,53 @@ class Reader(Dataset[bytes]):
         It goes back as plain bytes, because each tensor sent from a worker costs a file descriptor.
         """
         before = randomness.state()
-        result: list[Chunk] | DataError = []
+        result: list[Chunk] | DataError | NoRoom = []
         try:
             if isinstance(task, int):
                 self._read_twice(task)
             else:
                 if self._structure is None and task.start:
-                    self._structure = structure.infer(self._read(0), self._names)
+                    self._learn_structure(self._read(0))
                 result = list(self._chunks((index, self._read(index)) for index in task))
-        except DataError as error:  # torch would bury its message under a traceback.
+        except (DataError, NoRoom) as error:  # torch would bury its message under a traceback.
             result = error
-        return pickle.dumps((result, randomness.moved_since(before)), pickle.HIGHEST_PROTOCOL)
+        try:
+            return pickle.dumps((result, randomness.moved_since(before)), pickle.HIGHEST_PROTOCOL)
+        except MemoryError:
+            assert isinstance(task, range)
+            assert isinstance(result, list)
+            return pickle.dumps((no_room_for(result[-1], task.stop - 1), False))
 
     def _read_twice(self, count: int) -> None:
         """Read a few samples twice, and raise `DataError` if one comes back changed."""
+
+        def chunk_of(index: int, borrow: bool) -> Chunk:
+            return next(self._chunks(((at, self._read(at)) for at in [index]), borrow))
+
         for index in np.unique(np.linspace(0, count - 1, _PROBES).astype(np.int64)).tolist():
-            first, second = (next(self._chunks([(index, self._read(index))])) for _ in range(2))
-            if (name := randomness.changed_field(first, second)) is not None:
+            first = chunk_of(index, borrow=False)
+            if (name := randomness.changed_field(first, chunk_of(index, borrow=True))) is not None:
                 with naming_samples({index: first.labels[0]}.get):
                     raise BadSample(name, index, f"it changed when it was read again. {randomness.ADVICE}")
+            del first
 
-    def _chunks(self, samples: Iterable[tuple[int, Any]]) -> Iterator[Chunk]:
+    def _chunks(self, samples: Iterable[tuple[int, Any]], borrow: bool = False) -> Iterator[Chunk]:
         chunk = None
         for index, sample in samples:
-            if self._structure is None:
-                self._structure = structure.infer(sample, self._names)
             if chunk is None:
-                chunk = Chunk(self._structure)
+                # An array that is large enough to be borrowed also fills the chunk, so no sample is read after it.
+                chunk = Chunk(self._structure or self._learn_structure(sample), CHUNK_BYTES if borrow else NEVER)
             try:
                 chunk.add(index, sample)
-            except BadSample:
+            except BadSample as bad:
+                if isinstance(bad.__cause__, UnexpectedContainer) and bad.field in self._none_at_first:
+                    problem = f"found None, but sample {index} has arrays there. {structure.NONE_ADVICE}"
+                    with naming_samples(lambda _: self._first_label):
+                        raise BadSample(bad.field, 0, problem) from None
                 with naming_samples({index: chunk.labels[-1]}.get):
                     raise
+            except MemoryError as error:
+                raise _no_room_for_sample(index, sample, chunk.structure) from error
             del sample
             if chunk.nbytes >= CHUNK_BYTES or len(chunk) >= CHUNK_SAMPLES:
                 yield chunk
@@ -151,13 +170,22 @@ class Reader(Dataset[bytes]):
         if chunk is not None:
             yield chunk
 
+    def _learn_structure(self, first: Any) -> structure.Node:
+        if first is None and self.count:
+            _refuse_leading_nones((index, self._read(index)) for index in range(1, self.count))
+        self._structure = found = structure.infer(first, self._names)
+        values = zip(found.leaf_names(), found.flatten(first, 0, []), strict=True)
+        self._none_at_first = {name for name, value in values if value is None}
+        self._first_label = label_in(first) if self._none_at_first else None
+        return found
+
     def _read(self, index: int) -> Any:
         try:
             return self._source[index]
         except StopIteration as error:  # Left alone, it would pass for the end of the data.
             raise RuntimeError(f"the source raised StopIteration for sample {index}") from error
         except Exception as error:
-            _note_index(error, index)
+            _blame(error, index)
             raise
 
     def _iterate(self) -> Iterator[tuple[int, Any]]:
@@ -165,10 +193,56 @@ class Reader(Dataset[bytes]):
         try:
             for sample in self._source:
                 yield index, sample
+                del sample
                 index += 1
         except Exception as error:
-            _note_index(error, index)
+            _blame(error, index)
             raise
+
+
+def _refuse_leading_nones(samples: Iterable[tuple[int, Any]]) -> None:
+    """None says nothing of the structure, so it is to blame if the first other sample has one."""
+    index, sample = next(((index, sample) for index, sample in samples if sample is not None), (0, None))
+    if index and structure.infer(sample).kind != "leaf":
+        others = "" if index == 1 else f" So is every sample up to {index - 1}."
+        raise DataError(
+            f"sample 0: it is None, but sample {index} is a {type(sample).__name__}.{others} {structure.NONE_ADVICE}"
+        )
+
+
+def _checking_leading_nones(samples: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """The same samples, for a source that can be read only once. Nones are held back until they can be judged."""
+    nones, first = 0, []
+    for index, sample in samples:
+        if sample is not None:
+            first.append((index, sample))
+            del sample
+            break
+        nones += 1
+    _refuse_leading_nones(first)
+    yield from ((index, None) for index in range(nones))
+    if first:
+        yield first.pop()
+    yield from samples
+
+
+def no_room_for(chunk: Chunk, last: int) -> NoRoom:
+    """The error for a chunk that was read, but cannot be kept. `last` is the index of its last sample."""
+    earlier = "" if len(chunk) == 1 else f" and those of the {counted(len(chunk) - 1, 'sample')} before it"
+    return NoRoom(
+        f"{_sample(last, chunk.labels[-1])}: there is no memory for its arrays{earlier}, {chunk.nbytes:,} bytes."
+    )
+
+
+def _no_room_for_sample(index: int, sample: Any, tree: structure.Node) -> NoRoom:
+    values = tree.flatten(sample, index, [])
+    nbytes = sum(value.nbytes for value in values if isinstance(value, torch.Tensor | np.ndarray))
+    size = f", {nbytes:,} bytes" if nbytes else ""
+    return NoRoom(f"{_sample(index, label_in(sample))}: there is no memory for its arrays{size}.")
+
+
+def _sample(index: int, label: object) -> str:
+    return f"sample {index}" if label is None else f"sample {index} ({label})"
 
 
 def _count(source: Any) -> int | None:
@@ -193,8 +267,10 @@ def _count(source: Any) -> int | None:
     )
 
 
-def _note_index(error: Exception, index: int) -> None:
-    """Add the index to an error of the source's, keeping its type and its traceback."""
+def _blame(error: Exception, index: int) -> None:
+    """Add the index to an error of the source's, keeping its type and its traceback. For want of memory, raise."""
+    if (cause := exhaustion.explained(error)) is not None:
+        raise NoRoom(f"sample {index}: {cause}") from error
     note = f"raised while gpuloader was reading sample {index} of the source"
     if sys.version_info >= (3, 11):
         error.add_note(note)

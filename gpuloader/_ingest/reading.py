@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from gpuloader._errors import MemoryPlanError, naming_samples, warn
-from gpuloader._ingest import randomness
+from gpuloader._ingest import exhaustion, randomness, snapshot
 from gpuloader._ingest.buffer import Buffer
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
-from gpuloader._ingest.reader import Reader
+from gpuloader._ingest.reader import Reader, no_room_for
 from gpuloader._schema import declared
 from gpuloader._schema.structure import Node
 from gpuloader._storage.store import Store
@@ -31,9 +31,11 @@ def read(
     new_buffer: Callable[[str], Buffer] = lambda name: Buffer(),
 ) -> Store:
     """Every sample of `source`, checked and stored on the host, each field in the buffer that it is given."""
-    reader = Reader(source, names, num_workers, progress, probe=not allow_random)
+    reader = Reader(source, names, num_workers, progress, probe=not allow_random, borrow=True)
+    losses = snapshot.Losses()
     builders: dict[str, ColumnBuilder] = {}
     labels: list[object] = []
+    stored = 0
     try:
         with reader.chunks() as chunks:
             for chunk in chunks:
@@ -41,13 +43,22 @@ def read(
                     structure, fields = chunk.structure, declared.by_name(fields, chunk.structure)
                     builders = {name: ColumnBuilder(name, field, new_buffer(name)) for name, field in fields.items()}
                 labels += chunk.labels
-                with naming_samples(labels.__getitem__):
-                    for name in builders:
-                        builders[name].append(chunk.fields[name], len(chunk))
+                losses.note(chunk)
+                try:
+                    with naming_samples(labels.__getitem__):
+                        for name in builders:
+                            builders[name].append(chunk.fields[name], len(chunk))
+                except (MemoryError, RuntimeError) as error:
+                    if exhaustion.explained(error) is None:
+                        raise
+                    raise no_room_for(chunk, len(labels) - 1) from error
+                stored = len(labels)
                 del chunk  # One huge sample should not be held while the next is read.
     except (MemoryError, torch.cuda.OutOfMemoryError) as error:
         sizes = {name: builders.pop(name).nbytes for name in list(builders)}  # Dropped, to leave room to go on.
-        raise _out_of_memory(sizes, len(labels), reader.count) from error
+        raise _out_of_memory(sizes, stored, reader.count, error) from error
+    if not allow_random:
+        snapshot.warn_of_epochs(source)
     if reader.drew_random_numbers and not allow_random:
         warn(f"Reading the source drew random numbers. {randomness.ADVICE}")
     if not labels:
@@ -57,15 +68,20 @@ def read(
     with naming_samples(labels.__getitem__):
         columns = {name: builders.pop(name).finish(is_sequence=name in sequences, infer=True) for name in fields}
         schema = schema_of(structure, fields, columns, outputs, device)
+    losses.warn()
     schema.warn_of_labels_padded_with_a_class()
     return Store(schema, columns, len(labels), memory_limit)
 
 
-def _out_of_memory(sizes: dict[str, int], read: int, count: int | None) -> MemoryPlanError:
+def _out_of_memory(sizes: dict[str, int], read: int, count: int | None, cause: Exception) -> MemoryPlanError:
     rows = [(name, f"{n:,}", f"{n * count // read:,}" if count and read else "?") for name, n in sizes.items()]
-    return MemoryPlanError(
-        f"memory ran out after reading {read:,}{f' of {count:,}' if count else ''} samples.\n"
-        f"{table(('field', 'bytes so far', 'bytes needed, at that rate'), rows)}\n"
-        "Store a field narrower with Field(storage_dtype=torch.float16), or stream the dataset with "
-        "DataLoader(dataset, fields=...)."
-    )
+    lines = [f"memory ran out after reading {read:,}{f' of {count:,}' if count else ''} samples.", str(cause)]
+    if read:
+        lines.append(table(("field", "bytes so far", "bytes needed, at that rate"), rows))
+        lines.append(
+            "Store a field narrower with Field(storage_dtype=torch.float16), or stream the dataset with "
+            "DataLoader(dataset, fields=...)."
+        )
+    else:
+        lines.append("Reading takes twice a sample's size. Split large samples into shorter ones, or free some memory.")
+    return MemoryPlanError("\n".join(filter(None, lines)))

@@ -25,6 +25,8 @@ class Array(NamedTuple):
     dtype: torch.dtype
     loose: bool = False
     """Made from Python numbers, so ints may join floats."""
+    requires_grad: bool = False
+    """Made from a tensor whose graph `bits` has left behind."""
 
 
 def as_array(value: Any) -> Array | None:
@@ -67,9 +69,10 @@ def _from_tensor(tensor: torch.Tensor) -> Array:
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
         raise BadValue("found a sparse, quantized, nested or meta tensor. Make it an ordinary dense tensor.")
     try:
-        return Array(tensor.cpu().numpy(force=True), tensor.dtype)
+        return Array(tensor.cpu().numpy(force=True), tensor.dtype, False, tensor.requires_grad)
     except TypeError:  # numpy lacks the dtype.
-        return Array(_dtypes.as_bits(tensor.detach().cpu().resolve_conj().resolve_neg()).numpy(), tensor.dtype)
+        bits = _dtypes.as_bits(tensor.detach().cpu().resolve_conj().resolve_neg()).numpy()
+        return Array(bits, tensor.dtype, False, tensor.requires_grad)
 
 
 def _from_numpy(value: npt.NDArray[Any] | np.generic) -> Array | None:
@@ -129,13 +132,15 @@ def _from_scalars(items: list[Any], shape: tuple[int, ...]) -> Array | None:
     """numpy's and torch's scalars keep a dtype that they all share. In a mixture they are Python numbers."""
     typed = [as_array(item) for item in items if hasattr(item, "dtype")]
     arrays = [array for array in typed if array is not None]
+    requires_grad = any(array.requires_grad for array in arrays)
     if len(arrays) == len(items) and len({array.dtype for array in arrays}) == 1:
-        return Array(np.array([array.bits for array in arrays]).reshape(shape), arrays[0].dtype)
+        return Array(np.array([array.bits for array in arrays]).reshape(shape), arrays[0].dtype, False, requires_grad)
     plain = [item.item() if hasattr(item, "dtype") else item for item in items]
     if any(isinstance(item, bool) for item in plain):
         raise BadValue("found booleans among other numbers. Convert them with int().")
     kinds: tuple[Any, ...] = (int, float, complex)
-    return _from_numbers([next(kind(x) for kind in kinds if isinstance(x, kind)) for x in plain], shape)
+    found = _from_numbers([next(kind(x) for kind in kinds if isinstance(x, kind)) for x in plain], shape)
+    return found and found._replace(requires_grad=requires_grad)
 
 
 def _check_exact(items: list[Any]) -> None:

@@ -5,8 +5,8 @@ import contextlib
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,20 @@ from gpuloader._schema import leaves
 
 BARE_NAME = "data"
 MAX_DEPTH = 32
+NONE_ADVICE = "If it failed to load, mend it or leave the sample out."
+
+_KEY_LISTINGS: tuple[Callable[[Any], Iterable[Any]], ...] = (
+    # The class's method, since a key named "keys" may hide it. The stock one only iterates, and more slowly.
+    lambda mapping: mapping if type(mapping).keys is Mapping.keys else type(mapping).keys(mapping),
+    iter,
+    lambda mapping: (key for key, _ in type(mapping).items(mapping)),
+    lambda mapping: (item[0] if isinstance(item, tuple) else item for item in mapping),
+)
+"""Iterating a mapping may give its keys, its values or its pairs, and its class may lack the other methods."""
+
+
+class UnreadableMapping(leaves.BadValue, DataError):
+    """No listing of a mapping's keys gives keys that it can look up."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +111,10 @@ class Node:
                     " A sequence of varying length must be one array, or a list of numbers or of strings.",
                 )
             return value
-        mapping = value if type(value) is dict else as_mapping(value)
+        try:
+            mapping = value if type(value) is dict else as_mapping(value)
+        except UnreadableMapping as error:
+            raise BadSample(self.name, index, str(error)) from error
         if mapping is None:
             raise self._changed(index, "a mapping", leaves.describe(value))
         items = [mapping[key] for key in self.keys if key in mapping]
@@ -137,7 +154,10 @@ def infer(sample: Any, names: Sequence[str] | None = None) -> Node:
 def _node(name: str, value: Any, depth: int) -> Node:
     if depth > MAX_DEPTH:
         raise DataError(f"field {name!r} is nested more than {MAX_DEPTH} deep; flatten the sample")
-    mapping = as_mapping(value)
+    try:
+        mapping = as_mapping(value)
+    except UnreadableMapping as error:
+        raise DataError(f"{f'field {name!r}, ' if name else ''}sample 0: {error}") from error.__cause__
     if mapping is not None:
         children = tuple(_node(join(name, key), item, depth + 1) for key, item in mapping.items())
         # Of the mappings only OrderedDict can be rebuilt. Others, even dataclasses, keep values in their own ways.
@@ -157,11 +177,28 @@ def _tuple(name: str, value: Sequence[Any], keys: tuple[str, ...] | None, depth:
 
 
 def as_mapping(value: Any) -> Mapping[Any, Any] | None:
+    """The items of a mapping or a dataclass, in a container whose every method can be trusted."""
+    if type(value) in (dict, collections.OrderedDict):
+        return cast("Mapping[Any, Any]", value)
     if isinstance(value, Mapping):
-        return value
+        return _as_dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None
+
+
+def _as_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Like torch's collate, this needs only keys and `[]`, and neither `in` nor `len`."""
+    cause = None
+    for keys_of in _KEY_LISTINGS:
+        try:
+            return {key: mapping[key] for key in keys_of(mapping)}
+        except (LookupError, TypeError, AttributeError, NotImplementedError) as error:
+            cause = cause or error
+    raise UnreadableMapping(
+        f"found a {type(mapping).__name__} that cannot look up the keys that it lists ({repr(cause)[:100]}). "
+        "Give it a keys() method that lists them, or make it a dict."
+    ) from cause
 
 
 def holds_arrays(value: Any, depth: int = 0) -> bool:
@@ -185,6 +222,8 @@ def _is_array(sample: list[Any]) -> bool:
 def check_names(sample: Any, names: Sequence[str]) -> None:
     if isinstance(names, str) or not all(isinstance(name, str) and name for name in names):
         raise DataError(f"names must be a sequence of strings, such as ('mel', 'label'); found {names!r}")
+    if sample is None:
+        raise DataError(f"sample 0: found None, but names is for tuple samples. {NONE_ADVICE}")
     if not isinstance(sample, Sequence) or isinstance(sample, str):
         raise DataError(f"names is for tuple samples, but sample 0 is {leaves.describe(sample)}; leave it out")
     if len(names) != len(sample):

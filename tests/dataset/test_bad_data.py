@@ -146,7 +146,7 @@ def test_options_that_make_no_sense(options):
         Field(**options)
 
 
-@pytest.mark.parametrize(("first", "second"), [(None, {"x": torch.ones(3)}), ([], [np.ones(4)])])
+@pytest.mark.parametrize(("first", "second"), [("", {"x": torch.ones(3)}), ([], [np.ones(4)])])
 def test_arrays_do_not_ride_along_because_the_first_sample_had_none(first, second):
     assert "field 'mel', sample 1: found a" in message_of([{"mel": first}, {"mel": second}])
 

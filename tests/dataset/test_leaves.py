@@ -46,6 +46,7 @@ def test_numpy_arrays_of_any_layout(array):
     ],
     ids=["transposed", "bfloat16", "expanded", "with a gradient", "conjugate", "negated", "no axes"],
 )
+@pytest.mark.filterwarnings("ignore:.*require grad")
 def test_tensors_of_any_layout(tensor):
     found = batch_of([tensor, tensor])["x"]
     assert not found.requires_grad

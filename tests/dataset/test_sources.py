@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
-from gpuloader import DataError, GPUDataset
+from gpuloader import DataError, Field, GPUDataset
 from tests.support import corpora, oracle
 
 workers = pytest.mark.parametrize("num_workers", [0, 2])
@@ -140,3 +140,28 @@ def test_nans_and_fresh_objects_are_not_taken_for_randomness(num_workers):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         assert len(GPUDataset(Lazy(lambda n: (float("nan"), object())), num_workers=num_workers)) == 50
+
+
+@workers
+@pytest.mark.parametrize("nones", [1, 3, 5000])
+@pytest.mark.parametrize("sample", [{"x": torch.ones(2)}, {"x": 1}, (1, "a")], ids=["arrays", "numbers", "tuple"])
+def test_leading_nones_are_blamed(sample, nones, num_workers):
+    samples = [None] * nones + [sample] * 2
+    options = {"names": ("x", "y")} if isinstance(sample, tuple) else {"fields": {"x": Field()}}
+    for source in (samples, iter(samples), Lazy(samples.__getitem__, len(samples))):
+        with pytest.raises(DataError, match=f"^sample 0: it is None, but sample {nones} is a .*leave the sample out"):
+            GPUDataset(source, num_workers=num_workers, **options)
+
+
+@workers
+def test_a_leading_none_inside_a_sample_is_blamed(num_workers):
+    source = Lazy(lambda n: {"path": f"{n}.wav", "clip": {"x": torch.ones(2)} if n > 2 else None})
+    with pytest.raises(DataError, match=r"field 'clip', sample 0 \(0.wav\): found None, but sample 3 has arrays"):
+        GPUDataset(source, num_workers=num_workers, allow_random=True)
+
+
+@workers
+@pytest.mark.parametrize("samples", [[None, None], [None, None, "a", None]])
+def test_nones_may_ride_along_with_other_objects(samples, num_workers):
+    for source in (iter(samples), Lazy(samples.__getitem__, len(samples))):
+        assert GPUDataset(source, num_workers=num_workers).batch(range(len(samples))) == samples
