@@ -8,7 +8,14 @@ import shutil
 from collections.abc import Iterator
 from typing import IO
 
+from gpuloader._errors import DataError
+
 UNFINISHED = ".gpuloader-unfinished"
+
+
+def refuse_unfinished(path: str) -> None:
+    if path.endswith(UNFINISHED):
+        raise DataError("it was left by a save that did not finish. Delete it, and save again.")
 
 
 def check_target(path: str, *, overwrite: bool) -> None:

@@ -39,8 +39,7 @@ class SavedFile:
                 raise DataError("there is no such file.")
             if not os.path.isfile(path):
                 raise DataError("it is not a file. To read a folder of arrays, use gpuloader.sources.read.")
-            if path.endswith(atomic.UNFINISHED):
-                raise DataError("it was left by a save that did not finish. Delete it, and save again.")
+            atomic.refuse_unfinished(path)
             try:
                 with open(path, "rb") as file:
                     return cls(file, path)

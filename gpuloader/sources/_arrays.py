@@ -16,6 +16,7 @@ import torch
 from numpy.lib import format as npy_format
 
 from gpuloader._errors import DataError
+from gpuloader._ingest.exhaustion import NoRoom, bytes_refused
 from gpuloader._schema.structure import MAX_DEPTH
 
 _MAX_HEADER_BYTES = 10_000
@@ -38,6 +39,7 @@ def load_file(path: str, *, folder: str, allow_pickle: bool) -> Any:
     """The file's contents, on the CPU. A relative `path` starts from `folder`."""
     kind = path.rpartition(".")[2].lower()
     load = {"npy": _load_npy, "npz": _load_npz, "pt": _load_pt}[kind]
+    size = 0
     try:
         with open(os.path.join(folder, path), "rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -53,9 +55,11 @@ def load_file(path: str, *, folder: str, allow_pickle: bool) -> Any:
         raise DataError(f"{path}: {error}") from None
     except (FileNotFoundError, PermissionError) as error:
         raise DataError(f"{path}: it cannot be opened ({error.strerror}).") from None
-    except MemoryError:
-        raise
     except Exception as error:  # Given damaged bytes, the parsers of zip, pickle and Python raise almost anything.
+        # A damaged .pt file can ask torch for any amount, but a sound one asks for no more than it has.
+        if isinstance(error, MemoryError) or 0 < (bytes_refused(error) or 0) <= size:
+            wanted = f" {error}." if isinstance(error, MemoryError) and str(error) else ""
+            raise NoRoom(f"{path}: there is no memory to load this file of {size:,} bytes.{wanted}") from error
         detail = str(error).partition("\n")[0][:200] or type(error).__name__
         problem = f"it is truncated, damaged or not a .{kind} file ({detail})."
         raise DataError(f"{path}: {problem} {_DAMAGE_ADVICE}") from error

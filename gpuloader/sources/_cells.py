@@ -20,8 +20,8 @@ _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]*)")
 _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?(?:nan|inf|infinity)", re.I | re.A)
 _GAP = re.compile(r"|-|n/?a|null|none|#[a-z/0]+[!?]|#n/a", re.I)
-_FORMATTED = re.compile(r"[-+(]?(?!0\d)(?:\d{1,3}(?:[,.'\s]\d{3})+|\d+)(?:[,.\uff0e]\d+)?[-)]?")
-"""As spreadsheets display numbers: 1,234.5 or 1 234,5 or (12), in the digits of any script."""
+_FORMATTED = re.compile(r"[-+(]?(?!0\d)(?:\d{1,3}(?:[,.'\s]\d{3}){1,200}|\d+)(?:[,.\uff0e]\d+)?[-)]?")
+"""As spreadsheets display numbers: 1,234.5 or 1 234,5 or (12), in the digits of any script. No float has 200 groups."""
 _PERHAPS_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _MINUS = {ord("\N{MINUS SIGN}"): "-"}
 _COMMA_FOR_POINT = _MINUS | str.maketrans(",.", ".,")
@@ -60,16 +60,19 @@ def split_plainly(line: str, delimiter: str) -> list[str]:
 
 
 def quoted_cell(delimiter: str) -> re.Pattern[str]:
-    """Matches a whole cell that is in quotes, and captures what is between them."""
+    """Matches a whole cell that is in quotes, and captures what is between them as the first of two groups."""
     ends = rf"{re.escape(delimiter)}\n"
     spaces = rf"[^\S{ends}]*"
-    return re.compile(rf'(?<![^{ends}]){spaces}"([^"]*(?:""[^"]*)*)"{spaces}(?![^{ends}])')
+    # `re` keeps over 100 bytes for each repeat of a group, but drops them on leaving a lookahead. So the doubled quotes
+    # are found a thousand at a time in one, and then matched as text. `*+` would do, but needs Python 3.11.
+    doubled = r'(?:(?=((?:""[^"]*){1,1000}))\2)*'
+    return re.compile(rf'(?<![^{ends}]){spaces}"([^"]*{doubled})"{spaces}(?![^{ends}])')
 
 
 def _written_with_quoting(text: str, delimiter: str) -> bool:
     """Whether every quote is where a CSV writer puts one, and the file has some that only such a writer would."""
     parts = quoted_cell(delimiter).split(text)
-    outside, inside = "".join(parts[::2]), parts[1::2]
+    outside, inside = "".join(parts[::3]), parts[1::3]
     if '"' in outside:
         return False
     # With both a line break and a delimiter in it, a "cell" is rather a quotation that runs over two rows.

@@ -1,6 +1,5 @@
 """The two datasets that `read` returns, and finding their files: in a folder or a glob, or by a manifest's cells."""
 
-import copy
 import glob
 import itertools
 import operator
@@ -17,6 +16,7 @@ from gpuloader.sources._cells import BadLine, excerpt
 from gpuloader.sources._table import Columns
 
 _MISSING_SHOWN = 10
+_CONTAINERS = frozenset((list, dict))
 
 
 class Files(Dataset[dict[str, Any]]):
@@ -145,8 +145,10 @@ class Manifest(Dataset[dict[str, Any]]):
 
 
 def _fresh(value: Any) -> Any:
-    """A sample is the caller's to change."""
-    return copy.deepcopy(value) if isinstance(value, list | dict) else value
+    """A copy of a JSON value, since a sample is the caller's to change. `deepcopy` would visit every number."""
+    if type(value) is list:
+        return value.copy() if _CONTAINERS.isdisjoint(map(type, value)) else list(map(_fresh, value))
+    return {key: _fresh(item) for key, item in value.items()} if type(value) is dict else value
 
 
 def _labels(name: str) -> Iterator[str]:

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from gpuloader._errors import DataError
+from gpuloader._errors import DataError, naming
+from gpuloader._saved.atomic import refuse_unfinished
 from gpuloader._saved.container import is_safetensors
 from gpuloader.sources._arrays import is_array_file, load_file
 from gpuloader.sources._cells import BadLine
@@ -54,6 +55,8 @@ def read(
                 if value is not None:
                     raise DataError(f"{path}: {option}= does not apply to array files. Leave it out.")
             return Files(path, load)
+        with naming(path):
+            refuse_unfinished(path)
         if is_safetensors(path):
             raise DataError(f"{path}: it is a safetensors file. If it is a saved dataset, use GPUDataset.load.")
         columns, lines = read_table(path, names, delimiter, encoding)

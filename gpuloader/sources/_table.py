@@ -13,6 +13,7 @@ from typing import Any
 from gpuloader._errors import DataError
 from gpuloader._schema.structure import MAX_DEPTH
 from gpuloader.sources._arrays import leaves
+from gpuloader.sources._binary import WHAT_IS_READ, refuse_known_kinds
 from gpuloader.sources._cells import BadLine, Row, convert_column, excerpt, has_decimal_commas, split_rows
 from gpuloader.sources._guess import guess_delimiter, split_header, usual_width
 
@@ -23,6 +24,7 @@ Table = tuple[Columns, list[int]]
 
 _MAX_LINE_CHARACTERS = 2**24
 _NOT_TEXT = re.compile(r"[\0\udc00-\udcff]")
+_CONTROL = re.compile(r"[\0-\x08\x0e-\x19]")
 _ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding, as in encoding='cp1252'."
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_OPENING = re.compile(r'\s*\{\s*(?:"|\Z)')  # Not any brace: phonemes are often written as {HH AH0}.
@@ -42,11 +44,13 @@ def _read_lines(path: str, encoding: str | None) -> list[str]:
     """Line by line, so that a huge file of another kind is refused early."""
     lines: list[str] = []
     with open(path, "rb") as file:
-        encoding = _encoding_of(file.peek()[:4], encoding)
+        head = file.peek()
+        refuse_known_kinds(path, head)
+        encoding = _encoding_of(head[:4], encoding)
         with io.TextIOWrapper(file, encoding, errors="gpuloader.escape") as text:
             try:
                 while line := text.readline(_MAX_LINE_CHARACTERS + 1):
-                    _check_line(line.removesuffix("\n"), len(lines) + 1, encoding)
+                    _check_line(line.removesuffix("\n"), len(lines) + 1, encoding, head)
                     # Files that were joined have a byte-order mark each, and Windows' `copy` adds an end-of-file mark.
                     lines.append(line.lstrip("\ufeff").removesuffix("\x1a").removesuffix("\n"))
             except UnicodeError as error:  # As for encoding="utf-16" and a file with no mark.
@@ -70,14 +74,22 @@ def _escape(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("gpuloader.escape", _escape)
 
 
-def _check_line(line: str, number: int, encoding: str) -> None:
+def _check_line(line: str, number: int, encoding: str, head: bytes) -> None:
     if ("\0" in line or not line.isascii()) and (found := _NOT_TEXT.search(line)):
-        if found[0] == "\0":
-            raise BadLine(number, "found a zero byte, so this is not text. If it is a manifest, pass encoding=.")
+        if found[0] == "\0" or _CONTROL.search(head.decode(encoding, "ignore")):
+            raise BadLine(number, f"found binary data, so this is not text. {WHAT_IS_READ}{_wide_text_advice(head)}")
         raise BadLine(number, f"byte 0x{ord(found[0]) - 0xDC00:02x} is not valid {encoding}. {_ENCODING_ADVICE}")
     if len(line) > _MAX_LINE_CHARACTERS:
         problem = f"the line is over the limit of {_MAX_LINE_CHARACTERS:,} characters."
         raise BadLine(number, f"{problem} Give each sample a line, and keep large arrays in files.")
+
+
+def _wide_text_advice(head: bytes) -> str:
+    """UTF-16 and UTF-32 have zero bytes too, but in a manifest they stand beside every line break."""
+    breaks = head.count(b"\n")
+    if breaks and 2 * max(head.count(b"\n\0"), head.count(b"\0\n")) > breaks:
+        return " If it is text in UTF-16 or UTF-32, say so, as in encoding='utf-16-le'."
+    return ""
 
 
 def _parse_delimited(lines: Sequence[str], delimiter: str, names: Sequence[str] | None) -> Table:
