@@ -76,6 +76,9 @@ codecs.register_error("gpuloader.escape", _escape)
 
 def _check_line(line: str, number: int, encoding: str, head: bytes) -> None:
     if ("\0" in line or not line.isascii()) and (found := _NOT_TEXT.search(line)):
+        if found[0] == "\0" and number > 1:
+            fix = _wide_text_advice(head) or " If the rest is a manifest, remove it."
+            raise BadLine(number, f"found a zero byte, which is not text. {WHAT_IS_READ}{fix}")
         if found[0] == "\0" or _CONTROL.search(head.decode(encoding, "ignore")):
             raise BadLine(number, f"found binary data, so this is not text. {WHAT_IS_READ}{_wide_text_advice(head)}")
         raise BadLine(number, f"byte 0x{ord(found[0]) - 0xDC00:02x} is not valid {encoding}. {_ENCODING_ADVICE}")

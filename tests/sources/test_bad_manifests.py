@@ -14,6 +14,7 @@ REFUSED = {
     "line after a cell of two": ('path,text\na.wav,"x\ny"\nb.wav,y,z\nc.wav,z', 4, "but found 3"),
     "undecodable byte": (b"a.wav|x\rb.wav|caf\xe9\r", 2, "byte 0xe9 is not valid utf-8.*encoding="),
     "cut utf-16": ("a.wav|x\nb.wav|y".encode("utf-16")[:-1], 2, "not valid utf-16"),
+    "stray zero": (b"a.wav|x\nb.wav|y\0z\n", 2, "zero byte.*remove it"),
     "binary": (b"RIFF\x24\0\0\0WAVE", 1, "not text"),
     "raw integers": (b"A\0\0\0B\0\0\0", 1, "not text"),
     "half a pair in utf-16": ("a.wav|x\nb.wav|\ud800y\n".encode("utf-16", "surrogatepass"), 2, "not valid utf-16"),
