@@ -53,6 +53,7 @@ class PaddingCollator:
         self._sequences: set[str] = set()
         self._staying: frozenset[str] = frozenset()
         self._detached: set[str] = set()
+        self._began_with_none = False
 
     @classmethod
     def like(cls, schema: Schema) -> "PaddingCollator":
@@ -70,6 +71,11 @@ class PaddingCollator:
     def prepare(self, samples: Sequence[Any]) -> UnpaddedBatch:
         if not len(samples):
             raise DataError("there are no samples to collate; a batch must have at least one")
+        self._began_with_none |= self._structure is None and samples[0] is None
+        for sample in (sample for sample in samples if sample is not None) if self._began_with_none else ():
+            if structure.infer(sample).kind != "leaf":
+                problem = f"the first sample is None, but a later one is a {type(sample).__name__}"
+                raise DataError(f"{problem}. {structure.NONE_ADVICE}")
         found = self._structure_of(samples[0])
         fields = self._fields_of(found)
         try:

@@ -78,10 +78,6 @@ class Node:
             return False
         return True
 
-    def without_classes(self) -> "Node":
-        """The same, safe to send to another process whatever classes the samples have."""
-        return Node(self.name, self.kind, self.keys, tuple(child.without_classes() for child in self.children))
-
     def rebuild_all(self, columns: Mapping[str, Sequence[Any]], count: int) -> list[Any]:
         """`count` samples in the source's own containers, from each leaf's value in every one."""
         if self.kind == "leaf":

@@ -274,6 +274,12 @@ def test_numbers_after_empty_lists_are_told_to_be_declared():
         list(DataLoader([{"x": []}, {"x": [1]}], device="cpu"))
 
 
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_stream_that_begins_with_none_is_blamed_on_that(batch_size):
+    with pytest.raises(DataError, match="the first sample is None, but a later one is a dict"):
+        list(DataLoader([None, {"x": 1}, {"x": 2}], batch_size, device="cpu"))
+
+
 def test_a_small_batch_that_is_kept_holds_no_larger_block():
     data = GPUDataset([torch.ones(4_000_000), torch.ones(50_000)], device="cpu")
     large = data.batch([0])
