@@ -88,7 +88,9 @@ def streaming(corpus_of: Callable[[str], Corpus]) -> Iterator[Pair]:
 def own_collate(corpus_of: Callable[[str], Corpus]) -> Iterator[Pair]:
     for name in ("ljspeech", "tts", "keywords", "tokens", "tiny"):
         corpus = corpus_of(name)
-        yield f"{name} with the user's collate_fn, over torch", ours(corpus, collate_fn=corpus.collate), torchs(corpus)
+        fields = {field: dataclasses.replace(each, pad_value=None) for field, each in corpus.fields.items()}
+        resident = ours(corpus, fields, collate_fn=corpus.collate)
+        yield f"{name} with the user's collate_fn, over torch", resident, torchs(corpus)
 
 
 def concatenation(corpus_of: Callable[[str], Corpus]) -> Iterator[Pair]:

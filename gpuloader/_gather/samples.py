@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,19 +68,24 @@ def _end_to_end(schema: Schema) -> Schema:
 def _apart(runs: torch.Tensor, spec: Spec, lengths: list[int] | None) -> list[torch.Tensor]:
     """A tensor for each sample, with a storage of its own, so that nothing done to it can reach another."""
     before, _, after = spec.fixed_axes
-    step = math.prod(before + after)
-    shapes = [after] * len(runs) if lengths is None else [(*before, length, *after) for length in lengths]
-    sizes = [step] * len(runs) if lengths is None else [length * step for length in lengths]
     if not runs.is_cpu:
+        shapes = [after] * len(runs) if lengths is None else [(*before, length, *after) for length in lengths]
         samples = [runs.new_empty(shape) for shape in shapes]
         if runs.numel():
-            torch.split_with_sizes_copy(runs.view(-1), sizes, out=[sample.view(-1) for sample in samples])
+            flat = [sample.view(-1) for sample in samples]
+            torch.split_with_sizes_copy(runs.view(-1), list(map(math.prod, shapes)), out=flat)
         return samples
     # On the host a storage can be a part of other memory, which saves a second copy.
     carrier = runs if runs.dtype.itemsize > 2 and runs.dtype != torch.complex32 else as_bits(runs)
-    memory, starts = carrier.numpy(), itertools.accumulate(sizes, initial=0)
-    dtype, size = memory.dtype, memory.itemsize
-    samples = [torch.from_numpy(np.ndarray(shape, dtype, memory, at * size)) for shape, at in zip(shapes, starts)]  # noqa: B905
+    memory = carrier.numpy()
+    if lengths is None:
+        pieces: Iterable[Any] = [memory[at, ...] for at in range(len(memory))]
+    else:
+        ends = list(itertools.accumulate(lengths))
+        pieces = map(memory.__getitem__, map(slice, [0, *ends], ends))
+    if before:
+        pieces = [piece.reshape(*before, len(piece), *after) for piece in pieces]
+    samples = list(map(torch.from_numpy, pieces))
     return samples if carrier.dtype == runs.dtype else [sample.view(runs.dtype) for sample in samples]
 
 
