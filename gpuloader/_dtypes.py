@@ -7,10 +7,21 @@ import numpy as np
 import torch
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+PCM_SCALE = 32768
 
 
 def is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+def is_pcm(storage: torch.dtype, dtype: torch.dtype) -> bool:
+    """Whether floats are stored as 16-bit audio is: times `PCM_SCALE`, and rounded."""
+    return storage == torch.int16 and dtype.is_floating_point and dtype.itemsize > 1
+
+
+def from_storage(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Stored values as they are delivered. They are not copied if they have that dtype."""
+    return values.float().div_(PCM_SCALE).to(dtype) if is_pcm(values.dtype, dtype) else values.to(dtype)
 
 
 def short_name(dtype: torch.dtype) -> str:

@@ -23,6 +23,7 @@ class Field:
             stays there when a framework moves the batch.
         dtype: The dtype delivered; by default, the source's.
         storage_dtype: A narrower float or integer dtype to keep it in. A value that overflows is an error.
+            `torch.int16` keeps floats from -1 to 1 as 16-bit audio.
         home: Where it is stored: `"device"`; `"pinned"`, in page-locked host memory that the GPU reads
             directly; `"host"`; or by default `"auto"`, the device if it fits and else the host.
         axis: The ragged axis of one sample, or a tuple of two; by default, inferred.

@@ -1,6 +1,7 @@
 """Growing one field's column chunk by chunk, and refusing the values that don't belong in it."""
 
 import array
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,8 @@ class ColumnBuilder:
         self._dtype_from = 0
         self._loose = False
         self._count = 0
+        self.clipped = 0
+        """How many values were too loud for 16-bit PCM."""
 
     @property
     def nbytes(self) -> int:
@@ -95,7 +98,12 @@ class ColumnBuilder:
             return values
         if not (self._loose and values.dtype == torch.int64):  # Floats may yet join these.
             casts.check_storage(self._name, self._field.storage_dtype, values.dtype)
-        return casts.cast(values, self._field.storage_dtype, self._name, "storage_dtype", piece.index_of)
+        return self._to_storage(values, self._field.storage_dtype, piece.index_of)
+
+    def _to_storage(self, values: torch.Tensor, storage: torch.dtype, sample_at: Callable[[int], int]) -> torch.Tensor:
+        stored, clipped = casts.to_storage(values, storage, self._name, sample_at)
+        self.clipped += clipped
+        return stored
 
     def _in_field_dtype(self, piece: Piece) -> torch.Tensor:
         values = from_bytes(piece.data, piece.dtype)
@@ -122,13 +130,20 @@ class ColumnBuilder:
     def _promote(self) -> None:
         """Turn the Python ints stored so far into float64, now that floats have joined them."""
         self._dtype = torch.float64
-        if self._field.storage_dtype is not None or not self._data:
+        if self._field.storage_dtype not in (None, torch.int16) or not self._data:
             return
-        values = self._data.values(torch.int64)
+        values, stored = self._data.values(self._field.storage_dtype or torch.int64), self._stored()
         for start in range(0, len(values), _PROMOTED_AT_ONCE):  # In place, as they may not fit in memory.
             block = values[start : start + _PROMOTED_AT_ONCE]
-            self._check_exact(self._stored(), block, start)
-            block.view(torch.float64).copy_(block.double())
+
+            def sample_at(position: int, start: int = start) -> int:
+                return stored.index_of(start + position)
+
+            if block.dtype == torch.int16:
+                block.copy_(self._to_storage(block.double(), torch.int16, sample_at))
+            else:
+                self._check_exact(stored, block, start)
+                block.view(torch.float64).copy_(block.double())
 
     def _follow(self, dtype: torch.dtype) -> None:
         """Give Python numbers, which have no dtype of their own, the one that the field has elsewhere."""

@@ -11,7 +11,7 @@ from gpuloader._ingest.buffer import Buffer
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.reader import Reader, no_room_for
-from gpuloader._schema import declared
+from gpuloader._schema import casts, declared
 from gpuloader._schema.structure import Node
 from gpuloader._storage.store import Store
 from gpuloader._text import table
@@ -64,11 +64,13 @@ def read(
     if not labels:
         return Store(schema_of(Node("", "mapping", container=dict), {}, {}, None, device), {}, 0)
 
-    sequences = declared.sequences(fields)
+    sequences, clipped = declared.sequences(fields), {name: each.clipped for name, each in builders.items()}
     with naming_samples(labels.__getitem__):
         columns = {name: builders.pop(name).finish(is_sequence=name in sequences, infer=True) for name in fields}
         schema = schema_of(structure, fields, columns, outputs, device)
     losses.warn()
+    for name, count in clipped.items():
+        casts.warn_of_clipping(name, count)
     schema.warn_of_labels_padded_with_a_class()
     return Store(schema, columns, len(labels), memory_limit)
 

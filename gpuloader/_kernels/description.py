@@ -27,8 +27,9 @@ from gpuloader._dtypes import is_integer
 from gpuloader._storage.column import Column
 from gpuloader._types import Ints
 
-_OPS = ("copy", "signed", "unsigned", "half", "bfloat", "mask", "lengths", "cu_seqlens")
+_OPS = ("copy", "signed", "unsigned", "half", "bfloat", "pcm", "mask", "lengths", "cu_seqlens")
 _LAYOUTS = ("batch_first", "time_major", "packed")
+_TO_FLOAT32 = {torch.float16: "half", torch.bfloat16: "bfloat", torch.int16: "pcm"}
 _JOB = struct.Struct("=16s9q")
 
 
@@ -71,7 +72,7 @@ class Job(NamedTuple):
             return "copy" if self.kind == "array" else self.kind
         if is_integer(source) and is_integer(target) and source.itemsize < target.itemsize:
             return "signed" if source.is_signed else "unsigned"
-        return {torch.float16: "half", torch.bfloat16: "bfloat"}.get(source) if target == torch.float32 else None
+        return _TO_FLOAT32.get(source) if target == torch.float32 else None
 
 
 class Inputs:

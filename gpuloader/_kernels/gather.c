@@ -41,6 +41,7 @@ static void write_widened(const Job* job, char* dst, const char* src, i64 n) {
   const int from = job->src_size, to = job->dst_size;
   if (job->op == HALF) WIDEN(uint16_t, uint32_t, HALF);
   else if (job->op == BFLOAT) WIDEN(uint16_t, uint32_t, BFLOAT);
+  else if (job->op == PCM) WIDEN(uint16_t, uint32_t, PCM);
   else if (from == 1 && to == 2) {
     WIDEN_INTEGER(uint8_t, uint16_t);
   } else if (from == 1 && to == 4) {

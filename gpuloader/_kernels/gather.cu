@@ -164,6 +164,7 @@ SHARED void dispatch(const DeviceJob& job, const Sheet& s, u32 block) {
     CASE(ulonglong2, ulonglong2, COPY)
     CASE(u16, u32, HALF)
     CASE(u16, u32, BFLOAT)
+    CASE(u16, u32, PCM)
     CASE(u8, u8, MASK)
     CASE(u8, u16, SIGNED)
     CASE(u8, u32, SIGNED)

@@ -16,7 +16,7 @@ typedef unsigned long long u64;
 typedef unsigned int u32;
 
 /* In three groups, which are told by their order: those that read values, those that only fill, and numbers. */
-enum Op { COPY, SIGNED, UNSIGNED, HALF, BFLOAT, MASK, LENGTHS, CU_SEQLENS };
+enum Op { COPY, SIGNED, UNSIGNED, HALF, BFLOAT, PCM, MASK, LENGTHS, CU_SEQLENS };
 enum Layout { BATCH_FIRST, TIME_MAJOR, PACKED };
 
 /* One column of one store. */
@@ -69,6 +69,13 @@ SHARED u32 half_to_float(u32 half) {
   return (half & 0x8000) << 16 | (small_bits & is_small) | (rebiased & ~is_small);
 }
 
+SHARED u32 pcm_to_float(u32 pcm) {
+  const float value = (float)((int)(pcm ^ 0x8000) - 0x8000) * (1.0f / 32768);
+  u32 bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
 /* Widens a zero-extended element of `size` bytes. The caller keeps as many low bytes as it needs. */
 SHARED u64 widen(u64 bits, int op, int size) {
   const u64 sign = 1ull << (8 * size - 1);
@@ -76,6 +83,7 @@ SHARED u64 widen(u64 bits, int op, int size) {
     case SIGNED: return (bits ^ sign) - sign;
     case HALF: return half_to_float((u32)bits);
     case BFLOAT: return bits << 16;
+    case PCM: return pcm_to_float((u32)bits);
     default: return bits;
   }
 }

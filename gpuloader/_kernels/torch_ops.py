@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gpuloader import _runtime
-from gpuloader._dtypes import as_bits
+from gpuloader._dtypes import as_bits, from_storage
 from gpuloader._kernels import host
 from gpuloader._kernels.description import (
     TALLEST,
@@ -175,4 +175,6 @@ def _steps(values: torch.Tensor, job: Job) -> torch.Tensor:
 
 
 def _widened(bits: torch.Tensor, job: Job) -> torch.Tensor:
-    return bits if job.source_dtype == job.dtype else as_bits(bits.view(-1).view(job.source_dtype).to(job.dtype))
+    if job.source_dtype == job.dtype:
+        return bits
+    return as_bits(from_storage(bits.view(-1).view(job.source_dtype), job.dtype))

@@ -21,7 +21,7 @@ from gpuloader._errors import DataError
 from gpuloader._saved import atomic
 from gpuloader._schema.structure import MAX_DEPTH
 
-VERSION = 1
+VERSIONS = ("1", "2")
 BLOCK_BYTES = 8 << 20
 REMAKE = "Copy the file again, or save or pack the dataset again."
 
@@ -71,7 +71,11 @@ def _blocks(values: torch.Tensor) -> Iterator[memoryview]:
 
 
 def write(
-    file: IO[bytes], description: str, tensors: Mapping[str, torch.Tensor], streams: Mapping[str, Iterable[bytes]]
+    file: IO[bytes],
+    version: int,
+    description: str,
+    tensors: Mapping[str, torch.Tensor],
+    streams: Mapping[str, Iterable[bytes]],
 ) -> None:
     """Write flat `tensors`, taking the bytes of some from `streams`.
 
@@ -81,20 +85,20 @@ def write(
     # safetensors allows no gaps. With the widest elements first, every tensor is aligned without any.
     tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
     checksums = dict.fromkeys(tensors, 0)
-    file.seek(len(_header(description, tensors, checksums)))
+    file.seek(len(_header(version, description, tensors, checksums)))
     for name, tensor in tensors.items():
         for block in streams[name] if name in streams else _blocks(tensor):
             file.write(block)
             checksums[name] = zlib.crc32(block, checksums[name])
     atomic.sync(file)
     file.seek(0)
-    file.write(_header(description, tensors, checksums))
+    file.write(_header(version, description, tensors, checksums))
     file.flush()
 
 
-def _header(description: str, tensors: Mapping[str, torch.Tensor], checksums: Mapping[str, int]) -> bytes:
+def _header(version: int, description: str, tensors: Mapping[str, torch.Tensor], checksums: Mapping[str, int]) -> bytes:
     """Its length does not depend on the checksums."""
-    metadata = {_VERSION: str(VERSION), _DESCRIPTION: description}
+    metadata = {_VERSION: str(version), _DESCRIPTION: description}
     for name, checksum in {_DESCRIPTION: zlib.crc32(description.encode()), **checksums}.items():
         metadata[f"crc32/{name}"] = f"{checksum:08x}"
     header: dict[str, Any] = {_METADATA: metadata}
@@ -116,7 +120,7 @@ def is_safetensors(path: str) -> bool:
 
 
 class Container:
-    """A mapped file of this version, whose tensors are known to fill it exactly. `file` may be closed afterwards."""
+    """A mapped file of a known version, whose tensors are known to fill it exactly. `file` may be closed afterwards."""
 
     def __init__(self, file: IO[bytes]) -> None:
         _check_byte_order()
@@ -189,10 +193,10 @@ def _metadata_of(metadata: Any) -> dict[str, str]:
     """The version comes first, since a later one may change all the rest."""
     if not isinstance(metadata, dict) or _VERSION not in metadata:
         raise DataError(f"it is a safetensors file, but not a saved dataset. {_FOREIGN}")
-    if (version := metadata[_VERSION]) != str(VERSION):
+    if (version := metadata[_VERSION]) not in VERSIONS:
         raise DataError(
-            f"it is in version {str(version)[:20]!r} of the format, and this gpuloader reads version {VERSION}. "
-            "Upgrade gpuloader."
+            f"it is in version {str(version)[:20]!r} of the format, and this gpuloader reads up to version "
+            f"{VERSIONS[-1]}. Upgrade gpuloader."
         )
     if not all(isinstance(value, str) for value in metadata.values()):
         raise damaged("its metadata is not all text")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from gpuloader._dtypes import is_pcm
 from gpuloader._errors import DataError, naming
 from gpuloader._field import Field, given
 from gpuloader._saved.container import damaged, dtype_name, dtype_named, parse
@@ -36,6 +37,11 @@ class Description(NamedTuple):
     arrays: Mapping[str, ArrayType]
     """The other fields hold objects."""
     outputs: tuple[str, ...] | None
+
+
+def version_of(description: Description) -> int:
+    """The earliest version of the format that can hold it, so that as many releases as possible can read the file."""
+    return 2 if any(is_pcm(each.storage_dtype, each.dtype) for each in description.arrays.values()) else 1
 
 
 def encode(description: Description) -> str:
@@ -123,7 +129,7 @@ def _decode_array(entry: dict[str, Any], largest: int) -> ArrayType:
     if entry["type"] != "array":
         raise damaged("it holds neither arrays nor objects")
     dtype, storage_dtype = dtype_named(entry.get("dtype")), dtype_named(entry.get("storage_dtype"))
-    if not casts.is_narrower(storage_dtype, dtype):
+    if not casts.can_store(storage_dtype, dtype):
         raise damaged(f"{dtype} cannot be stored as {storage_dtype}")
     shape = _item(entry, "shape", list)
     if len(shape) > _MAX_AXES:

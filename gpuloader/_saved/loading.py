@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gpuloader._dtypes import from_storage, is_pcm
 from gpuloader._errors import DataError, naming, naming_samples
 from gpuloader._field import Field, array_options, given
 from gpuloader._ingest.axes import declared_axes, find_axes
@@ -42,8 +43,9 @@ def load(
         merged = dict(saved.fields)
         for name, override in declared.by_name(fields, saved.structure).items():
             if given(override):
+                is_audio = name in saved.arrays and is_pcm(saved.arrays[name].storage_dtype, saved.arrays[name].dtype)
                 with naming(f"field {name!r}"):
-                    merged[name] = _merged(merged[name], override)
+                    merged[name] = _merged(merged[name], override, is_audio=is_audio)
         columns = _fitted(file, merged)
         schema = schema_of(saved.structure, merged, columns, saved.outputs if outputs is None else outputs, device)
     schema.warn_of_labels_padded_with_a_class()
@@ -59,10 +61,12 @@ def mapped_again(path: str, identity: str, schema: Schema) -> Columns:
         return _fitted(file, schema.fields)
 
 
-def _merged(saved: Field, override: Field) -> Field:
+def _merged(saved: Field, override: Field, *, is_audio: bool) -> Field:
     kept = {option: value for option, value in given(saved).items() if option not in given(override)}
-    if "storage_dtype" in kept and override.dtype and not casts.is_narrower(kept["storage_dtype"], override.dtype):
-        del kept["storage_dtype"]
+    if "storage_dtype" in kept and override.dtype:
+        suits = casts.can_store if is_audio else casts.is_narrower  # Narrow integers do not become audio.
+        if not suits(kept["storage_dtype"], override.dtype):
+            del kept["storage_dtype"]
     field = dataclasses.replace(override, **{option: kept[option] for option in kept if option not in _YIELDING})
     for option in (option for option in _YIELDING if option in kept):
         with contextlib.suppress(DataError):
@@ -102,15 +106,19 @@ def _with_dtypes(name: str, column: Column, field: Field) -> Column:
     dtype = field.dtype or column.dtype
     storage_dtype = field.storage_dtype or dtype
     casts.check_storage(name, storage_dtype, dtype)
-    if storage_dtype == column.values.dtype and (dtype == column.dtype or dtype.is_signed):  # Widening loses nothing.
-        return dataclasses.replace(column, dtype=dtype)
+    same_scale = is_pcm(storage_dtype, dtype) == is_pcm(column.values.dtype, column.dtype)
+    if storage_dtype == column.values.dtype and same_scale and (dtype == column.dtype or dtype.is_signed):
+        return dataclasses.replace(column, dtype=dtype)  # Widening loses nothing.
     values = torch.empty(len(column.values), dtype=storage_dtype, device="cpu")
-    step = BLOCK_BYTES // column.dtype.itemsize
+    step, clipped = BLOCK_BYTES // column.dtype.itemsize, 0
     for start in range(0, len(values), step):
 
         def sample_at(position: int, start: int = start) -> int:
             return int(column.samples_at(start + position))
 
-        block = casts.cast(column.values[start : start + step].to(column.dtype), dtype, name, "dtype", sample_at)
-        values[start : start + step] = casts.cast(block, storage_dtype, name, "storage_dtype", sample_at)
+        block = from_storage(column.values[start : start + step], column.dtype)
+        block = casts.cast(block, dtype, name, "dtype", sample_at)
+        values[start : start + step], count = casts.to_storage(block, storage_dtype, name, sample_at)
+        clipped += count
+    casts.warn_of_clipping(name, clipped)
     return dataclasses.replace(column, values=values, dtype=dtype)

@@ -26,10 +26,10 @@ def save(
     outputs = schema.outputs and tuple(name_of(key, schema.structure) for key in schema.outputs)
     streams = {f"{name}/values": blocks_of(name) for name in schema.specs} if blocks_of else {}
     with naming(f"cannot save {path}"):
-        text = description.encode(description.Description(store.count, schema.structure, fields, schema.types, outputs))
-        tensors = _tensors(store)
+        described = description.Description(store.count, schema.structure, fields, schema.types, outputs)
+        text, tensors = description.encode(described), _tensors(store)
         with atomic.replacing(path, overwrite=overwrite) as file:
-            container.write(file, text, tensors, streams)
+            container.write(file, description.version_of(described), text, tensors, streams)
             SavedFile(file, path)  # A file that is over one of the reader's limits must not replace a good one.
 
 

@@ -5,8 +5,11 @@ from collections.abc import Callable
 
 import torch
 
-from gpuloader._dtypes import as_bits, is_integer, to_bytes
-from gpuloader._errors import BadSample, DataError
+from gpuloader._dtypes import PCM_SCALE, as_bits, is_integer, is_pcm, to_bytes
+from gpuloader._errors import BadSample, DataError, warn
+
+_LOUDEST = 2
+"""Resampling and decoding overshoot ±1 a little. Values beyond this are on another scale."""
 
 
 def cast(
@@ -41,6 +44,36 @@ def cast(
     return result
 
 
+def to_storage(
+    values: torch.Tensor, storage: torch.dtype, name: str, sample_at: Callable[[int], int]
+) -> tuple[torch.Tensor, int]:
+    """Flat `values` as they are stored, and how many were clipped. Raises `BadSample` as `cast` does."""
+    if not is_pcm(storage, values.dtype):
+        return cast(values, storage, name, "storage_dtype", sample_at), 0
+    scaled = values.to(torch.promote_types(values.dtype, torch.float32)).mul(PCM_SCALE).round_()
+    if not len(scaled) or (scaled.min() >= -PCM_SCALE and scaled.max() < PCM_SCALE):
+        return scaled.to(storage), 0
+    if (bad := ~(values.abs() <= _LOUDEST)).any():
+        position = int(bad.byte().argmax())
+        raise BadSample(
+            name,
+            sample_at(position),
+            f"the value {values[position].item()} does not fit storage_dtype=torch.int16, which stores floats as "
+            f"16-bit audio from -1 to 1. Scale the waveform, or use storage_dtype=torch.float16 for other values.",
+        )
+    clipped = scaled.clamp(-PCM_SCALE, PCM_SCALE - 1)
+    return clipped.to(storage), int((clipped != scaled).sum())
+
+
+def warn_of_clipping(name: str, count: int | None) -> None:
+    """A stream has no `count`, so that Python shows its warning once."""
+    if count != 0:
+        warn(
+            f"Field {name!r} is stored as 16-bit audio, from -1 to just under 1, which clipped "
+            f"{'some' if count is None else f'{count:,}'} of its values. Scale it down, or drop storage_dtype."
+        )
+
+
 def element(value: complex, dtype: torch.dtype) -> bytes | None:
     """The bytes of a number in `dtype`, or None if it does not fit. A float may be rounded, but not to zero."""
     if isinstance(value, int) and -(2**63) <= value < 2**64:
@@ -58,17 +91,21 @@ def element(value: complex, dtype: torch.dtype) -> bytes | None:
 
 
 def is_narrower(storage: torch.dtype, dtype: torch.dtype) -> bool:
-    """Whether `dtype` may be stored as `storage`."""
+    """Whether `storage` is `dtype`, or a narrower one of the same kind."""
     floats = storage.is_floating_point and dtype.is_floating_point
     integers = is_integer(storage) and is_integer(dtype)
     return storage == dtype or ((floats or integers) and storage.itemsize < dtype.itemsize)
 
 
+def can_store(storage: torch.dtype, dtype: torch.dtype) -> bool:
+    return is_narrower(storage, dtype) or is_pcm(storage, dtype)
+
+
 def check_storage(name: str, storage: torch.dtype | None, dtype: torch.dtype) -> None:
-    if storage is not None and not is_narrower(storage, dtype):
+    if storage is not None and not can_store(storage, dtype):
         raise DataError(
             f"field {name!r} is {dtype}, which cannot have storage_dtype={storage}: floats are stored "
-            "as narrower floats, and integers as narrower integers. To convert the field, use dtype."
+            "as narrower floats or as int16 audio, and integers as narrower integers. To convert the field, use dtype."
         )
 
 

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from gpuloader import _runtime
+from gpuloader._dtypes import from_storage
 from gpuloader._errors import warn
 from gpuloader._schema.schema import Devices, Schema
 from gpuloader._storage import homes, placement
@@ -122,7 +123,7 @@ class Store:
         values = {name: [column[index]] for name, column in self.objects.items()}
         for name, column in self.arrays.items():
             device = devices[self.schema.specs[name].target.device]
-            values[name] = [column.sample(index).to(device, column.dtype, copy=True)]
+            values[name] = [from_storage(column.sample(index).to(device, copy=True), column.dtype)]
             if _runtime.is_cuda(device):
                 _runtime.keep_for_current_stream([column.values], device)
         self.check_open()

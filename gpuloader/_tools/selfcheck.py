@@ -21,6 +21,7 @@ _FIELDS = {
     "frames": Field(axis=0, pad_side="right", batch_first=False, storage_dtype=torch.float16, lengths=False),
     "steps": Field(axis=1, pad_side="right", batch_first=False, lengths=False),
     "tokens": Field(axis=0, pad_value=-1, pad_side="left", storage_dtype=torch.int16, lengths_device="same"),
+    "audio": Field(axis=0, pad_side="right", storage_dtype=torch.int16, lengths=False),
     "speaker": Field(),
 }
 
@@ -80,6 +81,7 @@ def _sample(length: int) -> dict[str, torch.Tensor]:
         "frames": values.float().view(length, 8),
         "steps": values.float().view(8, length),
         "tokens": values[:length],
+        "audio": values[:length].float() / 1024,
         "speaker": torch.tensor(length, device="cpu"),
     }
 
@@ -89,12 +91,13 @@ def _plain_loop(samples: Sequence[dict[str, torch.Tensor]]) -> dict[str, torch.T
     count, longest = len(samples), max(lengths)
     mel = torch.full((count, 8, longest), -11.5, dtype=torch.float32, device="cpu")
     frames, steps = mel.new_zeros((2, longest, count, 8))
-    tokens = torch.full((count, longest), -1, device="cpu")
+    tokens, audio = torch.full((count, longest), -1, device="cpu"), mel.new_zeros((count, longest))
     for row, (sample, length) in enumerate(zip(samples, lengths, strict=True)):
         mel[row, :, :length] = sample["mel"]
         frames[:length, row] = sample["frames"]
         steps[:length, row] = sample["steps"].T
         tokens[row, longest - length :] = sample["tokens"]
+        audio[row, :length] = sample["audio"]
     numbers = torch.tensor(lengths, device="cpu")
     return {
         "mel": mel,
@@ -102,5 +105,6 @@ def _plain_loop(samples: Sequence[dict[str, torch.Tensor]]) -> dict[str, torch.T
         "steps": steps,
         "tokens": tokens,
         "tokens_lengths": numbers,
+        "audio": audio,
         "speaker": numbers,
     }

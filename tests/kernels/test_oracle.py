@@ -84,6 +84,15 @@ def test_every_16_bit_float_widens_exactly(executor, storage):
     assert out[~numbers].isnan().all()
 
 
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_every_pcm_value_is_exact(executor, batch_first):
+    waves = [(torch.arange(-(2**15), 2**15) / 32768).view(8, -1), torch.zeros(8, 3)]
+    field = Field(axis=1, storage_dtype=torch.int16, pad_value=7.5, batch_first=batch_first)
+    with hostile.running(executor):
+        batch = GPUDataset(waves, {"data": field}, device="cpu").batch([1, 0])
+    oracle.assert_same(batch, oracle.pad(waves[::-1], (1,), 7.5, batch_first=batch_first))
+
+
 @pytest.mark.parametrize(
     ("storage", "dtype"), [(a, b) for a in INTEGERS for b in INTEGERS if a.itemsize < b.itemsize and b.is_signed]
 )

@@ -35,6 +35,8 @@ def _values(rng, shape, dtype, storage):
     if storage is None:
         return random_bits(rng, shape, dtype)
     narrow = random_bits(rng, shape, storage)
+    if dtype.is_floating_point and storage == torch.int16:
+        return (narrow.double() / 32768).to(dtype)
     if dtype.is_floating_point:  # A cast may change a NaN's payload.
         wide = narrow.to(dtype)
         return torch.where(wide.isnan(), 0, wide)
@@ -46,6 +48,7 @@ def _dtypes(draw):
     dtype = draw(st.sampled_from(DTYPES))
     family = INTEGERS if dtype in INTEGERS else FLOATS if dtype in FLOATS else []
     narrower = [each for each in family if each.itemsize < dtype.itemsize]
+    narrower += [torch.int16] * (dtype in (torch.float32, torch.float64))
     storage = draw(st.none() | st.sampled_from(narrower)) if narrower else None
     pads = [0, 1]
     if dtype.is_complex:

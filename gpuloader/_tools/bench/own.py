@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
+from gpuloader._dtypes import from_storage
 from gpuloader._field import Field
 from gpuloader._ingest import reading
 from gpuloader._ingest.reader import Reader
@@ -68,7 +69,7 @@ def _corpus(columns: Mapping[str, Column | Objects], indices: Sequence[int]) -> 
 
 
 def _value(column: Column | Objects, index: int) -> Any:
-    return column.sample(index).to(column.dtype, copy=True) if isinstance(column, Column) else column[index]
+    return from_storage(column.sample(index).clone(), column.dtype) if isinstance(column, Column) else column[index]
 
 
 def _field(name: str, column: Column, names: Container[str]) -> Field:

@@ -1,0 +1,82 @@
+"""Floats stored as 16-bit audio. tests/kernels holds the executors to every value."""
+
+import pickle
+
+import pytest
+import torch
+from safetensors import safe_open
+
+from gpuloader import DataError, DataLoader, Field, GPUDataset
+from tests.support import oracle
+
+PCM = {"data": Field(axis=0, storage_dtype=torch.int16)}
+WAVES = [torch.tensor([0.0, 0.3, -1.0, 1e-5]), torch.tensor([0.999, 3 / 65536])]
+ROUNDED = [torch.tensor([0, 9830, -32768, 0]) / 32768, torch.tensor([32735, 2]) / 32768]
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def test_every_way_out_gives_the_rounded_floats(tmp_path):
+    data = GPUDataset(WAVES, PCM, device="cpu")
+    assert data.nbytes == 2 * 6 + 8 * 3
+    data.save(tmp_path / "file")
+    for each in (data, GPUDataset.load(tmp_path / "file", device="cpu"), pickle.loads(pickle.dumps(data))):
+        oracle.assert_same([each[0], each[1]], ROUNDED)
+        oracle.assert_same(next(iter(DataLoader(each, 2, collate_fn=list))), ROUNDED)
+        oracle.assert_same(each.batch([0, 1]), oracle.pad(ROUNDED))
+    oracle.assert_same(list(DataLoader(WAVES * 2, 2, fields=PCM, device="cpu")), [oracle.pad(ROUNDED)] * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_other_floats(dtype):
+    wave = torch.tensor([-1, 0.5, 0.25], dtype=dtype)
+    oracle.assert_same(GPUDataset([wave], PCM, device="cpu").batch([0]), wave[None])
+
+
+def test_python_ints_before_floats_are_on_the_same_scale():
+    data = GPUDataset([[0, -1], [0.5], [-1]], PCM, device="cpu")
+    assert data.batch([0, 1, 2]).tolist() == [[0, -1], [0.5, 0], [-1, 0]]
+    with pytest.raises(DataError, match=r"sample 0: the value 300\.0"):
+        GPUDataset([[300], [0.5]], PCM)
+
+
+def test_clipping_is_counted_in_one_warning():
+    with pytest.warns(UserWarning, match="'data' .* clipped 3 of its values") as caught:
+        data = GPUDataset([torch.tensor([1.0, -2.0]), torch.tensor([1.5, -1.0])], PCM, device="cpu")
+    assert len(caught) == 1
+    assert data.batch([0, 1]).tolist() == [[32767 / 32768, -1]] * 2
+    with pytest.warns(UserWarning, match="clipped some"):
+        list(DataLoader([torch.tensor([1.5])], fields=PCM, device="cpu"))
+
+
+@pytest.mark.parametrize("value", [2.001, -12345.0, float("nan"), float("inf")])
+def test_another_scale_is_refused(value):
+    samples = [{"data": torch.zeros(2), "path": "a.wav"}, {"data": torch.tensor([0, value]), "path": "b.wav"}]
+    with pytest.raises(DataError, match=r"'data', sample 1 \(b.wav\): .* 16-bit audio from -1 to 1"):
+        GPUDataset(samples, PCM)
+
+
+def test_only_files_that_use_it_are_version_2(tmp_path):
+    def version(samples):
+        GPUDataset(samples, PCM).save(tmp_path / "file")
+        with safe_open(tmp_path / "file", "pt") as file:
+            return file.metadata()["gpuloader_version"]
+
+    assert (version(WAVES), version([[1, 2]])) == ("2", "1")
+
+
+@pytest.mark.parametrize(
+    ("samples", "saved", "override", "expected", "bytes_each"),
+    [
+        (WAVES, PCM, Field(dtype=torch.float64), ROUNDED[0].double(), 2),
+        (WAVES, PCM, Field(storage_dtype=torch.float32), ROUNDED[0], 4),
+        (WAVES, None, Field(storage_dtype=torch.int16), ROUNDED[0], 2),
+        ([[1, 2, 3, 4], [5, 6]], PCM, Field(dtype=torch.float32), torch.tensor([1.0, 2, 3, 4]), 4),
+        ([[0, -1, 0, 0], [0, 0]], PCM, Field(dtype=torch.float32, storage_dtype=torch.int16), -torch.eye(4)[1] + 0, 2),
+    ],
+)
+def test_loading_with_other_dtypes_keeps_the_values(tmp_path, samples, saved, override, expected, bytes_each):
+    GPUDataset(samples, saved).save(tmp_path / "file")
+    data = GPUDataset.load(tmp_path / "file", {"data": override}, device="cpu")
+    oracle.assert_same(data[0], expected)
+    assert data.nbytes == bytes_each * 6 + 8 * 3
