@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gpuloader import Batch, DataError, DataLoader, Field, GPUDataset, TupleBatch
-from gpuloader.transforms import Normalize, SpecAugment
+from gpuloader.transforms import Normalize, SpecAugment, rng
 from tests.support import corpora, oracle
 
 LENGTHS = (50, 1, 23, 0, 37)
@@ -244,3 +244,33 @@ def test_normalize_under_vmap_forward_mode_and_tracing():
     with torch.autograd.forward_ad.dual_level():
         dual = halved(torch.autograd.forward_ad.make_dual(batch.x, batch.x.clone()))
         oracle.assert_same(torch.autograd.forward_ad.unpack_dual(dual).tangent, expected)
+
+
+@pytest.mark.parametrize("name", ["x", "made"])
+@pytest.mark.parametrize("axis", [1, -1])
+def test_a_field_that_the_users_transform_made(name, axis):
+    def halved(batch):
+        return {name: batch.x[:, ::2].mT, f"{name}_lengths": (batch.x_lengths + 1) // 2}
+
+    def batch_of(samples, *steps):
+        return next(iter(DataLoader(GPUDataset([{"x": each} for each in samples]), 5, seed=0, transform=steps)))
+
+    found = batch_of(mels(), halved, Normalize(name, axis=axis), SpecAugment(name, freq_width=3, axis=axis))
+    expected = batch_of([mel[::2].T for mel in mels()], Normalize("x"), SpecAugment("x", freq_width=3))
+    oracle.assert_same(found[name], expected.x)
+    with pytest.raises(DataError, match="pass axis="):
+        Normalize("made")({"made": expected.x, "made_lengths": expected.x_lengths})
+    with pytest.raises(DataError, match="has 2 axes"):
+        Normalize("x", axis=2)(expected)
+    with pytest.raises(DataError, match="time-major or packed"):
+        through(Normalize(axis=0), layout={"batch_first": False})
+
+
+def test_rng_follows_from_the_seed_the_epoch_and_the_position():
+    def draws(seed, epoch):
+        loader = DataLoader(GPUDataset([0, 1]), seed=seed, transform=lambda batch: rng().random() + 1j * rng().random())
+        loader.set_epoch(epoch)
+        return [part for each in loader for part in (each.real, each.imag)]
+
+    assert draws(0, 0) == draws(0, 0)
+    assert len({*draws(0, 0), *draws(0, 1), *draws(1, 0)}) == 12

@@ -22,7 +22,7 @@ from gpuloader._order.seeded import SeededOrder
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options
 from gpuloader._pipeline.sources import as_list
-from gpuloader._pipeline.transforming import transformed
+from gpuloader._pipeline.transforming import context_of, transformed
 
 
 class SeededBatchSampler:
@@ -103,7 +103,7 @@ class CollateFn:
             batch, info = gatherer.batch(samples.indices, request)
         else:
             batch, info = collation.collator.finish(collation.collator.prepare(samples), request)
-        return transformed(collation.transforms, batch, info, request) if collation.transforms else batch
+        return transformed(collation.transforms, batch, context_of(info, request)) if collation.transforms else batch
 
     def _next_key(self) -> tuple[int, ...]:
         """Another loader tells us neither epoch nor position, so we ask our batch sampler, or else count calls."""

@@ -17,7 +17,7 @@ from gpuloader._order.progress import Position, Progress
 from gpuloader._order.sampled import peek_seed
 from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.sources import BatchSource, as_list
-from gpuloader._pipeline.transforming import transformed
+from gpuloader._pipeline.transforming import context_of, transformed
 
 _Delivery: TypeAlias = tuple[Any, Request, tuple[Any, BatchInfo | None], Any]
 """A batch's indices and request, what the source delivered, and an event if that is being made on the side stream."""
@@ -66,7 +66,7 @@ class BatchIterator(Iterator[Any]):
         if event is not None and self._gpu is not None:
             self._prefetcher.hand_over(batch, event, self._gpu)
         if self._transforms:
-            batch = transformed(self._transforms, batch, info, request)
+            batch = transformed(self._transforms, batch, context_of(info, request))
         if self._record is not None:
             indices = list(as_list(indices) or ())
             rows = None if info is None else info.sorted_from

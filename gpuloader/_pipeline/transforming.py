@@ -1,23 +1,56 @@
 """Running a loader's transforms: built-in ones learn about the batch, and held fields stay held."""
 
 import contextvars
+import dataclasses
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
-from gpuloader._batch import Batch, Traits, TupleBatch, batch_class, tensors_in, visit
+from gpuloader._batch import Batch, Layout, Traits, TupleBatch, batch_class, tensors_in, visit
 from gpuloader._errors import warn
+from gpuloader._field import Field
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
+from gpuloader._gather.shaping import Shaping
 from gpuloader._schema.outputs import replacement_warning, with_methods
+from gpuloader._types import Ints
 
-_running: contextvars.ContextVar[tuple[BatchInfo | None, Iterator[np.random.Generator] | None]]
-_running = contextvars.ContextVar("gpuloader_transform", default=(None, None))
 _warn_once = functools.cache(warn)
+
+
+class Seen(NamedTuple):
+    """A sequence as a built-in transform found or left it. The batch may not hold its lengths, or not on the host."""
+
+    name: str
+    tensor: weakref.ref[torch.Tensor]
+    layout: Layout
+    lengths: Ints
+    field: Field | None = None
+    """For one that the transform made, how a dataset would store it and give the same batches."""
+
+
+@dataclasses.dataclass(slots=True)
+class Context:
+    """What built-in transforms can learn while a loader runs them on one batch."""
+
+    info: BatchInfo | None
+    """None if the batch was not gathered."""
+    shaping: Shaping
+    generators: Iterator[np.random.Generator]
+    seen: list[Seen]
+
+    def latest(self, name: str, tensor: Any) -> Seen | None:
+        """Of this very tensor, since a user's transform may make several views of a batch. Else of its name."""
+        named = [each for each in reversed(self.seen) if each.name == name]
+        return next((each for each in named if each.tensor() is tensor), named[0] if named else None)
+
+
+running: contextvars.ContextVar[Context | None] = contextvars.ContextVar("gpuloader_transform", default=None)
 
 
 class BuiltInTransform:
@@ -31,29 +64,37 @@ class BuiltInTransform:
 
     @staticmethod
     def _apply_all(steps: Sequence[Any], batch: Any, owned: bool) -> Any:
-        """If the batch is `owned`, it comes straight from a gather, and nobody else has seen it."""
+        """If the batch is `owned`, it comes from a gather, and only built-in transforms have seen it."""
+        for step in steps:
+            batch = step._apply(batch, owned)
+        return batch
+
+    def _apply(self, batch: Any, owned: bool) -> Any:
         raise NotImplementedError
 
 
-def batch_info() -> BatchInfo | None:
-    """Inside a loader's transform, what is known of a batch that was gathered."""
-    return _running.get()[0]
+def rng() -> np.random.Generator:
+    """A numpy generator for your own transform. Each call gives a new one.
 
-
-def next_generator() -> np.random.Generator:
-    """Inside a loader's transform, a function of the batch's seed, epoch and position. Elsewhere, seeded by torch."""
-    if (generators := _running.get()[1]) is not None:
-        return next(generators)
+    Inside a loader's transform it follows from the seed, the epoch, the batch's position and the rank, so a resumed
+    run draws the same numbers. Elsewhere it is seeded from torch's random state.
+    """
+    if (context := running.get()) is not None:
+        return next(context.generators)
     return np.random.default_rng(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
 
 
-def transformed(steps: Sequence[Callable[[Any], Any]], batch: Any, info: BatchInfo | None, request: Request) -> Any:
-    token = _running.set((info, map(request.generator, itertools.count(2 if request.shaping.crop else 1))))
+def context_of(info: BatchInfo | None, request: Request) -> Context:
+    return Context(info, request.shaping, map(request.generator, itertools.count(2 if request.shaping.crop else 1)), [])
+
+
+def transformed(steps: Sequence[Callable[[Any], Any]], batch: Any, context: Context) -> Any:
+    token = running.set(context)
     try:
         before, held, seen_by_user = None, dict[int, Any](), False
         for together, group in itertools.groupby(steps, _applied_by):
             if together is not None:
-                batch = together(list(group), batch, info is not None and not seen_by_user)
+                batch = together(list(group), batch, context.info is not None and not seen_by_user)
                 continue
             if not seen_by_user:
                 (before, held), seen_by_user = _snapshot(batch), True
@@ -61,7 +102,7 @@ def transformed(steps: Sequence[Callable[[Any], Any]], batch: Any, info: BatchIn
                 if (batch := step(batch)) is None:
                     raise TypeError(f"the transform {step!r} returned None; it must return the batch")
     finally:
-        _running.reset(token)
+        running.reset(token)
     return _as_batch(batch, before, held) if seen_by_user else batch
 
 

@@ -65,6 +65,12 @@ class Schema:
         return {output.field for output in self.delivered if output.kind == "array"}
 
     @functools.cached_property
+    def field_of(self) -> dict[str, str]:
+        """By its name in a batch, each array's name in the samples."""
+        renamed = {output.name: output.field for output in self.delivered if output.kind == "array"}
+        return {name: name for name in self.specs} | renamed
+
+    @functools.cached_property
     def measured(self) -> list[str]:
         """The sequences whose lengths a batch needs, those that others are aligned with first."""
         used = {output.field for output in self.delivered} & {name for name, each in self.specs.items() if each.axes}

@@ -1,9 +1,13 @@
-"""Augmentation and normalisation of whole batches, on their device and aware of each sample's length.
+"""Features and augmentation for whole batches, on their device and aware of each sample's length.
 
 Each is a callable from batch to batch, for `DataLoader(transform=[...])`. It works on any layout of a field with one
 ragged axis, leaves padding and the batch it was given as they were, and never makes the host wait.
 """
 
+from gpuloader._pipeline.transforming import rng
 from gpuloader.transforms._features import Normalize, SpecAugment
+from gpuloader.transforms._log_mel import LogMel
+from gpuloader.transforms._noise import AddNoise
+from gpuloader.transforms._speed import SpeedPerturb
 
-__all__ = ["Normalize", "SpecAugment"]
+__all__ = ["AddNoise", "LogMel", "Normalize", "SpecAugment", "SpeedPerturb", "rng"]

@@ -16,7 +16,7 @@ from gpuloader._gather.buffers import Recycler
 from gpuloader._kernels import transform as kernels
 from gpuloader._kernels.host import Pending
 from gpuloader._kernels.transform import Masks
-from gpuloader._pipeline.transforming import BuiltInTransform, batch_info, next_generator
+from gpuloader._pipeline.transforming import BuiltInTransform, rng, running
 from gpuloader._types import Ints
 from gpuloader.transforms import _torch_forms
 from gpuloader.transforms._sequence import SequenceField
@@ -31,12 +31,15 @@ class _FeatureTransform(BuiltInTransform):
     @staticmethod
     def _apply_all(steps: Sequence[Any], batch: Any, owned: bool) -> Any:
         rest, made = list(steps), set()
-        pending = info.pending if owned and (info := batch_info()) else None
+        pending = None
+        if owned and (context := running.get()) and (info := context.info):
+            pending, info.pending = info.pending, None
         while rest:
             normalize = rest.pop(0) if isinstance(rest[0], Normalize) else None
-            name = rest[0].field if normalize is None else normalize._field
-            augment = rest.pop(0) if rest and isinstance(rest[0], SpecAugment) and rest[0].field == name else None
-            field = SequenceField(batch, name, "SpecAugment" if normalize is None else "Normalize", owned)
+            name, axis = (rest[0].field, rest[0].axis) if normalize is None else (normalize._field, normalize._axis)
+            follows = rest and isinstance(rest[0], SpecAugment) and (rest[0].field, rest[0].axis) == (name, axis)
+            augment = rest.pop(0) if follows else None
+            field = SequenceField(batch, name, "SpecAugment" if normalize is None else "Normalize", owned, axis)
             tensor = _transformed(field, normalize, augment, owned or name in made, pending)
             batch = batch if tensor is field.tensor else field.replaced(tensor)
             made.add(name)
@@ -57,7 +60,7 @@ def _transformed(
     given = None if normalize is None else normalize._checked_statistics(field)
     masks = Masks() if augment is None else augment._draw(field)
     if augment is not None or isinstance(field.lengths, np.ndarray) or field.lengths.is_cpu:
-        _refuse_capture(field)
+        field.refuse_capture()
     places = _places(field, given, masks) if owned or _is_ordinary(tensor) else None
     in_place = owned and tensor.dtype == torch.float32
     if pending is not None and (places is None or not in_place):
@@ -104,12 +107,9 @@ def _places(field: SequenceField, given: list[torch.Tensor] | None, masks: Masks
     return None if offsets is None else (offsets, lengths)
 
 
-def _refuse_capture(field: SequenceField) -> None:
-    if field.tensor.is_cuda and not torch.compiler.is_compiling() and _runtime.is_capturing():
-        raise RuntimeError(
-            f"a transform of field {field.name!r} ran while a CUDA graph was being captured, so every replay would "
-            "use this batch's lengths and masks. Run it before the capture, as the loader's transform."
-        )
+def _check_axis(transform: str, axis: Any) -> None:
+    if axis is not None and type(axis) is not int:
+        raise DataError(f"{transform}: axis must be an integer, the time axis of one sample; found {axis!r}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +126,7 @@ class SpecAugment(_FeatureTransform):
         time_width: The most steps in a stretch.
         time_ratio: The largest share of its sample that a stretch may cover.
         value: What masked entries become.
+        axis: One sample's time axis, for a field that your own transform made, beside its `<name>_lengths`.
     """
 
     __module__ = "gpuloader.transforms"
@@ -138,8 +139,10 @@ class SpecAugment(_FeatureTransform):
     time_width: int = 100
     time_ratio: float = 0.2
     value: float = 0.0
+    axis: int | None = None
 
     def __post_init__(self) -> None:
+        _check_axis("SpecAugment", self.axis)
         for name in ("freq_masks", "freq_width", "time_masks", "time_width"):
             if type(count := getattr(self, name)) is not int or count < 0:
                 raise DataError(f"SpecAugment: {name} must be an integer from 0 up; found {count!r}")
@@ -150,7 +153,7 @@ class SpecAugment(_FeatureTransform):
         if self.freq_masks and not field.step_shape:
             raise DataError(f"SpecAugment: field {self.field!r} has no axis but time; pass freq_masks=0")
         # Whole numbers, so that the masks are the same on every device.
-        draws = next_generator().integers(0, 2**62, (2, len(field.lengths), self.time_masks + self.freq_masks))
+        draws = rng().integers(0, 2**62, (2, len(field.lengths), self.time_masks + self.freq_masks))
         bounds = min(self.freq_width, 2**62), min(self.time_width, 2**62), round(self.time_ratio * 2**20)
         return Masks(self.time_masks, self.freq_masks, bounds, self.value, draws)
 
@@ -164,9 +167,11 @@ class Normalize(_FeatureTransform):
             layout. Give both this and `std`, or neither to use each utterance's own over its real steps.
         std: As `mean`, and positive.
         eps: Added to an utterance's own variance, which is not corrected for bias.
+        axis: One sample's time axis, for a field that your own transform made, beside its `<name>_lengths`.
     """
 
     __module__ = "gpuloader.transforms"
+    _axis: int | None = None  # Earlier releases pickled none.
 
     def __init__(
         self,
@@ -175,10 +180,12 @@ class Normalize(_FeatureTransform):
         mean: float | Sequence[float] | torch.Tensor | None = None,
         std: float | Sequence[float] | torch.Tensor | None = None,
         eps: float = 1e-5,
+        axis: int | None = None,
     ) -> None:
+        _check_axis("Normalize", axis)
         if (mean is None) != (std is None):
             raise DataError("Normalize: give both mean and std, or neither to normalise each utterance by its own")
-        self._field, self._eps = field, eps
+        self._field, self._eps, self._axis = field, eps, axis
         self._given = [
             torch.as_tensor(each, dtype=torch.float64, device="cpu") for each in (mean, std) if each is not None
         ]

@@ -1,77 +1,208 @@
-"""Finding a sequence field in a batch, with its layout and its real steps."""
+"""Finding a sequence field in a batch, with its layout and its real steps, and putting results in its place."""
 
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
-from gpuloader._batch import Batch, Layout, TupleBatch
-from gpuloader._errors import DataError
+from gpuloader import _runtime
+from gpuloader._batch import PLAIN, Batch, Layout, Traits, TupleBatch, batch_class
+from gpuloader._errors import DataError, unknown_name
+from gpuloader._field import Field
 from gpuloader._kernels.description import windows_of
-from gpuloader._pipeline.transforming import batch_info
+from gpuloader._pipeline.transforming import Seen, running
 from gpuloader._schema.outputs import layout_of
+from gpuloader._schema.spec import Spec
 from gpuloader._schema.structure import BARE_NAME
 from gpuloader._types import Ints
 
 
 class SequenceField:
-    """A field of floats with one ragged axis. `lead` is each sample's left padding, if its length does not tell."""
+    """A field of floats with one ragged axis.
 
-    def __init__(self, batch: Any, field: str | int, transform: str, as_gathered: bool) -> None:
-        self._batch = batch
-        self._holder, self._key = _locate(batch, field)
+    Attributes:
+        lead: Each sample's left padding, if its length does not tell.
+        stored, spec: Inside a loader, the dataset's name for the field, and its options.
+    """
+
+    def __init__(self, batch: Any, field: str | int, transform: str, owned: bool, axis: int | None = None) -> None:
+        """Until the user's code has had the batch it is `owned`. `axis` is the user's word for the time axis."""
+        self._batch, self._transform, self.context = batch, transform, running.get()
+        self._holder, self._key = _locate(batch, field, transform)
+        self.name = str(self._key if isinstance(field, int) or self._holder is None else field)
         tensor = batch if self._holder is None else self._holder[self._key]
-        self.name = str(self._key if isinstance(field, int) else field)
-        self.layout, self.lengths, self.lead = _measures(self._holder, self._key, self.name, transform, as_gathered)
+        self._info = self.context and self.context.info
+        self.stored = self._info and self._info.program.schema.field_of.get(self.name)
+        self.spec: Spec | None = self._info.program.schema.specs[self.stored] if self._info and self.stored else None
+        seen = self.context.latest(self.name, tensor) if self.context and self.context.seen else None
+        self.layout = self._layout(tensor, seen, axis)
+        self.lengths, self.lead = self._lengths(seen, owned)
         if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
             raise DataError(f"{transform} needs floats, but field {field!r} is {getattr(tensor, 'dtype', 'a list')}")
         self.tensor = tensor
         self.step_shape = tuple(size for axis, size in enumerate(tensor.shape) if axis not in self.layout[:2])
 
+    def host_lengths(self) -> Ints:
+        """This waits for the GPU if the lengths are there and the user's code has had them. They are checked."""
+        lengths = self.lengths if isinstance(self.lengths, np.ndarray) else self.lengths.cpu().long().numpy()
+        batch_axis, width = self.layout.batch_axis, self.tensor.shape[self.layout.time_axis or 0]
+        if batch_axis is None:
+            fits = lengths.ndim == 1 and lengths.sum() == width
+        else:
+            fits = lengths.shape == (self.tensor.shape[batch_axis],) and lengths.max(initial=0) <= width
+        if not fits or lengths.min(initial=0) < 0:
+            raise DataError(
+                f"{self._transform}: field {self.name!r} has shape {list(self.tensor.shape)}, which does not fit its "
+                f"lengths, {np.array2string(lengths, threshold=8)}. A transform that changes one must change both."
+            )
+        return lengths
+
+    def refuse_capture(self) -> None:
+        if self.tensor.is_cuda and not torch.compiler.is_compiling() and _runtime.is_capturing():
+            raise RuntimeError(
+                f"a transform of field {self.name!r} ran while a CUDA graph was being captured, so every replay would "
+                "use this batch's lengths and masks. Run it before the capture, as the loader's transform."
+            )
+
+    def followers(self) -> list[str]:
+        """Inside a loader, the batch's other fields whose steps go with this one's."""
+        if not self._info or self.spec is None:
+            return []
+        schema, leader = self._info.program.schema, self.spec.aligned_with or self.stored
+        together = (name for name in schema.gathered if (schema.specs[name].aligned_with or name) == leader)
+        return sorted(name for name in together if name != self.stored)
+
+    # ---- Results. Each is a new batch, and the one given stays as it was. ----
+
     def replaced(self, tensor: torch.Tensor) -> Any:
-        """A batch like the one given, which is left as it was, with this tensor as the field."""
-        return tensor if self._holder is None else _with(self._batch, self._holder, self._key, tensor)
+        return _with(self._batch, self._holder, self._key, tensor)
+
+    def resized(self, tensor: torch.Tensor, lengths: Ints) -> Any:
+        """With other lengths too, in every output that tells them."""
+        self._note(self.name, self.tensor, self.layout, self.host_lengths())
+        self._note(self.name, tensor, self.layout, lengths)
+        batch = self.replaced(tensor)
+        for kind in ("lengths", "mask", "cu_seqlens", "max_length"):
+            if (name := self._name_of(kind)) is not None:
+                holder, key = _locate(batch, name, self._transform)
+                batch = _with(batch, holder, key, self._output(kind, holder[key], tensor, lengths))
+        return batch
+
+    def beside(self, name: str, tensor: torch.Tensor, time_axis: int, lengths: Ints, stored_as: Field) -> Any:
+        """With a new sequence, padded on the right, and its held lengths. They replace any of those names."""
+        batch, layout = self._batch, Layout(0, time_axis, lengths=f"{name}_lengths")
+        self._note(name, tensor, layout, lengths, stored_as)
+        if isinstance(batch, Batch | TupleBatch):
+            items, traits = dict(batch._items()), batch._traits
+        else:
+            items, traits = {BARE_NAME: batch} if self._holder is None else dict(batch), Traits()
+        items |= {name: tensor, layout.lengths: torch.from_numpy(lengths.copy())}
+        layouts = (*(each for each in traits.layouts if each[0] != name), (name, layout))
+        traits = Traits((), traits.held - {name} | {layout.lengths}, layouts)
+        if isinstance(batch, TupleBatch):
+            return batch_class(TupleBatch, traits._replace(names=tuple(items)))(items.values())
+        return batch_class(Batch, traits)(items)
+
+    def _note(self, name: str, tensor: torch.Tensor, layout: Layout, lengths: Ints, field: Field | None = None) -> None:
+        if self.context is not None:
+            self.context.seen.append(Seen(name, weakref.ref(tensor), layout, lengths, field))
+
+    def _output(self, kind: str, old: Any, tensor: torch.Tensor, lengths: Ints) -> Any:
+        if kind == "max_length":
+            return int(lengths.max(initial=0))
+        numbers = _runtime.send(np.append(0, lengths.cumsum()) if kind == "cu_seqlens" else lengths.copy(), old.device)
+        if kind != "mask":
+            return numbers.to(old.dtype)
+        steps = torch.arange(tensor.shape[self.layout.time_axis or 0], device=old.device)
+        return ((steps.flip(0) if self.layout.left else steps) < numbers[:, None]).to(old.dtype)
+
+    # ---- Finding it ----
+
+    def _layout(self, tensor: Any, seen: Seen | None, axis: int | None) -> Layout:
+        layout = self._holder._traits.layout(self._key) if isinstance(self._holder, Batch | TupleBatch) else PLAIN
+        if layout.time_axis is None:
+            layout = seen.layout if seen else PLAIN if self.spec is None else layout_of(self.spec)
+        if axis is not None:
+            if layout.batch_axis != 0:
+                raise DataError(
+                    f"{self._transform}: axis= is for a field with the batch axis first, but {self.name!r} is "
+                    "time-major or packed. Drop axis, or give the field that your transform makes a name of its own."
+                )
+            if not -(rank := getattr(tensor, "ndim", 0) - 1) <= axis < rank:
+                raise DataError(f"{self._transform}: axis={axis}, but a sample of {self.name!r} has {rank} axes")
+            return layout._replace(time_axis=1 + axis % rank)
+        if layout.time_axis is None and getattr(tensor, "ndim", 0) == 2 and self._name_of("lengths") is not None:
+            return Layout(0, 1)
+        if layout.time_axis is None:
+            raise DataError(
+                f"{self._transform} needs {self.name!r} to be a sequence with one ragged axis. Give the dataset "
+                f"fields={{{self.name!r}: Field(axis=...)}}, and use no collate_fn. If your own code made the field, "
+                f"put '{self.name}_lengths' beside it, and pass axis= to SpecAugment and Normalize."
+            )
+        return layout
+
+    def _lengths(self, seen: Seen | None, owned: bool) -> tuple[torch.Tensor | Ints, Ints | None]:
+        """Those in the batch win once the user may have changed them. Before, they may be on a GPU, or unwritten."""
+        layout, info = self.layout, self._info
+        if not owned and layout.lengths is not False and (name := self._name_of("lengths")) is not None:
+            holder, key = _locate(self._batch, name, self._transform)
+            return torch.as_tensor(holder[key], device=getattr(holder[key], "device", "cpu")), None
+        if seen is not None:
+            return seen.lengths, None
+        if not info or self.stored not in info.program.schema.measured:
+            fix = "" if layout.lengths is False else f", or add '{self.name}_lengths' to the outputs"
+            raise DataError(
+                f"{self._transform} cannot tell which steps of {self.name!r} are real; "
+                f"run it as the loader's transform{fix}"
+            )
+        windows = windows_of(info.measures, info.program.sequence_of[self.stored])
+        return windows.length.copy(), windows.lead if layout.lengths is False else None
+
+    def _name_of(self, kind: str) -> Any:
+        """The name in the batch of the field's lengths, mask and so on, if that is there."""
+        if self._holder is None:
+            return None
+        names = [f"{self.name}_{kind}"]
+        if self._info:
+            outputs = self._info.program.schema.delivered
+            names[:0] = [each.name for each in outputs if each.kind == kind and each.field == self.stored]
+        if kind == "lengths" and isinstance(self._holder, Batch | TupleBatch):
+            own = self._holder._traits.layout(self._key).lengths
+            names[:0] = [self.name.removesuffix(str(self._key)) + own] if own else []
+        return next((name for name in names if _find(self._batch, name) is not None), None)
 
 
-def _locate(batch: Any, field: str | int) -> tuple[Any, Any]:
-    """The innermost container of the field, and its key there."""
+def _find(batch: Any, name: Any) -> tuple[Any, Any] | None:
+    """The innermost container of a value, and its key there."""
+    if not isinstance(batch, Mapping | TupleBatch):
+        return None
+    if name in batch.keys():  # noqa: SIM118
+        return batch, name
+    if isinstance(batch, TupleBatch) and isinstance(name, int):
+        return batch, batch.keys()[name]
+    inside = batch._inside(name) if isinstance(batch, Batch | TupleBatch) else None
+    return inside and _find(*inside)
+
+
+def _locate(batch: Any, name: str | int, transform: str) -> tuple[Any, Any]:
     if isinstance(batch, torch.Tensor):
         return None, BARE_NAME
-    if isinstance(batch, TupleBatch) and isinstance(field, int):
-        return batch, batch.keys()[field]
-    inside = batch._inside(field) if isinstance(batch, Batch | TupleBatch) and field not in batch.keys() else None  # noqa: SIM118
-    return (batch, field) if inside is None else _locate(*inside)
+    if not isinstance(batch, Mapping | TupleBatch):
+        raise DataError(f"{transform} needs a batch whose fields have names, such as a dict; found {type(batch)}")
+    if (found := _find(batch, name)) is None:
+        raise _UnknownField(f"{transform}: {unknown_name('field', name, batch.keys())}")
+    return found
 
 
-def _measures(
-    holder: Any, key: Any, name: str, transform: str, as_gathered: bool
-) -> tuple[Layout, torch.Tensor | Ints, Ints | None]:
-    """The field's layout, lengths and left padding. Lengths in the batch win, as a transform may have changed them."""
-    layout = holder._traits.layout(key) if isinstance(holder, Batch | TupleBatch) else Layout()
-    info = batch_info()
-    if layout.time_axis is None and info is not None and name in info.program.schema.specs:
-        layout = layout_of(info.program.schema.specs[name])
-    if layout.time_axis is None:
-        raise DataError(
-            f"{transform} needs {name!r} to be a sequence with one ragged axis, in a batch that gpuloader collated. "
-            f"Give the dataset fields={{{name!r}: Field(axis=...)}}, and use no collate_fn. Outside a loader, pass the "
-            "batch itself, and not a dict or a tensor taken from it."
-        )
-    in_batch = holder[layout.lengths] if layout.lengths and layout.lengths in holder.keys() else None  # noqa: SIM118
-    # Until the user's code has had the batch, its lengths are those measured. They may be on a GPU, or not written yet.
-    if in_batch is not None and not as_gathered:
-        return layout, in_batch, None
-    if info is None or name not in info.program.schema.measured:
-        fix = "" if layout.lengths is False else f", or add '{name}_lengths' to the outputs"
-        raise DataError(
-            f"{transform} cannot tell which steps of {name!r} are real; run it as the loader's transform{fix}"
-        )
-    windows = windows_of(info.measures, info.program.sequence_of[name])
-    return layout, windows.length.copy(), windows.lead if layout.lengths is False else None
+class _UnknownField(DataError, KeyError):
+    __str__ = DataError.__str__
 
 
-def _with(batch: Any, holder: Any, key: Any, tensor: torch.Tensor) -> Any:
+def _with(batch: Any, holder: Any, key: Any, value: Any) -> Any:
+    if holder is None:
+        return value
     if not isinstance(batch, Batch | TupleBatch):
-        return {**batch, key: tensor} if batch is holder else batch
-    return batch._map(
-        lambda name, value: tensor if batch is holder and name == key else _with(value, holder, key, tensor)
-    )
+        return {**batch, key: value} if batch is holder else batch
+    return batch._map(lambda name, old: value if batch is holder and name == key else _with(old, holder, key, value))
