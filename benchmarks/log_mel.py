@@ -23,18 +23,25 @@ CLIPS, BATCH_SIZE = 256, 32
 
 
 def by_hand(log_mel: LogMel) -> Callable[[list[Any]], Any]:
-    """The usual `collate_fn`, with the recipe's sizes. It leaves out Kaldi's and NeMo's further steps."""
+    """The usual `collate_fn`. It does no work for Whisper's silence, and `torch.stft` cannot take Kaldi's steps."""
     recipe = log_mel._recipe
     window, filters = torch.hann_window(recipe.win_length), torch.from_numpy(filters_of(recipe)).float()
 
     def one(wave: torch.Tensor) -> torch.Tensor:
+        if recipe.emphasis == "waveform":
+            wave = torch.cat([wave[:1], wave[1:] - 0.97 * wave[:-1]])
         spectrum = torch.stft(wave, recipe.n_fft, recipe.hop_length, len(window), window, return_complex=True)
         magnitude = spectrum[: len(filters)].abs()
-        return ((magnitude if recipe.under_root else magnitude.square()).T @ filters).clamp_(min=1e-5).log_()
+        mel = ((magnitude if recipe.under_root else magnitude.square()).T @ filters).clamp_(min=1e-5).log_()
+        if recipe.scaling == "whisper":
+            mel = (mel.clamp_(min=mel.max() - 8) + 4) / 4
+            return torch.nn.functional.pad(mel, (0, 0, 0, 3000 - len(mel)), value=mel.min().item())
+        return (mel - mel.mean(0)) / (mel.std(0) + 1e-5) if recipe.scaling else mel
 
     def collate(samples: list[Any]) -> Any:
         mels = [one(sample["audio"]) for sample in samples]
-        return pad_sequence(mels, batch_first=True), torch.tensor(list(map(len, mels)))
+        padded = pad_sequence(mels, batch_first=True)
+        return padded if recipe.time_first else padded.mT.contiguous(), torch.tensor(list(map(len, mels)))
 
     return collate
 

@@ -11,7 +11,16 @@ from gpuloader._errors import DataError, naming
 from gpuloader._field import Field
 from gpuloader._pipeline.transforming import BuiltInTransform
 from gpuloader._types import Ints
-from gpuloader.transforms._recipes import WHISPER_RATE, WHISPER_STEPS, Recipe, filters_of, recipe_of, window_of
+from gpuloader.transforms._recipes import (
+    TINY,
+    WHISPER_RATE,
+    WHISPER_STEPS,
+    Recipe,
+    bands_of,
+    filters_of,
+    recipe_of,
+    window_of,
+)
 from gpuloader.transforms._sequence import SequenceField
 from gpuloader.transforms._waveforms import Waveforms, constant
 
@@ -69,9 +78,11 @@ class LogMel(BuiltInTransform):
                 # From the padded length, so that waveforms of few shapes give spectrograms of as few.
                 packed = field.layout.batch_axis is None
                 steps = waveforms.lengths.max(initial=0) if packed else field.tensor.shape[field.layout.time_axis or 0]
-                mels = _log_mels(recipe, waveforms, counts, int(recipe.counts(np.array(steps))), self._pad_value)
+                width = int(recipe.counts(np.array(steps)))
                 if recipe.scaling == "each bin":
-                    mels = _standardised(mels, counts, self._pad_value)
+                    mels = _standardised(_log_mels(recipe, waveforms, counts, width, 0), counts, self._pad_value)
+                else:
+                    mels = _log_mels(recipe, waveforms, counts, width, self._pad_value)
                 mels = mels.movedim(1, time_axis).contiguous()
                 stored_as = Field(axis=time_axis - 1, pad_value=self._pad_value)
         return field.beside(self._out, mels, time_axis, counts, stored_as)
@@ -83,28 +94,28 @@ def _log_mels(recipe: Recipe, waveforms: Waveforms, counts: Ints, width: int, pa
         waveforms = _emphasised(waveforms)
     mels = waveforms.values.new_full((len(counts) * width, recipe.n_mels), pad)
     window, filters = (constant(make, recipe, waveforms.device) for make in (window_of, filters_of))
+    bands = [(bins, filters[bins, chosen]) for bins, chosen in bands_of(recipe)]
     for frames, rows in waveforms.frames(recipe.framing, counts, np.arange(len(counts)) * width):
         if recipe.emphasis == "frame":
-            frames -= frames.mean(1, keepdim=True)
-            frames.sub_(torch.cat([frames[:, :1], frames[:, :-1]], 1), alpha=_EMPHASIS)
-        real, imaginary = torch.view_as_real(_fft(frames.mul_(window), recipe.n_fft))[:, : len(filters)].unbind(2)
-        spectrum = (real * real).addcmul_(imaginary, imaginary)
+            mean = frames[:, : recipe.win_length].mean(1, keepdim=True)
+            frames = frames[:, 1:].sub(frames[:, :-1], alpha=_EMPHASIS).sub_(mean, alpha=1 - _EMPHASIS)
+        parts = torch.view_as_real(_fft(frames.mul_(window)))[:, : len(filters)]
+        spectrum = torch.add(*(parts * parts).unbind(2))
         if recipe.under_root is not None:
             spectrum = spectrum.add_(recipe.under_root).sqrt_()
-        energies = spectrum @ filters
-        mels.index_copy_(
-            0, rows, (energies.clamp_(min=recipe.floor) if recipe.floor else energies + recipe.offset).log_()
-        )
+        energies = torch.cat([spectrum[:, bins] @ band for bins, band in bands], 1)
+        energies = energies.clamp_(min=recipe.floor) if recipe.floor else energies.add_(recipe.offset)
+        mels.index_copy_(0, rows, energies.log_())
     return mels.view(len(counts), width, recipe.n_mels)
 
 
-def _fft(frames: torch.Tensor, size: int) -> torch.Tensor:
+def _fft(frames: torch.Tensor) -> torch.Tensor:
     """cuFFT makes a plan for each number of frames, slowly, so on a GPU that is rounded up to one of few."""
     count = len(frames)
     if frames.is_cuda:
         more = -count % (1 << max(count.bit_length() - 4, 6))
-        frames = torch.nn.functional.pad(frames, (0, size - frames.shape[1], 0, more))
-    spectra: torch.Tensor = torch.fft.rfft(frames, size)
+        frames = torch.nn.functional.pad(frames, (0, 0, 0, more))
+    spectra: torch.Tensor = torch.fft.rfft(frames)
     return spectra[:count]
 
 
@@ -117,14 +128,13 @@ def _emphasised(waveforms: Waveforms) -> Waveforms:
 
 
 def _standardised(mels: torch.Tensor, counts: Ints, pad: float) -> torch.Tensor:
-    """As NeMo does, by each bin's mean and unbiased deviation. A single frame becomes zeros."""
+    """As NeMo does, by each bin's mean and unbiased deviation. `mels` is padded with zeros. One frame becomes zeros."""
     count = _runtime.send(counts, mels.device)[:, None, None]
-    padding = torch.arange(mels.shape[1], device=mels.device)[:, None] >= count
-    mean = mels.masked_fill_(padding, 0).sum(1, keepdim=True) / count.clamp(min=1)
-    centred = (mels - mean).masked_fill_(padding, 0)
-    deviation = torch.linalg.vector_norm(centred, dim=1, keepdim=True) / (count - 1).clamp(min=1).sqrt()
-    standardised: torch.Tensor = centred / (deviation + 1e-5)
-    return standardised.masked_fill_(padding, pad)
+    real = torch.arange(mels.shape[1], device=mels.device)[:, None] < count
+    centred = mels.addcmul(mels.sum(1, keepdim=True) / count.clamp(min=1), real.float(), value=-1)
+    variance = centred.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)
+    standardised = centred / ((variance + TINY).sqrt() + 1e-5)
+    return standardised.masked_fill_(~real, pad) if pad else standardised
 
 
 def _as_whisper_does(recipe: Recipe, waveforms: Waveforms, name: str) -> torch.Tensor:

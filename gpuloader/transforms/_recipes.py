@@ -1,6 +1,7 @@
 """How each well-known project computes its log-mels, as one table, and the windows and filters that follow from it."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Literal
 
@@ -14,6 +15,9 @@ from gpuloader.transforms._waveforms import Edges, Framing
 Floats = npt.NDArray[np.float64]
 SIZES = ("n_fft", "win_length", "hop_length", "n_mels", "f_min", "f_max")
 WHISPER_RATE, WHISPER_STEPS = 16_000, 30 * 16_000
+TINY = 1e-30
+"""Under a square root it is too small to show, but gives silence a gradient."""
+_BANDS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,14 +49,15 @@ class Recipe:
 
     @property
     def framing(self) -> Framing:
-        """A window that is shorter than the FFT is cut alone. Where it sits in the FFT changes only the phase."""
+        """A frame begins where its window does. Where that sits in the FFT changes only the phase."""
         size, hop, n_fft = self.win_length, self.hop_length, self.n_fft
         first = {
             "between hops": (n_fft - size) // 2 - (n_fft - hop) // 2,
             "inside": 0,
             "nearest": -((size - hop) // 2),
         }.get(self.frames, (n_fft - size) // 2 - n_fft // 2)
-        return Framing(size, hop, first, self.edges, WHISPER_STEPS if self.scaling == "whisper" else None)
+        extent = WHISPER_STEPS if self.scaling == "whisper" else None
+        return Framing(n_fft + (self.emphasis == "frame"), hop, first, self.edges, extent)
 
     def counts(self, lengths: Ints) -> Ints:
         """The frames in waveforms of these lengths."""
@@ -67,8 +72,6 @@ class Recipe:
         return np.where(lengths > 0, np.maximum((lengths + more) // hop, 0), 0)
 
 
-_MAGNITUDE = 1e-30
-"""Too small to show, but it gives silence a gradient."""
 _KALDI = Recipe(
     *(None, 0.025, 0.010),
     f_min=20,
@@ -79,10 +82,10 @@ _KALDI = Recipe(
     time_first=True,
 )
 RECIPES = {
-    "tacotron2": Recipe(1024, 1024, 256, f_max=8000, under_root=_MAGNITUDE, floor=1e-5),
+    "tacotron2": Recipe(1024, 1024, 256, f_max=8000, under_root=TINY, floor=1e-5),
     "hifigan": Recipe(1024, 1024, 256, f_max=8000, frames="between hops", under_root=1e-9, floor=1e-5),
     "vits": Recipe(1024, 1024, 256, frames="between hops", under_root=1e-6, floor=1e-5),
-    "vocos": Recipe(1024, 1024, 256, 100, filters="htk", under_root=_MAGNITUDE, floor=1e-7),
+    "vocos": Recipe(1024, 1024, 256, 100, filters="htk", under_root=TINY, floor=1e-7),
     "whisper": Recipe(400, 400, 160, frames="centred but the last", floor=1e-10, scaling="whisper"),
     "kaldi": dataclasses.replace(_KALDI, frames="inside", gain=32768),
     "lhotse": dataclasses.replace(_KALDI, frames="nearest", edges="mirror", f_max=-400),
@@ -141,9 +144,11 @@ def _check(recipe: Recipe) -> None:
 
 
 def window_of(recipe: Recipe) -> Floats:
+    """Filled out to the FFT's size. Pre-emphasis within a frame uses up its first step, where a window is 0 anyway."""
     size = recipe.win_length
     hann = np.hanning(size + 1)[:size] if recipe.window == "hann" else np.hanning(size)
-    return recipe.gain * (np.abs(hann) ** 0.85 if recipe.window == "povey" else hann)
+    window = (np.abs(hann) ** 0.85 if recipe.window == "povey" else hann)[recipe.emphasis == "frame" :]
+    return recipe.gain * np.pad(window, (0, recipe.n_fft - len(window)))
 
 
 def filters_of(recipe: Recipe) -> Floats:
@@ -155,6 +160,15 @@ def filters_of(recipe: Recipe) -> Floats:
     low, middle, high = corners[:-2], corners[1:-1], corners[2:]
     triangles: Floats = np.minimum((at[:, None] - low) / (middle - low), (high - at[:, None]) / (high - middle)).clip(0)
     return triangles * 2 / (high - low) if recipe.filters == "slaney" else triangles
+
+
+@functools.lru_cache(maxsize=64)
+def bands_of(recipe: Recipe) -> list[tuple[slice, slice]]:
+    """Runs of filters, after the bins that each run covers. Multiplying only these skips most of the zeros."""
+    filters, size = filters_of(recipe), -(-recipe.n_mels // _BANDS)
+    runs = [slice(first, first + size) for first in range(0, recipe.n_mels, size)]
+    covered = [np.flatnonzero(filters[:, run].any(1)).tolist() for run in runs]
+    return [(slice(bins[0], bins[-1] + 1), run) for bins, run in zip(covered, runs, strict=True)]
 
 
 # Slaney's scale is linear up to 1 kHz, which is 15 mels, and then takes 27 mels to rise 6.4 times.

@@ -14,7 +14,7 @@ from gpuloader._types import Ints
 from gpuloader.transforms._sequence import SequenceField
 
 _T = TypeVar("_T")
-_CACHED_ELEMENTS = 1 << 18
+_CACHED_ELEMENTS = 1 << 19
 """On a CPU, frames are worked on in blocks of this size, which stay in the cache from one operation to the next."""
 
 Edges: TypeAlias = Literal["zeros", "reflect", "mirror"]
@@ -99,12 +99,14 @@ class Waveforms(NamedTuple):
         before, after = -begins.min(initial=0), begins.max(initial=0) + width - len(values)
         if before > 0 or after > 0:
             values, begins = torch.nn.functional.pad(values, (before, max(after, 0))), begins + before
-        begins_, firsts, lengths = _runtime.send(np.stack(np.broadcast_arrays(begins, leads, self.lengths)), device)
-        steps = torch.arange(width, device=device)
-        real = steps < (firsts + lengths)[:, None]
+        table = np.stack(np.broadcast_arrays(begins, width - leads - self.lengths, width - leads))
+        rows, after_end, after_lead = _runtime.send(table, device)
+        # Copying windows on one step from true to false costs a quarter of comparing each position.
+        before_all_but = (torch.arange(2 * width, device=device) < width).unfold(0, width, 1)
+        real = before_all_but.index_select(0, after_end)
         if np.any(leads):
-            real &= steps >= firsts[:, None]
-        return torch.where(real, values.unfold(0, width, 1).index_select(0, begins_), pad)
+            real ^= before_all_but.index_select(0, after_lead)
+        return torch.where(real, values.unfold(0, width, 1).index_select(0, rows), pad)
 
     def laid_out(self, like: SequenceField, width: int, pad: Any) -> torch.Tensor:
         """In the field's own layout and dtype. A packed one has no use for `width` and `pad`."""
