@@ -42,6 +42,7 @@ class GPUDataset(Dataset[Any]):
     Args:
         source: A map-style dataset, a sequence or a finite iterable of samples. A sample is a mapping, a
             dataclass, a tuple, a list, or one bare array or number, which becomes the field `"data"`.
+            A Hugging Face `Dataset`, a `pyarrow.Table`, a `DataFrame` or a `GPUDataset` is read column by column.
         fields: Options by field name, or by position for tuples. Nested names are joined with dots.
         names: Names for the positions of tuple samples.
         outputs: What a batch holds, in order: fields, their lengths and masks, and `"sample_index"`.
@@ -89,6 +90,7 @@ class GPUDataset(Dataset[Any]):
                 progress=progress,
                 allow_random=allow_random,
                 memory_limit=memory_limit,
+                store_of=_store_of,
             )
         self._store.schema.warn_of_padding_on_opposite_sides(
             {name: each.offsets for name, each in self._store.arrays.items()}
@@ -275,6 +277,12 @@ class GPUDataset(Dataset[Any]):
     def __repr__(self) -> str:
         size = "closed" if self._store.closed else f"{self.nbytes:,} bytes"
         return f"{type(self).__name__}({len(self)} samples, fields {list(self.fields)}, {size})"
+
+
+def _store_of(source: Any) -> Store | None:
+    """The store of a source that is a `GPUDataset`, unless a subclass fetches or counts samples in its own way."""
+    stock = all(getattr(type(source), hook, None) is getattr(GPUDataset, hook) for hook in ("__getitem__", "__len__"))
+    return source._store if stock else None
 
 
 copyreg.pickle(Store, lambda store: (GPUDataset._restore, (pickling.state_of(store),)))

@@ -3,6 +3,7 @@
 import array
 import contextlib
 import dataclasses
+import enum
 import os
 import re
 import sys
@@ -22,6 +23,14 @@ NEVER = sys.maxsize
 _BLOCK_BYTES = 4 << 20
 _LABEL_NAMES = {"path", "file", "filename", "file_name", "name", "key", "id", "uid", "utt", "utt_id"}
 _FILE_NAME = re.compile(r"\S+\.[A-Za-z]\w{1,4}")
+
+
+class _Null(enum.Enum):
+    NULL = enum.auto()
+
+
+NULL = _Null.NULL
+"""In a table's row, stands for numbers that are null or have a null among them."""
 
 
 @dataclasses.dataclass
@@ -88,6 +97,8 @@ class FieldChunk:
         """Copy a value in, or borrow it if it has at least `borrow_from` bytes. Returns its bytes."""
         found = leaves.as_array(value)
         if found is None:
+            if value is NULL:
+                raise leaves.BadValue("found a null among numbers. Fill it in, or leave out this row or this column.")
             if isinstance(value, list | tuple | Mapping) and holds_arrays(value):
                 raise self._unexpected(value)
             self.objects[index] = value
@@ -139,7 +150,7 @@ class Chunk:
     """
 
     def __init__(self, structure: Node, borrow_from: int = NEVER) -> None:
-        self.structure, self._borrow_from = structure, borrow_from
+        self.structure, self.borrow_from = structure, borrow_from
         self.fields = {name: FieldChunk() for name in structure.leaf_names()}
         self.labels: list[object] = []
         """For each sample, the file or name to show in errors, or None."""
@@ -162,9 +173,18 @@ class Chunk:
         self.labels.append(None if self._labelled_by is None else values[self._labelled_by])
         for (name, field), value in zip(self.fields.items(), values, strict=True):
             try:
-                self.nbytes += field.add(index, value, self._borrow_from)
+                self.nbytes += field.add(index, value, self.borrow_from)
             except leaves.BadValue as bad:
                 raise BadSample(name, index, str(bad)) from bad
+
+    def label(self, indices: range) -> None:
+        """Count in samples whose values were put straight into `fields`."""
+        objects = [field.objects for field in self.fields.values()]
+        if not self.labels:
+            slots = (slot for slot, name in enumerate(self.fields) if _is_label(name, objects[slot].get(indices.start)))
+            self._labelled_by = next(slots, None)
+        by = self._labelled_by
+        self.labels += [None] * len(indices) if by is None else map(objects[by].get, indices)
 
 
 def label_in(sample: Any) -> object:

@@ -1,10 +1,11 @@
 """From a source to chunks of samples: in workers, with progress, and on guard against randomness."""
 
 import contextlib
+import itertools
 import os
 import pickle
 import sys
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from torch.utils.data import Dataset, IterableDataset
 from tqdm.auto import tqdm
 
 from gpuloader._errors import BadSample, DataError, naming_samples
-from gpuloader._ingest import exhaustion, randomness, workers
+from gpuloader._ingest import columns, exhaustion, randomness, workers
+from gpuloader._ingest.block import BadRow, Block
 from gpuloader._ingest.chunk import NEVER, Chunk, UnexpectedContainer, label_in
 from gpuloader._ingest.exhaustion import NoRoom
 from gpuloader._schema import structure
@@ -28,6 +30,7 @@ class Reader(Dataset[bytes]):
     """One pass over a source, whose samples are all held to the structure of the first. Each worker has a copy.
 
     With `borrow`, large arrays are not copied into their chunks, so each chunk must be used up before the next.
+    A source that has columns gives the same chunks, without a look at each sample.
     """
 
     def __init__(
@@ -38,9 +41,11 @@ class Reader(Dataset[bytes]):
         progress: bool | None = None,
         probe: bool = False,
         borrow: bool = False,
+        store_of: columns.StoreOf = columns.no_store,
     ) -> None:
         if type(num_workers) is not int or num_workers < 0:
             raise ValueError(f"num_workers must be 0 or a positive integer; found {num_workers!r}")
+        source = columns.as_rows(source)
         self.count = _count(source)
         in_memory = type(source) in (list, tuple)
         self._num_workers = 0 if in_memory else num_workers
@@ -49,7 +54,7 @@ class Reader(Dataset[bytes]):
         self._structure: structure.Node | None = None
         self._none_at_first: set[str] = set()
         self._first_label: object = None
-        self._borrow = borrow
+        self._borrow, self._store_of = borrow, store_of
         self._task_size = 1
         self.drew_random_numbers = False
 
@@ -66,20 +71,71 @@ class Reader(Dataset[bytes]):
     def _with_progress(self) -> Generator[Chunk, None, None]:
         hidden = None if self._progress is None else not self._progress
         with tqdm(total=self.count, desc="Reading", unit=" samples", disable=hidden, leave=False) as bar:
-            for chunk in self._from_workers() if self._num_workers and self.count else self._from_here():
+            for chunk in self._from_anywhere():
                 bar.update(len(chunk))
                 yield chunk
                 del chunk
 
-    def _from_here(self) -> Iterator[Chunk]:
+    def _from_anywhere(self) -> Iterator[Chunk]:
+        blocks = self._blocks() if self.count else None
+        if blocks is not None and self._num_workers:  # Workers are only worth starting for what is read as rows.
+            first = next(blocks)
+            blocks = None if first.reads_rows else itertools.chain([first], blocks)
+        return self._from_workers() if self._num_workers and self.count and blocks is None else self._from_here(blocks)
+
+    def _from_here(self, blocks: Iterator[Block] | None) -> Iterator[Chunk]:
         before = randomness.state()
         if self.count is None:
             yield from self._chunks(_checking_leading_nones(self._iterate()), self._borrow)
         elif self.count:
             if self._probe:
                 self._read_twice(self.count)
-            yield from self.in_order(self.count)
+            yield from self.in_order(self.count) if blocks is None else self._from_blocks(blocks)
         self.drew_random_numbers = randomness.moved_since(before)
+
+    def _blocks(self) -> Iterator[Block] | None:
+        def blocks(read: Callable[[structure.Node], Iterator[Block]]) -> Iterator[Block]:
+            tree, index = self._structure or self._learn_structure(self._read(0)), 0
+            try:
+                for block in read(tree):
+                    index += block.count
+                    yield block
+                    del block
+            except Exception as error:
+                _blame(error, index)
+                raise
+
+        read = columns.blocks_of(self._source, self._store_of)
+        return None if read is None else blocks(read)
+
+    def _from_blocks(self, blocks: Iterator[Block]) -> Iterator[Chunk]:
+        chunk, index = None, 0
+        for block in blocks:
+            assert self._structure is not None
+            first = index
+            while index < first + block.count:
+                if chunk is None:
+                    chunk = Chunk(self._structure, CHUNK_BYTES if self._borrow else NEVER)
+                if block.columns is None:
+                    self._add(chunk, index, self._read(index))
+                    index += 1
+                else:
+                    index += self._fill(chunk, block, index - first, index)
+                if _is_full(chunk):
+                    yield chunk
+                    chunk = None
+            del block
+        if chunk is not None:
+            yield chunk
+
+    def _fill(self, chunk: Chunk, block: Block, start: int, index: int) -> int:
+        try:
+            return block.fill(chunk, start, index, (CHUNK_SAMPLES, CHUNK_BYTES))
+        except BadRow as bad:
+            index, error = bad.index, bad.error
+        self._add(chunk, index, self._read(index))
+        _blame(error, index)  # It did not fail a second time.
+        raise error
 
     def _from_workers(self) -> Iterator[Chunk]:
         received = 0
@@ -152,23 +208,26 @@ class Reader(Dataset[bytes]):
             if chunk is None:
                 # An array that is large enough to be borrowed also fills the chunk, so no sample is read after it.
                 chunk = Chunk(self._structure or self._learn_structure(sample), CHUNK_BYTES if borrow else NEVER)
-            try:
-                chunk.add(index, sample)
-            except BadSample as bad:
-                if isinstance(bad.__cause__, UnexpectedContainer) and bad.field in self._none_at_first:
-                    problem = f"found None, but sample {index} has arrays there. {structure.NONE_ADVICE}"
-                    with naming_samples(lambda _: self._first_label):
-                        raise BadSample(bad.field, 0, problem) from None
-                with naming_samples({index: chunk.labels[-1]}.get):
-                    raise
-            except MemoryError as error:
-                raise _no_room_for_sample(index, sample, chunk.structure) from error
+            self._add(chunk, index, sample)
             del sample
-            if chunk.nbytes >= CHUNK_BYTES or len(chunk) >= CHUNK_SAMPLES:
+            if _is_full(chunk):
                 yield chunk
                 chunk = None
         if chunk is not None:
             yield chunk
+
+    def _add(self, chunk: Chunk, index: int, sample: Any) -> None:
+        try:
+            chunk.add(index, sample)
+        except BadSample as bad:
+            if isinstance(bad.__cause__, UnexpectedContainer) and bad.field in self._none_at_first:
+                problem = f"found None, but sample {index} has arrays there. {structure.NONE_ADVICE}"
+                with naming_samples(lambda _: self._first_label):
+                    raise BadSample(bad.field, 0, problem) from None
+            with naming_samples({index: chunk.labels[-1]}.get):
+                raise
+        except MemoryError as error:
+            raise _no_room_for_sample(index, sample, chunk.structure) from error
 
     def _learn_structure(self, first: Any) -> structure.Node:
         if first is None and self.count:
@@ -198,6 +257,10 @@ class Reader(Dataset[bytes]):
         except Exception as error:
             _blame(error, index)
             raise
+
+
+def _is_full(chunk: Chunk) -> bool:
+    return chunk.nbytes >= CHUNK_BYTES or len(chunk) >= CHUNK_SAMPLES
 
 
 def _refuse_leading_nones(samples: Iterable[tuple[int, Any]]) -> None:

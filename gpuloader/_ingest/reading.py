@@ -10,6 +10,7 @@ from gpuloader._ingest import exhaustion, randomness, snapshot
 from gpuloader._ingest.buffer import Buffer
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
+from gpuloader._ingest.columns import StoreOf, no_store
 from gpuloader._ingest.reader import Reader, no_room_for
 from gpuloader._schema import casts, declared
 from gpuloader._schema.structure import Node
@@ -29,9 +30,10 @@ def read(
     allow_random: bool,
     memory_limit: int | float,
     new_buffer: Callable[[str], Buffer] = lambda name: Buffer(),
+    store_of: StoreOf = no_store,
 ) -> Store:
     """Every sample of `source`, checked and stored on the host, each field in the buffer that it is given."""
-    reader = Reader(source, names, num_workers, progress, probe=not allow_random, borrow=True)
+    reader = Reader(source, names, num_workers, progress, probe=not allow_random, borrow=True, store_of=store_of)
     losses = snapshot.Losses()
     builders: dict[str, ColumnBuilder] = {}
     labels: list[object] = []
