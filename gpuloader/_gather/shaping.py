@@ -31,12 +31,25 @@ class Shapes:
 
 
 @dataclasses.dataclass(frozen=True)
+class Rows:
+    """Samples end to end in rows. They are placed in the order given, and one that does not fit begins a new row."""
+
+    field: str
+    length: int
+    most_sequences: int
+    """In any batch, counting each row's padding as one."""
+    count: int | None = None
+    """Set if every batch is to have this many rows, even should its samples fill fewer."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Shaping:
     crop: Mapping[Any, int] = dataclasses.field(default_factory=dict)
     sort_by: Any = None
     shapes: Shapes | None = None
     budget: tuple[tuple[Any, ...], int] | None = None
     """Fields of which one must keep to `max_tokens`. That can fail only if the user gave the lengths."""
+    rows: Rows | None = None
 
     def resolved(self, schema: Schema) -> "Shaping":
         """The same, keyed by the names of fields that exist and can be treated so."""
@@ -56,6 +69,7 @@ class Shaping:
             None if self.sort_by is None else sequence_named(self.sort_by, schema, "sort_within_batch"),
             shapes and Shapes(name(shapes.field), {name(key): sizes for key, sizes in shapes.sizes.items()}),
             self.budget and (tuple(map(name, self.budget[0])), self.budget[1]),
+            self.rows,
         )
 
     def check_budget(self, count: int, widths: Mapping[str, int]) -> None:
