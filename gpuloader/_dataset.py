@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
@@ -14,6 +15,8 @@ from gpuloader import _runtime
 from gpuloader._compat import old_pickles
 from gpuloader._compat.lazy_samples import LazySamples, is_asked_through_a_wrapper
 from gpuloader._compat.rebuilding import CollateFn
+from gpuloader._derived import mapping, overwriting
+from gpuloader._dtypes import from_storage
 from gpuloader._errors import DataError
 from gpuloader._field import Field
 from gpuloader._gather.gatherer import Gatherer
@@ -23,11 +26,13 @@ from gpuloader._gather.view import checked_index, checked_indices
 from gpuloader._ingest import reading
 from gpuloader._ingest.padded import Padded
 from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.options import is_whole
 from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._saved import loading, pickling, saving
 from gpuloader._saved.file import SavedFile
 from gpuloader._schema import declared
 from gpuloader._storage import placement
+from gpuloader._storage.column import Column
 from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT, Store
 from gpuloader._types import DeviceLike
 
@@ -35,7 +40,7 @@ _Self = TypeVar("_Self", bound="GPUDataset")
 
 
 class GPUDataset(Dataset[Any]):
-    """An immutable dataset that stores each field unpadded on its device, and pads while it gathers.
+    """A dataset that stores each field unpadded on its device, and pads while it gathers.
 
     The source is read and checked here, once. It moves to the devices at the first batch or at `upload()`.
 
@@ -45,7 +50,8 @@ class GPUDataset(Dataset[Any]):
             A Hugging Face `Dataset`, a `pyarrow.Table`, a `DataFrame` or a `GPUDataset` is read column by column.
         fields: Options by field name, or by position for tuples. Nested names are joined with dots.
         names: Names for the positions of tuple samples.
-        outputs: What a batch holds, in order: fields, their lengths and masks, and `"sample_index"`.
+        outputs: What a batch holds, in order: fields, their lengths and masks, and `"sample_index"`. A mapping
+            renames them too, as in `{"labels": "label"}`.
         device: Where fields go that name no device. By default, the current accelerator, or else the CPU.
         memory_limit: What all live datasets may hold on a device: bytes as an int, or a share of its total
             memory as a float. Fields that don't fit stay on the host, with a warning.
@@ -65,7 +71,7 @@ class GPUDataset(Dataset[Any]):
         fields: Mapping[Any, Field] | None = None,
         *,
         names: Sequence[str] | None = None,
-        outputs: Sequence[str | int] | None = None,
+        outputs: Sequence[str | int] | Mapping[str, str | int] | None = None,
         device: DeviceLike | None = None,
         memory_limit: int | float = DEFAULT_MEMORY_LIMIT,
         num_workers: int = 0,
@@ -242,6 +248,73 @@ class GPUDataset(Dataset[Any]):
                 f"If its arrays just happen to be equally long, pass fields={{{name!r}: Field(axis=...)}}."
             )
         return torch.from_numpy(self._store.column(name).lengths())
+
+    def values_of(self, name: str | int) -> Any:
+        """Every sample's value in a field that is no sequence: a CPU tensor `[N, ...]`, or a list of objects."""
+        self._store.check_usable()
+        if not self._store.count:
+            return torch.empty(0, device="cpu")
+        name = declared.leaf_named(name, self._store.schema.structure)
+        column = self._store.columns()[name]
+        if not isinstance(column, Column):
+            return column.take(np.arange(self._store.count)).tolist()
+        if column.offsets is not None:
+            raise DataError(
+                f"field {name!r} is a sequence, so its samples make no one tensor. "
+                "Use lengths_of for their lengths, or map to compute a value from each."
+            )
+        return from_storage(column.values.to("cpu", copy=True), column.dtype).view(self._store.count, *column.shape)
+
+    def map(
+        self,
+        fn: Callable[[Any], Any] | Sequence[Callable[[Any], Any]],
+        fields: Mapping[Any, Field] | None = None,
+        *,
+        batch_size: int = 32,
+        drop: Iterable[str] = (),
+        progress: bool | None = None,
+    ) -> "GPUDataset":
+        """A new dataset in the same order, with the fields that `fn` adds or replaces. The others are shared.
+
+        Args:
+            fn: From a batch on the device to a mapping, run under `no_grad`. A list runs in order, as a loader's
+                transforms do. A field `x` with an `x_lengths` beside it is stored without its padding.
+            fields: Options for the fields that `fn` gives. They also say how those are padded, and a padded one whose
+                samples have several axes needs `axis`, unless a built-in transform made it.
+            drop: Old fields to leave out.
+            progress: Whether to show a progress bar. By default, only on a terminal.
+
+        Raises:
+            DataError: A result does not fit. This and any error from `fn` name the samples.
+        """
+        steps = tuple(fn) if isinstance(fn, list | tuple) else (fn,)
+        if not all(map(callable, steps)):
+            raise DataError(f"map takes a callable from a batch to a mapping, or a list of them; found {fn!r}")
+        if not (is_whole(batch_size) and batch_size):
+            raise DataError(f"batch_size must be a positive integer; found {batch_size!r}")
+        if _store_of(self) is None:
+            raise DataError(
+                f"map would skip what {type(self).__name__} does to samples. Use GPUDataset(data).map(...)."
+            )
+        result, fields = GPUDataset.__new__(GPUDataset), declared.check_fields(fields)
+        dropped = [drop] if isinstance(drop, str) else list(drop)
+        result._given, result._store = {}, mapping.mapped(self._store, steps, fields, batch_size, dropped, progress)
+        return result
+
+    def write(self, indices: Iterable[int] | torch.Tensor, values: Mapping[Any, Any]) -> None:
+        """Overwrite these samples in this dataset and process. Every batch that is asked for afterwards sees it.
+
+        Lengths never change, and of equal indices the last wins. A file, or a dataset that shares the field, is not
+        changed: the field is copied first. The host does not wait for the GPU, unless `indices` is there.
+
+        Args:
+            values: For each field to write, a tensor as a batch would hold it, or a list of unpadded samples.
+
+        Raises:
+            DataError: A value does not fit, and nothing was changed. If only the GPU can tell, as when a value there
+                overflows `storage_dtype`, a later use of the dataset raises it.
+        """
+        overwriting.write(self._store, checked_indices(indices, self._store.count), values)
 
     @property
     def nbytes(self) -> int:

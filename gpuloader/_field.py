@@ -1,5 +1,6 @@
 """`Field`: the options of one field, checked as far as they can be without seeing the data."""
 
+import contextlib
 import dataclasses
 import numbers
 from typing import Any, Literal
@@ -10,6 +11,9 @@ import torch
 from gpuloader import _dtypes, _runtime
 from gpuloader._errors import DataError
 from gpuloader._types import DeviceLike
+
+_YIELDING = ("pad_value", "pad_to", "pad_to_multiple", "pad_side", "batch_first", "mask", "lengths_device")
+"""An override cannot unset these, since None means "as before". They give way to an option that rules them out."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -77,6 +81,16 @@ class Field:
 def given(field: Field) -> dict[str, Any]:
     """The options that were set."""
     return {option: value for option, value in vars(field).items() if value is not None}
+
+
+def overridden(field: Field, override: Field) -> Field:
+    """`field` with the options that `override` sets."""
+    kept = {option: value for option, value in given(field).items() if option not in given(override)}
+    merged = dataclasses.replace(override, **{option: kept[option] for option in kept if option not in _YIELDING})
+    for option in (option for option in _YIELDING if option in kept):
+        with contextlib.suppress(DataError):
+            merged = dataclasses.replace(merged, **{option: kept[option]})
+    return merged
 
 
 def array_options(field: Field) -> list[str]:

@@ -77,7 +77,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         device: DeviceLike | None = None,
         fields: Mapping[Any, Field] | None = None,
         names: Sequence[str] | None = None,
-        outputs: Sequence[str | int] | None = None,
+        outputs: Sequence[str | int] | Mapping[str, str | int] | None = None,
         transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None,
         seed: int | None = None,
         bucket_by: str | int | Sequence[int] | npt.NDArray[Any] | torch.Tensor | None = None,

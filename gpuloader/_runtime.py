@@ -7,7 +7,7 @@ import importlib.util
 import os
 import struct
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy.typing as npt
@@ -169,19 +169,23 @@ if hasattr(os, "register_at_fork"):
 # ---- Streams ----
 
 _streams: dict[tuple[int, int], Any] = {}
-"""torch's object for each device and handle, which it would otherwise make anew at each call."""
+"""Each stream that has been used, by device and handle. torch would make its object anew at each call."""
+_latest_write: dict[int, Any] = {}
+"""For each device, an event."""
 
 
 def is_capturing() -> bool:
     return torch.cuda.is_current_stream_capturing()
 
 
-def refuse_capture() -> None:
+def refuse_capture(
+    what: str = "a batch was taken",
+    fix: str = "Take the batch before the capture. With reuse_buffers=True, later batches arrive in the same tensors.",
+) -> None:
     """A graph keeps the arguments of the launches that it captured, and those are one batch's indices."""
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
-            "a batch was taken while a CUDA graph was being captured, so every replay would use the same samples. "
-            "Take the batch before the capture. With reuse_buffers=True, later batches arrive in the same tensors."
+            f"{what} while a CUDA graph was being captured, so every replay would use the same samples. {fix}"
         )
 
 
@@ -217,7 +221,37 @@ def stream_reader(device: torch.device) -> Callable[[], int]:
 
 def current_stream(device: torch.device) -> Any:
     key = device.index, torch._C._cuda_getCurrentRawStream(device.index)
-    return _streams.get(key) or _streams.setdefault(key, torch.cuda.current_stream(device.index))
+    if (stream := _streams.get(key)) is None:
+        stream = _streams[key] = torch.cuda.current_stream(device.index)
+        if device.index in _latest_write:
+            stream.wait_event(_latest_write[device.index])
+    return stream
+
+
+@contextlib.contextmanager
+def writing(device: torch.device) -> Iterator[None]:
+    """Order what the current stream is given meanwhile after all reads so far, and before all later ones.
+
+    Every reader calls `current_stream` first, so the streams that matter are known, at no cost to a batch.
+    """
+    own = current_stream(device)
+    others = [stream for (index, _), stream in list(_streams.items()) if index == device.index and stream is not own]
+    for stream in others:
+        own.wait_stream(stream)
+    try:
+        yield
+    finally:
+        _latest_write[device.index] = written = record_event(device)
+        for stream in others:
+            stream.wait_event(written)
+
+
+def fetch(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the host. From a GPU it is queued, and complete only once a later event is."""
+    copy = tensor.to(CPU, non_blocking=tensor.is_cuda, copy=True)
+    if tensor.is_cuda:
+        _never_free_in_a_child(copy.untyped_storage())
+    return copy
 
 
 def keep_for_current_stream(tensors: Iterable[torch.Tensor], device: torch.device) -> None:

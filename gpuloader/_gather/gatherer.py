@@ -19,6 +19,8 @@ class Gatherer:
     def __init__(self, stores: Sequence[Store], schema: Schema | None = None) -> None:
         """`schema` is another way to read the same columns, if not the stores' own."""
         self.stores, self._schema = tuple(stores), schema or stores[0].schema
+        self._program: GatherProgram | None = None
+        self._bound: Bound | None = None
         self._ready: tuple[GatherProgram, Bound] | None = None
         self._pid = os.getpid()
 
@@ -38,17 +40,23 @@ class Gatherer:
             for store in self.stores:
                 store.upload()
                 store.readers.add(self)
-            self._check_devices()
-            program = GatherProgram(self._schema, self.stores[0].devices())
-            parts = [store.columns() for store in self.stores]
-            ready = program, program.bind(parts, [store.count for store in self.stores])
-            self._ready, self._pid = ready, os.getpid()
+            if self._program is None:
+                self._check_devices()
+                self._program = GatherProgram(self._schema, self.stores[0].devices())
+            parts = [store.columns(for_gather=True) for store in self.stores]
+            bound = self._bound = self._bound or self._program.bind(parts, [store.count for store in self.stores])
+            ready = self._program, bound
+            self._ready, self._pid = None if any(store.pending for store in self.stores) else ready, os.getpid()
             if any(store.closed for store in self.stores):
                 self.release()
         return ready
 
-    def release(self) -> None:
+    def refresh(self) -> None:
+        """Look at the stores again before the next batch."""
         self._ready = None
+
+    def release(self) -> None:
+        self._ready = self._bound = None
 
     def _check_devices(self) -> None:
         first, *others = (

@@ -1,7 +1,6 @@
 """From finished columns to their schema, with the checks that need every sample's length."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ import torch
 from gpuloader import _runtime
 from gpuloader._errors import BadSample
 from gpuloader._field import Field
+from gpuloader._schema.outputs import Outputs
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import Spec, default_targets
 from gpuloader._schema.structure import Node
@@ -22,7 +22,7 @@ def schema_of(
     structure: Node,
     fields: Mapping[str, Field],
     columns: Columns,
-    outputs: Sequence[Any] | None,
+    outputs: Outputs | None,
     device: torch.device | None,
     like: Schema | None = None,
 ) -> Schema:

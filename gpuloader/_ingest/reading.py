@@ -13,6 +13,7 @@ from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.columns import StoreOf, no_store
 from gpuloader._ingest.reader import Reader, no_room_for
 from gpuloader._schema import casts, declared
+from gpuloader._schema.outputs import Outputs
 from gpuloader._schema.structure import Node
 from gpuloader._storage.store import Store
 from gpuloader._text import table
@@ -23,7 +24,7 @@ def read(
     fields: declared.Fields,
     *,
     names: Sequence[str] | None,
-    outputs: Sequence[Any] | None,
+    outputs: Outputs | None,
     device: torch.device | None,
     num_workers: int,
     progress: bool | None,

@@ -45,6 +45,8 @@ def for_jobs(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.dev
                 torch.logical_not(_padding(w, width, device), out=out)
                 continue
             height = measures[0][size_at(job.sequence, TALLEST)] * sequence.between
+            if is_cuda:
+                _runtime.keep_for_current_stream([columns[part].values for part in np.unique(w.part)], device)
             if len(columns) > 1:
                 _joined(job, sequence, w, [column.values for column in columns], height, width, out)
             elif not columns[0].values.is_cpu or out.is_cpu:
@@ -56,8 +58,6 @@ def for_jobs(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.dev
                 else:
                     native(inputs, measures, [made], None)
                 out.copy_(_runtime.move(made, device))
-            if is_cuda:
-                _runtime.keep_for_current_stream([columns[part].values for part in np.unique(w.part)], device)
 
     return run
 

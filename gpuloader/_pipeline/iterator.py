@@ -16,8 +16,9 @@ from gpuloader._order.plan import Order, known_length
 from gpuloader._order.progress import Position, Progress
 from gpuloader._order.sampled import peek_seed
 from gpuloader._pipeline.prefetch import Prefetcher
-from gpuloader._pipeline.sources import BatchSource, as_list
+from gpuloader._pipeline.sources import BatchSource, GatherSource, as_list
 from gpuloader._pipeline.transforming import context_of, transformed
+from gpuloader._storage.store import Store
 
 _Delivery: TypeAlias = tuple[Any, Request, tuple[Any, BatchInfo | None], Any]
 """A batch's indices and request, what the source delivered, and an event if that is being made on the side stream."""
@@ -44,6 +45,8 @@ class BatchIterator(Iterator[Any]):
         self._loader, self._order, self._progress, self._source = loader, order, progress, source
         self._prefetcher, self._buffers, self._on_begin = prefetcher, buffers, on_begin
         self._ahead: list[_Delivery | Exception] = []
+        self._again: tuple[int, Any, Any] | None = None
+        """What it takes to make the early batch again, should the data be written to meanwhile."""
         self._open()
 
     def __len__(self) -> int:
@@ -56,7 +59,9 @@ class BatchIterator(Iterator[Any]):
         if self._uses_cuda:
             _runtime.refuse_capture()
         try:
-            indices, request, (batch, info), event = self._take() if self._ahead else self._deliver()
+            indices, request, (batch, info), event = (
+                self._take() if self._ahead else self._deliver(*next(self._fetched))
+            )
         except StopIteration:
             position.over = True
             raise
@@ -101,8 +106,7 @@ class BatchIterator(Iterator[Any]):
         self._request = request._replace(staging=Staging(), buffers=self._buffers)
         self._progress.begin(position)
 
-    def _deliver(self) -> _Delivery:
-        indices, fetched = next(self._fetched)
+    def _deliver(self, indices: Any, fetched: Any) -> _Delivery:
         request = self._request
         if request.key:
             request = Request(request.shaping, (*request.key, self._position.batch), *request[2:])
@@ -115,13 +119,16 @@ class BatchIterator(Iterator[Any]):
         # epochs depends on whether they did.
         if self._length is None or self._position.batch + 1 < self._length:
             try:
-                self._ahead.append(self._deliver())
+                indices, fetched = next(self._fetched)
+                self._again = (Store.writes, indices, fetched) if isinstance(self._source, GatherSource) else None
+                self._ahead.append(self._deliver(indices, fetched))
             except Exception as error:  # It belongs to the next batch, and is raised in its turn.
                 self._ahead.append(error)
 
     def _take(self) -> _Delivery:
         if isinstance(self._ahead[0], tuple):
-            return cast(_Delivery, self._ahead.pop())
+            early = cast(_Delivery, self._ahead.pop())
+            return early if self._again is None or self._again[0] == Store.writes else self._deliver(*self._again[1:])
         raise cast(Exception, self._ahead.pop())  # In no variable, or its traceback would keep this iterator alive.
 
 

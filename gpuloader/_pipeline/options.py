@@ -14,7 +14,7 @@ from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._pipeline.ready_made import ReadyMadeCollator
 from gpuloader._schema import declared
-from gpuloader._schema.outputs import check_outputs
+from gpuloader._schema.outputs import Outputs, check_outputs
 from gpuloader._schema.spec import Target
 from gpuloader._types import DeviceLike
 
@@ -27,7 +27,7 @@ class Options:
     device: DeviceLike | None
     fields: declared.Fields | None
     names: Sequence[str] | None
-    outputs: Sequence[Any] | None
+    outputs: Outputs | None
     transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None
     seed: int | None
     bucket_by: Any

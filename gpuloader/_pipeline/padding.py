@@ -19,7 +19,7 @@ from gpuloader._ingest.checks import check_lengths, schema_of
 from gpuloader._ingest.chunk import label_in
 from gpuloader._pipeline.unpadded import UnpaddedBatch, columns_of
 from gpuloader._schema import declared, structure
-from gpuloader._schema.outputs import with_methods
+from gpuloader._schema.outputs import Outputs, with_methods
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED, ArrayType, ragged_axes
 from gpuloader._storage.column import Column
@@ -38,7 +38,7 @@ class PaddingCollator:
         self,
         fields: declared.Fields,
         names: Sequence[str] | None,
-        outputs: Sequence[Any] | None,
+        outputs: Outputs | None,
         device: torch.device | None,
     ) -> None:
         self.fields, self.device = fields, device

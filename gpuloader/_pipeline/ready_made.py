@@ -16,7 +16,7 @@ from gpuloader._field import given
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._schema import declared, spec, structure
-from gpuloader._schema.outputs import Group, Output, Tree, assembler, replacement_warning, walk, with_methods
+from gpuloader._schema.outputs import Group, Output, Outputs, Tree, assembler, replacement_warning, walk, with_methods
 from gpuloader._schema.spec import HELD, Target
 
 
@@ -50,7 +50,7 @@ class ReadyMadeCollator:
         collate_fn: Callable[[Any], Any],
         fields: declared.Fields,
         names: Sequence[str] | None,
-        outputs: Sequence[Any] | None,
+        outputs: Outputs | None,
         device: torch.device | None,
         inherited: Mapping[str, Target],
     ) -> None:
@@ -163,15 +163,16 @@ def _names_under(key: Any, tree: Tree, values: Mapping[str, Any]) -> list[str]:
     return found
 
 
-def _selected(tree: Tree, outputs: Sequence[Any]) -> Tree:
+def _selected(tree: Tree, outputs: Outputs) -> Tree:
     choices: dict[str, Tree] = {output.name: output for output in walk(tree)}
     if isinstance(tree, Group):
         choices.update(zip(map(str, tree.keys), tree.children, strict=True))
-    names = tuple(_name_of(key, tree) for key in outputs)
+    pairs = outputs.items() if isinstance(outputs, Mapping) else ((_name_of(key, tree), key) for key in outputs)
+    keys, names = zip(*((new, _name_of(key, tree)) for new, key in pairs), strict=True)
     for name in names:
         if name not in choices:
             raise DataError(unknown_name("output", name, choices))
-    return Group(tree.kind if isinstance(tree, Group) else "tuple", names, tuple(choices[name] for name in names))
+    return Group(tree.kind if isinstance(tree, Group) else "tuple", keys, tuple(choices[name] for name in names))
 
 
 def _retargeted(tree: Tree, targets: Mapping[str, Target]) -> Tree:

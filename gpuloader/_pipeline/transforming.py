@@ -28,6 +28,7 @@ class Seen(NamedTuple):
 
     name: str
     tensor: weakref.ref[torch.Tensor]
+    shape: torch.Size
     layout: Layout
     lengths: Ints
     field: Field | None = None

@@ -36,12 +36,13 @@ class Description(NamedTuple):
     fields: Mapping[str, Field]
     arrays: Mapping[str, ArrayType]
     """The other fields hold objects."""
-    outputs: tuple[str, ...] | None
+    outputs: tuple[str, ...] | dict[str, str] | None
 
 
 def version_of(description: Description) -> int:
     """The earliest version of the format that can hold it, so that as many releases as possible can read the file."""
-    return 2 if any(is_pcm(each.storage_dtype, each.dtype) for each in description.arrays.values()) else 1
+    has_audio = any(is_pcm(each.storage_dtype, each.dtype) for each in description.arrays.values())
+    return 2 if has_audio or isinstance(description.outputs, dict) else 1
 
 
 def encode(description: Description) -> str:
@@ -163,13 +164,14 @@ def _decode_option(option: str, value: Any) -> Any:
     return float(value) if option == "pad_value" and isinstance(value, str) else value
 
 
-def _decode_outputs(record: dict[str, Any]) -> tuple[str, ...] | None:
+def _decode_outputs(record: dict[str, Any]) -> tuple[str, ...] | dict[str, str] | None:
     if record.get("outputs") is None:
         return None
-    outputs = _item(record, "outputs", list)
-    if len(outputs) > _MAX_NAMES or not all(isinstance(name, str) for name in outputs):
+    outputs = record["outputs"]
+    names = list(outputs.values()) if isinstance(outputs, dict) else _item(record, "outputs", list)
+    if len(names) > _MAX_NAMES or not all(isinstance(name, str) for name in names):
         raise damaged(f"its outputs are not a list of at most {_MAX_NAMES:,} names")
-    return tuple(outputs)
+    return outputs if isinstance(outputs, dict) else tuple(outputs)
 
 
 def _item(record: Any, key: str, kind: type[_T]) -> _T:

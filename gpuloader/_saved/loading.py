@@ -1,28 +1,24 @@
 """A store over a mapped file, with the caller's options laid over the saved ones."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
 from gpuloader._dtypes import from_storage, is_pcm
 from gpuloader._errors import DataError, naming, naming_samples
-from gpuloader._field import Field, array_options, given
+from gpuloader._field import Field, array_options, given, overridden
 from gpuloader._ingest.axes import declared_axes, find_axes
 from gpuloader._ingest.checks import schema_of
 from gpuloader._saved.container import BLOCK_BYTES
 from gpuloader._saved.file import SavedFile
 from gpuloader._schema import casts, declared
+from gpuloader._schema.outputs import Outputs
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import ragged_axes
 from gpuloader._storage.column import Column, Columns
 from gpuloader._storage.store import Store
-
-_YIELDING = ("pad_value", "pad_to", "pad_to_multiple", "pad_side", "batch_first", "mask", "lengths_device")
-"""None means "as saved", so nothing can unset these. They give way to an option that rules them out."""
 
 
 def load(
@@ -30,7 +26,7 @@ def load(
     fields: declared.Fields,
     *,
     names: Sequence[str] | None,
-    outputs: Sequence[Any] | None,
+    outputs: Outputs | None,
     device: torch.device | None,
     memory_limit: int | float,
 ) -> Store:
@@ -62,16 +58,10 @@ def mapped_again(path: str, identity: str, schema: Schema) -> Columns:
 
 
 def _merged(saved: Field, override: Field, *, is_audio: bool) -> Field:
-    kept = {option: value for option, value in given(saved).items() if option not in given(override)}
-    if "storage_dtype" in kept and override.dtype:
-        suits = casts.can_store if is_audio else casts.is_narrower  # Narrow integers do not become audio.
-        if not suits(kept["storage_dtype"], override.dtype):
-            del kept["storage_dtype"]
-    field = dataclasses.replace(override, **{option: kept[option] for option in kept if option not in _YIELDING})
-    for option in (option for option in _YIELDING if option in kept):
-        with contextlib.suppress(DataError):
-            field = dataclasses.replace(field, **{option: kept[option]})
-    return field
+    suits = casts.can_store if is_audio else casts.is_narrower  # Narrow integers do not become audio.
+    if saved.storage_dtype and override.dtype and not suits(saved.storage_dtype, override.dtype):
+        saved = dataclasses.replace(saved, storage_dtype=None)
+    return overridden(saved, override)
 
 
 def _fitted(file: SavedFile, fields: Mapping[str, Field]) -> Columns:

@@ -68,7 +68,7 @@ def schema_from(state: dict[str, Any]) -> Schema:
 def _plain(column: Any) -> Any:
     """Values go as bytes. Sent to a process as a tensor, they would be moved into shared memory under our feet."""
     if not isinstance(column, Column):
-        return column
+        return column if isinstance(column, np.ndarray) else column.take(np.arange(len(column)))
     return np.frombuffer(to_bytes(column.values.cpu()), np.uint8), column.offsets, column.sizes
 
 

@@ -11,6 +11,7 @@ from gpuloader._ingest.chunk import label_in
 from gpuloader._saved import atomic, container, description, objects
 from gpuloader._saved.file import SavedFile
 from gpuloader._schema.declared import name_of
+from gpuloader._schema.outputs import by_batch_name
 from gpuloader._schema.schema import Schema
 from gpuloader._storage.column import Column
 from gpuloader._storage.store import Store
@@ -23,7 +24,7 @@ def save(
     store.check_usable()
     schema = store.schema
     fields = {name: _portable(name, schema) for name in schema.fields}
-    outputs = schema.outputs and tuple(name_of(key, schema.structure) for key in schema.outputs)
+    outputs = _by_name(schema)
     streams = {f"{name}/values": blocks_of(name) for name in schema.specs} if blocks_of else {}
     with naming(f"cannot save {path}"):
         described = description.Description(store.count, schema.structure, fields, schema.types, outputs)
@@ -31,6 +32,14 @@ def save(
         with atomic.replacing(path, overwrite=overwrite) as file:
             container.write(file, description.version_of(described), text, tensors, streams)
             SavedFile(file, path)  # A file that is over one of the reader's limits must not replace a good one.
+
+
+def _by_name(schema: Schema) -> tuple[str, ...] | dict[str, str] | None:
+    """The outputs with no positions, and as a mapping only if one is renamed."""
+    if schema.outputs is None:
+        return None
+    names = by_batch_name(schema.outputs, lambda key: name_of(key, schema.structure))
+    return tuple(names) if list(names) == list(names.values()) else names
 
 
 def _portable(name: str, schema: Schema) -> Field:

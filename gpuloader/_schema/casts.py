@@ -19,29 +19,36 @@ def cast(
 
     The error gives the field's `name`, the `option` that asked for `dtype`, and the sample that `sample_at` finds.
     """
+    result, lost = converted(values, dtype)
+    if lost is not None and lost.any():
+        position = int(lost.byte().argmax())
+        problem = f"the value {values[position].item()} does not fit {option}={dtype}."
+        raise BadSample(name, sample_at(position), f"{problem} Choose a {option} that holds it, or correct the value.")
+    return result
 
-    def refuse(bad: torch.Tensor) -> None:
-        if bad.any():
-            position = int(bad.byte().argmax())
-            problem = f"the value {values[position].item()} does not fit {option}={dtype}."
-            fix = f"Choose a {option} that holds it, or correct the value."
-            raise BadSample(name, sample_at(position), f"{problem} {fix}")
 
-    if values.dtype == dtype:
-        return values
+def converted(values: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """`values` in `dtype`, and which did not survive, if any might not. It never waits for their device."""
+    if values.dtype == dtype or (values.dtype.itemsize > 1 and dtype.is_signed and is_narrower(values.dtype, dtype)):
+        return values.to(dtype), None
     if values.is_complex() and not dtype.is_complex:
-        refuse(values.imag != 0)
-        values = values.real.clone(memory_format=torch.contiguous_format)
+        result, lost = converted(values.real.clone(memory_format=torch.contiguous_format), dtype)
+        return result, values.imag != 0 if lost is None else lost | (values.imag != 0)
     result = values.to(dtype)
     if dtype.is_complex or dtype.is_floating_point:
-        refuse(_overflowed(values, result))
-    elif values.is_floating_point():
+        return result, _overflowed(values, result)
+    if values.is_floating_point():
         wide = values.double()
         low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-        refuse(~((wide == wide.trunc()) & (wide >= float(low)) & (wide < float(high + 1))))
-    else:
-        refuse((result.to(values.dtype) != values) | (_negative(result) != _negative(values)))
-    return result
+        return result, ~((wide == wide.trunc()) & (wide >= float(low)) & (wide < float(high + 1)))
+    return result, (result.to(values.dtype) != values) | (_negative(result) != _negative(values))
+
+
+def to_pcm(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Floats as 16-bit audio, which of them are no audio at all, and how many were clipped. It never waits."""
+    scaled = values.to(torch.promote_types(values.dtype, torch.float32)).mul(PCM_SCALE).round_()
+    clipped = scaled.clamp(-PCM_SCALE, PCM_SCALE - 1)
+    return clipped.to(torch.int16), ~(values.abs() <= _LOUDEST), (clipped != scaled).sum()
 
 
 def to_storage(
@@ -50,19 +57,18 @@ def to_storage(
     """Flat `values` as they are stored, and how many were clipped. Raises `BadSample` as `cast` does."""
     if not is_pcm(storage, values.dtype):
         return cast(values, storage, name, "storage_dtype", sample_at), 0
-    scaled = values.to(torch.promote_types(values.dtype, torch.float32)).mul(PCM_SCALE).round_()
-    if not len(scaled) or (scaled.min() >= -PCM_SCALE and scaled.max() < PCM_SCALE):
-        return scaled.to(storage), 0
-    if (bad := ~(values.abs() <= _LOUDEST)).any():
-        position = int(bad.byte().argmax())
+    if values.dtype.itemsize >= 4 and len(values) and -1 <= values.min() <= values.max() <= 1 - 1 / PCM_SCALE:
+        return values.mul(PCM_SCALE).round_().to(storage), 0
+    stored, lost, clipped = to_pcm(values)
+    if lost.any():
+        position = int(lost.byte().argmax())
         raise BadSample(
             name,
             sample_at(position),
             f"the value {values[position].item()} does not fit storage_dtype=torch.int16, which stores floats as "
             f"16-bit audio from -1 to 1. Scale the waveform, or use storage_dtype=torch.float16 for other values.",
         )
-    clipped = scaled.clamp(-PCM_SCALE, PCM_SCALE - 1)
-    return clipped.to(storage), int((clipped != scaled).sum())
+    return stored, int(clipped)
 
 
 def warn_of_clipping(name: str, count: int | None) -> None:

@@ -61,6 +61,9 @@ class Group:
 
 Tree: TypeAlias = Output | Group
 
+Outputs: TypeAlias = Sequence[Any] | Mapping[str, Any]
+"""What the user asks for: names or positions, perhaps each under the name that it is to have in the batch."""
+
 _SAMPLE_INDEX = Output("sample_index", "index")
 
 
@@ -119,25 +122,42 @@ def assembler(tree: Tree, order: Sequence[Output]) -> Callable[[Sequence[Any]], 
     return lambda values: wrap(dict(zip(keys, pick(values))))  # noqa: B905
 
 
-def arrange(
-    structure: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec], outputs: Sequence[Any] | None
-) -> Tree:
+def arrange(structure: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec], outputs: Outputs | None) -> Tree:
     """The batch's tree: the samples' own with additions, or the flat one that `outputs` asks for."""
     if outputs is None:
         tree, _ = _default(structure, fields, specs)
         _check_unique([output.name for output in walk(tree)])
         return tree
     check_outputs(outputs)
-    names = tuple(name_of(key, structure) for key in outputs)
+    names = by_batch_name(outputs, lambda key: name_of(key, structure))
+    chosen = _selected(structure, fields, specs, list(names.values()))
+    children = tuple(_renamed(tree, old, new) for tree, (new, old) in zip(chosen, names.items(), strict=True))
+    return Group("mapping" if structure.kind == "mapping" else "tuple", tuple(names), children)
+
+
+def by_batch_name(outputs: Outputs, name_of: Callable[[Any], str]) -> dict[str, str]:
+    """For each name in the batch, that of what it holds."""
+    if isinstance(outputs, Mapping):
+        return {name: name_of(key) for name, key in outputs.items()}
+    names = list(map(name_of, outputs))
     if len(set(names)) < len(names):
         raise DataError(f"outputs has {max(names, key=names.count)!r} more than once; list it once")
-    kind: Literal["mapping", "tuple"] = "mapping" if structure.kind == "mapping" else "tuple"
-    return Group(kind, names, _selected(structure, fields, specs, names))
+    return {name: name for name in names}
 
 
 def check_outputs(outputs: Any) -> None:
-    if isinstance(outputs, str) or not isinstance(outputs, Sequence) or not outputs:
-        raise DataError(f"outputs must be a sequence of names, such as ('mel', 'mel_lengths'); found {outputs!r}")
+    renames = isinstance(outputs, Mapping) and all(isinstance(name, str) and name for name in outputs)
+    if not (renames or isinstance(outputs, Sequence)) or isinstance(outputs, str) or not outputs:
+        raise DataError(
+            "outputs must be a sequence of names, such as ('mel', 'mel_lengths'), or a mapping from new names to "
+            f"old, such as {{'labels': 'label'}}; found {outputs!r}"
+        )
+
+
+def _renamed(tree: Tree, old: str, new: str) -> Tree:
+    if isinstance(tree, Output):
+        return dataclasses.replace(tree, name=new + tree.name.removeprefix(old))
+    return dataclasses.replace(tree, children=tuple(_renamed(child, old, new) for child in tree.children))
 
 
 def unordered(tree: Tree) -> Any:

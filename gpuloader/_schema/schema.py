@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,7 +31,7 @@ class Schema:
     tree: outputs_.Tree
     fields: Mapping[str, Field]
     """As given, plus each inferred axis."""
-    outputs: tuple[Any, ...] | None
+    outputs: tuple[Any, ...] | dict[str, Any] | None
     device: torch.device | None
 
     @classmethod
@@ -41,14 +41,15 @@ class Schema:
         fields: Mapping[str, Field],
         types: Mapping[str, spec.ArrayType],
         targets: Mapping[str, spec.Target],
-        outputs: Sequence[Any] | None,
+        outputs: outputs_.Outputs | None,
         device: torch.device | None,
     ) -> "Schema":
         """`types` has the array fields, and `targets` where they go if they name no device."""
         specs = spec.resolve(fields, types, targets)
         tree = outputs_.arrange(structure, fields, specs, outputs)
         resolved = {name: _with_axis(field, specs.get(name)) for name, field in fields.items()}
-        return cls(structure, specs, tree, resolved, None if outputs is None else tuple(outputs), device)
+        kept = None if outputs is None else dict(outputs) if isinstance(outputs, Mapping) else tuple(outputs)
+        return cls(structure, specs, tree, resolved, kept, device)
 
     @property
     def types(self) -> dict[str, spec.ArrayType]:

@@ -23,6 +23,8 @@ def on_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     step = _CHUNK_BYTES // values.dtype.itemsize
     for start in range(0, len(values), step):
         home[start : start + step].copy_(values[start : start + step])
+    if not values.is_cpu:  # Between devices, a copy is only queued.
+        _runtime.synchronize(device)
     return home
 
 
@@ -50,6 +52,10 @@ def pinned(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     _readable[address] = None
     weakref.finalize(home, _unpin, pages, address, device, os.getpid()).atexit = False
     return home
+
+
+def is_pinned(values: torch.Tensor) -> bool:
+    return values.data_ptr() in _readable
 
 
 def kernel_can_read(values: torch.Tensor, device: torch.device) -> bool:

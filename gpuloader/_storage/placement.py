@@ -30,6 +30,8 @@ class Place:
     home: str
     reason: str = ""
     spilled: bool = False
+    shared: bool = False
+    """Whether it is in that home already, for another dataset too."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -54,7 +56,8 @@ class MemoryPlan:
     def check(self) -> None:
         """Raise `MemoryPlanError` if the fields that insist on a device do not fit there."""
         for device, allowance in self.allowances.items():
-            if allowance is not None and self.bytes_on(device) > allowance:
+            moves = any((each.device, each.home, each.shared) == (device, "device", False) for each in self.places)
+            if moves and allowance is not None and self.bytes_on(device) > allowance:
                 raise self.error(device, f"the fields with home='device' exceed memory_limit on {device}")
 
     def error(self, device: torch.device, problem: str) -> MemoryPlanError:
@@ -105,7 +108,7 @@ def plan(wishes: Sequence[Place], limit: int | float, taken: Mapping[torch.devic
     granted = {}
     for wish in sorted(wishes, key=lambda wish: (wish.home != "device", wish.nbytes)):
         place = granted[wish.name] = _grant(wish, left.get(wish.device), free.get(wish.device))
-        for rooms in (left, free):
+        for rooms in (left,) if wish.shared else (left, free):
             if place.home == "device" and (room := rooms[wish.device]) is not None:
                 rooms[wish.device] = max(0, room - wish.nbytes)
     return MemoryPlan(tuple(granted[wish.name] for wish in wishes), allowances)
@@ -119,6 +122,8 @@ def _allowance(device: torch.device, limit: int | float, taken: int) -> int | No
 
 
 def _grant(wish: Place, room: int | None, free: int | None) -> Place:
+    if wish.shared:
+        return wish
     if wish.device.type == "cpu":
         return dataclasses.replace(wish, home="host")
     if wish.home == "pinned" and not _runtime.is_cuda(wish.device):

@@ -1,13 +1,15 @@
-"""`Store`: a dataset's columns, their move to their homes, and their end."""
+"""`Store`: a dataset's columns, their move to their homes, who shares them, and their end."""
 
 import collections
 import contextlib
+import dataclasses
 import os
 import threading
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
@@ -35,8 +37,20 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unlock_in_child)
 
 
+class PendingWrite(NamedTuple):
+    """What is left of a write for the host to do, once the GPUs have reached `events`."""
+
+    events: list[Any]
+    finish: Callable[[], None]
+    changes_host: bool
+    """If not, it only reports whether the values fitted, and a gather need not wait for it."""
+
+
 class Store:
     """Columns start on the host and move at the first `upload()`, so each rank gets its own GPU."""
+
+    writes = 0
+    """To any store, which tells whether a batch that was made early may be out of date."""
 
     def __init__(
         self,
@@ -52,7 +66,11 @@ class Store:
         self.objects = {name: column for name, column in columns.items() if not isinstance(column, Column)}
         self.closed = False
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
-        """Whatever holds on to the columns. Closing calls its `release()`."""
+        """Whatever holds on to the columns. Closing calls its `release()`, and a write its `refresh()`."""
+        self.pending: collections.deque[PendingWrite] = collections.deque()
+        self._mapped = set(columns) if file else set()
+        self._sharers: dict[str, weakref.WeakSet[Store]] = {}
+        """For each shared field, the stores that have it. They all hold this one set."""
         self._devices: Devices | None = None
         self._plan: MemoryPlan | None = None
         self._pid = os.getpid()
@@ -60,6 +78,10 @@ class Store:
     @property
     def nbytes(self) -> int:
         return sum(column.nbytes for column in self.arrays.values())
+
+    @property
+    def is_uploaded(self) -> bool:
+        return self._devices is not None
 
     def check_open(self) -> None:
         if self.closed:
@@ -75,10 +97,52 @@ class Store:
         self.check_open()
         return arrays[name]
 
-    def columns(self) -> Columns:
-        columns: Columns = {**self.arrays, **self.objects}
+    def columns(self, *, for_gather: bool = False) -> Columns:
+        """With every write so far. Unless they are `for_gather`, the current stream may read them."""
+        self.settle(lambda write: write.changes_host or not for_gather)
+        arrays, objects = self.arrays, self.objects
         self.check_open()
-        return columns
+        for values in (column.values for column in arrays.values() if column.values.is_cuda and not for_gather):
+            _runtime.keep_for_current_stream([values], values.device)
+        return {**arrays, **objects}
+
+    def settle(self, must_wait: Callable[[PendingWrite], bool]) -> None:
+        """Finish the pending writes in order, as far as the GPUs have come or they must be waited for."""
+        if not self.pending:
+            return
+        with _placing:
+            while self.pending and (
+                any(map(must_wait, self.pending)) or all(event.query() for event in self.pending[0].events)
+            ):
+                for event in self.pending[0].events:
+                    _runtime.wait_on_host(event)
+                self.pending.popleft().finish()
+
+    def share_with(self, other: "Store", names: Iterable[str]) -> None:
+        """Note that `other` has copies of these columns, which hold the same values."""
+        for name in names:
+            other._sharers[name] = self._sharers.setdefault(name, weakref.WeakSet([self]))
+            other._sharers[name].add(other)
+
+    def own(self, name: str) -> None:
+        """Before a write, copy a field that a file or another dataset has too. It keeps its home."""
+        if name not in self._mapped and name not in self._sharers:
+            return
+        with _placing, torch.inference_mode(False):
+            if name in self.objects:
+                self.objects[name] = self.objects[name].take(np.arange(self.count))
+            else:
+                column, device = self.arrays[name], self.devices()[self.schema.specs[name].target.device]
+                values = column.values
+                if values.is_cuda:
+                    _runtime.keep_for_current_stream([values], values.device)
+                copy = homes.pinned(values, device) if homes.is_pinned(values) else values.clone()
+                self.arrays[name] = dataclasses.replace(column, values=copy)
+            self._mapped.discard(name)
+            self._sharers.pop(name, weakref.WeakSet()).discard(self)
+            self.file = None
+            for reader in list(self.readers):
+                reader.release()
 
     def devices(self) -> Devices:
         """As they were fixed at upload, or would be now."""
@@ -89,12 +153,14 @@ class Store:
         self.check_usable()
         if self._plan is not None:
             return self._plan
-        devices = self.devices()
-        wishes = [
-            Place(name, self.column(name).values.nbytes, devices[spec.target.device], *self._wish(name))
-            for name, spec in self.schema.specs.items()
-        ]
-        return placement.plan(wishes, self.memory_limit, _taken())
+        devices, at_home, wishes = self.devices(), self._at_home(), []
+        for name, spec in self.schema.specs.items():
+            wish = Place(name, self.column(name).values.nbytes, devices[spec.target.device], *self._wish(name))
+            if name in at_home:
+                home = "pinned" if at_home[name].is_cpu else "device"
+                wish = dataclasses.replace(wish, home=home, reason="shared", shared=True)
+            wishes.append(wish)
+        return placement.plan(wishes, self.memory_limit, _taken(besides=at_home.values()))
 
     def upload(self) -> None:
         """Move the fields to their homes, unless that is done. If it fails, nothing has changed."""
@@ -107,9 +173,11 @@ class Store:
             if self._devices is not None:
                 return
             plan.check()
+            self.columns()
             plan, copies = self._copied_home(plan)
             for name, values in copies.items():
                 self.arrays[name].values = values
+            self._mapped -= copies.keys()
             self._upload_offsets(plan)
             self._plan, self._pid, self._devices = plan, os.getpid(), self.schema.current_devices()
             _uploaded.add(self)
@@ -119,14 +187,13 @@ class Store:
     def sample(self, index: int) -> Any:
         """A copy of one sample in the source's structure, each field on its device."""
         self.check_usable()
-        devices = self.devices()
-        values = {name: [column[index]] for name, column in self.objects.items()}
-        for name, column in self.arrays.items():
-            device = devices[self.schema.specs[name].target.device]
-            values[name] = [from_storage(column.sample(index).to(device, copy=True), column.dtype)]
-            if _runtime.is_cuda(device):
-                _runtime.keep_for_current_stream([column.values], device)
-        self.check_open()
+        devices, values = self.devices(), {}
+        for name, column in self.columns().items():
+            if isinstance(column, Column):
+                device = devices[self.schema.specs[name].target.device]
+                values[name] = [from_storage(column.sample(index).to(device, copy=True), column.dtype)]
+            else:
+                values[name] = [column[index]]
         return self.schema.structure.rebuild_all(values, 1)[0]
 
     def close(self) -> None:
@@ -137,6 +204,7 @@ class Store:
                 for device in set((self._devices or {}).values()):
                     _runtime.synchronize(device)
             self.arrays, self.objects = {}, {}
+            self.pending.clear()
             _uploaded.discard(self)
             for reader in list(self.readers):
                 reader.release()
@@ -146,9 +214,22 @@ class Store:
             return "host", "not in the outputs"
         return self.schema.fields[name].home or "auto", ""
 
+    def _at_home(self) -> dict[str, torch.Tensor]:
+        """The values of the shared fields that some dataset has already put where this one wants them."""
+        devices, found = self.devices(), {}
+        for name in self._sharers.keys() & self.arrays.keys():
+            device, (wish, _) = devices[self.schema.specs[name].target.device], self._wish(name)
+            for store in (store for store in list(self._sharers[name]) if name in store.arrays):
+                values = store.arrays[name].values
+                on_device = values.device == device != _runtime.CPU and (wish in ("auto", "device") or store is self)
+                if on_device or (wish == "pinned" and homes.is_pinned(values)):
+                    found[name] = values
+        return found
+
     def _copied_home(self, plan: MemoryPlan) -> tuple[MemoryPlan, dict[str, torch.Tensor]]:
         """The plan as it was carried out, and the copies. Free memory may be fragmented, or taken meanwhile."""
-        copies, moving = {}, [place for place in plan.places if place.home != "host"]
+        copies = self._at_home()
+        moving = [place for place in plan.places if place.home != "host" and place.name not in copies]
         for place in sorted(moving, key=lambda place: (self._wish(place.name)[0] == "auto", place.nbytes)):
             copy = {"device": homes.on_device, "pinned": homes.pinned}[place.home]
             try:
@@ -162,6 +243,9 @@ class Store:
                 if place.home == "pinned":
                     raise plan.pinning_error(f"{problem} ({error})") from None
                 raise plan.error(place.device, problem) from None
+        for name, column in self.arrays.items():
+            if name not in copies and not column.values.is_cpu:  # Shared by a dataset on another device.
+                copies[name] = column.values.cpu()
         return plan, copies
 
     def _upload_offsets(self, plan: MemoryPlan) -> None:
@@ -189,10 +273,12 @@ class Store:
             )
 
 
-def _taken() -> Mapping[torch.device, int]:
-    """The bytes that live datasets hold on each device."""
-    taken: collections.Counter[torch.device] = collections.Counter()
+def _taken(besides: Iterable[torch.Tensor]) -> Mapping[torch.device, int]:
+    """The bytes that live datasets hold on each device. What they share counts once."""
     with _placing:
-        for plan in [store._plan for store in _uploaded if store._plan is not None]:
-            taken.update({device: plan.bytes_on(device) for device in plan.allowances})
+        held = [column.values for store in _uploaded for column in store.arrays.values() if not column.values.is_cpu]
+    taken: collections.Counter[torch.device] = collections.Counter()
+    skipped = set(map(id, besides))
+    for values in {id(each): each for each in held if id(each) not in skipped}.values():
+        taken[values.device] += values.nbytes
     return taken

@@ -107,7 +107,7 @@ class SequenceField:
 
     def _note(self, name: str, tensor: torch.Tensor, layout: Layout, lengths: Ints, field: Field | None = None) -> None:
         if self.context is not None:
-            self.context.seen.append(Seen(name, weakref.ref(tensor), layout, lengths, field))
+            self.context.seen.append(Seen(name, weakref.ref(tensor), tensor.shape, layout, lengths, field))
 
     def _output(self, kind: str, old: Any, tensor: torch.Tensor, lengths: Ints) -> Any:
         if kind == "max_length":

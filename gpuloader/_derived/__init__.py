@@ -1,0 +1,1 @@
+"""From batches back into datasets: `map` and `write`."""

@@ -1,0 +1,139 @@
+"""`GPUDataset.write`: from values as a batch holds them to runs of a store's columns."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuloader import _runtime
+from gpuloader._batch import Batch, TupleBatch
+from gpuloader._derived.unpadding import samples_in
+from gpuloader._dtypes import as_bits
+from gpuloader._errors import DataError, naming
+from gpuloader._schema import declared, leaves
+from gpuloader._schema.outputs import layout_of
+from gpuloader._schema.spec import Spec
+from gpuloader._schema.structure import holds_arrays, join
+from gpuloader._storage import writing
+from gpuloader._storage.column import Column
+from gpuloader._storage.store import Store
+from gpuloader._types import Ints
+
+
+def write(store: Store, indices: Ints, values: Any) -> None:
+    """Everything that the host can check is checked before anything changes."""
+    store.check_usable()
+    if not isinstance(values, Mapping | TupleBatch):
+        raise DataError(f"write takes values by field, as in {{'label': labels}}; found {leaves.describe(values)}")
+    schema, arrays, objects = store.schema, {}, {}
+    lengths_of = {each.name: each.field for each in schema.delivered if each.kind == "lengths"}
+    _, from_the_end = np.unique(indices[::-1], return_index=True)
+    rows = len(indices) - 1 - from_the_end  # Of equal indices, the last.
+    for key, value in flattened(values, schema.fields.keys() - schema.specs.keys()).items():
+        if key in lengths_of and key not in schema.fields:
+            _check_lengths(store, lengths_of[key], indices, value)
+            continue
+        name = declared.leaf_named(key if key in schema.fields else schema.field_of.get(key, key), schema.structure)
+        with naming(f"field {name!r}"), torch.no_grad():
+            if name in schema.specs:
+                arrays[name] = _runs(store, name, indices, rows, value)
+            else:
+                objects[name] = dict(zip(indices.tolist(), _objects(value, len(indices)), strict=True))
+    if len(indices):
+        writing.write(store, arrays, objects)
+
+
+def flattened(values: Any, whole: Any = (), prefix: str = "") -> dict[Any, Any]:
+    """The values of nested mappings and batches by their dotted names. Those named in `whole` are not opened."""
+    found: dict[Any, Any] = {}
+    for key, value in values._items() if isinstance(values, Batch | TupleBatch) else values.items():
+        name = join(prefix, key) if prefix else key
+        opens = isinstance(value, Mapping | TupleBatch) and name not in whole
+        found |= flattened(value, whole, str(name)) if opens else {name: value}
+    return found
+
+
+def _check_lengths(store: Store, name: str, indices: Ints, given: Any) -> None:
+    if not np.array_equal(_as_tensor(given).cpu().numpy(), _kept(store, name, indices)[0]):
+        raise DataError(f"write cannot change the lengths of field {name!r}. Make a new dataset with map.")
+
+
+def _objects(value: Any, count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple) or len(value) != count or holds_arrays(value):
+        raise DataError(f"it holds objects, so give a list of {count} of them; found {leaves.describe(value)}")
+    return value
+
+
+def _runs(store: Store, name: str, indices: Ints, rows: Ints, value: Any) -> writing.Runs:
+    """Of the batch's `rows`."""
+    spec, column, chosen = store.schema.specs[name], store.column(name), indices[rows]
+    unit = abs(math.prod(spec.shape))
+    if not spec.axes:
+        is_tensors = isinstance(value, list | tuple) and len({getattr(each, "shape", None) for each in value}) == 1
+        tensor = torch.stack(value) if is_tensors and torch.is_tensor(value[0]) else _as_tensor(value)
+        if tensor.shape != (len(indices), *spec.shape):
+            raise DataError(f"expected shape {[len(indices), *spec.shape]}; found {list(tensor.shape)}")
+        bits = as_bits(tensor.resolve_conj().resolve_neg().contiguous().view(-1)).view(
+            len(tensor), -1 if tensor.numel() else 0
+        )
+        flat = bits.index_select(0, _runtime.send(rows, tensor.device)).view(-1).view(tensor.dtype)
+        return writing.Runs(flat, chosen * unit, np.full_like(chosen, unit), chosen)
+
+    assert column.offsets is not None
+    if isinstance(value, list | tuple):
+        samples, sizes = list(map(_as_tensor, value)), _sizes(column, indices)
+        if len(samples) != len(indices):
+            raise DataError(f"expected {len(indices)} samples, one for each index; found {len(samples)}")
+    else:
+        sizes, spans = _kept(store, name, indices)
+        batch_axis, spans_if_left = layout_of(spec).batch_axis, spans if spec.pad_side == "left" else None
+        samples = samples_in(_as_tensor(value), spec.axes, sizes, batch_axis=batch_axis, spans=spans_if_left)
+    _check_shapes(spec, samples, sizes, indices)
+    filled = [samples[row].reshape(-1) for row in rows.tolist() if samples[row].numel()]
+    if len({(each.dtype, each.device) for each in filled}) > 1 and any(map(torch.is_tensor, value)):
+        raise DataError("its samples differ in dtype or device. Give them all the same.")
+    flat = torch.cat(filled) if filled else torch.empty(0, dtype=spec.dtype, device="cpu")
+    starts, extents = column.offsets[chosen] * unit, (column.offsets[chosen + 1] - column.offsets[chosen]) * unit
+    planes = math.prod(spec.fixed_axes[0])
+    if spec.rate == 1 or not planes:
+        return writing.Runs(flat, starts, extents, chosen)
+    # A batch may lack an aligned field's last few steps, in each plane. Those stay as they are.
+    starts = (starts[:, None] + np.arange(planes) * (extents // planes)[:, None]).reshape(-1)
+    return writing.Runs(flat, starts, (sizes[rows] * (unit // planes)).repeat(planes), chosen.repeat(planes))
+
+
+def _sizes(column: Column, indices: Ints) -> Ints:
+    assert column.offsets is not None
+    return column.offsets[indices + 1] - column.offsets[indices] if column.sizes is None else column.sizes[indices]
+
+
+def _kept(store: Store, name: str, indices: Ints) -> tuple[Ints, Ints]:
+    """The samples' lengths in a batch, and the room that they take there."""
+    spec, sizes = store.schema.specs[name], _sizes(store.column(name), indices)
+    spans = sizes if spec.aligned_with is None else _sizes(store.column(spec.aligned_with), indices) * spec.rate
+    return np.minimum(sizes, spans), spans
+
+
+def _check_shapes(spec: Spec, samples: Sequence[torch.Tensor], sizes: Ints, indices: Ints) -> None:
+    shapes = np.tile(np.array(spec.shape), (len(samples), 1))
+    shapes[:, spec.axes] = sizes.reshape(len(samples), len(spec.axes))
+    for sample, shape, index in zip(samples, shapes.tolist(), indices.tolist(), strict=True):
+        if list(sample.shape) != shape and (sample.shape != (0,) or math.prod(shape)):
+            raise DataError(
+                f"sample {index} has shape {shape}, but the value for it has {list(sample.shape)}. "
+                "A write never changes a shape or a length; map does."
+            )
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    try:
+        found = leaves.as_array(value)
+    except leaves.BadValue as bad:
+        raise DataError(str(bad)) from None
+    if found is None:
+        raise DataError(f"it holds numbers; found {leaves.describe(value)}")
+    return torch.from_numpy(found.bits.copy()).view(found.dtype)

@@ -1,0 +1,206 @@
+"""`map`, `values_of`, and outputs that rename."""
+
+import pickle
+
+import pytest
+import torch
+from torch.utils.data import Subset
+
+from gpuloader import DataError, DataLoader, Field, GPUDataset
+from gpuloader.transforms import LogMel, Normalize, SpeedPerturb
+from tests.audio.oracles import ORACLES
+from tests.audio.support import dataset, hissing, layouts
+from tests.support import oracle
+
+LENGTHS = (3, 0, 7, 1, 4)
+SAMPLES = [{"x": torch.arange(2.0 * n).view(2, n) + 1, "label": n, "path": f"{n}.wav"} for n in LENGTHS]
+EVERY = range(len(LENGTHS))
+
+
+def make(x=None, **options):
+    return GPUDataset(SAMPLES, {"x": x or Field(pad_value=-1)}, device="cpu", **options)
+
+
+def column(data, name):
+    return [data[index][name] for index in range(len(data))]
+
+
+def test_values_of():
+    data = make()
+    assert (data.values_of("label").tolist(), data.values_of("path")[2]) == (list(LENGTHS), "7.wav")
+    data.values_of("label").zero_()
+    assert data[0]["label"] == 3
+    with pytest.raises(DataError, match="is a sequence"):
+        data.values_of("x")
+    narrow = GPUDataset([(torch.full((2,), 0.5), 0)], {0: Field(storage_dtype=torch.int16)})
+    oracle.assert_same(narrow.values_of(0), torch.full((1, 2), 0.5))
+
+
+def test_outputs_select_order_and_rename(tmp_path):
+    outputs = {"labels": "label", "mel": "x", "again": "x", "n": "x_lengths", "real": "x_mask"}
+    data = make(outputs=outputs)
+    data.save(tmp_path / "file")
+    streamed = DataLoader(SAMPLES, 5, fields={"x": Field(axis=1, pad_value=-1)}, outputs=outputs, device="cpu")
+    others = GPUDataset.load(tmp_path / "file", device="cpu"), pickle.loads(pickle.dumps(data))
+    mel, real = oracle.pad([each["x"] for each in SAMPLES], (1,), -1), torch.arange(7) < torch.tensor(LENGTHS)[:, None]
+    expected = {"labels": torch.tensor(LENGTHS), "mel": mel, "again": mel, "n": torch.tensor(LENGTHS), "real": real}
+    for batch in (data.batch(EVERY), *streamed, *(each.batch(EVERY) for each in others)):
+        oracle.assert_same(batch, expected)
+        assert batch.to("meta").n.is_cpu
+    (batch,) = DataLoader(data, 5, transform=Normalize("mel"))
+    oracle.assert_same([batch.mel, batch.again], [Normalize("x")(make().batch(EVERY)).x, mel])
+    (batch,) = DataLoader([(1, 2)], collate_fn=torch.utils.data.default_collate, outputs={"y": 1}, device="cpu")
+    assert (batch.keys(), batch.y.tolist()) == (("y",), [2])
+    with pytest.raises(DataError, match="from new names to old"):
+        make(outputs={0: "x"})
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 32])
+def test_it_adds_fields_of_every_kind_and_shares_the_rest(batch_size):
+    def derive(batch):
+        assert not torch.is_grad_enabled()
+        return {
+            "first": batch.x[:, 0, ::2],
+            "first_lengths": (batch.x_lengths + 1) // 2,
+            "stats": {"double": batch.label.numpy() * 2},
+            "name": [path[0] for path in batch.path],
+            "ones": [[1] * n for n in batch.label.tolist()],
+        }
+
+    old = make()
+    new = old.map(derive, {"first": Field(storage_dtype=torch.float16)}, batch_size=batch_size, drop=["label"])
+    for index, n in enumerate(LENGTHS):
+        kept = {"x": SAMPLES[index]["x"], "path": f"{n}.wav", "first": SAMPLES[index]["x"][0, ::2]}
+        added = {"stats": {"double": torch.tensor(2 * n)}, "name": str(n), "ones": torch.ones(n, dtype=torch.int64)}
+        oracle.assert_same(new[index], kept | added)
+    assert new._store.arrays["x"].values is old._store.arrays["x"].values
+    old.close()
+    assert new.batch([0, 1]).x[1].eq(-1).all()
+
+
+@layouts
+@pytest.mark.parametrize("style", ["returned", "in place", "through numpy", "from the third"])
+def test_a_replaced_sequence_keeps_its_options(layout, style):
+    def negate(batch):
+        if style == "returned":
+            return {"x": -batch.x}
+        if style == "through numpy":
+            batch.x.numpy()[...] *= -1
+        elif style == "in place" or 7 in batch.label:
+            batch.x.neg_()
+        return batch
+
+    old = make(Field(axis=1, **layout))
+    new = old.map(negate, batch_size=2)
+    negated = [style != "from the third" or index in (2, 3) for index in EVERY]
+    oracle.assert_same(
+        column(new, "x"), [-each["x"] if n else each["x"] for each, n in zip(SAMPLES, negated, strict=True)]
+    )
+    oracle.assert_same(column(old, "x"), [each["x"] for each in SAMPLES])
+    assert (new.fields, new._store.arrays["label"].values is old._store.arrays["label"].values) == (old.fields, True)
+
+
+def test_an_aligned_field_takes_its_leaders_lengths_and_side():
+    data = make(Field(pad_side="left"))
+    fields = {"twice": Field(aligned_with="x", rate=2)}
+    new = data.map(lambda batch: {"twice": batch.x[:, 0].repeat_interleave(2, 1)}, fields)
+    oracle.assert_same(column(new, "twice"), [each["x"][0].repeat_interleave(2) for each in SAMPLES])
+    alone = new.map(dict, drop="x")
+    assert alone.batch([3, 0]).twice.tolist() == [[0, 0, 0, 0, 1, 1], [1, 1, 2, 2, 3, 3]]
+
+
+def test_two_ragged_axes_and_new_options_for_an_old_field():
+    def square(batch):
+        return {"s": batch.x[:, 0, :, None] * batch.x[:, 1, None], "s_lengths": batch.x_lengths[:, None].expand(-1, 2)}
+
+    new = make().map(square, {"s": Field(axis=(0, 1)), "x": Field(pad_value=9)}, batch_size=2)
+    new = new.map(lambda batch: {"s": batch.s + 1})
+    oracle.assert_same(column(new, "s"), [torch.outer(*each["x"]) + 1 for each in SAMPLES])
+    assert new.batch([1, 3]).x[0].eq(9).all()
+
+
+def test_outputs_and_names_carry_over():
+    data = GPUDataset([tuple(each.values()) for each in SAMPLES], names=("x", "y", "path"), outputs={"n": "y", "x": 0})
+    new = data.map(lambda batch: {"n": batch.n + 1, "z": batch.n * 2}, drop=["x"])
+    assert {name: each.tolist() for name, each in new.batch([0])._asdict().items()} == {"n": [4], "z": [6]}
+    assert [str(each) for each in new[0]] == ["tensor(4)", "3.wav", "tensor(6)"]
+
+
+@pytest.mark.parametrize("recipe", ORACLES)
+def test_log_mel_computed_once_equals_the_transform(recipe, tmp_path):
+    data = dataset([hissing(length) for length in (5000, 900, 2345)], {"storage_dtype": torch.int16})
+    log_mel = LogMel(recipe, sample_rate=16_000, pad_value=-4)
+    data.map(log_mel, batch_size=2, drop=["audio"]).save(tmp_path / "mels")
+    found, expected = GPUDataset.load(tmp_path / "mels", device="cpu").batch([2, 1]), log_mel(data.batch([2, 1]))
+    torch.testing.assert_close(
+        dict(found), {"mel": expected.mel, "mel_lengths": expected.mel_lengths}, atol=1e-4, rtol=0
+    )
+    assert found.to("meta").mel_lengths.is_cpu
+
+
+@pytest.mark.parametrize("outputs", [None, ["audio"]])
+def test_a_list_of_built_ins_may_change_lengths(outputs):
+    data = dataset([hissing(length) for length in (5000, 900)], {"mask": True}, outputs=outputs)
+    steps = [SpeedPerturb(speeds=[2]), LogMel("kaldi", sample_rate=16_000), Normalize("mel")]
+    (expected,) = DataLoader(data, 2, transform=steps)
+    oracle.assert_same(dict(sorted(data.map(steps).batch([0, 1]).items())), dict(sorted(expected.items())))
+
+
+def test_a_filter_and_a_loaded_parent(tmp_path):
+    make().save(tmp_path / "file")
+    new = GPUDataset.load(tmp_path / "file", device="cpu").map(lambda batch: {"long": batch.x_lengths > 3})
+    (tmp_path / "file").unlink()
+    chosen = Subset(pickle.loads(pickle.dumps(new)), new.values_of("long").nonzero()[:, 0])
+    assert next(iter(DataLoader(chosen, 5))).path == ["7.wav", "4.wav"]
+    assert len(GPUDataset([]).map(dict)) == 0
+
+
+def test_progress_and_an_error_in_the_function(capsys):
+    def fail(batch):
+        if 7 in batch.label:
+            raise torch.cuda.OutOfMemoryError("no room")
+        return {}
+
+    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"samples 2 to 3 \(from 7.wav\): no room"):
+        make().map(fail, batch_size=2, progress=True)
+    assert "Mapping" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("fn", "options", "message"),
+    [
+        (lambda b: b.x, {}, "must return a mapping"),
+        (lambda b: {"y": b.label[:1]}, {}, r"samples 0 to 1 \(from 3.wav\): field 'y': fn gave 1 values for 2"),
+        (lambda b: {"y": b.label.sum()}, {}, "an entry for each sample"),
+        (lambda b: {"y": b.x}, {}, "samples 2 to 3.* fn must give 'y_lengths'"),
+        (lambda b: {"y": b.x, "y_lengths": b.x_lengths}, {}, r"Field\(axis=0\)"),
+        (lambda b: {"y": b.x[:, 0], "y_lengths": b.x_lengths + 1}, {}, r"not a padded batch .* \[4, 1\]"),
+        (lambda b: {"y": b.x[:, 0], "y_lengths": b.x_lengths / 2}, {}, "2 integers"),
+        (lambda b: {"x": b.x[..., :1]}, {}, "fn must give 'x_lengths'"),
+        (lambda b: {"x_lengths": b.x_lengths // 2}, {}, "return both"),
+        (lambda b: {"y": b.label} if 3 in b.label else {}, {}, "for earlier batches but not this"),
+        (lambda b: {"y": b.label} if 7 in b.label else {}, {}, "not for earlier ones"),
+        (lambda b: {"label": {"y": b.label}}, {}, "'label' is a field"),
+        (lambda b: {"y": b.label * 99}, {"fields": {"y": Field(storage_dtype=torch.int8)}}, r"sample 0 \(3.wav\)"),
+        (dict, {"fields": {"z": Field()}}, "unknown field 'z'"),
+        (dict, {"drop": ["lable"]}, "Did you mean 'label'"),
+        (dict, {"drop": ["x", "label", "path"]}, "no field"),
+        (None, {}, "takes a callable"),
+    ],
+)
+def test_misuse(fn, options, message):
+    with pytest.raises(DataError, match=message):
+        make().map(fn, batch_size=2, **options)
+
+
+def test_what_could_be_silently_wrong_is_refused():
+    class Doubled(GPUDataset):
+        def __getitem__(self, index):
+            return {"label": 2 * super().__getitem__(index)["label"]}
+
+    with pytest.raises(DataError, match="what Doubled does"):
+        Doubled(SAMPLES).map(dict)
+    with pytest.raises(DataError, match="names="):
+        GPUDataset([(1, 2)]).map(dict)
+    with pytest.raises(DataError, match="pad_side='left'"):
+        make(Field(pad_side="left")).map(lambda batch: {"y": batch.x[:, 0], "y_lengths": batch.x_lengths})
