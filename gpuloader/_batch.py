@@ -6,6 +6,7 @@ knows about its fields lives on a cached subclass, because frameworks rebuild it
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, MutableMapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
@@ -15,10 +16,12 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from gpuloader._dtypes import short_name
-from gpuloader._errors import check_version, unknown_name
+from gpuloader._errors import check_version, unknown_name, warn
 from gpuloader._types import DeviceLike
 
 _Self = TypeVar("_Self", bound="_Named")
+_SEQUENCE_METHODS = frozenset({"count", "index"})
+"""Fields win over these, as on a namedtuple."""
 
 
 class Layout(NamedTuple):
@@ -143,14 +146,14 @@ class _Named:
         for key, value in self._items():
             if key == name:
                 return value
-        if not name.startswith("_") and hasattr(self._traits.namedtuple or object, name):
+        if hasattr(self._traits.namedtuple or object, name):
             borrowed = inspect.getattr_static(self._traits.namedtuple, name)
             return borrowed.__get__(self, self._traits.namedtuple) if hasattr(borrowed, "__get__") else borrowed
         # Python adds the nearest match from __dir__.
         raise AttributeError(f"the batch has no field {name!r}{self._how_to_add(name)}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(type(self), name):
+        if hasattr(type(self), name) and name not in _SEQUENCE_METHODS.intersection(self._traits.names):
             raise AttributeError(f"{name!r} belongs to the batch itself; set the field with batch[{name!r}]")
         self[name] = value
 
@@ -345,8 +348,24 @@ class TupleBatch(_Named, Sequence[Any]):
 def batch_class(base: type[_Named], traits: Traits) -> Any:
     """The subclass of `base` whose instances have these traits."""
     cls = type(base.__name__, (base,), {"__slots__": (), "__module__": base.__module__, "_traits": traits})
+    for name in _SEQUENCE_METHODS.intersection(traits.names):
+        setattr(cls, name, property(operator.itemgetter(name)))
+    if traits.namedtuple is not None and (hidden := sorted(added_names(traits.namedtuple).intersection(dir(base)))):
+        kind = traits.namedtuple.__name__
+        warn(
+            f"A batch of {kind} is a TupleBatch, whose own {', '.join(hidden)} will be used in place of {kind}'s. "
+            f"Rename {kind}'s, or take them from {kind}(*batch)."
+        )
     _register(cls)
     return cls
+
+
+@functools.lru_cache(maxsize=64)
+def added_names(namedtuple: Any) -> frozenset[str]:
+    """The methods and other attributes that the user gave a namedtuple, and the fields that a batch's methods hide."""
+    names = {name for cls in namedtuple.__mro__ if cls is not tuple for name in vars(cls) if not name.startswith("__")}
+    stock = {*namedtuple._fields, "_fields", "_field_defaults", "_make", "_replace", "_asdict"}
+    return frozenset(names - stock | {*namedtuple._fields}.intersection(dir(TupleBatch)) - _SEQUENCE_METHODS)
 
 
 def _register(cls: type[Any]) -> None:

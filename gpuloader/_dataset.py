@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from gpuloader import _runtime
 from gpuloader._compat import old_pickles
-from gpuloader._compat.lazy_samples import LazySamples, is_asked_through_a_wrapper
+from gpuloader._compat.lazy_samples import LazySamples, is_asked_through_a_wrapper, samples_of_a_bypassed_wrapper
 from gpuloader._compat.rebuilding import CollateFn
 from gpuloader._derived import mapping, overwriting
 from gpuloader._dtypes import from_storage
@@ -206,6 +206,8 @@ class GPUDataset(Dataset[Any]):
         return None if is_asked_through_a_wrapper(self) else self._fetch
 
     def _fetch(self, indices: Sequence[int]) -> list[Any]:
+        if (samples := samples_of_a_bypassed_wrapper()) is not None:
+            return samples
         if type(self).__getitem__ is not GPUDataset.__getitem__:
             self._store.upload()
             return [self[index] for index in indices]
@@ -216,6 +218,7 @@ class GPUDataset(Dataset[Any]):
         """The collated batch of these samples. It shares no memory with the dataset or with other batches."""
         checked = checked_indices(indices, len(self))
         if type(self).__getitem__ is GPUDataset.__getitem__:
+            PaddingCollator.batches_made += 1
             return self._gatherer.batch(checked_indices(checked, self._store.count))[0]
         collator = self._collate_fn.collation.collator
         return collator.finish(collator.prepare(self._fetch(checked.tolist())), Request(sample_indices=checked))[0]

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from gpuloader import _members
-from gpuloader._compat import accelerate_dispatch, lightning_epochs, lightning_wrappers, rebuilding
+from gpuloader._compat import lightning_epochs, lightning_wrappers, rebuilding
 from gpuloader._compat.inner_loader import InnerLoader, ResidentIterator, WorkerIterator
 from gpuloader._compat.rebuilding import CollateFn
 from gpuloader._errors import DataError, warn
@@ -52,7 +52,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     """
 
     __module__ = "gpuloader"
-    collate_fn: Any = accelerate_dispatch.GuardedCollateFn()
+    collate_fn: Any = rebuilding.GuardedCollateFn()
 
     def __init__(
         self,

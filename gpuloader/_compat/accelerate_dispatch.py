@@ -1,43 +1,40 @@
 """Accelerate's dispatcher, which it uses for iterable datasets, slices every tensor of a batch on its first axis.
 
-That cuts time-major and packed fields, so it is refused as `prepare` takes the loader apart. Tested by
-tests/frameworks/test_hugging_face.py.
+That cuts time-major and packed fields, so it is refused: as `prepare` takes our loader apart, or else as the
+dispatcher calls our collate. Tested by tests/frameworks/test_hugging_face.py.
 """
 
+import sys
 from typing import Any
 
 from gpuloader._compat.callers import callers
-from gpuloader._compat.rebuilding import CollateFn
 from gpuloader._errors import DataError
 from gpuloader._schema.structure import BARE_NAME
 
 
-class GuardedCollateFn:
-    """A loader's `collate_fn` attribute. Reading it is the only sign that Accelerate gives."""
-
-    def __set__(self, loader: Any, collate_fn: Any) -> None:
-        vars(loader)["collate_fn"] = collate_fn
-
-    def __get__(self, loader: Any, owner: type) -> Any:
-        if loader is None:
-            return self
-        collate_fn = vars(loader)["collate_fn"]
-        if isinstance(collate_fn, CollateFn):
-            fields = collate_fn.collation.collator.fields
-            if cut := [
-                name for name, field in fields.items() if field.batch_first is False or field.layout == "packed"
-            ]:
-                _refuse_dispatch(cut)
-        return collate_fn
-
-
-def _refuse_dispatch(names: list[Any]) -> None:
+def refuse_preparing(names: list[Any]) -> None:
+    """Raise if Accelerate is making a dispatcher, which would cut the fields of these names."""
     for frame in callers("prepare_data_loader"):
         if frame.f_locals.get("dispatch_batches"):
-            if names == [BARE_NAME] and frame.f_locals.get("num_processes") == 1:
-                return  # A batch that is one tensor is its own slice.
-            raise DataError(
-                f"field {names[0]!r} is time-major or packed, and Accelerate's dispatcher would cut it, since it "
-                "slices each tensor on its first axis. Pass Accelerator(dataloader_config=DataLoaderConfiguration("
-                "dispatch_batches=False)), or keep the field batch-first."
-            )
+            _refuse(names, frame.f_locals.get("num_processes"))
+
+
+def refuse_fetching(names: list[Any]) -> None:
+    """Raise if a dispatcher is waiting for this batch. A forked worker has it on its stack too."""
+    if (module := sys.modules.get("accelerate.data_loader")) is None:
+        return
+    for frame in callers("__iter__"):
+        if frame.f_code is module.DataLoaderDispatcher.__iter__.__code__:
+            dispatcher = frame.f_locals["self"]
+            if dispatcher.slice_fn is module.slice_tensors:  # One of the user's may know the layout.
+                _refuse(names, dispatcher.state.num_processes)
+
+
+def _refuse(names: list[Any], num_processes: int | None) -> None:
+    if names == [BARE_NAME] and num_processes == 1:
+        return  # A batch that is one tensor is its own slice.
+    raise DataError(
+        f"field {names[0]!r} is time-major or packed, and Accelerate's dispatcher would cut it, since it "
+        "slices each tensor on its first axis. Pass Accelerator(dataloader_config=DataLoaderConfiguration("
+        "dispatch_batches=False)), or keep the field batch-first."
+    )

@@ -5,14 +5,19 @@ tests/loader/test_resident.py.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
+
+from torch.utils.data import Subset
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from gpuloader._compat.callers import callers
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._types import Ints
 
 _ASKING_MODULES = ("torch.utils.data._utils.fetch", "torch.utils.data.dataset")
+_FETCH, _SUBSET = _MapDatasetFetcher.fetch.__code__, Subset.__getitems__.__code__
 
 
 def is_asked_through_a_wrapper(dataset: Any) -> bool:
@@ -29,6 +34,25 @@ def is_asked_through_a_wrapper(dataset: Any) -> bool:
         if name != "fetch" and asking.get("self") is not dataset:
             return name.startswith("__getattr")
     return False
+
+
+def samples_of_a_bypassed_wrapper() -> list[Any] | None:
+    """Called by the hook: the samples that torch should have fetched, if it got the hook from a wrapper after all.
+
+    It does from one that copied the hook earlier, and from one that forwards to a `Subset`, which has its own.
+    """
+    frame: Any = sys._getframe(2)
+    wrapper: Any = None
+    while (frame.f_code is _FETCH or frame.f_code is _SUBSET) and "data" not in (asking := frame.f_locals):
+        holder = asking["self"]
+        if not hasattr(type(holder.dataset), "__getitems__"):
+            wrapper = holder.dataset
+            is_subset = frame.f_code is _SUBSET
+            indices = (
+                [holder.indices[at] for at in asking["indices"]] if is_subset else asking["possibly_batched_index"]
+            )
+        frame = frame.f_back
+    return None if wrapper is None else [wrapper[index] for index in indices]
 
 
 class _Unmade:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler, get_worker_info
 
+from gpuloader._compat import accelerate_dispatch
 from gpuloader._compat import lightning_wrappers as wrappers
 from gpuloader._compat.lazy_samples import LazySamples
 from gpuloader._compat.lightning_epochs import EpochListener
@@ -89,8 +90,16 @@ class CollateFn:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "sampler": None}  # A worker has no use for it.
 
+    @functools.cached_property
+    def not_batch_first(self) -> list[Any]:
+        """The time-major and packed fields."""
+        fields = self.collation.collator.fields
+        return [name for name, field in fields.items() if field.batch_first is False or field.layout == "packed"]
+
     def __call__(self, samples: Any) -> Any:
         collation = self.collation
+        if self.not_batch_first:
+            accelerate_dispatch.refuse_fetching(self.not_batch_first)
         if collation.reuses_buffers:
             raise DataError(
                 "reuse_buffers=True needs gpuloader's own loader, but this one was rebuilt, as Accelerate's prepare() "
@@ -116,6 +125,21 @@ class CollateFn:
             (epoch, position), self.sampler.latest = self.sampler.latest, None
             return seed, epoch, rank, position
         return seed, self._calls, worker.seed if worker else 0, rank
+
+
+class GuardedCollateFn:
+    """A loader's `collate_fn` attribute. Reading it is the only sign that Accelerate's `prepare` gives."""
+
+    def __set__(self, loader: Any, collate_fn: Any) -> None:
+        vars(loader)["collate_fn"] = collate_fn
+
+    def __get__(self, loader: Any, owner: type) -> Any:
+        if loader is None:
+            return self
+        collate_fn = vars(loader)["collate_fn"]
+        if isinstance(collate_fn, CollateFn) and collate_fn.not_batch_first:
+            accelerate_dispatch.refuse_preparing(collate_fn.not_batch_first)
+        return collate_fn
 
 
 def recovered(options: Options, batch_sampler: Any, collate_fn: Any) -> tuple[Options, Any]:

@@ -12,6 +12,7 @@ from gpuloader._storage.store import Store
 from gpuloader._types import Ints
 
 _INT64 = np.dtype(np.int64)
+_SAMPLER_ADVICE = " If a sampler gives lists of indices, pass it to the loader as batch_sampler=, not sampler=."
 
 
 class View:
@@ -70,6 +71,8 @@ def checked_index(index: Any, count: int) -> int:
         raise TypeError(
             f"a GPUDataset is indexed by one integer, not by {type(index).__name__}. "
             "Use .batch(indices) for a batch, or torch.utils.data.Subset for a part of the dataset."
+            + _SAMPLER_ADVICE
+            * isinstance(index, list | np.ndarray | torch.Tensor)
         ) from None
     if not -count <= position < count:
         raise _out_of_range(position, count)
@@ -85,7 +88,8 @@ def _as_array(indices: Any) -> np.ndarray[Any, Any]:
 def _as_int64(array: np.ndarray[Any, Any], count: int) -> Ints:
     huge = array.dtype == object and all(isinstance(index, int) for index in array.flat)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu" and not huge):
-        raise TypeError(f"indices must be a flat sequence of integers; found {array.dtype} {list(array.shape)}")
+        problem = f"indices must be a flat sequence of integers; found {array.dtype} {list(array.shape)}."
+        raise TypeError(problem + _SAMPLER_ADVICE * (array.ndim == 2))
     if array.size and abs(farthest := max(int(array.min()), int(array.max()), key=abs)) > count:
         raise _out_of_range(farthest, count)
     return array.astype(np.int64)

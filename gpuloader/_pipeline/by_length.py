@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._errors import DataError
 from gpuloader._field import Field, declares_sequence
@@ -62,7 +63,7 @@ class LengthPlanner:
     def buckets(self) -> Buckets:
         view = None if self._view_of is None else self._view_of(self._dataset)
         mapping = None if view is None or view.mapping is None else hashlib.blake2b(view.mapping.data).digest()
-        samples = len(self._dataset), view and view.stores, mapping
+        samples = len(self._dataset), view and view.stores, mapping, self._streamed_lengths()
         if samples != self._planned_for:
             self._buckets, shaping = _plan(*self._arguments, view, samples[0])
             self._shaping, self._planned_for = self._arguments[2].resolved(shaping), samples
@@ -71,6 +72,12 @@ class LengthPlanner:
     def shaping(self) -> Shaping:
         """That of the latest buckets."""
         return self._shaping
+
+    def _streamed_lengths(self) -> bytes | None:
+        """They are all that a plan knows of streamed samples. Only where those may be swapped are they read again."""
+        if self._view_of is not None or not isinstance(self._dataset, Subset | ConcatDataset):
+            return None
+        return hashlib.blake2b(_as_array(self._arguments[0].bucket_by).tobytes()).digest()
 
 
 def _plan(
@@ -146,8 +153,12 @@ def _of_field(key: Any, view: View | None, paddings: Mapping[Any, _Padding]) -> 
     return _Measure((leader,), lengths if leader == name else view.lengths(name), widths, spec.rate)
 
 
+def _as_array(given: Any) -> np.ndarray[Any, Any]:
+    return np.asarray(given.cpu() if isinstance(given, torch.Tensor) else given)
+
+
 def _of_lengths(given: Any, count: int, paddings: Mapping[Any, _Padding]) -> _Measure:
-    lengths = np.asarray(given.cpu() if isinstance(given, torch.Tensor) else given)
+    lengths = _as_array(given)
     if lengths.shape != (count,) or lengths.dtype.kind not in "iu" or lengths.min() < 0:
         raise DataError(
             f"bucket_by must be a field's name, or a whole number from 0 up for each of the {count} samples; "

@@ -17,12 +17,16 @@ from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED
 from gpuloader._ingest.checks import check_lengths, schema_of
 from gpuloader._ingest.chunk import label_in
-from gpuloader._pipeline.unpadded import UnpaddedBatch, columns_of
+from gpuloader._pipeline.unpadded import UnpaddedBatch, columns_of, is_blank
 from gpuloader._schema import declared, structure
 from gpuloader._schema.outputs import Outputs, with_methods
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED, ArrayType, ragged_axes
 from gpuloader._storage.column import Column
+from gpuloader._types import Ints
+
+_SAMPLES_TO_WATCH = 1024
+"""How far into a stream two fields of one constant length are watched, to see whether they vary together."""
 
 
 class PaddingCollator:
@@ -32,7 +36,7 @@ class PaddingCollator:
     """
 
     batches_made = 0
-    """By all of them, which tells whether a `collate_fn` of the user's has called one."""
+    """By all of them and by `GPUDataset.batch`, which tells whether a `collate_fn` of the user's has called one."""
 
     def __init__(
         self,
@@ -54,6 +58,10 @@ class PaddingCollator:
         self._staying: frozenset[str] = frozenset()
         self._detached: set[str] = set()
         self._began_with_none = False
+        self._none_at_first: set[str] = set()
+        self._blank_at_first: set[str] = set()
+        self._offsets: dict[str, Ints] | None = {}
+        """Of the samples so far, until it is clear whether to warn of padding on opposite sides."""
 
     @classmethod
     def like(cls, schema: Schema) -> "PaddingCollator":
@@ -61,6 +69,7 @@ class PaddingCollator:
         fields = {name: dataclasses.replace(each, storage_dtype=None) for name, each in schema.fields.items()}
         collator = cls(fields, None, schema.outputs, schema.device)
         collator._like, collator._structure = schema, _portable(schema.structure)
+        collator._offsets = None
         types = {name: each._replace(storage_dtype=each.dtype) for name, each in schema.types.items()}
         collator._types = {name: types.get(name) for name in fields}
         return collator
@@ -79,21 +88,23 @@ class PaddingCollator:
         found = self._structure_of(samples[0])
         fields = self._fields_of(found)
         try:
-            columns, detached = columns_of(samples, found, fields, self._sequences, self._types)
+            columns, detached, loose = columns_of(samples, found, fields, self._sequences, self._types)
         except BadSample as bad:
             return UnpaddedBatch(found, len(samples), {}, refusal=(bad, label_in(samples[bad.index])))
         if self._like is None and not self._types:
             self._types.update({name: _type_of(column) for name, column in columns.items()})
-        unpadded = UnpaddedBatch(found, len(samples), columns, self._staying, detached=detached)
+        unpadded = UnpaddedBatch(found, len(samples), columns, self._staying, detached=detached, loose=loose)
         return unpadded if unpadded.on_host and get_worker_info() is None else unpadded.join()
 
     def finish(self, unpadded: UnpaddedBatch, request: Request) -> tuple[Any, BatchInfo]:
-        arrays = {name: column for name, column in unpadded.columns.items() if isinstance(column, Column)}
         with naming_samples(lambda row: _whereabouts(unpadded, request, row)):
             if unpadded.refusal is not None:
                 raise unpadded.refusal[0]
             schema = self._schema_of(unpadded)
+            arrays = {name: column for name, column in unpadded.columns.items() if isinstance(column, Column)}
             check_lengths(schema.specs, arrays)
+        if self._offsets is not None:
+            self._offsets = _watch_sides(schema, self._offsets, arrays)
         if request.sample_indices is None and any(output.kind == "index" for output in schema.delivered):
             raise DataError(
                 "the output 'sample_index' is unknown for these samples: it needs a map-style dataset and "
@@ -166,24 +177,53 @@ class PaddingCollator:
                     "",
                     0,
                     f"found the fields {list(unpadded.columns)}, but earlier samples have {list(found.leaf_names())}. "
-                    "Give all samples one structure.",
+                    + (
+                        f"The first sample is None. {structure.NONE_ADVICE}"
+                        if found.kind == "leaf" and self._none_at_first
+                        else "Give all samples one structure."
+                    ),
                 )
+            if self._latest is None:
+                self._note_how_it_began(unpadded)
+            for name, array in types.items():
+                if array is not None and (known := self._types.get(name)) is not None and array != known:
+                    unpadded.follow(name, self._fields_of(found)[name], known)
+                    types[name] = _type_of(unpadded.columns[name])
+            if self._latest is not None and self._latest[:2] == (unpadded.structure, types):
+                return self._latest[2]
         for name, array in types.items():
             self._check_type(name, array)
         schema = schema_of(found, self._fields_of(found), unpadded.columns, self._outputs, self.device, self._like)
         if self._like is None:
             schema.warn_of_labels_padded_with_a_class()
-            schema.warn_of_padding_on_opposite_sides(
-                {name: getattr(each, "offsets", None) for name, each in unpadded.columns.items()}
-            )
         self._latest = unpadded.structure, types, schema
         return schema
+
+    def _note_how_it_began(self, first: UnpaddedBatch) -> None:
+        """None and empty lists say too little of a field's type, so they are to blame if a later batch differs."""
+        for name, column in first.columns.items():
+            if not isinstance(column, Column):
+                if column[0] is None:
+                    self._none_at_first.add(name)
+            elif is_blank(column) and column.shape == (RAGGED,):
+                self._blank_at_first.add(name)
 
     def _check_type(self, name: str, array: ArrayType | None) -> None:
         known = self._types.setdefault(name, array) if self._like is None else self._types.get(name, array)
         if array == known or (known is None and self._like is not None):  # A subclass may turn text into numbers.
             return
-        if array is None or known is None:
+        if name in self._none_at_first:
+            raise DataError(
+                f"field {name!r}: the first sample is None there, but a later one is {array}. {structure.NONE_ADVICE}"
+            )
+        if array is not None and name in self._blank_at_first:
+            shape = tuple(max(size, 0) for size in array.shape)
+            fix = (
+                "The first batch had only empty lists there, which tell neither dtype nor shape. "
+                f"Give an empty sample as torch.empty({shape}, dtype={array.dtype})"
+            )
+            fix += f", or pass Field(dtype={array.dtype})." if len(shape) == 1 else "."
+        elif array is None or known is None:
             fix = "Give every sample numbers there, or none."
             if known is None:
                 fix += f" If it is a sequence that began empty, pass fields={{{name!r}: Field(axis=0)}}."
@@ -197,6 +237,14 @@ class PaddingCollator:
         else:
             fix = "Give every sample the same shape but for its ragged axis."
         raise BadSample(name, 0, f"found {array or 'objects'}, but expected {known or 'objects'} as before. {fix}")
+
+
+def _watch_sides(schema: Schema, earlier: dict[str, Ints], arrays: dict[str, Column]) -> dict[str, Ints] | None:
+    """Warn of padding on opposite sides. Returns the offsets of all samples so far, if it is too soon to tell."""
+    offsets = {name: column.offsets for name, column in arrays.items() if column.offsets is not None}
+    offsets |= {name: np.append(each[:-1], each[-1] + offsets[name]) for name, each in earlier.items()}
+    too_soon = schema.warn_of_padding_on_opposite_sides(offsets)
+    return offsets if too_soon and max(map(len, offsets.values())) <= _SAMPLES_TO_WATCH else None
 
 
 def _portable(node: structure.Node) -> structure.Node:

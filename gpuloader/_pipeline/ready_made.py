@@ -114,7 +114,7 @@ def _take_apart(
     is_tuple = isinstance(value, tuple | TupleBatch) or (isinstance(value, list) and not name)
     if mapping is not None:
         items = dict(mapping.items())
-    elif is_tuple and not isinstance(value, PackedSequence):
+    elif is_tuple and not isinstance(value, PackedSequence | torch.Size):
         keys = names or (value.keys() if traits else getattr(value, "_fields", None)) or map(str, range(len(value)))
         items = dict(zip(keys, value, strict=True))
     else:

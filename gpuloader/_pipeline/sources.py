@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader
 
 from gpuloader import _runtime
@@ -121,19 +122,21 @@ class SampleSource(_ResidentSource):
             request = request._replace(sample_indices=view.locate(indices) if batched else None)
             delivered = self.collation.collator.finish(self.collation.collator.prepare(samples), request)
         if batched and not self._has_collated and PaddingCollator.batches_made == padded_before:
-            _warn_of_unused_options(view.schema)
+            _warn_of_unused_options(view.schema, samples, delivered[0])
         self._has_collated = True
         return delivered
 
 
-def _warn_of_unused_options(schema: Schema) -> None:
+def _warn_of_unused_options(schema: Schema, samples: Any, batch: Any) -> None:
     unused = [
         f"{option} of {name!r}"
         for name, field in schema.fields.items()
         for option in given(field)
         if option in _PADDING
     ]
-    if unused := unused + ["outputs"] * (schema.outputs is not None):
+    unused += ["outputs"] * (schema.outputs is not None)
+    # Samples that are handed on whole, as by `collate_fn=list`, may yet be given to `collate`.
+    if unused and not set(map(id, pytree.tree_leaves(samples))) <= set(map(id, pytree.tree_leaves(batch))):
         warn(
             f"The loader's collate_fn does its own padding, so the dataset's {', '.join(unused)} will have no effect. "
             "Drop the collate_fn, have it call dataset.collate(samples), or drop those options."

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gpuloader._errors import BadSample
-from gpuloader._field import Field
+from gpuloader._field import Field, array_options
 from gpuloader._ingest.axes import find_axes
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.chunk import FieldChunk
@@ -38,6 +38,8 @@ class UnpaddedBatch:
     pinned: tuple[str, ...] = ()
     detached: tuple[str, ...] = ()
     """The fields in which some sample required grad."""
+    loose: tuple[str, ...] = ()
+    """The fields made from Python numbers, which have no dtype of their own."""
     refusal: tuple[BadSample, object] | None = None
     """A bad sample and its label, sent back to be reported where its index in the dataset is known."""
 
@@ -51,6 +53,18 @@ class UnpaddedBatch:
             if isinstance(column, Column) and column.samples and (name not in keeping or column.addresses is None):
                 self.columns[name] = column.joined()
         return self
+
+    def follow(self, name: str, field: Field, like: ArrayType) -> None:
+        """Give Python numbers and empty lists the stream's type, which their worker may not have seen."""
+        column = self.columns[name]
+        assert isinstance(column, Column)
+        if is_blank(column) and column.shape in ((RAGGED,), like.shape):
+            values: list[Any] = [[]] * self.count
+        elif name in self.loose and column.shape == like.shape and not field.storage_dtype:
+            values = [column.sample(row).tolist() for row in range(self.count)]
+        else:
+            return
+        self.columns[name] = _column(name, values, field, RAGGED in like.shape, like)
 
     def pin_memory(self) -> "UnpaddedBatch":
         """Called by torch, on its pinning thread if there are workers. Small fields cross in one copy, later."""
@@ -73,20 +87,29 @@ def columns_of(
     fields: Mapping[str, Field],
     sequences: Container[str],
     types: Mapping[str, ArrayType | None],
-) -> tuple[dict[str, Column | Objects], tuple[str, ...]]:
-    """The columns, and the fields in which some sample requires grad.
+) -> tuple[dict[str, Column | Objects], tuple[str, ...], tuple[str, ...]]:
+    """The columns, the fields in which some sample requires grad, and those of Python numbers.
 
     One batch cannot reveal a sequence, so `sequences` names them. `types` is what earlier batches held.
     """
     columns: dict[str, Column | Objects] = {}
-    detached = []
+    detached, loose = [], []
     for (name, field), values in zip(fields.items(), structure.transposed(samples), strict=True):
         like = types.get(name)
         column = _as_before(values, field, like) if like is not None and type(values[0]) is torch.Tensor else None
         columns[name] = column or _column(name, values, field, name in sequences, like)
-        if column is None and isinstance(columns[name], Column) and any(map(_requires_grad, values)):
-            detached.append(name)
-    return columns, tuple(detached)
+        if column is None and isinstance(columns[name], Column):
+            kinds = set(map(type, values))
+            if kinds <= {int, float, list}:
+                loose.append(name)
+            if not kinds <= {int, float} and any(map(_requires_grad, values)):
+                detached.append(name)
+    return columns, tuple(detached), tuple(loose)
+
+
+def is_blank(column: Column) -> bool:
+    """Whether it is a sequence with one ragged axis, and no steps in any sample."""
+    return column.offsets is not None and column.sizes is None and not column.offsets[-1]
 
 
 def _requires_grad(value: Any) -> bool:
@@ -103,7 +126,7 @@ def _column(
     if types == {str} and plain and field.device is None:
         return objects_of(list(values))
     # With nothing in them they could be lists of anything, but only those of text need no declaring.
-    if types <= {list, tuple} and plain and like is None and field.device is None and not any(values):
+    if types <= {list, tuple} and plain and like is None and not any(values) and not array_options(field):
         return objects_of([[] for _ in values])
     if types == {int} and like == _INTEGER and plain and -(2**63) <= min(values) <= max(values) < 2**63:
         return Column(torch.from_numpy(np.array(values, np.int64)), torch.int64, ())

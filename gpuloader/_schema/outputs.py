@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from torch.utils.data import get_worker_info
 
-from gpuloader._batch import PLAIN, Batch, Layout, Traits, TupleBatch, batch_class
+from gpuloader._batch import PLAIN, Batch, Layout, Traits, TupleBatch, added_names, batch_class
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import Field
 from gpuloader._schema.declared import name_of
@@ -77,7 +77,7 @@ def walk(tree: Tree) -> Iterator[Output]:
 
 def with_methods(cls: Any) -> type | None:
     """`cls` if it is a namedtuple to which the user has added, and which can leave this process if it has to."""
-    if not hasattr(cls, "_fields") or not _public_names(cls) - {*cls._fields, "count", "index"}:
+    if not (hasattr(cls, "_fields") and issubclass(cls, tuple) and added_names(cls)):
         return None
     importable = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
     return cls if importable or get_worker_info() is None else None

@@ -112,21 +112,29 @@ class Schema:
                     f"as in fields={{{name!r}: Field(pad_value=-100)}}, or confirm with pad_value=0."
                 )
 
-    def warn_of_padding_on_opposite_sides(self, offsets: Mapping[str, Ints | None]) -> None:
-        """Fields whose lengths are always equal most likely go together step by step, as a mask and its tokens do."""
+    def warn_of_padding_on_opposite_sides(self, offsets: Mapping[str, Ints | None]) -> bool:
+        """Fields whose lengths are always equal most likely go together step by step, as a mask and its tokens do.
+
+        Returns whether it has not warned, but might with more samples.
+        """
         padded = {name: each for name, each in self.specs.items() if len(each.axes) == 1 and not each.packed}
         lefts = [name for name, each in padded.items() if each.pad_side == "left"]
         unsaid = [name for name, each in padded.items() if not (self.fields[name].pad_side or each.aligned_with)]
+        suspect = warned = False
         for name in unsaid:
             own = np.asarray(offsets[name])
-            twins = (left for left in lefts if np.array_equal(own, np.asarray(offsets[left])))
+            twins = [left for left in lefts if np.array_equal(own, np.asarray(offsets[left]))]
+            suspect |= bool(twins)
             # Lengths that never vary may be equal by chance.
-            if left := next((each for each in twins if "mask" in f"{name} {each}" or np.diff(own, 2).any()), None):
+            likely = [each for each in twins if "mask" in f"{name} {each}" or np.diff(own, 2).any()]
+            if likely and len(own) > 2:
+                left, warned = likely[0], True
                 warn(
                     f"Field {name!r} is as long as {left!r} in every sample, but is padded on the right while that is "
                     f"padded on the left. If their steps belong together, pass fields={{{name!r}: Field(aligned_with="
                     f"{padded[left].aligned_with or left!r})}}; else confirm with pad_side='right'."
                 )
+        return suspect and not warned
 
 
 def _with_axis(field: Field, resolved: spec.Spec | None) -> Field:

@@ -71,6 +71,21 @@ def test_a_wrapper_is_not_bypassed_however_it_forwards(loader_class, wrapper):
     assert next(iter(loader_class(Subset(wrapped, [3, 1]), 4))).tolist() == [300, 100]
 
 
+class Copying(Scaled):
+    def __init__(self, inner):
+        vars(self).update({name: getattr(inner, name) for name in dir(inner) if not hasattr(self, name)}, inner=inner)
+
+
+@loaders
+@pytest.mark.parametrize("wrapper", [Copying, UnderAnotherName])
+def test_nor_if_it_copies_the_hook_or_lies_over_a_subset(loader_class, wrapper):
+    data = GPUDataset([0, 1, 2, 3], device="cpu")
+    over = wrapper(Subset(data, [3, 1, 2]))
+    for dataset in wrapper(data), over, Subset(over, [2, 0]), wrapper(Subset(over, [2, 0])):
+        assert next(iter(loader_class(dataset, 4))).tolist() == [dataset[at] for at in range(len(dataset))]
+    assert next(iter(loader_class(range(4), 4, collate_fn=data.__getitems__))) == [0, 1, 2, 3]
+
+
 @loaders
 def test_code_that_asks_for_the_hook_on_purpose_gets_it(loader_class):
     class Delegating(Scaled):
@@ -122,6 +137,14 @@ def test_batching_by_length_follows_a_subset_that_changes(options, rebuilt):
         assert sorted(speaker for batch in loader for speaker in batch.speaker.tolist()) == indices
 
 
+def test_a_streamed_subset_that_is_swapped_at_the_same_size_is_planned_again():
+    pool, lengths = Subset([{"x": torch.ones(n + 1)} for n in range(8)], [0, 1, 2, 3]), [1, 2, 3, 4]
+    loader = DataLoader(pool, 2, bucket_by=lengths, fields={"x": Field(axis=0)})
+    list(loader)
+    pool.indices, lengths[:] = [7, 0, 6, 1], [8, 1, 7, 2]
+    assert sorted(sorted(batch.x_lengths.tolist()) for batch in loader) == [[1, 2], [7, 8]]
+
+
 def test_given_lengths_that_no_longer_fit_are_refused():
     pool = Subset(corpora.utterances(), [0, 1])
     loader = DataLoader(pool, 2, fields=corpora.FIELDS, bucket_by=[1, 8])
@@ -167,6 +190,23 @@ def test_a_batch_sampler_as_the_sampler_keeps_torchs_order():
 def test_any_sampler_of_lists_gives_batches(collate_fn):
     found = list(DataLoader(corpora.resident(), None, sampler=[[1, 2], torch.tensor([3])], collate_fn=collate_fn))
     oracle.assert_same(found, [corpora.collated(corpora.utterances()[first:end]) for first, end in ((1, 3), (3, 4))])
+
+
+class Overriding(GPUDataset):
+    def __getitem__(self, index):
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize(
+    ("loader_class", "kind", "batch_size"),
+    [(DataLoader, GPUDataset, 1), (DataLoader, Overriding, None)]
+    + [(torch.utils.data.DataLoader, GPUDataset, size) for size in (1, None)],
+)
+def test_a_batch_sampler_that_cannot_be_the_sampler_is_told_where_to_go(loader_class, kind, batch_size):
+    data, lists = kind(range(4), device="cpu"), BatchSampler(range(4), 2, False)
+    with pytest.raises(TypeError, match="as batch_sampler="):
+        list(loader_class(data, batch_size, sampler=lists))
+    assert [batch.tolist() for batch in loader_class(data, batch_sampler=lists)] == [[0, 1], [2, 3]]
 
 
 # ---- Workers ----
@@ -250,6 +290,36 @@ def test_a_batch_of_namedtuples_has_their_methods(options):
         batch._replace(z=1)
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_fields_win_over_index_and_count_and_private_methods_are_borrowed(streaming):
+    class Row(NamedTuple):
+        index: int
+        count: int
+
+        def _total(self):
+            return self.index + self.count
+
+    rows = [Row(1, 10), Row(2, 20)]
+    (batch,) = DataLoader(rows, 2, device="cpu") if streaming else DataLoader(GPUDataset(rows), 2)
+    assert (batch.index.tolist(), batch._total().tolist()) == ([1, 2], [11, 22])
+    batch.count = 5
+    assert pickle.loads(pickle.dumps(batch)).count == batch[1] == 5
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_what_a_batch_hides_of_a_namedtuple_is_warned_of_once(streaming):
+    class Row(NamedTuple):
+        keys: int
+
+        def to(self, device):
+            return self
+
+    rows = [Row(1), Row(2)]
+    loader = DataLoader(rows, device="cpu") if streaming else DataLoader(GPUDataset(rows))
+    (message,) = warned(lambda: [list(loader), list(loader)])
+    assert "own keys, to will be used in place of Row's" in message
+
+
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="torch.load is not weights_only by default")
 @pytest.mark.parametrize("samples", [[{"a": {"x": [1] * n}, "name": "n"} for n in (1, 2)], PAIRS])
 def test_torch_load_reads_a_saved_batch_by_default(samples):
@@ -267,6 +337,48 @@ def test_lists_of_text_may_all_be_empty_in_a_streamed_batch(words, workers):
     rows = [{"id": number, "words": each} for number, each in enumerate(words)]
     streamed = list(DataLoader(rows, 2, device="cpu", num_workers=workers))
     oracle.assert_same(streamed, list(DataLoader(GPUDataset(rows, device="cpu"), 2)))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("values", "field"),
+    [
+        ([[1.5], [1.0, 2.0], [], [], [], [], [3], [4, 5]], Field(axis=0)),
+        ([[True], [], [], []], Field(axis=0)),
+        ([1.5, 2.5, 1, 2], Field()),
+        ([[[1.0, 2.0]], [[1.0, 2.0], [3.0, 4.0]], [], []], Field(axis=0, dtype=torch.float32)),
+        ([[[1, 2]], [], [], []], Field(axis=0)),
+        ([torch.ones(1, 2).long()] * 2 + [torch.tensor([])] * 2, Field(axis=0)),
+        ([["a"], ["b"], [], []], Field(device="cpu")),
+        ([[], [], ["a"], ["b"]], Field(device="cpu")),
+    ],
+)
+def test_python_numbers_and_empty_lists_take_the_streams_type(values, field, workers):
+    rows, options = [{"v": value} for value in values], {"fields": {"v": field}, "device": "cpu"}
+    streamed = list(DataLoader(rows, 2, num_workers=workers, **options))
+    oracle.assert_same(streamed, list(DataLoader(GPUDataset(rows, **options), 2)))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ([[], [[1, 2]]], r"only empty lists.*torch.empty\(\(0, 2\), dtype=torch.int64\)\.$"),
+        ([[], [1.5]], r"only empty lists.*Field\(dtype=torch.float64\)"),
+        ([[1.5], torch.tensor([1])], "Convert them all"),
+        ([[1.5], [2**53 + 1]], "cannot hold it exactly"),
+    ],
+)
+def test_what_cannot_take_it_is_refused(values, message, workers):
+    with pytest.raises(DataError, match=message):
+        list(DataLoader([{"v": value} for value in values], fields={"v": Field(axis=0)}, num_workers=workers))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("first", "later"), [(None, torch.ones(2)), (None, {"x": 1}), ({"x": None}, {"x": 1})])
+def test_a_first_batch_of_nones_is_blamed(first, later, workers):
+    with pytest.raises(DataError, match=r"first sample is None.*failed to load"):
+        list(DataLoader([first, first, later, later], 2, device="cpu", num_workers=workers))
 
 
 def test_numbers_after_empty_lists_are_told_to_be_declared():
@@ -306,6 +418,8 @@ def test_streamed_samples_that_require_grad_are_warned_of_once(workers):
         ((4, 2), "attention_mask", Field(axis=0), True),
         ((4, 4), "attention_mask", Field(axis=0), True),
         ((4, 2), "token_type_ids", Field(axis=0), True),
+        ((4, 4, 2, 3), "token_type_ids", Field(axis=0), True),
+        ((4, 4, 2, 2), "token_type_ids", Field(axis=0), True),
         ((4, 4), "targets", Field(axis=0), False),
         ((4, 2), "attention_mask", Field(aligned_with="ids"), False),
         ((4, 2), "attention_mask", Field(pad_side="right"), False),
@@ -318,6 +432,24 @@ def test_fields_of_equal_lengths_on_opposite_sides_are_warned_of(streaming, leng
     )
     messages = warned(lambda: list(DataLoader(rows, 2, fields=fields) if streaming else GPUDataset(rows, fields)))
     assert [f"{other!r}: Field(aligned_with='ids')" in message for message in messages] == [True] * warns
+
+
+def test_one_streamed_sample_is_too_few_to_tell():
+    rows = [{"ids": [1, 1], "target_mask": [1] * n} for n in (2, 7, 2, 2)]
+    fields = {"ids": Field(pad_side="left"), "target_mask": Field(axis=0)}
+    assert not warned(lambda: list(DataLoader(rows, fields=fields)))
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 0}])
+def test_a_collate_fn_that_leaves_padding_to_the_dataset_is_not_warned_of(options):
+    data = corpora.resident()
+    for collate_fn in list, lambda samples: data.batch([int(each["speaker"]) for each in samples]):
+        assert not warned(functools.partial(list, DataLoader(data, 2, collate_fn=collate_fn, **options)))
+
+
+def test_a_size_in_a_ready_made_batch_stays_one():
+    (batch,) = DataLoader([1], device="cpu", collate_fn=lambda _: {"shape": torch.Size([1, 2])})
+    assert (type(batch.shape), batch.shape) == (torch.Size, (1, 2))
 
 
 @pytest.mark.parametrize("options", [{}, {"seed": 0}])

@@ -81,6 +81,11 @@ def plain_collate(structure, samples):
     return batch
 
 
+def holds_a_store(data):
+    inner = vars(data).get("dataset", vars(data).get("inner")) if isinstance(data, Subset | Reversed) else None
+    return isinstance(data, GPUDataset) or (inner is not None and holds_a_store(inner))
+
+
 class Reversed:
     """It forwards every other attribute, torch's hook for fetching a batch included."""
 
@@ -94,6 +99,8 @@ class Reversed:
         return self.inner[len(self) - 1 - index]
 
     def _ask(self, name):
+        if name == "__getitems__" and not holds_a_store(self.inner):
+            raise AttributeError(name)  # Over a Subset of a list, torch itself would skip this wrapper.
         return getattr(self.inner, name)
 
     __getattr__ = _ask
