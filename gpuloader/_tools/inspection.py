@@ -43,6 +43,9 @@ ADVICE = {
     "empty": "They load, with length 0. Unless that is meant, compute them again.",
     "float64": "It takes twice the memory of float32. The code below converts it.",
     "other dtype": "The code below converts all samples to one.",
+    "silent": "None is louder than -60 dB. Unless that is meant, record these again or leave them out.",
+    "clipped": "They stay at full scale for three samples or more, which distorts. Listen to a few.",
+    "other rate": "The code below resamples all to the commonest rate.",
 }
 BLOCKING = ("transposed", "other shape", "not numbers")
 """GPUDataset refuses a sample with one of these problems, whatever its options."""
@@ -66,6 +69,9 @@ class FieldScan:
     blanks: list[int] = dataclasses.field(default_factory=list)
     """Empty lists, which have no rank of their own."""
     objects: list[int] = dataclasses.field(default_factory=list)
+    kept: list[Any] = dataclasses.field(default_factory=list)
+    """The objects themselves, if they were asked for."""
+    audio_problems: dict[str, list[int]] = dataclasses.field(default_factory=lambda: collections.defaultdict(list))
     axes: tuple[int, ...] | None = None
     """Known only for a saved dataset, as is the next."""
     storage_dtype: torch.dtype | None = None
@@ -111,8 +117,8 @@ class FieldSummary(NamedTuple):
     """Those that load it."""
 
 
-def scan_source(source: Any, num_workers: int) -> tuple[int, dict[str, FieldScan], FileOf]:
-    """The number of samples, what each field holds, and a way to find a sample's file."""
+def scan_source(source: Any, num_workers: int, keep: str | None = None) -> tuple[int, dict[str, FieldScan], FileOf]:
+    """The number of samples, what each field holds, and a way to find a sample's file. It keeps one field's objects."""
     fields: dict[str, FieldScan] = collections.defaultdict(FieldScan)
     labels: list[object] = []
     paths: dict[str, dict[int, Any]] = collections.defaultdict(dict)
@@ -121,6 +127,8 @@ def scan_source(source: Any, num_workers: int) -> tuple[int, dict[str, FieldScan
             labels += chunk.labels
             for name, field in chunk.fields.items():
                 fields[name].add(field)
+                if name == keep:
+                    fields[name].kept += field.objects.values()
                 if name.endswith("_path"):
                     paths[name].update(field.objects)
     return len(labels), fields, functools.partial(_file_of, paths, labels.__getitem__)
@@ -192,6 +200,7 @@ def summarise(scan: FieldScan, batch_size: int, *, has_own_lengths: bool) -> Fie
         "empty": indices[(shapes == 0).any(axis=1)].tolist() + scan.blanks,
         "float64": _indices(doubles),
         "other dtype": _indices([group for group in unlike if not _is_double_array(group)]),
+        **dict(sorted(scan.audio_problems.items(), reverse=True)),
     }
     common = _common_dtype(groups) if unlike or doubles else None
     storage_dtype = scan.storage_dtype or dtype

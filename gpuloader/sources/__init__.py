@@ -1,4 +1,4 @@
-"""Datasets over files: folders and globs of arrays, and manifests that name them."""
+"""Datasets over files: folders and globs of arrays or recordings, and manifests that name them."""
 
 from gpuloader.sources._read import read
 

@@ -4,7 +4,8 @@ import re
 
 from gpuloader._errors import DataError
 
-WHAT_IS_READ = "Give a text manifest, or .npy, .npz or .pt files."
+WHAT_IS_READ = "Give a text manifest, or .npy, .npz or .pt files, or recordings."
+_AUDIO = "To decode it, pass audio=True, and give it its usual extension if it has another."
 _DECOMPRESS = "Decompress it first, as with `{}`."
 _DECODE = "Decode it and save the array as .npy, or load it in a Dataset of your own."
 _CONVERT = "Save its arrays as .npy, .npz or .pt files, or load it in a Dataset of your own."
@@ -15,12 +16,12 @@ _KINDS = (
     (rb"BZh[1-9]1AY&SY", "compressed with bzip2", _DECOMPRESS.format("bunzip2")),
     (rb"\xfd7zXZ\0", "compressed with xz", _DECOMPRESS.format("unxz")),
     (rb"\x28\xb5\x2f\xfd", "compressed with Zstandard", _DECOMPRESS.format("unzstd")),
-    (rb"(?:RIF[FX]|RF64)....WAVE.{0,8}\0", "WAV audio", _DECODE),
-    (rb"fLaC[\0\x80]", "FLAC audio", _DECODE),
-    (rb"OggS\0", "Ogg audio", _DECODE),
-    (rb"ID3[\x02-\x04]\0|\xff[\xe2\xe3\xf2\xf3\xfa\xfb].{0,64}\0", "MP3 audio", _DECODE),
-    (rb"FORM....AIF[FC].{0,8}\0", "AIFF audio", _DECODE),
-    (rb"NIST_1A\n +\d+\n", "SPHERE audio", _DECODE),
+    (rb"(?:RIF[FX]|RF64)....WAVE.{0,8}\0", "WAV audio", _AUDIO),
+    (rb"fLaC[\0\x80]", "FLAC audio", _AUDIO),
+    (rb"OggS\0", "Ogg audio", _AUDIO),
+    (rb"ID3[\x02-\x04]\0|\xff[\xe2\xe3\xf2\xf3\xfa\xfb].{0,64}\0", "MP3 audio", _AUDIO),
+    (rb"FORM....AIF[FC].{0,8}\0", "AIFF audio", _AUDIO),
+    (rb"NIST_1A\n +\d+\n", "SPHERE audio", _AUDIO),
     (rb"\0\0..ftyp", "MP4 audio or video", _DECODE),
     (rb"\x89PNG\r\n|\xff\xd8\xff[\xdb\xe0-\xef].{0,16}\0", "an image", _DECODE),
     (rb"\x93NUMPY", "a numpy array", "Rename it to end in .npy."),

@@ -3,13 +3,17 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gpuloader._errors import DataError
 from gpuloader._schema.leaves import inexact_in_float64
 from gpuloader.sources._arrays import is_array_file
 
 BARE_DELIMITERS = ("|", "\t")
 """Files with these are mostly written by `join`, so their quotes are usually part of the text."""
+
+OFFSET = "offset"
+"""The one column that a row may leave out, as NeMo's manifests do. It is then 0."""
 
 _QUOTE_ADVICE = "Put the whole cell in quotes, and double each quote inside it."
 
@@ -31,6 +35,28 @@ _TEXT_ADVICE = "To keep the column as text, use JSON Lines."
 class Row(NamedTuple):
     line: int
     cells: list[str]
+
+
+Columns = dict[str | int, Sequence[Any]]
+"""By name or, for a column that has none, by position counted from 1."""
+
+
+class Table(NamedTuple):
+    path: str
+    columns: Columns
+    written: Columns
+    """The same before any conversion: `1.50` is still that, and a missing offset is None or empty."""
+    lines: list[int]
+    """Where each row starts."""
+    unit: str = "line"
+    """What `lines` counts. In one JSON value it is rows, which may all be on one line."""
+
+    def error(self, row: int, problem: str) -> DataError:
+        return DataError(f"{self.path}, {self.unit} {self.lines[row]}: {problem}")
+
+
+def title(column: str | int) -> str:
+    return column if isinstance(column, str) else f"column{column}"
 
 
 class BadLine(Exception):

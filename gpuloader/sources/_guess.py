@@ -107,9 +107,11 @@ def _is_header(row: Row, below: list[Row], names: Sequence[str] | None) -> bool:
     comparable = [each.cells for each in below if len(each.cells) == len(row.cells) and each.cells != row.cells]
     columns = [(top, cells) for top, *cells in zip(row.cells, *comparable, strict=True)]
     above_files = [top for top, cells in columns if _mostly(is_file, cells)]
-    above_numbers = any(not looks_numeric(top) and _mostly(looks_numeric, cells) for top, cells in columns)
+    above_numbers = [top for top, cells in columns if not looks_numeric(top) and _mostly(looks_numeric, cells)]
     usual = any(_USUAL_NAME.fullmatch(top) and top not in cells for top, cells in columns)
-    evidence = bool(above_files) + above_numbers + usual
+    evidence = bool(above_files) + bool(above_numbers) + usual
+    if evidence == 1 and above_numbers and all(map(str.isdigit, above_numbers)):  # As 099 is above 100 and 101.
+        return False
     if not evidence and (names is not None or not _are_names(row)):
         return False
     doubts = sum(_could_be_data(top, cells) for top, cells in columns if top)

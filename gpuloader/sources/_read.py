@@ -1,19 +1,22 @@
 """The entry point: checks the options, and chooses between files and a manifest."""
 
 import functools
+import numbers
 import os
-from collections.abc import Sequence
-from typing import Any
-
-from torch.utils.data import Dataset
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from gpuloader._errors import DataError, naming
 from gpuloader._saved.atomic import refuse_unfinished
 from gpuloader._saved.container import is_safetensors
 from gpuloader.sources._arrays import is_array_file, load_file
+from gpuloader.sources._audio import Channel, is_audio_file
 from gpuloader.sources._cells import BadLine
-from gpuloader.sources._datasets import Files, Manifest
+from gpuloader.sources._columns import lay_out
+from gpuloader.sources._datasets import Files, Manifest, Recordings, Source
 from gpuloader.sources._table import read_table
+
+_HIGHEST_RATE = 768_000
 
 
 def read(
@@ -24,45 +27,65 @@ def read(
     delimiter: str | None = None,
     encoding: str | None = None,
     allow_pickle: bool = False,
-) -> Dataset[dict[str, Any]]:
-    """A map-style dataset of dicts, over `.npy`, `.npz` and `.pt` files or over the rows of a manifest.
+    files: Mapping[str, str | os.PathLike[str]] | None = None,
+    audio: bool = False,
+    sample_rate: int | None = None,
+    channel: int | Literal["mean"] | None = None,
+) -> Source:
+    """A map-style dataset of dicts, over `.npy`, `.npz` and `.pt` files, recordings, or the rows of a manifest.
 
     The files are found now, and each is loaded, on the CPU, when its sample is asked for. None is kept open,
-    and the dataset can be pickled.
+    and the dataset can be pickled. Its `sample_rate` is that of its audio, or None if it decodes none.
 
     Args:
         path: A folder (searched recursively), a glob or one array file, giving the fields `data` and `path`
             in sorted order; an `.npz` or a saved dict gives its own names. Or a manifest: a pipe-separated
-            filelist, TSV, CSV or JSON Lines, giving a field for each column.
+            filelist, TSV, CSV, JSON or JSON Lines, gzipped or not, giving a field for each column.
         root: Where a manifest's relative paths start. By default, its own folder.
         names: A name for each of a manifest's columns, in place of its header if it has one.
         delimiter: The character between cells. By default it is detected.
         encoding: Of a manifest with no byte-order mark. By default, UTF-8.
         allow_pickle: Load files that hold arbitrary Python objects. Such a file can run any code.
+        files: Fields to add to a manifest's rows, each loaded from the path that the row's cells fill in, as in
+            `{"audio": "wavs/{id}.wav"}`. The files are arrays or recordings.
+        audio: Decode the recordings in a folder, or in a manifest's first column of them, into the field `audio`:
+            float32 `[T]`. An `offset` column, with `duration`, picks a segment in seconds. `sample_rate`,
+            `channel` or a recording in `files` implies it.
+        sample_rate: Resample to this rate, with soxr. By default, all files must share one.
+        channel: The one to take, from 0, or `"mean"`. By default, a file must have only one.
 
     Raises:
         DataError: Something is missing, damaged or ambiguous. The message gives the file, the line and the fix.
+        ImportError: Audio is asked for, and soundfile or soxr is not installed.
     """
     path = os.fspath(path)
     _check_options(names, delimiter, encoding)
+    templates = _templates(files)
+    sample_rate, channel = _audio_options(audio, sample_rate, channel)
+    audio = audio or sample_rate is not None or channel is not None
     # Relative paths keep their meaning if the process later changes its directory.
     load = functools.partial(load_file, folder=os.getcwd(), allow_pickle=allow_pickle)
     try:
         if not os.path.exists(path) and not any(mark in path for mark in "*?["):
             raise DataError(f"{path}: there is no such file or folder.")
-        if os.path.isdir(path) or is_array_file(path) or not os.path.exists(path):
-            for option, value in {"root": root, "names": names, "delimiter": delimiter, "encoding": encoding}.items():
+        if os.path.isdir(path) or is_array_file(path) or (audio and is_audio_file(path)) or not os.path.exists(path):
+            given = {"root": root, "names": names, "delimiter": delimiter, "encoding": encoding, "files": files or None}
+            for option, value in given.items():
                 if value is not None:
-                    raise DataError(f"{path}: {option}= does not apply to array files. Leave it out.")
-            return Files(path, load)
+                    kind = "audio" if audio else "array"
+                    raise DataError(
+                        f"{path}: {option}= does not apply to {kind} files. Leave it out, or give a manifest."
+                    )
+            return Recordings(path, sample_rate, channel) if audio else Files(path, load)
         with naming(path):
             refuse_unfinished(path)
         if is_safetensors(path):
             raise DataError(f"{path}: it is a safetensors file. If it is a saved dataset, use GPUDataset.load.")
-        columns, lines = read_table(path, names, delimiter, encoding)
-        if not lines:
+        table = read_table(path, names, delimiter, encoding, names_files=audio or bool(templates))
+        if not table.lines:
             raise DataError(f"{path}: the manifest has no rows of data. Give it a line for each sample.")
-        return Manifest(path, columns, lines, os.path.dirname(path) if root is None else os.fspath(root), load)
+        root = os.path.dirname(path) if root is None else os.fspath(root)
+        return Manifest(table, lay_out(table, templates, audio=audio), root, load, sample_rate, channel)
     except BadLine as bad:
         raise DataError(f"{path}, {bad}") from None
     except OSError as error:
@@ -82,3 +105,26 @@ def _check_options(names: Sequence[str] | None, delimiter: str | None, encoding:
             "".encode(encoding)
         except LookupError:
             raise DataError(f"unknown encoding {encoding!r}. Use one of Python's, such as 'cp1252'.") from None
+
+
+def _templates(files: Any) -> dict[str, str]:
+    if files is None:
+        return {}
+    if not isinstance(files, Mapping) or not all(
+        isinstance(field, str) and field and isinstance(path, str | os.PathLike) for field, path in files.items()
+    ):
+        raise DataError(f"files must map fields to paths, as in {{'audio': 'wavs/{{id}}.wav'}}; found {files!r}")
+    return {field: os.fspath(path) for field, path in files.items()}
+
+
+def _audio_options(audio: Any, sample_rate: Any, channel: Any) -> tuple[int | None, Channel]:
+    def is_integer(value: Any) -> bool:
+        return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+    if not isinstance(audio, bool):
+        raise DataError(f"audio must be True or False; found {audio!r}. To choose a column, use files=.")
+    if sample_rate is not None and not (is_integer(sample_rate) and 0 < sample_rate <= _HIGHEST_RATE):
+        raise DataError(f"sample_rate must be an integer from 1 to {_HIGHEST_RATE:,}, in Hz; found {sample_rate!r}")
+    if channel not in (None, "mean") and not (is_integer(channel) and channel >= 0):
+        raise DataError(f"channel must be an index from 0, or 'mean'; found {channel!r}")
+    return sample_rate and int(sample_rate), int(channel) if is_integer(channel) else channel

@@ -1,60 +1,78 @@
-"""From a manifest's bytes to its columns: JSON Lines, or a filelist, TSV or CSV."""
+"""From a manifest's bytes to its columns: JSON, or a filelist, TSV or CSV. Any of them may be gzipped."""
 
 import codecs
-import collections
+import gzip
 import io
 import json
-import math
 import os
 import re
+import zlib
 from collections.abc import Sequence
-from typing import Any
 
 from gpuloader._errors import DataError
-from gpuloader._schema.structure import MAX_DEPTH
-from gpuloader.sources._arrays import leaves
+from gpuloader.sources import _json
 from gpuloader.sources._binary import WHAT_IS_READ, refuse_known_kinds
-from gpuloader.sources._cells import BadLine, Row, convert_column, excerpt, has_decimal_commas, split_rows
+from gpuloader.sources._cells import (
+    OFFSET,
+    BadLine,
+    Row,
+    Table,
+    convert_column,
+    excerpt,
+    has_decimal_commas,
+    looks_numeric,
+    split_rows,
+)
 from gpuloader.sources._guess import guess_delimiter, split_header, usual_width
 
-Columns = dict[str | int, Sequence[Any]]
-"""By name or, for a column that has none, by position counted from 1."""
-Table = tuple[Columns, list[int]]
-"""The columns, and the line on which each row starts."""
-
 _MAX_LINE_CHARACTERS = 2**24
+_MAX_JSON_CHARACTERS = 2**28
+"""For a line of a `.json` file, which may hold every row."""
 _NOT_TEXT = re.compile(r"[\0\udc00-\udcff]")
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x19]")
 _ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding, as in encoding='cp1252'."
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_OPENING = re.compile(r'\s*\{\s*(?:"|\Z)')  # Not any brace: phonemes are often written as {HH AH0}.
-_JSON_ADVICE = "Write one JSON object on each line."
 
 
-def read_table(path: str, names: Sequence[str] | None, delimiter: str | None, encoding: str | None) -> Table:
-    lines, suffix = _read_lines(path, encoding), os.path.splitext(path)[1].lower()
+def read_table(
+    path: str, names: Sequence[str] | None, delimiter: str | None, encoding: str | None, *, names_files: bool
+) -> Table:
+    suffix = os.path.splitext(path.lower().removesuffix(".gz"))[1]
+    lines = _read_lines(path, encoding, _MAX_JSON_CHARACTERS if suffix == ".json" else _MAX_LINE_CHARACTERS)
     if delimiter is None and (suffix in _JSON_SUFFIXES or _JSON_OPENING.match(next(filter(str.strip, lines), ""))):
         if names is not None:
-            raise DataError(f"{path}: names= does not apply to JSON Lines. Leave it out.")
-        return _parse_json_lines(lines)
-    return _parse_delimited(lines, delimiter or guess_delimiter(lines, suffix), names)
+            raise DataError(f"{path}: names= does not apply to JSON Lines or JSON. Leave it out.")
+        if suffix == ".json":
+            return _json.parse_file(path, lines, names_files=names_files)
+        return _json.parse_lines(path, lines)
+    return _parse_delimited(path, lines, delimiter or guess_delimiter(lines, suffix), names)
 
 
-def _read_lines(path: str, encoding: str | None) -> list[str]:
+def _read_lines(path: str, encoding: str | None, longest: int) -> list[str]:
+    with open(path, "rb") as file:
+        if not file.peek().startswith(b"\x1f\x8b"):
+            return _lines_in(file, path, encoding, longest)
+        try:
+            return _lines_in(io.BufferedReader(gzip.GzipFile(fileobj=file)), path, encoding, longest)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise DataError(f"{path}: its gzip data is truncated or damaged ({error}). Copy the file again.") from None
+
+
+def _lines_in(file: io.BufferedReader, path: str, encoding: str | None, longest: int) -> list[str]:
     """Line by line, so that a huge file of another kind is refused early."""
     lines: list[str] = []
-    with open(path, "rb") as file:
-        head = file.peek()
-        refuse_known_kinds(path, head)
-        encoding = _encoding_of(head[:4], encoding)
-        with io.TextIOWrapper(file, encoding, errors="gpuloader.escape") as text:
-            try:
-                while line := text.readline(_MAX_LINE_CHARACTERS + 1):
-                    _check_line(line.removesuffix("\n"), len(lines) + 1, encoding, head)
-                    # Files that were joined have a byte-order mark each, and Windows' `copy` adds an end-of-file mark.
-                    lines.append(line.lstrip("\ufeff").removesuffix("\x1a").removesuffix("\n"))
-            except UnicodeError as error:  # As for encoding="utf-16" and a file with no mark.
-                raise BadLine(len(lines) + 1, f"{error}. {_ENCODING_ADVICE}") from None
+    head = file.peek()
+    refuse_known_kinds(path, head)
+    encoding = _encoding_of(head[:4], encoding)
+    with io.TextIOWrapper(file, encoding, errors="gpuloader.escape") as text:
+        try:
+            while line := text.readline(longest + 1):
+                _check_line(line.removesuffix("\n"), len(lines) + 1, encoding, head, longest)
+                # Files that were joined have a byte-order mark each, and Windows' `copy` adds an end-of-file mark.
+                lines.append(line.lstrip("\ufeff").removesuffix("\x1a").removesuffix("\n"))
+        except UnicodeError as error:  # As for encoding="utf-16" and a file with no mark.
+            raise BadLine(len(lines) + 1, f"{error}. {_ENCODING_ADVICE}") from None
     return lines
 
 
@@ -74,7 +92,7 @@ def _escape(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("gpuloader.escape", _escape)
 
 
-def _check_line(line: str, number: int, encoding: str, head: bytes) -> None:
+def _check_line(line: str, number: int, encoding: str, head: bytes, longest: int) -> None:
     if ("\0" in line or not line.isascii()) and (found := _NOT_TEXT.search(line)):
         if found[0] == "\0" and number > 1:
             fix = _wide_text_advice(head) or " If the rest is a manifest, remove it."
@@ -82,8 +100,8 @@ def _check_line(line: str, number: int, encoding: str, head: bytes) -> None:
         if found[0] == "\0" or _CONTROL.search(head.decode(encoding, "ignore")):
             raise BadLine(number, f"found binary data, so this is not text. {WHAT_IS_READ}{_wide_text_advice(head)}")
         raise BadLine(number, f"byte 0x{ord(found[0]) - 0xDC00:02x} is not valid {encoding}. {_ENCODING_ADVICE}")
-    if len(line) > _MAX_LINE_CHARACTERS:
-        problem = f"the line is over the limit of {_MAX_LINE_CHARACTERS:,} characters."
+    if len(line) > longest:
+        problem = f"the line is over the limit of {longest:,} characters."
         raise BadLine(number, f"{problem} Give each sample a line, and keep large arrays in files.")
 
 
@@ -95,11 +113,11 @@ def _wide_text_advice(head: bytes) -> str:
     return ""
 
 
-def _parse_delimited(lines: Sequence[str], delimiter: str, names: Sequence[str] | None) -> Table:
+def _parse_delimited(path: str, lines: Sequence[str], delimiter: str, names: Sequence[str] | None) -> Table:
     rows = split_rows(lines, delimiter)
     header, rows = split_header(rows, names) if rows else (None, rows)
     if not rows:
-        return {}, []
+        return Table(path, {}, {}, [])
     _check_rows(header, rows, delimiter)
 
     first = header or rows[0]
@@ -113,13 +131,16 @@ def _parse_delimited(lines: Sequence[str], delimiter: str, names: Sequence[str] 
 
     numbers = [row.line for row in rows]
     decimal_comma = delimiter == ";" and any(map(has_decimal_commas, columns))
-    table: Columns = {}
+    table = Table(path, {}, {}, numbers)
     for position, n in enumerate(kept):
         name = names[position] if names else titles[n] or position + 1
-        if name in table:
+        if name in table.columns:
             raise BadLine(first.line, f"two columns are named {name!r}. Rename one, or pass names=.")
-        table[name] = convert_column(columns[n], numbers, name, decimal_comma=decimal_comma)
-    return table, numbers
+        cells = table.written[name] = columns[n]
+        if name == OFFSET and any(map(str.isdigit, "".join(cells))) and all(map(looks_numeric, cells)):
+            cells = tuple(cell or "0" for cell in cells)
+        table.columns[name] = convert_column(cells, numbers, name, decimal_comma=decimal_comma)
+    return table
 
 
 def _check_rows(header: Row | None, rows: list[Row], delimiter: str) -> None:
@@ -137,52 +158,3 @@ def _check_rows(header: Row | None, rows: list[Row], delimiter: str) -> None:
             )
         if header and row.cells == header.cells:
             raise BadLine(row.line, f"this repeats the header on line {header.line}. Remove it.")
-
-
-def _parse_json_lines(lines: Sequence[str]) -> Table:
-    records = {number: _record(line, number) for number, line in enumerate(lines, 1) if line.strip()}
-    first_line, first = next(iter(records.items()), (1, {}))
-    for number, record in records.items():
-        if record.keys() != first.keys():
-            odd = min(record.keys() ^ first.keys())
-            has = "lacks" if odd in first else "has"
-            problem = f"unlike line {first_line}, it {has} the key {excerpt(odd)}."
-            raise BadLine(number, f"{problem} Give every line the same keys.")
-        for key, value in record.items():
-            if isinstance(value, int | float) != isinstance(first[key], int | float):
-                problem = f"{key!r} is {excerpt(value)}, but on line {first_line} it is {excerpt(first[key])}."
-                raise BadLine(number, f"{problem} Make it a number on every line, or on none.")
-    return {key: [record[key] for record in records.values()] for key in first}, list(records)
-
-
-def _record(line: str, number: int) -> dict[str, Any]:
-    try:
-        record = _DECODER.decode(line)
-        if line.count("[") + line.count("{") > MAX_DEPTH:
-            leaves(record)
-    except (RecursionError, DataError):
-        raise BadLine(number, f"it is nested more than {MAX_DEPTH} deep. Flatten it.") from None
-    except json.JSONDecodeError as error:
-        raise BadLine(number, f"invalid JSON ({error.msg}: column {error.colno}). {_JSON_ADVICE}") from None
-    except ValueError as error:
-        raise BadLine(number, str(error)) from None
-    if not isinstance(record, dict) or not record:
-        raise BadLine(number, f"expected an object with keys, found {excerpt(record)}. {_JSON_ADVICE}")
-    return record
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record = dict(pairs)
-    if len(record) < len(pairs):
-        ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {excerpt(key)} is given twice. Keep one.")
-    return record
-
-
-def _float(text: str) -> float:
-    if math.isinf(value := float(text)):
-        raise ValueError(f"{excerpt(text)} is too large for float64. Write it as a string.")
-    return value
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float)

@@ -32,11 +32,12 @@ def write_wave(file):
 
 
 FILES = {
-    "a.jsonl.gz": (gzip.compress(LINE), "gzip.*gunzip"),
-    "a.jsonl": (gzip.compress(LINE), "gzip"),
+    "a.jsonl.gz": (gzip.compress(LINE)[:-6], "gzip data is truncated"),
+    "a.jsonl": (gzip.compress(gzip.compress(LINE)), "gzip.*gunzip"),
+    "a.tar.gz": (gzip.compress(tarfile.TarInfo("a.npy").tobuf()), "tar archive"),
     "a.bz2": (bz2.compress(LINE), "bzip2"),
     "a.xz": (lzma.compress(LINE), "xz"),
-    "a.wav": (written(write_wave), "WAV audio.*Decode"),
+    "a.wav": (written(write_wave), "WAV audio.*audio=True"),
     "a.flac": (b'fLaC\0\0\0"\x10\0', "FLAC audio"),
     "a.mp3": (b"ID3\4\0\0\0\0\0#", "MP3 audio"),
     "a.dat": (written(lambda file: np.save(file, np.ones(3))), "numpy array.*Rename"),

@@ -41,3 +41,20 @@ def test_a_tensor_saved_on_cuda():
     batch = GPUDataset(read(DATA / "saved_on_cuda"), device="cpu").batch([0])
     assert batch["data"].shape == (1, 1, 80, 780)
     assert torch.equal(batch["data"][0], expected)
+
+
+def test_every_codec():
+    soundfile = pytest.importorskip("soundfile")
+    paths = sorted(path for path in (DATA / "codecs").iterdir() if path.suffix != ".txt")
+    assert len(GPUDataset(read(DATA / "codecs", sample_rate=16000, channel="mean"))) == len(paths) == 5
+    for path in paths:
+        expected = soundfile.read(path, dtype="float32", always_2d=True)[0][:, 0]
+        np.testing.assert_allclose(read(path, channel=0)[0]["audio"], expected, atol=1e-6)
+
+
+def test_lj_speech():
+    soundfile = pytest.importorskip("soundfile")
+    source = read(DATA / "ljspeech/metadata.csv", names=("id", "raw", "text"), files={"audio": "wavs/{id}.wav"})
+    assert (len(source), source.sample_rate) == (8, 22050)
+    for sample in source:
+        np.testing.assert_array_equal(sample["audio"], soundfile.read(DATA / f"ljspeech/wavs/{sample['id']}.wav")[0])

@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has had enough. Python would flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (DataError, OSError, MemoryError, torch.cuda.OutOfMemoryError) as error:
+    except (DataError, ImportError, OSError, MemoryError, torch.cuda.OutOfMemoryError) as error:
         _complain(arguments, _wording(error))
         return 1
     except KeyboardInterrupt:

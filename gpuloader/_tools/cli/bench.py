@@ -32,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workload", choices=WORKLOADS, help=f"the kind of data to make; default: {_DEFAULT_WORKLOAD}")
     count = parser.add_mutually_exclusive_group()
     count.add_argument("--samples", type=options.positive, metavar="N", help="how many to make, or to take from PATH")
+    # argparse takes abbreviations, and --sample-rate would make this one ambiguous.
+    count.add_argument("--sample", dest="samples", type=options.positive, help=argparse.SUPPRESS)
     count.add_argument("--lengths", type=Path, metavar="FILE", help="make one sample for each length in this file")
     parser.add_argument(
         "--batch-size", type=options.positive, metavar="N", help=f"default: the workload's, or {_OWN_BATCH_SIZE}"

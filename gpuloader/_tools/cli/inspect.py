@@ -2,7 +2,11 @@
 
 import argparse
 import json
+import os
+from collections.abc import Collection
 from typing import Any
+
+from torch.utils.data import StackDataset
 
 from gpuloader import _runtime
 from gpuloader._errors import DataError, naming
@@ -10,10 +14,14 @@ from gpuloader._field import given
 from gpuloader._saved.file import SavedFile
 from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT
 from gpuloader._text import counted, plain, size, table
-from gpuloader._tools import inspection
+from gpuloader._tools import inspection, recordings
 from gpuloader._tools.cli import options
 from gpuloader._tools.inspection import ADVICE, BLOCKING, FieldSummary, FileOf, Lengths
+from gpuloader._tools.parallel import parallel_folders
 from gpuloader._tools.plots import panels
+from gpuloader._tools.recordings import AudioSummary, Survey
+from gpuloader.sources import read
+from gpuloader.sources._datasets import Files
 
 SUMMARY = "Show what a dataset holds, whether it fits, which files look wrong, and the code to load it."
 EXAMPLE = "gpuloader inspect mels/ --batch-size 16 --plot lengths.png"
@@ -31,12 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     source = options.open_path(arguments)
-    if saved := isinstance(source, SavedFile):
-        with naming(arguments.path):
-            source.container.verify_all()
-        samples, scans, file_of = inspection.scan_file(source)
-    else:
-        samples, scans, file_of = inspection.scan_source(source, arguments.workers)
+    is_folder = isinstance(source, Files) and os.path.isdir(arguments.path)
+    folders = parallel_folders(source) if is_folder else {}
+    samples, scans, file_of, audio = _survey(source, folders, arguments)
     arrays = {
         name: inspection.summarise(scan, arguments.batch_size, has_own_lengths=f"{name}_lengths" in scans)
         for name, scan in scans.items()
@@ -45,7 +50,11 @@ def run(arguments: argparse.Namespace) -> int:
     sequences = {name: each.lengths for name, each in arrays.items() if each.lengths}
     suspects = [(name, *found) for name, each in arrays.items() for found in each.suspects.items()]
     blocked = any(problem in BLOCKING for _, problem, _ in suspects)
-    nbytes, code = sum(each.nbytes for each in arrays.values()), _code(arguments, saved, arrays)
+    reading = options.read_options(arguments)
+    if any(problem == "other rate" for _, problem, _ in suspects):
+        reading["sample_rate"] = next(iter(audio.values())).sample_rate
+    code = _code(arguments, None if isinstance(source, SavedFile) else reading, folders, arrays)
+    nbytes = sum(each.nbytes for each in arrays.values())
     device, allowance = _gpu()
     if arguments.json:
         fits = None if allowance is None else nbytes <= allowance
@@ -58,12 +67,18 @@ def run(arguments: argparse.Namespace) -> int:
             "suspects": [_suspects_json(*each, file_of) for each in suspects],
             "code": code,
         }
+        if audio:
+            report["audio"] = [_audio_json(name, each) for name, each in audio.items()]
+        if folders:
+            report["parallel_folders"] = folders
         print(json.dumps(report, indent=2))
     else:
         sections = [
             f"{plain(arguments.path)}: {counted(samples, 'sample')}",
+            *([_folders_text(folders)] if folders else []),
             table(("field", "dtype", "shape", "size"), [_field_row(name, arrays.get(name)) for name in scans]),
-            f"The arrays take {size(nbytes)}. {_fit_text(nbytes, device, allowance)}",
+            f"The arrays take {size(nbytes)}. {_fit_text(nbytes, device, allowance, audio)}",
+            *(_audio_text(name, each) for name, each in audio.items()),
             *(_lengths_text(name, lengths, arguments.batch_size) for name, lengths in sequences.items()),
             *([_suspects_text(*each, file_of) for each in suspects] or ["No sample looks suspect."]),
             "Once those samples are mended, load it with:" if blocked else "Load it with:",
@@ -77,6 +92,24 @@ def run(arguments: argparse.Namespace) -> int:
     return int(blocked)
 
 
+def _survey(source: Any, folders: dict[str, str], arguments: argparse.Namespace) -> Survey:
+    if isinstance(source, SavedFile):
+        with naming(arguments.path):
+            source.container.verify_all()
+        found = Survey(*inspection.scan_file(source), {})
+        recordings.listen_to_file(source, found.scans)
+        return found
+    if folders:
+        parts: dict[str, Any] = {name: read(path, **options.read_options(arguments)) for name, path in folders.items()}
+        samples, scans, _ = inspection.scan_source(StackDataset(**parts), arguments.workers)
+        return Survey(samples, scans, lambda field, index: parts[field.rpartition(".")[0]]._paths[index], {})
+    if source.sample_rate is None:
+        found = Survey(*inspection.scan_source(source, arguments.workers), {})
+    else:
+        found = recordings.survey(source, arguments.workers)
+    return found._replace(file_of=lambda field, index: source._file_of(field, index) or found.file_of(field, index))
+
+
 def _gpu() -> tuple[str | None, int | None]:
     """Its name, and the bytes that the default `memory_limit` grants there."""
     if _runtime.accelerator() is None:
@@ -85,18 +118,28 @@ def _gpu() -> tuple[str | None, int | None]:
     return _runtime.device_name(device), None if total is None else int(total * DEFAULT_MEMORY_LIMIT)
 
 
-def _code(arguments: argparse.Namespace, saved: bool, arrays: dict[str, FieldSummary]) -> str:
+def _code(
+    arguments: argparse.Namespace,
+    reading: dict[str, Any] | None,
+    folders: dict[str, str],
+    arrays: dict[str, FieldSummary],
+) -> str:
+    """`reading` has the options of `read`, or is None for a saved dataset."""
     fields = {name: each.options for name, each in arrays.items() if given(each.options)}
     declared = f", fields={fields!r}" if fields else ""
     lines = ["import torch"] if any(field.dtype for field in fields.values()) else []
     lines.append(f"from gpuloader import DataLoader, {'Field, ' if fields else ''}GPUDataset")
-    if saved:
+    if reading is None:
         dataset = f"GPUDataset.load({arguments.path!r}{declared})"
     else:
         lines.append("from gpuloader.sources import read")
-        reading = "".join(f", {name}={value!r}" for name, value in options.read_options(arguments).items())
+        keywords = "".join(f", {name}={value!r}" for name, value in reading.items())
+        source = f"read({arguments.path!r}{keywords})"
+        if folders:
+            lines += ["from torch.utils.data import StackDataset", "", f"folders = {folders!r}"]
+            source = f"StackDataset(**{{name: read(path{keywords}) for name, path in folders.items()}})"
         workers = f", num_workers={arguments.workers}" if arguments.workers else ""
-        dataset = f"GPUDataset(read({arguments.path!r}{reading}){declared}{workers})"
+        dataset = f"GPUDataset({source}{declared}{workers})"
     sequences = [name for name, each in arrays.items() if each.lengths]
     by_length = f", bucket_by={max(sequences, key=lambda name: arrays[name].nbytes)!r}" if sequences else ""
     loader = f"DataLoader(data, batch_size={arguments.batch_size}, shuffle=True{by_length})"
@@ -122,16 +165,40 @@ def _field_row(name: str, field: FieldSummary | None) -> tuple[str, ...]:
     return plain(name), f"{field.dtype}{stored}", f"[{shape}]", size(field.nbytes)
 
 
-def _fit_text(nbytes: int, device: str | None, allowance: int | None) -> str:
+def _fit_text(nbytes: int, device: str | None, allowance: int | None, audio: Collection[str]) -> str:
     if allowance is None:
         here = "There is no GPU here" if device is None else f"The memory of {device} is unknown"
         return f"{here}; by default they fit one with {size(nbytes / DEFAULT_MEMORY_LIMIT)} or more."
     limit = f"{device}, where the default memory_limit allows {size(allowance)}"
     if nbytes <= allowance:
         return f"They fit on {limit}."
+    narrower = " --storage-dtype ".join(f"{plain(name)}=int16" for name in audio) or "float16"
     return (
         f"They do not fit on {limit}.\nFields that don't fit stay on the host. To make room, raise "
-        "memory_limit, or store them narrower with `gpuloader pack --storage-dtype float16`."
+        f"memory_limit, or store them narrower with `gpuloader pack --storage-dtype {narrower}`."
+    )
+
+
+def _folders_text(folders: dict[str, str]) -> str:
+    return (
+        f"The folders {list(folders)} hold different fields of the same samples, so they are read side by side.\n"
+        "To add a manifest's columns, give that as PATH, with --file FIELD=TEMPLATE for each folder."
+    )
+
+
+def _audio_json(name: str, audio: AudioSummary) -> dict[str, Any]:
+    rates = [{"rate": rate, "samples": count} for rate, count in audio.rates.items()]
+    return {"field": name, "hours": sum(audio.seconds) / 3600, "sample_rate": audio.sample_rate, "rates": rates}
+
+
+def _audio_text(name: str, audio: AudioSummary) -> str:
+    total = round(sum(audio.seconds))
+    clock = f"{total // 3600}:{total // 60 % 60:02}:{total % 60:02}"
+    rates = ", ".join(f"{rate} Hz ({counted(count, 'sample')})" for rate, count in audio.rates.items())
+    resampled = "" if list(audio.rates) == [audio.sample_rate] else f", resampled to {audio.sample_rate} Hz"
+    return (
+        f"Audio in {name!r}: {sum(audio.seconds) / 3600:,.2f} hours ({clock}), "
+        f"from {min(audio.seconds):.2f} to {max(audio.seconds):.2f} s each.\nRecorded at {rates}{resampled}."
     )
 
 

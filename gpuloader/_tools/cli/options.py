@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from gpuloader import sources
+from gpuloader._dtypes import is_pcm
 from gpuloader._errors import BadSample, DataError, unknown_name
 from gpuloader._field import Field
 from gpuloader._saved.container import dtype_named, is_safetensors
@@ -17,8 +18,8 @@ from gpuloader._saved.file import SavedFile
 from gpuloader._schema import casts, leaves, structure
 
 _PICTURES = (".png", ".svg", ".pdf")
-PATH_HELP = "a folder or a quoted glob of .npy, .npz or .pt files, or a manifest"
-_READ_OPTIONS = ("root", "names", "delimiter", "encoding", "allow_pickle")
+PATH_HELP = "a folder or a quoted glob of .npy, .npz or .pt files or of recordings, or a manifest"
+_READ_OPTIONS = ("root", "names", "delimiter", "encoding", "allow_pickle", "files", "audio", "sample_rate", "channel")
 _FIELD_OPTIONS = ("dtype", "storage_dtype", "axis")
 
 
@@ -36,6 +37,18 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--encoding", help="of a manifest; default: UTF-8")
     group.add_argument("--allow-pickle", action="store_true", help="load pickled objects, which can run any code")
     group.add_argument("--workers", type=_count, default=0, metavar="N", help="processes that read; default: none")
+    group.add_argument(
+        "--file",
+        dest="files",
+        type=_template,
+        action="append",
+        metavar="FIELD=TEMPLATE",
+        help="add a field from the path that each row fills in, as in 'audio=wavs/{id}.wav'; may be repeated",
+    )
+    group = parser.add_argument_group("audio (each option implies --audio)")
+    group.add_argument("--audio", action="store_true", help="decode the recordings in a folder or a manifest")
+    group.add_argument("--sample-rate", type=positive, metavar="HZ", help="resample; default: all must share one rate")
+    group.add_argument("--channel", type=_channel, metavar="N|mean", help="from 0; default: there must be only one")
 
 
 def add_fields(parser: argparse.ArgumentParser) -> None:
@@ -50,14 +63,24 @@ def add_fields(parser: argparse.ArgumentParser) -> None:
 
 def read_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Those given, as arguments of `sources.read`."""
-    return {name: value for name in _READ_OPTIONS if (value := getattr(arguments, name)) not in (None, False)}
+    options = {name: getattr(arguments, name) for name in _READ_OPTIONS if _is_given(arguments, name)}
+    if "files" in options:
+        options["files"] = dict(arguments.files)
+        if len(options["files"]) < len(arguments.files):
+            raise argparse.ArgumentError(None, "--file names a field twice")
+    return options
+
+
+def _is_given(arguments: argparse.Namespace, name: str) -> bool:
+    value = getattr(arguments, name, None)
+    return value is not None and value is not False  # Channel 0 is equal to False.
 
 
 def refuse(
     arguments: argparse.Namespace, reason: str, names: Iterable[str] = (*_READ_OPTIONS, *_FIELD_OPTIONS)
 ) -> None:
     for name in names:
-        if getattr(arguments, name, None) not in (None, False):
+        if _is_given(arguments, name):
             raise argparse.ArgumentError(None, f"{_flag(name)} does not apply {reason}")
 
 
@@ -129,7 +152,10 @@ def _suited(option: str, value: Any, arrays: Mapping[str, torch.dtype]) -> list[
     if suited := [name for name, dtype in arrays.items() if suits(dtype)]:
         return suited
     found = ", ".join(f"{name!r} is {dtype}" for name, dtype in arrays.items()) or "there are none"
-    raise DataError(f"{_flag(option)} {value} suits none of the arrays: {found}. Choose another, or name a field.")
+    fix = "Choose another, or name a field."
+    if option == "storage_dtype" and any(is_pcm(value, dtype) for dtype in arrays.values()):
+        fix = "To store floats as 16-bit audio, name the field: --storage-dtype FIELD=int16."
+    raise DataError(f"{_flag(option)} {value} suits none of the arrays: {found}. {fix}")
 
 
 def _family(dtype: torch.dtype) -> tuple[bool, ...]:
@@ -137,7 +163,7 @@ def _family(dtype: torch.dtype) -> tuple[bool, ...]:
 
 
 def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--file" if name == "files" else "--" + name.replace("_", "-")
 
 
 def _count(text: str) -> int:
@@ -150,6 +176,19 @@ def _names(text: str) -> tuple[str, ...]:
 
 def _delimiter(text: str) -> str:
     return "\t" if text in ("tab", r"\t") else text
+
+
+def _template(text: str) -> tuple[str, str]:
+    field, _, template = text.partition("=")
+    if not field or not template:
+        raise argparse.ArgumentTypeError(f"{text!r} is not FIELD=TEMPLATE, such as 'audio=wavs/{{id}}.wav'")
+    return field, template
+
+
+def _channel(text: str) -> int | str:
+    if text != "mean" and not re.fullmatch(r"[0-9]{1,4}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a channel's index, from 0, or 'mean'")
+    return text if text == "mean" else int(text)
 
 
 def _dtype(text: str) -> tuple[str | None, torch.dtype]:

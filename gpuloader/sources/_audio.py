@@ -1,0 +1,211 @@
+"""Decoding one recording with soundfile, and resampling it with soxr. Every failure is a `DataError` that names it."""
+
+import contextlib
+import dataclasses
+import importlib
+import io
+import os
+from collections.abc import Iterator
+from typing import IO, Any, Literal, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from gpuloader._dtypes import PCM_SCALE
+from gpuloader._errors import DataError, naming
+from gpuloader.sources._audio_headers import COPY_AGAIN, ENCODE_AGAIN, check_container, check_mp3
+
+Waveform = npt.NDArray[np.float32]
+Channel = int | Literal["mean"] | None
+AudioFile = str | IO[bytes]
+"""A path, or a seekable binary file that holds one recording."""
+
+# libsndfile cannot decode the last three. They are taken so as to be refused, and not passed over in silence.
+_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".sph", ".aif", ".aiff", ".aifc", ".m4a", ".aac", ".wma")
+_FORMATS = ("WAV", "WAVEX", "RF64", "FLAC", "MP3", "OGG", "NIST", "AIFF")
+"""Those in which truncation is noticed."""
+_CONVERT = "Convert it to WAV, FLAC, MP3, Ogg, SPHERE or AIFF, as with `ffmpeg -i FILE out.flac`."
+
+_ROUNDING_SECONDS = 0.05
+"""How far a manifest's rounded times may miss the end of a file."""
+_WARM_UP_SECONDS = 1
+_MOST_SAMPLES_PER_BYTE = 8192
+"""Beyond what any of the formats reaches on silence."""
+_USUAL_SAMPLES_PER_BYTE = 32
+_MOST_UPSAMPLING = 100
+_BLOCK = 1 << 16
+
+
+def is_audio_file(text: str) -> bool:
+    return text[-5:].lower().endswith(_SUFFIXES)
+
+
+class Segment(NamedTuple):
+    """In seconds. With no offset it starts at 0, and a duration that is about the file's own means all of it."""
+
+    offset: float | None = None
+    duration: float | None = None
+
+
+WHOLE = Segment()
+
+
+class Recording(NamedTuple):
+    """One channel, at the file's own rate."""
+
+    samples: Waveform
+    rate: int
+    label: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """Turns files into waveforms of one rate: `waveform(decode(file, label))`. Errors start with the `label`."""
+
+    sample_rate: int
+    channel: Channel
+    rate_from: str | None = None
+    """The file whose rate all must share. With None, they are resampled."""
+
+    @classmethod
+    def starting_with(cls, file: AudioFile, label: str, sample_rate: int | None, channel: Channel) -> "Decoder":
+        """For a source whose first recording is `file`, which sets the rate if none is given."""
+        _library("soundfile")
+        if sample_rate is not None:
+            _library("soxr")
+            return cls(sample_rate, channel)
+        with _opened(file, label) as (sound, _, _):
+            return cls(sound.samplerate, channel, label)
+
+    def decode(self, file: AudioFile, label: str, segment: Segment = WHOLE) -> Recording:
+        with _opened(file, label) as (sound, stream, size):
+            self._check_channels(sound.channels)
+            frames = _read(sound, size, segment)
+            if sound.format == "MP3" and (segment.offset is None or segment.duration is None):  # No end to check.
+                stream.seek(0)
+                check_mp3(stream.read(), sound.frames)
+        scale = np.float32(1 / PCM_SCALE if frames.dtype == np.int16 else 1)
+        if self.channel == "mean" and frames.shape[1] > 1:
+            # Column by column, because numpy is slow to reduce a short last axis.
+            samples = sum(frames.T[1:], frames[:, 0].astype(np.float32)) * (scale / np.float32(frames.shape[1]))
+        else:
+            samples = frames[:, self.channel if isinstance(self.channel, int) else 0]
+            samples = np.ascontiguousarray(samples) if scale == 1 else samples * scale
+        return Recording(samples, sound.samplerate, label)
+
+    def waveform(self, recording: Recording) -> Waveform:
+        samples, rate, label = recording
+        if rate == self.sample_rate:
+            return samples
+        if self.rate_from is not None:
+            raise DataError(
+                f"{label}: its rate is {rate} Hz, but the first file's is {self.sample_rate} Hz ({self.rate_from}). "
+                "Pass sample_rate= to resample them all to one."
+            )
+        if rate * _MOST_UPSAMPLING < self.sample_rate:
+            raise DataError(
+                f"{label}: its header gives a rate of {rate} Hz, which is too far below {self.sample_rate} Hz to "
+                f"resample. Check sample_rate=. If that is right, the header is damaged. {COPY_AGAIN}"
+            )
+        resampled: Waveform = _library("soxr").resample(samples, rate, self.sample_rate, "HQ")
+        return resampled
+
+    def _check_channels(self, count: int) -> None:
+        if self.channel is None and count > 1:
+            raise DataError(f"it has {count} channels. Pass channel=0 for the first, or channel='mean' to mix them.")
+        if isinstance(self.channel, int) and self.channel >= count:
+            raise DataError(
+                f"it has no channel {self.channel}: they count from 0, and it has {count}. "
+                "Pass a lower channel=, or 'mean'."
+            )
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(
+            f"reading audio needs {name}. Run `pip install soundfile soxr`, "
+            'or `pip install ".[audio]"` in gpuloader\'s own folder.',
+            name=name,
+        ) from error
+
+
+@contextlib.contextmanager
+def _opened(file: AudioFile, label: str) -> Iterator[tuple[Any, IO[bytes], int]]:
+    """A `SoundFile` whose header has been checked, with the file under it and its size."""
+    soundfile = _library("soundfile")
+    with naming(label):
+        try:
+            # libsndfile is never given a name, since it takes "-" for standard input and guesses from extensions.
+            with io.FileIO(file) if isinstance(file, str) else contextlib.nullcontext(file) as stream:
+                size = stream.seek(0, os.SEEK_END)
+                check_container(stream, size)
+                stream.seek(0)
+                # With a descriptor it reads without calling back into Python. It closes that even if it fails.
+                with soundfile.SoundFile(os.dup(stream.fileno()) if isinstance(file, str) else stream) as sound:
+                    if sound.format not in _FORMATS:
+                        raise DataError(f"it is {sound.format} audio, which is not read. {_CONVERT}")
+                    if sound.frames * sound.channels > size * _MOST_SAMPLES_PER_BYTE:
+                        raise _overstated(sound, size)
+                    yield sound, stream, size
+        except soundfile.LibsndfileError as error:
+            problem = (
+                f"it is truncated, damaged or not audio that libsndfile decodes ({error.error_string.rstrip('.')})"
+            )
+            raise DataError(f"{problem}. {COPY_AGAIN} If it is in another format: {_CONVERT}") from None
+        except OSError as error:
+            raise DataError(f"it cannot be read ({error.strerror}).") from None
+
+
+def _overstated(sound: Any, size: int) -> DataError:
+    claim = "gives no length" if sound.frames == 2**63 - 1 else f"claims {sound.frames:,} samples"
+    return DataError(f"its header {claim}, which its {size:,} bytes do not bear out. {COPY_AGAIN} {ENCODE_AGAIN}")
+
+
+def _read(sound: Any, size: int, segment: Segment) -> npt.NDArray[Any]:
+    """`[T, channels]`, as int16 if the file has that, since numpy scales it faster than libsndfile does."""
+    start, stop = _bounds(segment, sound.frames, sound.samplerate)
+    # A lossy decoder's output depends on the frames before, so it starts early.
+    first = max(0, start - _WARM_UP_SECONDS * sound.samplerate) if sound.format in ("MP3", "OGG") else start
+    if first and not sound.seekable():  # As in a WAV file of GSM.
+        first = 0
+    if first:
+        sound.seek(first)
+    if (stop - first) * sound.channels > size * _USUAL_SAMPLES_PER_BYTE:
+        if not _holds(sound, stop - first):
+            raise _overstated(sound, size)
+        sound.seek(first)
+    # Only these may be read as int16: libsndfile would not scale a file of floats.
+    frames: npt.NDArray[Any] = sound.read(stop - first, "int16" if sound.subtype == "PCM_16" else "float32", True)
+    if first + len(frames) < stop:
+        if sound.format != "MP3":
+            raise DataError(f"it ends after {first + len(frames):,} of its {sound.frames:,} samples. {COPY_AGAIN}")
+        _bounds(segment, first + len(frames), sound.samplerate)  # An mp3's length may have been a guess.
+    return frames[start - first :]
+
+
+def _holds(sound: Any, count: int) -> bool:
+    """Whether so many frames follow, found without keeping them. Silence does compress that well."""
+    block = np.empty((_BLOCK // sound.channels, sound.channels), np.float32)
+    with contextlib.suppress(_library("soundfile").LibsndfileError):
+        while count > 0 and (found := len(sound.read(count, out=block))):
+            count -= found
+    return count <= 0
+
+
+def _bounds(segment: Segment, frames: int, rate: int) -> tuple[int, int]:
+    offset, duration = segment
+    seconds = frames / rate
+    if offset is None and (duration is None or duration >= seconds - _ROUNDING_SECONDS):
+        return 0, frames
+    offset = offset or 0.0
+    end = seconds if duration is None else offset + duration
+    if (offset and offset >= seconds) or end > seconds + _ROUNDING_SECONDS:
+        span = f"from {offset:g} s" if duration is None else f"from {offset:g} s to {end:g} s"
+        raise DataError(
+            f"the segment {span} runs past the end of the recording, at {seconds:g} s. "
+            "Correct the row's offset and duration, which are in seconds."
+        )
+    start = round(offset * rate)
+    return start, frames if duration is None else min(frames, start + round(duration * rate))

@@ -1,0 +1,109 @@
+"""What a manifest's columns mean: which name files, what their fields are called, and which pick segments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gpuloader._errors import DataError
+from gpuloader.sources._arrays import is_array_file
+from gpuloader.sources._audio import Segment, is_audio_file
+from gpuloader.sources._cells import OFFSET, BadLine, Table, excerpt, title
+from gpuloader.sources._paths import fill
+
+_ARRAYS = ("array files", ".npy, .npz or .pt")
+_AUDIO = ("audio files", "an extension of audio, such as .wav or .flac")
+
+
+class Layout(NamedTuple):
+    """By field. One that is in both `columns` and `files` is loaded, and keeps its paths under another name."""
+
+    columns: dict[str, Sequence[Any]]
+    files: dict[str, Sequence[str]]
+    audio: list[str]
+    """Those of `files` that are recordings."""
+
+
+def lay_out(table: Table, templates: Mapping[str, str], *, audio: bool) -> Layout:
+    filled = {field: fill(field, template, table) for field, template in templates.items()}
+    recordings = [field for field, paths in filled.items() if _is_audio_template(table, field, paths)]
+    # A column that ends a template holds only the end of a path.
+    free = [key for key in table.columns if not any(each.endswith(f"{{{title(key)}}}") for each in templates.values())]
+    arrays = [key for key in free if _names_files(table, key, is_array_file, _ARRAYS)]
+    names = _field_names(list(table.columns), arrays, templates)
+    columns = {name: table.columns[key] for key, name in names.items()}
+    for field, template in templates.items():
+        if field in columns and not template.endswith(f"{{{field}}}"):
+            raise DataError(f"{table.path}: files= adds {field!r}, but a column has that name. Choose another.")
+    files: dict[str, Sequence[str]] = {names[key]: table.columns[key] for key in arrays}
+    if (audio or recordings) and "audio" not in templates and (key := _audio_column(table, free)) is not None:
+        files["audio"] = table.columns[key]
+        recordings.insert(0, "audio")
+    if audio and not recordings:
+        raise DataError(
+            f"{table.path}: none of the columns {[*map(title, table.columns)]} names audio files. Say where they are, "
+            "as in files={'audio': 'wavs/{id}.wav'}, or leave the options for audio out."
+        )
+    return Layout(columns, files | filled, recordings)
+
+
+def _is_audio_template(table: Table, field: str, paths: Sequence[str]) -> bool:
+    is_audio = is_audio_file(paths[0])
+    for row, path in enumerate(paths):
+        if not (is_audio_file if is_audio else is_array_file)(path):
+            expected = (_AUDIO if is_audio else _ARRAYS)[1] if row else f"{_ARRAYS[1]}, or in {_AUDIO[1]}"
+            problem = f"the template of {field!r} gives {excerpt(path)}, which does not end in {expected}."
+            raise table.error(row, f"{problem} Correct the template or the {table.unit}.")
+    return is_audio
+
+
+def _audio_column(table: Table, keys: Sequence[str | int]) -> str | int | None:
+    """The first that names recordings. But an id may be a file's bare name, so it comes last."""
+    ranked = sorted(keys, key=lambda key: (key != "audio", str(key).lower() == "id"))
+    found = next((key for key in ranked if _names_files(table, key, is_audio_file, _AUDIO)), None)
+    if found not in (None, "audio") and "audio" in table.columns:
+        raise DataError(
+            f"{table.path}: the recordings in column {found!r} would be the field 'audio', but another column has "
+            f"that name. Give them another, as in files={{'wave': '{{{title(found or '')}}}'}}."
+        )
+    return found
+
+
+def _names_files(table: Table, key: str | int, is_file: Callable[[str], bool], kind: tuple[str, str]) -> bool:
+    """Most cells decide, so that a transcript may end in ".pt", and a file name that lost its ending is an error."""
+    cells = table.columns[key]
+    others = [n for n, cell in enumerate(cells) if not (isinstance(cell, str) and is_file(cell))]
+    if len(cells) - len(others) < max(1, sum(cells[n] not in ("", None) for n in others)):
+        return False
+    if others:
+        problem = f"column {key!r} names {kind[0]}, but {excerpt(cells[others[0]])} does not end in {kind[1]}."
+        raise table.error(others[0], f"{problem} Correct it, or remove the {table.unit}.")
+    return True
+
+
+def _field_names(columns: list[str | int], files: list[str | int], added: Mapping[str, str]) -> dict[str | int, str]:
+    names = {key: title(key) for key in columns}
+    if "data" not in columns and "data" not in added:
+        # As in a folder's samples, where the array is `data` and `path` stays a path.
+        nameless = ["path"] if "path" in files else [key for key in files if isinstance(key, int)]
+        names |= dict.fromkeys(nameless[:1], "data")
+    for key, name in names.items():
+        if isinstance(key, int) and name in columns:
+            raise BadLine(1, f"column {key} has no name, and {name!r} is taken. Name it in the header.")
+    return names
+
+
+def segments_in(table: Table) -> list[Segment]:
+    """One for each row, or none at all: without an `offset` column, `duration` only describes a file."""
+    if OFFSET not in table.columns:
+        return []
+    rows = range(len(table.lines))
+    return [Segment(_seconds(table, OFFSET, row), _seconds(table, "duration", row)) for row in rows]
+
+
+def _seconds(table: Table, column: str, row: int) -> float | None:
+    if column not in table.columns or table.written[column][row] in ("", None):
+        return None
+    value = table.columns[column][row]
+    if type(value) not in (int, float) or not 0 <= value < 1e12 or (value == 0 and column != OFFSET):
+        least = "0 or more" if column == OFFSET else "more than 0"
+        raise table.error(row, f"{column!r} is {excerpt(value)}. Give it as a number of seconds, {least}.")
+    return float(value)

@@ -1,0 +1,117 @@
+"""JSON manifests: an object on each line, or one list of rows, or one mapping from id to row."""
+
+import collections
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from gpuloader._errors import DataError, warn
+from gpuloader._schema.structure import MAX_DEPTH
+from gpuloader.sources._arrays import leaves
+from gpuloader.sources._cells import OFFSET, BadLine, Columns, Table, excerpt
+
+_LINES_ADVICE = "Write one JSON object on each line."
+_ROWS_ADVICE = "Write a list of objects, a mapping from ids to objects, or one object on each line."
+
+
+def parse_lines(path: str, lines: Sequence[str]) -> Table:
+    records = {number: _record(line, number) for number, line in enumerate(lines, 1) if line.strip()}
+    return _table(path, records, "line")
+
+
+def parse_file(path: str, lines: Sequence[str], *, names_files: bool) -> Table:
+    """A `.json` file, which may be any of the three.
+
+    One line that maps names to objects is also JSON Lines with one row. It is taken for that, unless the caller
+    expects the rows to name files, which the values of such a row could not.
+    """
+    filled = list(filter(str.strip, lines))
+    if not filled or _is_object(filled[0]) or _is_object(filled[-1]):
+        table = parse_lines(path, lines)
+        rows = {key: cells[0] for key, cells in table.columns.items()}
+        if len(filled) != 1 or not all(isinstance(row, dict) for row in rows.values()):
+            return table
+        if not names_files:
+            if len(rows) > 1 and len({frozenset(row) for row in rows.values()}) == 1:
+                warn(f"{path} is one line, so it is read as one row. If its keys are ids, save it with indent=2.")
+            return table
+    value = _decode("\n".join(lines), 1, _ROWS_ADVICE)
+    if not isinstance(value, list | dict):
+        raise DataError(f"{path}: it holds only {excerpt(value)}. {_ROWS_ADVICE}")
+    records = {}
+    for number, (key, row) in enumerate(value.items() if isinstance(value, dict) else enumerate(value), 1):
+        if not isinstance(row, dict) or not row:
+            raise DataError(f"{path}, row {number}: expected an object with keys, found {excerpt(row)}. {_ROWS_ADVICE}")
+        if isinstance(key, str) and str(row.get("id", key)) != key:
+            problem = f"its key {excerpt(key)} becomes the column 'id', but it has the id {excerpt(row['id'])}."
+            raise DataError(f"{path}, row {number}: {problem} Rename that one.")
+        records[number] = {"id": key} | row if isinstance(key, str) else row
+    return _table(path, records, "row")
+
+
+def _is_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _table(path: str, records: dict[int, dict[str, Any]], unit: str) -> Table:
+    rows = list(records.values())
+    offsets = [row.get(OFFSET) for row in rows]
+    if has_offsets := any(isinstance(offset, int | float) for offset in offsets):
+        rows = [row | {OFFSET: 0.0} if offset is None else row for row, offset in zip(rows, offsets, strict=True)]
+    table = Table(path, {}, {}, list(records), unit)
+    for n, row in enumerate(rows):
+        if row.keys() != rows[0].keys():
+            odd = min(row.keys() ^ rows[0].keys())
+            problem = (
+                f"unlike {unit} {table.lines[0]}, it {'lacks' if odd in rows[0] else 'has'} the key {excerpt(odd)}."
+            )
+            raise table.error(n, f"{problem} Give every {unit} the same keys.")
+        for key, value in row.items():
+            if isinstance(value, int | float) != isinstance(first := rows[0][key], int | float):
+                problem = f"{key!r} is {excerpt(value)}, but on {unit} {table.lines[0]} it is {excerpt(first)}."
+                raise table.error(n, f"{problem} Make it a number on every {unit}, or on none.")
+    columns: Columns = {key: [row[key] for row in rows] for key in (rows[0] if rows else ())}
+    return table._replace(columns=columns, written=columns | {OFFSET: offsets} if has_offsets else columns)
+
+
+def _record(line: str, number: int) -> dict[str, Any]:
+    record = _decode(line, number, _LINES_ADVICE)
+    if not isinstance(record, dict) or not record:
+        raise BadLine(number, f"expected an object with keys, found {excerpt(record)}. {_LINES_ADVICE}")
+    return record
+
+
+def _decode(text: str, line: int, advice: str) -> Any:
+    """`text` starts on `line`."""
+    try:
+        value = _DECODER.decode(text)
+        if text.count("[") + text.count("{") > MAX_DEPTH:
+            leaves(value)
+    except (RecursionError, DataError):
+        raise BadLine(line, f"it is nested more than {MAX_DEPTH} deep. Flatten it.") from None
+    except json.JSONDecodeError as error:
+        raise BadLine(line + error.lineno - 1, f"invalid JSON ({error.msg}: column {error.colno}). {advice}") from None
+    except ValueError as error:
+        raise BadLine(line, f"in the value that starts here, {error}" if "\n" in text else str(error)) from None
+    return value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {excerpt(key)} is given twice. Keep one.")
+    return record
+
+
+def _float(text: str) -> float:
+    if math.isinf(value := float(text)):
+        raise ValueError(f"{excerpt(text)} is too large for float64. Write it as a string.")
+    return value
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_float)
