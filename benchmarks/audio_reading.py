@@ -22,7 +22,6 @@ from gpuloader import GPUDataset
 from gpuloader._text import table
 from gpuloader.sources import read
 
-RATE = 22050
 DISTINCT = 20
 
 
@@ -31,6 +30,7 @@ class Case(NamedTuple):
     count: int
     seconds: tuple[float, float]
     sample_rate: int | None = None
+    recorded_at: int = 22050
 
 
 CASES = {
@@ -39,6 +39,7 @@ CASES = {
     "resampled-wav": Case("wav", 1000, (1, 10), 16000),
     "flac": Case("flac", 400, (1, 10)),
     "mp3": Case("mp3", 400, (1, 10)),
+    "resampled-mp3": Case("mp3", 600, (1, 10), 16000, 48000),
 }
 
 
@@ -46,16 +47,16 @@ def make(folder: Path, case: Case) -> None:
     """Tones with noise. A few are encoded, and the rest are copies."""
     random = np.random.default_rng(0)
     for n, seconds in enumerate(np.linspace(*case.seconds, DISTINCT)):
-        steps = np.arange(int(seconds * RATE))
+        steps = np.arange(int(seconds * case.recorded_at))
         samples = 0.2 * np.sin(steps * random.uniform(0.03, 0.1)) + random.normal(0, 0.02, len(steps))
-        soundfile.write(folder / f"{n}.{case.suffix}", samples, RATE)
+        soundfile.write(folder / f"{n}.{case.suffix}", samples, case.recorded_at)
     for n in range(DISTINCT, case.count):
         (folder / f"{n}.{case.suffix}").write_bytes((folder / f"{n % DISTINCT}.{case.suffix}").read_bytes())
 
 
 def bare_loop(folder: Path, sample_rate: int | None) -> list[Any]:
-    clips = (soundfile.read(os.path.join(folder, name), dtype="float32")[0] for name in sorted(os.listdir(folder)))
-    return [clip if sample_rate is None else soxr.resample(clip, RATE, sample_rate) for clip in clips]
+    clips = (soundfile.read(os.path.join(folder, name), dtype="float32") for name in sorted(os.listdir(folder)))
+    return [clip if sample_rate is None else soxr.resample(clip, rate, sample_rate) for clip, rate in clips]
 
 
 def dataset(folder: Path, sample_rate: int | None, num_workers: int) -> GPUDataset:

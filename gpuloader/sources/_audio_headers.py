@@ -1,5 +1,6 @@
 """Holding an audio file to what its container declares. libsndfile reads a truncated file as a shorter recording."""
 
+import functools
 import re
 from typing import IO, Literal
 
@@ -102,6 +103,7 @@ def check_mp3(data: bytes, claimed: int) -> None:
         raise DataError(f"it has {found:,} samples, but its header lets only {claimed:,} be decoded. {ENCODE_AGAIN}")
 
 
+@functools.lru_cache(maxsize=1024)
 def _mp3_frame(header: bytes) -> tuple[int, int] | None:
     """The bytes and the samples of a layer III frame, or None if this does not start one."""
     if len(header) < 3 or header[0] != 0xFF or header[1] & 0xE6 != 0xE2:

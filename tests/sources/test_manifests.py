@@ -115,3 +115,8 @@ def test_strong_signs_or_names_outweigh_an_odd_title(write, title):
     assert list(read(write(f"wav,{title},text\na.wav,1.5,hi\nb.wav,2,yo"))[0]) == ["wav", title, "text"]
     assert columns(read(write(f"{title},text\na.wav,hi")))[title] == ["a.wav"]
     assert columns(read(write(f"{title},word\n1,x"), names=[title, "word"])) == {title: [1], "word": ["x"]}
+
+
+def test_a_padded_id_above_plain_numbers_is_not_a_header(write):
+    source = read(write("099|One.\n100|Two.\n101|Three.\n"), names=("id", "text"))
+    assert [sample["id"] for sample in source] == ["099", "100", "101"]
