@@ -9,6 +9,7 @@ from gpuloader.sources._audio import Segment, is_audio_file
 from gpuloader.sources._cells import OFFSET, BadLine, Table, excerpt, title
 from gpuloader.sources._paths import fill
 
+_MOST_SECONDS = 1e12
 _ARRAYS = ("array files", ".npy, .npz or .pt")
 _AUDIO = ("audio files", "an extension of audio, such as .wav or .flac")
 
@@ -93,17 +94,18 @@ def _field_names(columns: list[str | int], files: list[str | int], added: Mappin
 
 def segments_in(table: Table) -> list[Segment]:
     """One for each row, or none at all: without an `offset` column, `duration` only describes a file."""
-    if OFFSET not in table.columns:
+    titles = {title(key).lower(): title(key) for key in table.columns}
+    if OFFSET not in titles:
         return []
-    rows = range(len(table.lines))
-    return [Segment(_seconds(table, OFFSET, row), _seconds(table, "duration", row)) for row in rows]
+    offset, duration, rows = titles[OFFSET], titles.get("duration"), range(len(table.lines))
+    return [Segment(_seconds(table, offset, row), _seconds(table, duration, row)) for row in rows]
 
 
-def _seconds(table: Table, column: str, row: int) -> float | None:
-    if column not in table.columns or table.written[column][row] in ("", None):
+def _seconds(table: Table, column: str | None, row: int) -> float | None:
+    if column is None or table.written[column][row] in ("", None):
         return None
-    value = table.columns[column][row]
-    if type(value) not in (int, float) or not 0 <= value < 1e12 or (value == 0 and column != OFFSET):
-        least = "0 or more" if column == OFFSET else "more than 0"
+    value, is_offset = table.columns[column][row], column.lower() == OFFSET
+    if type(value) not in (int, float) or not 0 <= value < _MOST_SECONDS or not (value or is_offset):
+        least = "0 or more" if is_offset else "more than 0"
         raise table.error(row, f"{column!r} is {excerpt(value)}. Give it as a number of seconds, {least}.")
     return float(value)

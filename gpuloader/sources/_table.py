@@ -137,7 +137,7 @@ def _parse_delimited(path: str, lines: Sequence[str], delimiter: str, names: Seq
         if name in table.columns:
             raise BadLine(first.line, f"two columns are named {name!r}. Rename one, or pass names=.")
         cells = table.written[name] = columns[n]
-        if name == OFFSET and any(map(str.isdigit, "".join(cells))) and all(map(looks_numeric, cells)):
+        if str(name).lower() == OFFSET and any(map(str.isdigit, "".join(cells))) and all(map(looks_numeric, cells)):
             cells = tuple(cell or "0" for cell in cells)
         table.columns[name] = convert_column(cells, numbers, name, decimal_comma=decimal_comma)
     return table

@@ -93,6 +93,11 @@ def test_nemo_segments(kind):
     assert GPUDataset(source).batch([0, 2])["offset"].tolist() == [0, 0.25]
 
 
+def test_the_columns_of_a_segment_may_be_in_capitals():
+    source = read(manifest("WAV,OFFSET,Duration\nwavs/007.wav,0.25,0.5\n", "list.csv"), audio=True)
+    assert_array_equal(source[0]["audio"], CLIPS[0][4000:12000])
+
+
 def test_an_offset_alone_runs_to_the_end_and_a_duration_alone_cuts_nothing():
     assert_array_equal(read(lines({"wav": "wavs/007.wav", "offset": 0.5}), audio=True)[0]["audio"], CLIPS[0][8000:])
     assert_array_equal(read(lines({"wav": "wavs/007.wav", "duration": 0.5}), audio=True)[0]["audio"], CLIPS[0])
