@@ -99,7 +99,7 @@ class CollateFn:
     def __call__(self, samples: Any) -> Any:
         collation = self.collation
         if self.not_batch_first:
-            accelerate_dispatch.refuse_fetching(self.not_batch_first)
+            accelerate_dispatch.warn_of_fetching(self.not_batch_first)
         if collation.reuses_buffers:
             raise DataError(
                 "reuse_buffers=True needs gpuloader's own loader, but this one was rebuilt, as Accelerate's prepare() "

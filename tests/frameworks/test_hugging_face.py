@@ -125,13 +125,14 @@ def test_the_dispatcher_is_refused_fields_that_it_would_cut(accelerator, layout)
 
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "multiprocessing_context": "fork"}])
 @pytest.mark.parametrize("layout", [{"batch_first": False}, {"layout": "packed"}])
-def test_the_dispatcher_is_refused_them_whoever_calls_collate(accelerator, layout, workers):
+@pytest.mark.filterwarnings("error:.*dispatcher would cut")
+def test_the_dispatcher_is_warned_of_whoever_calls_collate(accelerator, layout, workers):
     data = GPUDataset(Clips(), {"x": Field(axis=0, **layout)}, device="cpu")
     for kind, collate_fn in (torch.utils.data.DataLoader, data.collate), (DataLoader, lambda each: data.collate(each)):
         loader = kind(Clips(), 4, collate_fn=collate_fn, **workers)
         expected = list(loader)
         accelerator.dataloader_config.dispatch_batches = None
-        with pytest.raises(DataError, match="dispatch_batches=False"):
+        with pytest.raises(UserWarning, match="dispatch_batches=False"):
             list(accelerator.prepare(loader))
         accelerator.dataloader_config.dispatch_batches = False
         oracle.assert_same(list(accelerator.prepare(loader)), expected)
