@@ -28,7 +28,7 @@ class Layout(NamedTuple):
     """How to read a tensor of a batch."""
 
     batch_axis: int | None = 0
-    """None if it is packed."""
+    """None if it is packed or in rows."""
     time_axis: int | None = None
     """For a field with one ragged axis."""
     left: bool = False

@@ -16,10 +16,12 @@ from gpuloader import _runtime
 from gpuloader._errors import DataError
 from gpuloader._gather.buffers import Allocation, Recycler
 from gpuloader._gather.request import Request
-from gpuloader._gather.shaping import UNSHAPED
+from gpuloader._gather.shaping import UNSHAPED, Rows
 from gpuloader._kernels import executors, host
 from gpuloader._kernels.description import (
+    BOUNDS,
     CROP,
+    ROWS,
     TALLEST,
     TOTAL,
     WIDTH,
@@ -31,7 +33,7 @@ from gpuloader._kernels.description import (
     size_at,
     windows_of,
 )
-from gpuloader._kernels.measuring import measurer
+from gpuloader._kernels.measuring import LIMITS, measurer
 from gpuloader._schema.outputs import Output, assembler
 from gpuloader._schema.schema import Devices, Schema
 from gpuloader._storage.column import Columns
@@ -40,8 +42,15 @@ from gpuloader._types import Ints
 Bound: TypeAlias = tuple[Inputs, Callable[..., Measures], dict[str, list[Any]]]
 """What a program reads: the array columns, a function that measures a batch of them, and the objects."""
 
-_DTYPES = {"mask": torch.bool, "lengths": torch.int64, "cu_seqlens": torch.int32}
+_DTYPES = {
+    "mask": torch.bool,
+    "lengths": torch.int64,
+    "cu_seqlens": torch.int32,
+    "positions": torch.int64,
+    "segments": torch.int32,
+}
 """Of the outputs that executors write, besides arrays. `_other` makes the rest."""
+_BOUNDARIES = ("cu_seqlens", "positions", "segments")
 
 
 @dataclasses.dataclass(slots=True)
@@ -83,6 +92,8 @@ class GatherProgram:
         used = {at for _, shape_of in self._allocations for at in shape_of(places)}
         self._shapes_key = operator.itemgetter(TOTAL, *sorted(used & {*places}))
         self._cu_seqlens = [(at, each.field) for at, each in enumerate(made) if each.kind == "cu_seqlens"]
+        self._in_rows = [number for number, each in enumerate(self._measured) if each.in_rows]
+        self._for_rows: dict[tuple[str, int], GatherProgram] = {}
         self._assemble = assembler(schema.tree, made + self._others)
         on_host = groups.get((host.for_jobs, _runtime.CPU)) if len(groups) == 1 else None
         self._host_jobs = None if on_host is None else pack_jobs([job for _, job in on_host])
@@ -111,10 +122,15 @@ class GatherProgram:
         inputs, measure, objects = bound
         if request.shaping is UNSHAPED:
             measures, sorted_from = measure(indices), None
+        elif (rows := request.shaping.rows) is not None and not self.schema.specs[rows.field].in_rows:
+            return self._run_in_rows(rows, bound, indices, request)
         else:
             indices, measures, sorted_from = self._shaped(bound, indices, request)
 
         sizes = measures[0] + self._constants
+        for number in self._in_rows:
+            if (total := sizes[size_at(number, ROWS)] * sizes[size_at(number, WIDTH)]) >= 2**31:
+                raise DataError(f"a batch's rows have {total} steps, too many for int32; use smaller batches")
         if request.buffers is None:
             values: list[Any] = [empty(*shape_of(sizes)) for empty, shape_of in self._allocations]
         else:
@@ -140,21 +156,28 @@ class GatherProgram:
     def _job(self, output: Output) -> Job:
         spec, column = self.schema.specs[output.field], self._columns[output.field]
         sequence = self.sequence_of.get(output.field, 0)
+        layout = "batch_first" if spec.batch_first or not sequence or output.kind != "array" else "time_major"
+        if output.kind != "lengths" and (spec.packed or spec.in_rows or output.kind in _BOUNDARIES):
+            layout = "packed" if spec.packed else "rows"
         if output.kind != "array":
-            dtype, layout = _DTYPES[output.kind], "packed" if output.kind == "cu_seqlens" else "batch_first"
+            dtype = _DTYPES[output.kind]
             return Job(output.kind, dtype, dtype, bytes(dtype.itemsize), layout, column, sequence, inner=len(spec.axes))
         before, between, after = map(math.prod, spec.fixed_axes)
-        layout = "packed" if spec.packed else "batch_first" if spec.batch_first or not sequence else "time_major"
         types, planes = (spec.dtype, spec.storage_dtype), before if between else 0
         return Job("array", *types, spec.pad_value, layout, column, sequence, planes, after, before * between)
 
     def _allocation(self, output: Output, job: Job, device: torch.device) -> Allocation:
-        count = size_at(0, TOTAL)
+        count = size_at(job.sequence, ROWS) if job.layout == "rows" else size_at(0, TOTAL)
         tallest, width, total = (size_at(job.sequence, size) for size in (TALLEST, WIDTH, TOTAL))
         before, between, after = map(self._constant_sizes, self.schema.specs[output.field].fixed_axes)
         two_axes = len(self.schema.specs[output.field].axes) == 2
-        if job.kind != "array":
-            shape = [count, *([width] if job.kind == "mask" else self._constant_sizes([2] * two_axes))]
+        if job.kind in ("lengths", "cu_seqlens"):
+            shape = [
+                size_at(job.sequence, BOUNDS) if job.layout == "rows" else count,
+                *self._constant_sizes([2] * two_axes),
+            ]
+        elif job.kind != "array":
+            shape = [total] if job.layout == "packed" else [count, width]
         elif job.layout == "packed":
             shape = [*before, total, *after]
         elif job.layout == "time_major":
@@ -168,9 +191,9 @@ class GatherProgram:
                 *after,
             ]
         shape_of = operator.itemgetter(*shape) if len(shape) > 1 else operator.itemgetter(slice(shape[0], shape[0] + 1))
-        if job.kind == "cu_seqlens":
+        if job.kind == "cu_seqlens" and job.layout == "packed":
             shape_of = _one_more_than_the_samples  # type: ignore[assignment]
-        if device == _runtime.CPU and job.kind == "array" and len(shape) > 1:
+        if device == _runtime.CPU and job.kind in ("array", "positions", "segments") and len(shape) > 1:
             return Recycler(job.dtype).empty, shape_of
         return torch.empty(0, dtype=job.dtype, device=device).new_empty, shape_of  # It costs less than torch.empty.
 
@@ -182,10 +205,21 @@ class GatherProgram:
 
     # ---- A batch ----
 
+    def _run_in_rows(self, rows: Rows, bound: Bound, indices: Ints, request: Request) -> tuple[Any, BatchInfo]:
+        """Rows have other outputs, and so a program of their own, over the same columns."""
+        (inputs, _, objects), key = bound, (rows.field, rows.length)
+        program = self._for_rows.get(key) or self._for_rows.setdefault(
+            key, GatherProgram(self.schema.in_rows(*key), self.devices)
+        )
+        measure = inputs.prepared.get(program) or inputs.prepared.setdefault(
+            program, measurer(program._measured, inputs)
+        )
+        return program.run((inputs, measure, objects), indices, request._replace(defers_writing=False))
+
     def _shaped(self, bound: Bound, indices: Ints, request: Request) -> tuple[Ints, Measures, Ints | None]:
         """The indices as sorted, their measures when cropped and padded as asked, and each row's place before."""
         (inputs, measure, _), shaping, sequence_of = bound, request.shaping, self.sequence_of
-        limits, sorted_from = np.zeros((len(self._sequences), 3), np.int64), None
+        limits, sorted_from = np.zeros((len(self._sequences), LIMITS), np.int64), None
         if shaping.sort_by is not None or shaping.shapes is not None:
             measure_all = measure if self._measured == self._sequences else measurer(self._sequences, inputs)
             whole = measure_all(indices)
@@ -196,9 +230,11 @@ class GatherProgram:
                 name = shaping.shapes.field
                 longest = int(windows_of(whole, sequence_of[name]).length.max(initial=0))
                 for each, sizes in shaping.shapes.sizes_for(min(longest, shaping.crop.get(name, longest))).items():
-                    limits[sequence_of[each], -len(sizes) :] = sizes
+                    limits[sequence_of[each], WIDTH + 1 - len(sizes) : WIDTH + 1] = sizes
         for name, window in shaping.crop.items():
             limits[sequence_of[name], CROP] = window
+        if (rows := shaping.rows) is not None:
+            limits[sequence_of[rows.field], WIDTH:] = rows.length, rows.count or 0, rows.most_sequences + 1
         draws = request.generator(1).random((len(shaping.crop), len(indices))) if shaping.crop else np.empty(0)
         if sorted_from is not None and shaping.crop and self.schema.specs[shaping.sort_by].rate > 1:
             # Cropping keeps other lengths in order, but an aligned field may stop short of its leader's window.
@@ -206,6 +242,12 @@ class GatherProgram:
             again = np.argsort(-lengths, kind="stable")
             indices, sorted_from, draws = indices.take(again), sorted_from.take(again), draws.take(again, axis=1)
         measures = measure(indices, limits, draws)
+        if rows is not None and len(indices) and rows.field in self.schema.measured:
+            last = windows_of(measures, sequence_of[rows.field])
+            rows.check(
+                measures[0][size_at(sequence_of[rows.field], WIDTH)],
+                int(last.slot[-1] + (last.span[-1] > last.length[-1])),
+            )
         if shaping.budget is not None:
             widths = {name: measures[0][size_at(sequence_of[name], WIDTH)] for name in self.schema.measured}
             shaping.check_budget(len(indices), widths)
@@ -223,7 +265,9 @@ class GatherProgram:
             columns, whole = objects[output.field], windows_of(measures, 0)
             return [columns[part][index] for part, index in zip(whole.part.tolist(), whole.start.tolist(), strict=True)]
         if output.kind == "max_length":
-            return int(windows_of(measures, self.sequence_of[output.field]).length.max(initial=0))
+            w = windows_of(measures, self.sequence_of[output.field])
+            lengths = w.length if self.schema.specs[output.field].packed else np.maximum(w.length, w.span - w.length)
+            return int(lengths.max(initial=0))
         assert output.kind == "index"
         known = request.sample_indices
         index = torch.from_numpy(indices.copy() if known is None else known.take(indices))
@@ -235,6 +279,9 @@ def _sequences(schema: Schema, columns: dict[str, int]) -> tuple[dict[str, int],
     numbers: dict[str, int] = {}
     table, specs = [Ragged()], schema.specs
     others = (name for name, spec in specs.items() if spec.axes and name not in schema.measured)
+    told_apart = [each.field for each in schema.delivered if each.kind in (*_BOUNDARIES, "max_length")]
+    in_rows = {name for name in specs if specs[name].in_rows or (name in told_apart and not specs[name].packed)}
+    in_rows |= {specs[name].aligned_with or name for name in in_rows}
     for name in (*schema.measured, *sorted(others, key=lambda name: specs[name].aligned_with is not None)):
         spec = specs[name]
         leader = len(table) if spec.aligned_with is None else numbers[spec.aligned_with]
@@ -242,7 +289,7 @@ def _sequences(schema: Schema, columns: dict[str, int]) -> tuple[dict[str, int],
             numbers[name] = leader
             continue
         numbers[name], between = len(table), math.prod(spec.fixed_axes[1]) or 1
-        padding = spec.pad_side == "left", spec.pad_to or 0, spec.pad_to_multiple
+        padding = spec.pad_side == "left", spec.pad_to or 0, spec.pad_to_multiple, name in in_rows
         table.append(Ragged(columns[name], leader, spec.rate, between, *padding))
     return numbers, tuple(table)
 

@@ -41,6 +41,18 @@ class Rows:
     count: int | None = None
     """Set if every batch is to have this many rows, even should its samples fill fewer."""
 
+    def check(self, width: int, sequences: int) -> None:
+        """Either can fail only if a batch is not one that the loader planned."""
+        if width != self.length:
+            raise DataError(
+                f"field {self.field!r} has a sample of length {width}, which exceeds row_length={self.length}"
+            )
+        if sequences > self.most_sequences:
+            raise DataError(
+                f"a batch has {sequences} sequences, but row_length planned for at most {self.most_sequences}. "
+                "Let the loader's own batch sampler make the batches."
+            )
+
 
 @dataclasses.dataclass(frozen=True)
 class Shaping:

@@ -12,6 +12,9 @@ axes has several lines to a plane. For sample `b`, plane `p`, `r < height` and `
     out[b, p, r, t] = values[part[b]][source_at] if real else pad
 
 A time-major output has `t` first. A packed one is `out[p, position[b] + step]`, and has only the real steps.
+
+In rows, a sample begins `place[b]` steps into the rows laid end to end, and writes `span[b]` steps: its own, and the
+padding after it if it ends its row. It is number `segment[b]` in that row, and ends at `cu_seqlens[slot[b]]`.
 """
 
 import functools
@@ -27,8 +30,8 @@ from gpuloader._dtypes import is_integer
 from gpuloader._storage.column import Column
 from gpuloader._types import Ints
 
-_OPS = ("copy", "signed", "unsigned", "half", "bfloat", "pcm", "mask", "lengths", "cu_seqlens")
-_LAYOUTS = ("batch_first", "time_major", "packed")
+_OPS = ("copy", "signed", "unsigned", "half", "bfloat", "pcm", "mask", "lengths", "cu_seqlens", "positions", "segments")
+_LAYOUTS = ("batch_first", "time_major", "packed", "rows")
 _TO_FLOAT32 = {torch.float16: "half", torch.bfloat16: "bfloat", torch.int16: "pcm"}
 _JOB = struct.Struct("=16s9q")
 
@@ -45,13 +48,15 @@ class Ragged(NamedTuple):
     left: bool = False
     pad_to: int = 0
     multiple: int = 1
+    in_rows: bool = False
+    """Whether its samples are given places in rows: one to a row, unless the limits say to share them."""
 
 
 class Job(NamedTuple):
     """One output tensor, which an executor writes in full."""
 
     kind: str
-    """ "array", "mask", "lengths" or "cu_seqlens"."""
+    """ "array", or what it tells of one: "mask", "lengths", "cu_seqlens", "positions" or "segments"."""
     dtype: torch.dtype
     source_dtype: torch.dtype
     pad: bytes
@@ -103,19 +108,23 @@ class Windows(NamedTuple):
     rows: Ints
     top: Ints
     position: Ints
+    place: Ints
+    span: Ints
+    segment: Ints
+    slot: Ints
 
 
 Measures: TypeAlias = tuple[tuple[int, ...], bytes, bytes, bytes | list[Windows]]
-"""A measured batch. First come four sizes for each sequence: see `size_at`. The rest is for `windows_of`, and for C."""
-CROP, TALLEST, WIDTH, TOTAL = range(4)
+"""A measured batch. First come six sizes for each sequence: see `size_at`. The rest is for `windows_of`, and for C."""
+CROP, TALLEST, WIDTH, TOTAL, ROWS, BOUNDS = range(6)
 
 Run: TypeAlias = Callable[[Inputs, Measures, list[torch.Tensor], Any], None]
 """Writes an output for each of some jobs. The last argument is a `Staging`, or None."""
 
 
 def size_at(sequence: int, size: int) -> int:
-    """Where a sequence's `CROP`, `TALLEST`, `WIDTH` or `TOTAL` is. Sequence 0's total is the number of samples."""
-    return 4 * sequence + size
+    """Sequence 0's `TOTAL` is the number of samples. `BOUNDS` is the size of the cu_seqlens of rows."""
+    return 6 * sequence + size
 
 
 def windows_of(measures: Measures, sequence: int) -> Windows:

@@ -78,7 +78,7 @@ static inline void write_line(const Job* job, char* dst, const char* src, i64 fi
 /* Steps [from, to) of a sample whose lines are contiguous in the output, counted line after line. */
 static void write_lines(const Task* task, const Sample* s, char* dst, i64 from, i64 to) {
   const Job* job = task->job;
-  const i64 width = task->width, written = job->layout == PACKED ? s->length : width;
+  const i64 width = task->width, written = job->layout >= PACKED ? s->span : width;
   const i64 pitch = s->extent * job->inner * job->src_size;
   for (i64 line = from / width; line * width < to; line++) {
     const i64 plane = task->height == 1 ? line : line / task->height, row = line - plane * task->height - s->top;
@@ -170,6 +170,23 @@ static void write_steps(const Task* task, const Sample* s, char* dst, i64 from, 
 
 /* ---- Jobs ---- */
 
+/* What tells the samples of a packed field apart: one number for each step, or for each end of a sequence. */
+WIDEST static void write_boundaries(const Batch* batch, const Job* job, char* dst) {
+  for (i64 b = 0; b < batch->count; b++) {
+    const Sample s = sample_of(batch, job, b);
+    int32_t* narrow = (int32_t*)dst;
+    if (job->op == POSITIONS) {
+      for (i64 t = 0; t < s.span; t++) ((i64*)dst)[s.position + t] = position_at(&s, t);
+    } else if (job->op == SEGMENTS) {
+      for (i64 t = 0; t < s.span; t++) narrow[s.position + t] = t < s.length ? (int32_t)s.segment : 0;
+    } else {
+      const i64 last = b + 1 < batch->count ? s.slot + (s.span > s.length) : batch->sizes[job->sequence].bounds - 1;
+      narrow[0] = 0;
+      for (i64 at = s.slot; at <= last; at++) narrow[at] = (int32_t)(s.position + (at == s.slot ? s.length : s.span));
+    }
+  }
+}
+
 static void write_numbers(const Batch* batch, const Job* job, char* dst) {
   const Window* w = windows_of(batch, job->sequence);
   const i64 between = batch->sequences[job->sequence].between;
@@ -186,6 +203,7 @@ static Task task_of(const Batch* batch, const Job* job, char* dst) {
   const i64 step = job->inner * job->dst_size, height = height_of(batch, job->sequence), line = size->width * step;
   switch (job->layout) {
     case PACKED: return (Task){batch, job, dst, size->width, 1, 0, size->total * step, step};
+    case ROWS: return (Task){batch, job, dst, size->width, 1, 0, line, step};
     case TIME_MAJOR:
       return (Task){batch, job, dst, size->width, 1, job->planes * step, step, batch->count * job->planes * step};
     default: return (Task){batch, job, dst, size->width, height, job->planes * height * line, line, step};
@@ -211,7 +229,8 @@ static void write_slice(const Task* task, i64 slice, i64 slices) {
         PREFETCH(later.src + at);
     }
     const Sample s = sample_of(batch, job, b);
-    char* dst = task->dst + (job->layout == PACKED ? s.position * task->step_stride : b * task->sample_stride);
+    const i64 before = job->layout == ROWS ? steps_before((u32)s.position, (u32)task->width, job->planes) : s.position;
+    char* dst = task->dst + (job->layout >= PACKED ? before * task->step_stride : b * task->sample_stride);
     const i64 begin = clamp(from - b * each, 0, each), end = clamp(to - b * each, 0, each);
     const int whole = plain_lines && s.rows && end - begin == each;
     if (whole && job->planes == 1) {
@@ -233,8 +252,9 @@ void gather_slice(const void* context, i64 slice, i64 slices) {
     if (g->jobs[j].op < LENGTHS) {
       const Task task = task_of(g->batch, g->jobs + j, g->outs[j]);
       write_slice(&task, slice, slices);
-    } else if (slice == 0) {
-      write_numbers(g->batch, g->jobs + j, g->outs[j]);
+    } else if (slice == j % slices) {
+      const int are_boundaries = g->jobs[j].op >= POSITIONS || g->jobs[j].layout == ROWS;
+      (are_boundaries ? write_boundaries : write_numbers)(g->batch, g->jobs + j, g->outs[j]);
     }
   }
 }
@@ -243,8 +263,9 @@ i64 gathered_bytes(const Gather* g) {
   const Batch* batch = g->batch;
   i64 bytes = 0;
   for (const Job* job = g->jobs; job < g->jobs + g->job_count; job++) {
-    const i64 steps = job->op < LENGTHS ? height_of(batch, job->sequence) * batch->sizes[job->sequence].width : 1;
-    bytes += batch->count * job->planes * steps * job->inner * job->dst_size;
+    const Size* size = batch->sizes + job->sequence;
+    const i64 steps = job->op < LENGTHS ? height_of(batch, job->sequence) * size->width : 1;
+    bytes += (job->layout == ROWS ? size->rows : batch->count) * job->planes * steps * job->inner * job->dst_size;
   }
   return bytes;
 }

@@ -19,8 +19,8 @@ SHARED T* load_pointer(T* const* at) {
 SHARED Sample sample_of(const GatherArgs& args, const DeviceJob& job, u32 b) {
   if (job.staged) {
     const Sample* s = job.staged + args.first + b;
-    return {load_pointer(&s->src), __ldg(&s->length), __ldg(&s->extent),  __ldg(&s->lead),
-            __ldg(&s->rows),       __ldg(&s->top),    __ldg(&s->position)};
+    return {load_pointer(&s->src), __ldg(&s->length),   __ldg(&s->extent), __ldg(&s->lead),    __ldg(&s->rows),
+            __ldg(&s->top),        __ldg(&s->position), __ldg(&s->span),   __ldg(&s->segment), __ldg(&s->slot)};
   }
   const char* values = job.values;
   const i64 *offsets = job.offsets, *sizes = job.sizes, *leader = job.leader_offsets;
@@ -37,8 +37,14 @@ SHARED Sample sample_of(const GatherArgs& args, const DeviceJob& job, u32 b) {
   w.skip = job.skips ? args.words[job.skips + b] : 0;
   place_window(&w, span, job.left, job.width, job.height);
   const u64 src = (u64)values + (w.start * job.unit + w.skip) * job.inner * job.src_size;
-  return {
-      (const char*)src, w.length, w.extent, w.lead, w.rows, w.top, job.positions ? args.words[job.positions + b] : 0};
+  const i64 position = job.positions ? args.words[job.positions + b] : 0;
+  Sample s = {(const char*)src, w.length, w.extent, w.lead, w.rows, w.top, position, w.length, 0, 0};
+  if (job.places) {
+    const u32 at = 2 * job.places + PLACE_HALVES * b;
+    s.position = args.halves[at + PLACE], s.span = args.halves[at + SPAN];
+    s.segment = args.halves[at + SEGMENT], s.slot = args.halves[at + SLOT];
+  }
+  return s;
 }
 
 // A sheet in units: `rows` by `length` of them are real, from line `top` and column `lead`.
@@ -185,20 +191,34 @@ SHARED void write_numbers(const DeviceJob& job, const Sample& s, i64 b) {
   }
 }
 
+// The last sample also fills cu_seqlens out to its fixed size.
+SHARED void write_boundaries(const DeviceJob& job, const Sample& s, u32 b, u32 last, u32 block) {
+  const bool ends = job.op == CU_SEQLENS;
+  const u32 count = !ends ? (u32)s.span : b < last ? 1 + (s.span > s.length) : job.bounds - (u32)s.slot;
+  if (ends && b == 0 && threadIdx.x == 0) __stwb((int*)job.dst, 0);
+#pragma unroll 1
+  for (u32 t = block * GATHER_THREADS + threadIdx.x; t < count; t += job.blocks * GATHER_THREADS) {
+    if (ends) __stwb((int*)job.dst + s.slot + t, (int)(s.position + (t ? s.span : s.length)));
+    else if (job.op == POSITIONS) __stwb((i64*)job.dst + s.position + t, position_at(&s, t));
+    else __stwb((int*)job.dst + s.position + t, t < s.length ? (int)s.segment : 0);
+  }
+}
+
 SHARED void write_sample(const DeviceJob& job, const Sample& s, i64 b, u32 block) {
   const bool by_steps = job.path == STEPS;
   const u32 lead = (u32)s.lead, length = (u32)s.length;
   const i64 stored_line = s.extent * job.inner;
   Sheet sheet;
   sheet.src = s.src;
-  sheet.dst = job.dst + (job.packed ? s.position * job.inner : b * job.sample_stride) * job.dst_size;
+  const i64 before = job.layout == ROWS ? steps_before((u32)s.position, job.width, job.lines) : s.position;
+  sheet.dst = job.dst + (job.layout >= PACKED ? before * job.inner : b * job.sample_stride) * job.dst_size;
   sheet.src_stride = by_steps ? job.inner : stored_line;
   sheet.src_sheet_stride = s.rows * stored_line;
   sheet.top = by_steps ? lead : (u32)s.top;
   sheet.rows = by_steps ? length : job.two_axes ? (u32)s.rows : job.lines;
   sheet.lead = by_steps ? 0 : lead * job.inner;
   sheet.length = by_steps ? job.inner : length * job.inner;
-  sheet.written_columns = job.packed ? sheet.length : job.columns;
+  sheet.written_columns = job.layout >= PACKED ? (u32)s.span * job.inner : job.columns;
   dispatch(job, sheet, block);
 }
 
@@ -212,7 +232,8 @@ extern "C" __global__ void __launch_bounds__(GATHER_THREADS, RESIDENT_BLOCKS)
     asm volatile("" : "+r"(j));
     const DeviceJob& job = args.jobs[j];
     const Sample s = sample_of(args, job, b);
-    if (job.path != NUMBERS) write_sample(job, s, args.first + b, block);
+    if (job.path < NUMBERS) write_sample(job, s, args.first + b, block);
+    else if (job.path == BOUNDARIES) write_boundaries(job, s, args.first + b, args.last, block);
     else if (threadIdx.x == 0) write_numbers(job, s, args.first + b);
   }
 }

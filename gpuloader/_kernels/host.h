@@ -10,7 +10,7 @@
 /* These three are packed by description.py and cuda.py. */
 
 typedef struct {
-  i64 column, leader, rate, between, left, pad_to, multiple;
+  i64 column, leader, rate, between, left, pad_to, multiple, in_rows;
 } Ragged;
 
 /* Each store's first sample, and then a `Source` for each column and store. */
@@ -27,11 +27,12 @@ typedef struct {
 /* What a loader fixes of a sequence in one batch. 0 fixes nothing. */
 typedef struct {
   i64 crop, tallest, width;
+  i64 rows, bounds; /* The fewest rows, and the size of cu_seqlens. Samples share rows only if `bounds` is set. */
 } Limits;
 
 /* A sequence in one batch. */
 typedef struct {
-  i64 crop, tallest, width, total;
+  i64 crop, tallest, width, total, rows, bounds;
 } Size;
 
 /* A measured batch. Sequence 0 stands for every field that is no sequence, and its `start` is the sample's index. */
@@ -66,8 +67,9 @@ static inline Sample sample_of(const Batch* batch, const Job* job, i64 b) {
   const uintptr_t begin = source->samples ? (uintptr_t)source->samples[batch->windows[b].start]
                                           : (uintptr_t)source->values + (uintptr_t)(w->start * job->unit * step);
   const i64 lead = job->layout == PACKED ? 0 : w->lead; /* It may be aligned with a field that is padded on the left. */
-  return (Sample){
-      (const char*)(begin + (uintptr_t)(w->skip * step)), w->length, w->extent, lead, w->rows, w->top, w->position};
+  const char* src = (const char*)(begin + (uintptr_t)(w->skip * step));
+  if (job->layout == ROWS) return (Sample){src, w->length, w->extent, 0, 1, 0, w->place, w->span, w->segment, w->slot};
+  return (Sample){src, w->length, w->extent, lead, w->rows, w->top, w->position, w->length, 0, 0};
 }
 
 /* measure.c */

@@ -16,8 +16,8 @@ typedef unsigned long long u64;
 typedef unsigned int u32;
 
 /* In three groups, which are told by their order: those that read values, those that only fill, and numbers. */
-enum Op { COPY, SIGNED, UNSIGNED, HALF, BFLOAT, PCM, MASK, LENGTHS, CU_SEQLENS };
-enum Layout { BATCH_FIRST, TIME_MAJOR, PACKED };
+enum Op { COPY, SIGNED, UNSIGNED, HALF, BFLOAT, PCM, MASK, LENGTHS, CU_SEQLENS, POSITIONS, SEGMENTS };
+enum Layout { BATCH_FIRST, TIME_MAJOR, PACKED, ROWS };
 
 /* One column of one store. */
 typedef struct {
@@ -34,12 +34,14 @@ typedef struct {
 /* Which part of a sample is read, and where it sits in the padding. */
 typedef struct {
   i64 part, start, skip, length, extent, lead, rows, top, position;
+  i64 place, span, segment, slot; /* Only for a sequence that is laid in rows. */
 } Window;
 
-/* A window, with the address of its first step. */
+/* A window, with the address of its first step. In rows its `position` is its place, and packed its `span` is its
+ * length. */
 typedef struct {
   const char* src;
-  i64 length, extent, lead, rows, top, position;
+  i64 length, extent, lead, rows, top, position, span, segment, slot;
 } Sample;
 
 SHARED i64 least(i64 a, i64 b) { return a < b ? a : b; }
@@ -57,6 +59,14 @@ SHARED void place_window(Window* w, i64 span, int left, i64 width, i64 height) {
   w->lead = left ? width - span : 0;
   w->top = left ? height - w->rows : 0;
 }
+
+/* Of a sample in rows of `width` steps, how many steps of the output come before its first. */
+SHARED i64 steps_before(u32 place, u32 width, i64 planes) {
+  return place + (width ? place / width : 0) * (planes - 1) * width;
+}
+
+/* A row's padding counts as one more sample. */
+SHARED i64 position_at(const Sample* s, i64 step) { return step < s->length ? step : step - s->length; }
 
 /* No float32 subnormal arises on the way, so flushing them to zero, as CuPy asks for, changes nothing. */
 SHARED u32 half_to_float(u32 half) {

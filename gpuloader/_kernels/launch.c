@@ -115,16 +115,22 @@ static int describe_output(DeviceJob* d, const Batch* batch, const Job* job, con
   memcpy(d->pad, job->pad, sizeof d->pad);
   d->op = (unsigned char)job->op, d->dst_size = (unsigned char)unit;
   d->src_size = (unsigned char)(job->op == COPY ? unit : job->src_size);
-  d->packed = job->layout == PACKED, d->two_axes = sources_of(batch->inputs, job->column)->sizes != NULL;
+  d->layout = (unsigned char)job->layout, d->two_axes = sources_of(batch->inputs, job->column)->sizes != NULL;
   d->width = (u32)size->width, d->height = (u32)height, d->inner = (u32)inner;
+  i64 widest = size->width; /* Of what one sample writes. */
+  if (job->layout == ROWS) {
+    const Window* w = windows_of(batch, job->sequence);
+    for (i64 b = widest = 0; b < batch->count; b++) widest = w[b].span > widest ? w[b].span : widest;
+  }
   if (job->op >= LENGTHS) {
-    d->path = NUMBERS, d->tiles = 1;
+    d->path = job->op >= POSITIONS || job->layout == ROWS ? BOUNDARIES : NUMBERS, d->bounds = (u32)size->bounds;
+    d->tiles = job->op >= POSITIONS ? (u32)divided_up(widest, GATHER_THREADS * LOADS) : 1;
     return size->width <= INT32_MAX && height <= INT32_MAX;
   }
   if (job->layout != TIME_MAJOR) {
     if (d->two_axes) sheets = job->planes, lines = height;
-    d->path = LINES, d->line_stride = d->packed ? size->total * inner : columns;
-    d->sheet_stride = lines * columns, d->sample_stride = sheets * d->sheet_stride;
+    d->path = LINES, d->line_stride = job->layout == PACKED ? size->total * inner : columns;
+    d->sheet_stride = lines * columns, d->sample_stride = sheets * d->sheet_stride, columns = widest * inner;
   } else {
     d->path = inner == 1 && unit <= 4 && job->planes > 1 ? TRANSPOSED : STEPS;
     if (d->path == STEPS) sheets = job->planes, lines = size->width, columns = inner;
@@ -154,7 +160,14 @@ static int launch_group(const Kernel* kernel, void* stream, const Batch* batch, 
   DeviceJob *const jobs = args->jobs, *const end = jobs + group->count;
   const int joined = batch->inputs->parts > 1;
   i64 sample_bytes = joined ? 8 : 4;
-  for (DeviceJob* d = jobs; d < end; d++) sample_bytes += (d->skips ? 8 : 0) + (d->positions ? 8 : 0);
+  DeviceJob* lender[MOST_JOBS]; /* The jobs of one sequence share its places. */
+  for (i64 j = 0; j < group->count; j++) {
+    i64 k = 0;
+    while (k < j && !(jobs[k].places && group->windows[k] == group->windows[j])) k++;
+    lender[j] = jobs + k;
+    sample_bytes +=
+        (jobs[j].skips ? 8 : 0) + (jobs[j].positions ? 8 : 0) + (jobs[j].places && k == j ? 4 * PLACE_HALVES : 0);
+  }
   const i64 room = ((i64)sizeof args->words - group->count * (i64)sizeof(DeviceJob) - 8) / sample_bytes;
 
   for (i64 first = 0; group->count && first < batch->count; first += room) {
@@ -167,11 +180,17 @@ static int launch_group(const Kernel* kernel, void* stream, const Batch* batch, 
       for (i64 b = 0; d->skips && b < count; b++) args->words[next++] = w[b].skip;
       if (d->positions) d->positions = (unsigned short)next;
       for (i64 b = 0; d->positions && b < count; b++) args->words[next++] = w[b].position;
+      if (d->places) d->places = lender[d - jobs] == d ? (unsigned short)next : lender[d - jobs]->places;
+      for (i64 b = 0; d->places && lender[d - jobs] == d && b < count; b++, next += PLACE_HALVES / 2) {
+        u32* at = args->halves + 2 * next;
+        at[PLACE] = (u32)w[b].place, at[SPAN] = (u32)w[b].span, at[SEGMENT] = (u32)w[b].segment,
+        at[SLOT] = (u32)w[b].slot;
+      }
       const i64 wanted = group->is_pinned ? PINNED_GRID / samples_at_once
                                           : clamp(FULL_GRID / count, divided_up(d->tiles, TILES_PER_BLOCK), INT32_MAX);
       blocks += d->blocks = (u32)least(d->tiles, wanted);
     }
-    args->first = (u32)first, args->count = (u32)count;
+    args->first = (u32)first, args->count = (u32)count, args->last = (u32)batch->count - 1;
     args->indices = (u32)(2 * next), args->parts = args->indices + args->count;
     for (i64 b = 0; b < count; b++) {
       args->halves[args->indices + b] = (u32)batch->windows[first + b].start;
@@ -201,7 +220,7 @@ int launch_gather(const Kernel* kernel, void* stream, const Batch* batch, const 
     if (!describe_output(&d, batch, job, sources_of(device->inputs, job->column))) return TOO_LARGE;
     /* Which columns it needs. launch_group says where they are. */
     if (device->reach[j] == STAGED) d.staged = (const Sample*)device->staged + batch->count * staged++;
-    else d.skips = d.crop != INT64_MAX, d.positions = job->layout == PACKED;
+    else d.skips = d.crop != INT64_MAX, d.positions = job->layout == PACKED, d.places = job->layout == ROWS;
     if (!d.tiles) continue;
     group->args.jobs[group->count] = d;
     group->windows[group->count++] = windows_of(batch, job->sequence);

@@ -19,7 +19,8 @@ enum Path {
   LINES,      /* A line is a run of steps. */
   STEPS,      /* Time-major: a line is one step of one plane. */
   TRANSPOSED, /* Time-major with one element to a step: read as LINES, and written with the axes swapped. */
-  NUMBERS,    /* Lengths or cu_seqlens. */
+  NUMBERS,    /* Lengths, or a packed field's cu_seqlens. */
+  BOUNDARIES, /* Positions, segments, or the cu_seqlens of rows. */
 };
 
 /* A `Job` for one batch. A unit is what one load and one store move: an element, or several if they are aligned. */
@@ -33,20 +34,24 @@ typedef struct {
   i64 unit, rate, crop, between;
   i64 sample_stride, sheet_stride, line_stride; /* Of `dst`, in units. */
   u32 width, height, inner, sheets, lines, columns;
-  u32 tiles, tiles_across;         /* Of a sheet. */
-  u32 blocks;                      /* To a sample. */
-  unsigned short skips, positions; /* Where these begin in `words`, or 0. */
-  unsigned char op, path, src_size, dst_size, left, packed, two_axes;
+  u32 tiles, tiles_across;                 /* Of a sheet. */
+  u32 bounds;                              /* The size of the cu_seqlens of rows. */
+  u32 blocks;                              /* To a sample. */
+  unsigned short skips, positions, places; /* Where these begin in `words`, or 0. */
+  unsigned char op, path, src_size, dst_size, left, layout, two_axes;
   unsigned char goes_down, lanes_log2; /* Whether a thread keeps to one column, and then how many go side by side. */
 } DeviceJob;
+
+enum Place { PLACE, SPAN, SEGMENT, SLOT, PLACE_HALVES }; /* What the arguments hold of each sample in rows. */
 
 typedef struct {
   u32 first, count;   /* The samples of this launch. A batch that does not fit takes several. */
   u32 indices, parts; /* Where these begin in `halves`. */
+  u32 last, unused;   /* The batch's last sample. */
   union {             /* The jobs, and straight after the last of them, the numbers for each sample. */
     DeviceJob jobs[MOST_JOBS];
-    i64 words[ARGUMENT_BYTES / 8 - 2];
-    u32 halves[ARGUMENT_BYTES / 4 - 4];
+    i64 words[ARGUMENT_BYTES / 8 - 3];
+    u32 halves[ARGUMENT_BYTES / 4 - 6];
   };
 } GatherArgs;
 

@@ -12,19 +12,34 @@ static i64 padded(const Ragged* sequence, i64 longest, i64 fixed) {
   return sequence->pad_to ? sequence->pad_to : divided_up(longest, sequence->multiple) * sequence->multiple;
 }
 
+/* Places the samples in order, and returns the number of rows. A row's last sample spans its padding too. */
+static i64 lay_in_rows(Window* w, i64 count, i64 width, Limits limit) {
+  i64 rows = 0, used = 0, paddings = 0;
+  for (i64 b = 0; b < count; b++) {
+    const int begins_row = !b || !limit.bounds || used + w[b].length > width || count - b <= limit.rows - rows;
+    if (begins_row && b) w[b - 1].span += width - used, paddings += used < width;
+    if (begins_row) rows++, used = 0;
+    w[b].place = (rows - 1) * width + used, w[b].span = w[b].length;
+    w[b].segment = begins_row ? 1 : w[b - 1].segment + 1, w[b].slot = b + paddings + 1;
+    used += w[b].length;
+  }
+  if (count) w[count - 1].span += width - used;
+  return rows;
+}
+
 void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, const i64* indices, i64 count,
              const Limits* limits, const double* draws, Size* sizes, Window* windows) {
   const Window* whole = windows;
   for (i64 b = 0; b < count; b++) {
     const i64 part = part_of(inputs, indices[b]);
-    windows[b] = (Window){part, indices[b] - inputs->firsts[part], 0, 1, 1, 0, 1, 0, b};
+    windows[b] = (Window){part, indices[b] - inputs->firsts[part], 0, 1, 1, 0, 1, 0, b, 0, 0, 0, 0};
   }
-  sizes[0] = (Size){0, 1, 1, count};
+  sizes[0] = (Size){0, 1, 1, count, count, 0};
 
   for (i64 s = 1; s < sequence_count; s++) {
     const Ragged* sequence = sequences + s;
     const Source* sources = sources_of(inputs, sequence->column);
-    const Limits limit = limits ? limits[s] : (Limits){0, 0, 0};
+    const Limits limit = limits ? limits[s] : (Limits){0, 0, 0, 0, 0};
     const Window* leader = windows + sequence->leader * count;
     Window* w = windows + s * count;
     i64 longest = limit.crop, tallest = 0, total = 0;
@@ -46,6 +61,12 @@ void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, 
       w[b].position = total;
       total += w[b].length;
     }
-    sizes[s] = (Size){limit.crop, tallest, width, total};
+    sizes[s] = (Size){limit.crop, tallest, width, total, count, limit.bounds ? limit.bounds : 2 * count + 1};
+    if (!sequence->in_rows) continue;
+    sizes[s].rows = sequence->leader == s ? lay_in_rows(w, count, width, limit) : sizes[sequence->leader].rows;
+    for (i64 b = 0; sequence->leader != s && b < count; b++) {
+      w[b].place = leader[b].place * sequence->rate, w[b].span = leader[b].span * sequence->rate;
+      w[b].segment = w[b].slot = 0;
+    }
   }
 }

@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 
 from gpuloader._kernels import host
-from gpuloader._kernels.description import WIDTH, Inputs, Measures, Ragged, Windows, size_at
+from gpuloader._kernels.description import ROWS, WIDTH, Inputs, Measures, Ragged, Windows, size_at
 from gpuloader._types import Ints
 
-_NO_LIMITS = (0, 0, 0)
+LIMITS = 5
+_NO_LIMITS = (0,) * LIMITS
 
 
 def measurer(sequences: Sequence[Ragged], inputs: Inputs) -> Callable[..., Measures]:
     """A function of `indices`, which are contiguous and in range, and optionally of `limits` and `draws`.
 
-    `limits` has a row for each sequence: its crop, then the padded sizes of its two ragged axes, or 0s. `draws` has a
-    row for each cropped sequence, with a number in `[0, 1)` for each sample.
+    `limits` has a row for each sequence: its crop, the padded sizes of its two ragged axes, the fewest rows, and the
+    size of cu_seqlens, or 0s. Samples share rows only if the last is set. `draws` has a row for each cropped sequence,
+    with a number in `[0, 1)` for each sample.
     """
     if host.BUILT:
         return functools.partial(host.extension.measure, _packed(tuple(sequences)), host.table_of(inputs))
@@ -67,10 +69,12 @@ def _measure(
     if len(firsts) > 1:
         part = firsts.searchsorted(indices, side="right") - 1
         local = indices - firsts[part]
-    windows, sizes = [Windows(part, local, zeros, ones, ones, zeros, ones, zeros, zeros)], [0, 1, 1, count]
+    unplaced = [zeros] * 4
+    windows = [Windows(part, local, zeros, ones, ones, zeros, ones, zeros, zeros, *unplaced)]
+    sizes = [0, 1, 1, count, count, 0]
     for number in range(1, len(sequences)):
         sequence, (begins, ends, two_sizes) = sequences[number], offsets[number]
-        crop, tallest, width = _NO_LIMITS if limits is None else limits[number].tolist()
+        crop, tallest, width, fewest, bounds = _NO_LIMITS if limits is None else limits[number].tolist()
         start, skip = begins[indices], zeros
         if two_sizes is None:
             extent, rows, tallest = ends[indices] - start, ones, 1
@@ -89,10 +93,30 @@ def _measure(
                 skip = (next(draws) * (extent - length + 1)).astype(np.int64)
             width = _padded(sequence, length, crop, width)
         lead, top = (width - span, tallest * sequence.between - rows) if sequence.left else (zeros, zeros)
-        totals = length.cumsum()
-        windows.append(Windows(part, start, skip, length, extent, lead, rows, top, totals - length))
-        sizes += [crop, tallest, width, totals.item(-1) if count else 0]
+        totals, places, row_count = length.cumsum(), unplaced, count
+        if sequence.in_rows and sequence.leader == number:
+            places, row_count = _in_rows(length, width, fewest if bounds else count)
+        elif sequence.in_rows:
+            places = [leader.place * sequence.rate, leader.span * sequence.rate, zeros, zeros]
+            row_count = sizes[size_at(sequence.leader, ROWS)]
+        windows.append(Windows(part, start, skip, length, extent, lead, rows, top, totals - length, *places))
+        sizes += [crop, tallest, width, totals.item(-1) if count else 0, row_count, bounds or 2 * count + 1]
     return tuple(sizes), b"", b"", windows
+
+
+def _in_rows(lengths: Ints, width: int, fewest: int) -> tuple[list[Ints], int]:
+    """Each sample's place, span, segment and slot, and the number of rows."""
+    count, ends, firsts = len(lengths), lengths.cumsum(), [0]
+    begins = ends - lengths
+    while firsts[-1] < count:
+        fitting = int(ends.searchsorted(begins[firsts[-1]] + width, side="right"))
+        firsts.append(max(min(fitting, count - fewest + len(firsts)), firsts[-1] + 1))
+    rows, bounds = len(firsts) - 1, np.array(firsts)
+    row = np.arange(rows).repeat(np.diff(bounds))
+    place = row * width + begins - begins[bounds[row]]
+    span = np.diff(place, append=rows * width)
+    padded = span > lengths
+    return [place, span, np.arange(count) - bounds[row] + 1, np.arange(count) + padded.cumsum() - padded + 1], rows
 
 
 def _padded(sequence: Ragged, lengths: Ints, crop: int, fixed: int) -> int:

@@ -38,16 +38,21 @@ def for_jobs(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.dev
             if not (out.numel() and len(w.start)):
                 continue
             if job.kind in ("lengths", "cu_seqlens"):
-                out.copy_(_runtime.send(_numbers(job, sequence, w), device))
+                out.copy_(_runtime.send(_numbers(job, sequence, w, len(out)), device))
                 continue
             width = measures[0][size_at(job.sequence, WIDTH)]
+            if job.kind != "array" and job.layout != "batch_first":
+                out.view(-1).copy_(_of_each_step(job, w, out.numel(), device))
+                continue
             if job.kind == "mask":
                 torch.logical_not(_padding(w, width, device), out=out)
                 continue
             height = measures[0][size_at(job.sequence, TALLEST)] * sequence.between
             if is_cuda:
                 _runtime.keep_for_current_stream([columns[part].values for part in np.unique(w.part)], device)
-            if len(columns) > 1:
+            if job.layout == "rows":
+                _rows(job, sequence, w, [column.values for column in columns], width, out)
+            elif len(columns) > 1:
                 _joined(job, sequence, w, [column.values for column in columns], height, width, out)
             elif not columns[0].values.is_cpu or out.is_cpu:
                 _write(job, sequence, w, columns[0].values, height, width, out)
@@ -62,7 +67,38 @@ def for_jobs(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.dev
     return run
 
 
-def _numbers(job: Job, sequence: Ragged, w: Windows) -> Any:
+def _of_each_step(job: Job, w: Windows, total: int, device: torch.device) -> Any:
+    """The positions, segments or mask of a field that is packed or in rows."""
+    places, spans = (w.place, w.span) if job.layout == "rows" else (w.position, w.length)
+    place, span, length, segment = _runtime.send(np.stack([places, spans, w.length, w.segment]), device)
+    owner = torch.repeat_interleave(span, output_size=total)
+    step, length = torch.arange(total, device=device) - place[owner], length[owner]
+    if job.kind == "positions":
+        return torch.where(step < length, step, step - length)
+    return step < length if job.kind == "mask" else segment[owner] * (step < length)
+
+
+def _rows(job: Job, sequence: Ragged, w: Windows, sources: list[torch.Tensor], width: int, out: torch.Tensor) -> None:
+    """The real steps are packed, and then put in their places."""
+    device, total, target = out.device, int(w.length.sum()), _steps(out.view(-1), job)
+    _fill(job, target, target.new_ones((), dtype=torch.bool))
+    if not total:
+        return
+    packed = out.new_empty(job.planes * total * job.inner)
+    _joined(job._replace(layout="packed"), sequence, w, sources, 1, width, packed)
+    before = w.place + w.place // width * (job.planes - 1) * width
+    shift, length = _runtime.send(np.stack([before - w.position, w.length]), device)
+    steps = shift.repeat_interleave(length, output_size=total) + torch.arange(total, device=device)
+    target.index_copy_(
+        0, (steps + torch.arange(job.planes, device=device)[:, None] * width).view(-1), _steps(packed, job)
+    )
+
+
+def _numbers(job: Job, sequence: Ragged, w: Windows, size: int) -> Any:
+    if job.layout == "rows":
+        bounds = np.full(size, w.place[-1] + w.span[-1])
+        bounds[w.slot - 1], bounds[w.slot] = w.place, w.place + w.length
+        return bounds
     if job.kind == "cu_seqlens":
         return np.concatenate([[0], w.position + w.length])
     return w.length.copy() if job.inner == 1 else np.stack([w.rows // sequence.between, w.length], axis=1)
@@ -142,9 +178,13 @@ def _pad(job: Job, sequence: Ragged, w: Windows, target: torch.Tensor) -> None:
         top, rows = _runtime.send(np.stack([w.top, w.rows]), target.device).view(2, -1, 1, 1, 1, 1)
         row = torch.arange(height, device=target.device).view(-1, 1, 1)
         padding = padding | (row < top) | (row >= top + rows)
+    _fill(job, target, padding)
+
+
+def _fill(job: Job, target: torch.Tensor, where: torch.Tensor) -> None:
     halves = [job.pad[at : at + 8] for at in range(0, len(job.pad), 8)]
     for at, half in enumerate(halves):
-        target[..., at :: len(halves)].masked_fill_(padding, int.from_bytes(half, sys.byteorder, signed=True))
+        target[..., at :: len(halves)].masked_fill_(where, int.from_bytes(half, sys.byteorder, signed=True))
 
 
 @functools.lru_cache(maxsize=8)

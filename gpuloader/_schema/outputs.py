@@ -22,7 +22,7 @@ class Output:
     """One value of a batch."""
 
     name: str
-    kind: Literal["array", "objects", "lengths", "mask", "cu_seqlens", "max_length", "index"]
+    kind: Literal["array", "objects", "lengths", "mask", "cu_seqlens", "max_length", "positions", "segments", "index"]
     field: str = ""
     target: Target = HELD
     layout: Layout = PLAIN
@@ -65,6 +65,8 @@ Outputs: TypeAlias = Sequence[Any] | Mapping[str, Any]
 """What the user asks for: names or positions, perhaps each under the name that it is to have in the batch."""
 
 _SAMPLE_INDEX = Output("sample_index", "index")
+_UNBATCHED = Layout(None)
+"""No axis of it counts samples."""
 
 
 def walk(tree: Tree) -> Iterator[Output]:
@@ -215,13 +217,23 @@ def _additions(name: str, field: Field, spec: Spec) -> Iterator[tuple[Output, bo
     if spec.packed:
         yield Output(f"{name}_cu_seqlens", "cu_seqlens", name, spec.target, Layout(surplus=1)), True
         yield Output(f"{name}_max_length", "max_length", name), True
+        yield Output(f"{name}_positions", "positions", name, spec.target, _UNBATCHED), False
     elif len(spec.axes) == 1:
-        yield Output(_added(name, "mask", field.mask), "mask", name, spec.target), bool(field.mask)
+        layout = _UNBATCHED if spec.in_rows else PLAIN
+        yield Output(_added(name, "mask", field.mask), "mask", name, spec.target, layout), bool(field.mask)
+        if spec.batch_first and spec.pad_side == "right" and spec.rate == 1:
+            unasked = spec.in_rows and spec.aligned_with is None
+            yield Output(f"{name}_positions", "positions", name, spec.target, layout), unasked
+            yield Output(f"{name}_segments", "segments", name, spec.target, layout), unasked
+            yield Output(f"{name}_cu_seqlens", "cu_seqlens", name, spec.target, _UNBATCHED), unasked
+            yield Output(f"{name}_max_length", "max_length", name), unasked
 
 
 def layout_of(spec: Spec) -> Layout:
     if len(spec.axes) != 1:
         return PLAIN
+    if spec.in_rows:
+        return _UNBATCHED
     if spec.packed:
         return Layout(None, spec.axes[0])
     batch_axis, time_axis = (0, 1 + spec.axes[0]) if spec.batch_first else (1, 0)

@@ -10,7 +10,7 @@ import torch
 
 from gpuloader import _runtime
 from gpuloader._dtypes import is_integer
-from gpuloader._errors import warn
+from gpuloader._errors import DataError, warn
 from gpuloader._field import Field
 from gpuloader._schema import outputs as outputs_
 from gpuloader._schema import spec
@@ -82,6 +82,24 @@ class Schema:
     def devices(self) -> set[torch.device | None]:
         """Every device that a field or an output names."""
         return {each.target.device for each in self.delivered} | {each.target.device for each in self.specs.values()}
+
+    def in_rows(self, name: str, length: int) -> "Schema":
+        """With this field, and those that are aligned with it and padded, laid in rows of that length."""
+        specs = dict(self.specs)
+        for each in (each for each in specs if name in (each, specs[each].aligned_with)):
+            own = specs[each]
+            unusable = {
+                "layout='packed'": own.packed and each == name,
+                "batch_first=False": not own.batch_first,
+                "pad_side='left'": own.pad_side == "left",
+                f"pad_to={own.pad_to}": own.pad_to not in (None, length),
+                f"pad_to_multiple={own.pad_to_multiple}": length % own.pad_to_multiple,
+            }
+            for option in (option for option, found in unusable.items() if found):
+                raise DataError(f"row_length={length} cannot apply to field {each!r}, which has {option}; drop one")
+            specs[each] = dataclasses.replace(own, in_rows=not own.packed)
+        tree = outputs_.arrange(self.structure, self.fields, specs, self.outputs)
+        return dataclasses.replace(self, specs=specs, tree=tree)
 
     def current_devices(self) -> Devices:
         return {device: _runtime.concrete(device) for device in self.devices}

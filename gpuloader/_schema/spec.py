@@ -68,6 +68,8 @@ class Spec:
     aligned_with: str | None
     rate: int
     packed: bool
+    in_rows: bool = False
+    """Set only for a loader's `row_length`."""
 
     @property
     def axes(self) -> tuple[int, ...]:

@@ -41,7 +41,7 @@ class _FeatureTransform(BuiltInTransform):
             augment = rest.pop(0) if follows else None
             field = SequenceField(batch, name, "SpecAugment" if normalize is None else "Normalize", owned, axis)
             tensor = _transformed(field, normalize, augment, owned or name in made, pending)
-            batch = batch if tensor is field.tensor else field.replaced(tensor)
+            batch = batch if tensor is field.tensor and not field.is_copy else field.replaced(tensor)
             made.add(name)
             pending = None
         return batch

@@ -11,7 +11,8 @@ from gpuloader import _runtime
 from gpuloader._batch import PLAIN, Batch, Layout, Traits, TupleBatch, batch_class
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import Field
-from gpuloader._kernels.description import windows_of
+from gpuloader._gather.program import BatchInfo
+from gpuloader._kernels.description import ROWS, WIDTH, size_at, windows_of
 from gpuloader._pipeline.transforming import Seen, running
 from gpuloader._schema.outputs import layout_of
 from gpuloader._schema.spec import Spec
@@ -37,12 +38,21 @@ class SequenceField:
         self.stored = self._info and self._info.program.schema.field_of.get(self.name)
         self.spec: Spec | None = self._info.program.schema.specs[self.stored] if self._info and self.stored else None
         seen = self.context.latest(self.name, tensor) if self.context and self.context.seen else None
-        self.layout = self._layout(tensor, seen, axis)
+        self._rows = None
+        if self._info and self.stored and self.spec and self.spec.in_rows:
+            self._rows = _Rows(tensor, self.name, self.spec, self._info, self.stored)
+            tensor, seen = self._rows.packed(), None
+        self.layout = Layout(None, 0) if self._rows else self._layout(tensor, seen, axis)
         self.lengths, self.lead = self._lengths(seen, owned)
         if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
             raise DataError(f"{transform} needs floats, but field {field!r} is {getattr(tensor, 'dtype', 'a list')}")
         self.tensor = tensor
         self.step_shape = tuple(size for axis, size in enumerate(tensor.shape) if axis not in self.layout[:2])
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether `tensor` is not the batch's own, so that changing it in place is not enough."""
+        return self._rows is not None
 
     def host_lengths(self) -> Ints:
         """This waits for the GPU if the lengths are there and the user's code has had them. They are checked."""
@@ -77,10 +87,12 @@ class SequenceField:
     # ---- Results. Each is a new batch, and the one given stays as it was. ----
 
     def replaced(self, tensor: torch.Tensor) -> Any:
-        return _with(self._batch, self._holder, self._key, tensor)
+        return _with(self._batch, self._holder, self._key, self._rows.holding(tensor) if self._rows else tensor)
 
     def resized(self, tensor: torch.Tensor, lengths: Ints) -> Any:
         """With other lengths too, in every output that tells them."""
+        if self._rows:
+            raise DataError(f"{self._transform} changes lengths, which rows cannot follow. Apply it with map instead.")
         self._note(self.name, self.tensor, self.layout, self.host_lengths())
         self._note(self.name, tensor, self.layout, lengths)
         batch = self.replaced(tensor)
@@ -172,6 +184,27 @@ class SequenceField:
             own = self._holder._traits.layout(self._key).lengths
             names[:0] = [self.name.removesuffix(str(self._key)) + own] if own else []
         return next((name for name in names if _find(self._batch, name) is not None), None)
+
+
+class _Rows:
+    """A field in rows. Transforms see its real steps packed, `[total, ...]`."""
+
+    def __init__(self, tensor: Any, name: str, spec: Spec, info: BatchInfo, stored: str) -> None:
+        sequence = info.program.sequence_of[stored]
+        windows, self._tensor, self._time_axis = windows_of(info.measures, sequence), tensor, 1 + spec.axes[0]
+        shape = [info.measures[0][size_at(sequence, size)] for size in (ROWS, WIDTH)]
+        if tensor.ndim <= self._time_axis or [len(tensor), tensor.shape[self._time_axis]] != shape:
+            raise DataError(f"field {name!r} is in rows, and a transform changed their shape. Put built-in ones first.")
+        steps = (windows.place - windows.position).repeat(windows.length) + np.arange(windows.length.sum())
+        self._real = tuple(_runtime.send(np.stack(np.divmod(steps, shape[1])), tensor.device))
+
+    def packed(self) -> Any:
+        return self._tensor.movedim(self._time_axis, 1)[self._real]
+
+    def holding(self, packed: torch.Tensor) -> Any:
+        rows = self._tensor.clone()
+        rows.movedim(self._time_axis, 1).index_put_(self._real, packed)
+        return rows
 
 
 def _find(batch: Any, name: Any) -> tuple[Any, Any] | None:

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from gpuloader import DataLoader, Field, GPUDataset
 from gpuloader.transforms import Normalize, SpecAugment
 from tests.support import corpora, oracle, transform_cases
-from tests.support.cases import cases
+from tests.support.cases import cases, in_rows, row_cases
 
 HOMES = ["device", "pinned", "host"]
 pytestmark = pytest.mark.usefixtures("each_executor")
@@ -35,6 +35,16 @@ def test_joined_datasets_in_different_homes(case):
     parts = [GPUDataset([each], homed(case.fields, HOMES[n % 3])) for n, each in enumerate(case.samples)]
     (batch,) = DataLoader(torch.utils.data.ConcatDataset(parts), batch_sampler=[case.indices])
     oracle.assert_same(batch, case.expected)
+
+
+@pytest.mark.parametrize("home", HOMES)
+@settings(max_examples=30)
+@given(drawn=row_cases())
+def test_rows(home, drawn):
+    case, rows = drawn
+    found = in_rows([GPUDataset(case.samples, homed(case.fields, home))], case.indices, rows)
+    oracle.assert_same(found, dict(sorted(case.expected.items())))
+    assert found["x_cu_seqlens"].is_cuda
 
 
 @settings(max_examples=40)

@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuloader import DataLoader, Field, GPUDataset
+from gpuloader._gather.shaping import Rows
 from tests.kernels import native
 from tests.support import corpora, hostile, oracle
-from tests.support.cases import INTEGERS, cases, random_bits
+from tests.support.cases import INTEGERS, cases, in_rows, random_bits, row_cases
 
 skews = st.integers(0, 15)
 
@@ -157,3 +158,34 @@ def test_a_batch_of_no_samples(executor):
         [0],
     ]
     assert batch.c_cu_seqlens.tolist() == [0]
+
+
+@settings(max_examples=200)
+@given(drawn=row_cases(), cut=st.integers(0, 6), source_skew=skews, out_skew=skews)
+def test_any_fields_in_rows(executor, drawn, cut, source_skew, out_skew):
+    case, rows = drawn
+    datasets = [GPUDataset(part, case.fields, device="cpu") for part in (case.samples[:cut], case.samples[cut:])]
+    with hostile.running(executor, source_skew, out_skew):
+        oracle.assert_same(in_rows(datasets, case.indices, rows), dict(sorted(case.expected.items())))
+
+
+@pytest.mark.parametrize(
+    ("shape", "lengths", "count", "length"), [((), (5, 0, 9), 900, 64), ((80,), (1500, 3, 700), 9, 2500)]
+)
+def test_rows_over_several_launches_tiles_and_threads(executor, shape, lengths, count, length):
+    samples, indices = [torch.randn(*shape, n) for n in lengths], np.arange(count) % 3
+    expected = oracle.rows([samples[index] for index in indices], len(shape), length, -1)
+    data = GPUDataset([{"x": each} for each in samples], {"x": Field(pad_value=-1, mask=True)}, device="cpu")
+    with hostile.running(executor):
+        found = in_rows([data], indices, Rows("x", length, len(expected["cu_seqlens"]) - 1))
+    oracle.assert_same({kind: found["x" if kind == "values" else f"x_{kind}"] for kind in expected}, expected)
+
+
+def test_row_outputs_without_rows_and_a_packed_fields_positions(executor):
+    samples = [{"x": [1.0] * n, "y": [2] * n} for n in (2, 0, 3)]
+    outputs = ("x_positions", "x_segments", "x_cu_seqlens", "x_max_length", "y_positions")
+    data = GPUDataset(samples, {"y": Field(aligned_with="x", layout="packed")}, outputs=outputs, device="cpu")
+    with hostile.running(executor):
+        found = [each if isinstance(each, int) else each.tolist() for each in data.batch([0, 1, 2]).values()]
+    rows = [[0, 1, 0], [0, 1, 2], [0, 1, 2]], [[1, 1, 0], [0, 0, 0], [1, 1, 1]]
+    assert found == [*rows, [0, 2, 3, 3, 6, 9, 9], 3, [0, 1, 0, 1, 2]]

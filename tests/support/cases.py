@@ -7,6 +7,9 @@ import torch
 from hypothesis import strategies as st
 
 from gpuloader import Field
+from gpuloader._gather.gatherer import Gatherer
+from gpuloader._gather.request import Request
+from gpuloader._gather.shaping import Rows, Shaping
 from tests.support import oracle
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64, torch.uint64]
@@ -157,3 +160,36 @@ def cases(draw):
         add(f"f{number}")
     samples = [{name: column[index] for name, column in builder.columns.items()} for index in range(builder.count)]
     return Case(samples, builder.fields, builder.indices, builder.padded | builder.added)
+
+
+@st.composite
+def row_cases(draw):
+    """A case, and the rows to gather it in."""
+    builder = _Builder(draw)
+    lengths, indices = builder.lengths(draw(st.sampled_from([2, 20, 300]))), builder.indices
+    length, fewest = max(1, int(lengths.max()) * draw(st.integers(1, 3))), draw(st.integers(0, len(indices)))
+    expected, leaders = {}, lengths[indices].tolist()
+    for name, rate in {"x": 1, "y": draw(st.sampled_from([1, 3]))}.items():
+        shape, follows = builder.shape(1), {"aligned_with": "x", "rate": rate} if name == "y" else {}
+        axis = draw(st.integers(0, len(shape) - 1))
+        stored = np.maximum(lengths * rate + (builder.rng.integers(-4, 5, len(lengths)) if rate > 1 else 0), 0)
+        chosen, pad = builder.column(name, shape, {axis: stored}, axis=axis, mask=True, **follows)
+        chosen = [
+            each.narrow(axis, 0, min(each.shape[axis], n * rate)) for each, n in zip(chosen, leaders, strict=True)
+        ]
+        made = oracle.rows(chosen, axis, length, pad, fewest=fewest, leaders=leaders, rate=rate)
+        expected |= {name: made.pop("values"), f"{name}_mask": made.pop("mask")}
+        expected |= {} if follows else {f"x_{kind}": value for kind, value in made.items()}
+    bounds, spare = expected["x_cu_seqlens"], draw(st.sampled_from([0, 1, 200]))
+    expected["x_cu_seqlens"] = torch.cat([bounds, bounds[-1:].expand(spare)])
+    expected["x_lengths"] = torch.tensor(leaders, device="cpu")
+    builder.sequence("other")
+    samples = [{name: column[index] for name, column in builder.columns.items()} for index in range(builder.count)]
+    case = Case(samples, builder.fields, indices, expected | builder.padded | builder.added)
+    return case, Rows("x", length, len(bounds) - 1 + spare, fewest)
+
+
+def in_rows(datasets, indices, rows):
+    """The batch of any indices, where a loader would plan its own. Its outputs are in order of their names."""
+    gatherer = Gatherer([data._store for data in datasets if len(data)])
+    return dict(sorted(gatherer.batch(np.array(indices), Request(Shaping(rows=rows)))[0].items()))

@@ -1,5 +1,7 @@
 """What batches should hold, worked out one sample at a time with none of gpuloader's code."""
 
+import itertools
+
 import torch
 
 
@@ -28,6 +30,41 @@ def pack(tensors, axis):
         out.narrow(axis, start, tensor.shape[axis]).copy_(tensor)
         start += tensor.shape[axis]
     return out
+
+
+def rows(tensors, axis, length, value=0, *, fewest=0, leaders=None, rate=1):
+    """`tensors` end to end in rows, and the outputs that tell them apart. `leaders` are lengths that they follow."""
+    leaders = [tensor.shape[axis] for tensor in tensors] if leaders is None else leaders
+    groups = []
+    for at, steps in enumerate(leaders):
+        if (
+            not groups
+            or sum(leaders[i] for i in groups[-1]) + steps > length
+            or len(leaders) - at <= fewest - len(groups)
+        ):
+            groups.append([])
+        groups[-1].append(at)
+    values, mask, positions, segments, bounds = [], [], [], [], [0]
+    for group in groups:
+        sizes = [leaders[at] * rate for at in group]
+        real = [torch.ones(tensors[at].shape[axis], dtype=torch.bool, device="cpu") for at in group]
+        values.append(
+            pack([pad([tensors[at]], (axis,), value, sizes=[n])[0] for at, n in zip(group, sizes, strict=True)], axis)
+        )
+        mask.append(pack([pad([each], sizes=[n])[0] for each, n in zip(real, sizes, strict=True)], 0))
+        rest = length * rate - sum(sizes)
+        positions.append([step for size in (*sizes, rest) for step in range(size)])
+        segments.append([number for number, size in enumerate(sizes, 1) for _ in range(size)] + [0] * rest)
+        for size in sizes + [rest] * (rest > 0):
+            bounds.append(bounds[-1] + size)
+    return {
+        "values": pad(values, (axis,), value, sizes=[length * rate]),
+        "mask": pad(mask, sizes=[length * rate]),
+        "positions": torch.tensor(positions, dtype=torch.int64, device="cpu"),
+        "segments": torch.tensor(segments, dtype=torch.int32, device="cpu"),
+        "cu_seqlens": torch.tensor(bounds, dtype=torch.int32, device="cpu"),
+        "max_length": max(end - start for start, end in itertools.pairwise(bounds)),
+    }
 
 
 def bits(tensor):
