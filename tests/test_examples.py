@@ -15,7 +15,7 @@ def run(name, capsys):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["quickstart.py", "vocoder.py", "tokens.py", "cuda_graphs.py"])
+@pytest.mark.parametrize("name", ["quickstart.py", "vocoder.py", "tokens.py", "cuda_graphs.py", "distillation.py"])
 def test_the_loss_falls(name, capsys):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", run(name, capsys))]
     assert losses[-1] < losses[0] / 2
@@ -26,6 +26,7 @@ def test_tacotron2_before_and_after(capsys):
 
 
 def test_digits_on_made_up_beeps(tmp_path, capsys, monkeypatch):
+    pytest.importorskip("soundfile")
     rng = np.random.default_rng(0)
     for digit in range(3):
         for take in range(20):
