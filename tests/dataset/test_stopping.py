@@ -19,6 +19,8 @@ import os, signal, sys, time, torch, gpuloader, gpuloader.sources
 from gpuloader._tools.cli import main
 
 class Stalling:
+    sample_rate = None
+
     '''One worker stalls, and the others are left with answers that are too large for a pipe.'''
 
     def __len__(self):
