@@ -7,6 +7,7 @@ import sys
 import torch
 
 from gpuloader._dtypes import from_bytes
+from gpuloader._ingest.exhaustion import check_room
 
 _HUGE_PAGE = 2 << 20
 _LARGE = 4 * _HUGE_PAGE
@@ -24,6 +25,10 @@ class Buffer:
 
     def __len__(self) -> int:
         return self._size
+
+    def expect(self, nbytes: int) -> None:
+        """Raise `MemoryError` now if so many bytes, about to come in blocks, cannot fit."""
+        check_room(nbytes)
 
     def append(self, data: memoryview) -> None:
         end = self._size + len(data)

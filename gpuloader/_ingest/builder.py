@@ -84,6 +84,9 @@ class ColumnBuilder:
             found = f"found shape {list(piece.shapes[: piece.rank])}, with {piece.rank} axes"
             problem = f"{found}, but sample {self._first_array} has {self._rank}."
             raise BadSample(self._name, piece.indices[0], f"{problem} Squeeze or unsqueeze so that all samples agree.")
+        if piece.borrowed is not None:
+            stored = self._field.storage_dtype or self._field.dtype or piece.dtype
+            self._data.expect(piece.borrowed.size * stored.itemsize)
         if piece.data or piece.borrowed is not None:
             for part in piece.parts():
                 self._data.append(to_bytes(self._in_storage_dtype(part)))

@@ -15,6 +15,7 @@ import numpy.typing as npt
 import torch
 
 from gpuloader._errors import BadSample
+from gpuloader._ingest.exhaustion import check_room
 from gpuloader._schema import leaves
 from gpuloader._schema.structure import NONE_ADVICE, Node, UnreadableMapping, as_mapping, holds_arrays
 
@@ -127,6 +128,7 @@ class FieldChunk:
         elif nbytes <= _BLOCK_BYTES:
             piece.data += bits.tobytes()
         else:
+            check_room(nbytes)
             for part in dataclasses.replace(piece, borrowed=bits).parts():
                 piece.data += part.data
         piece.shapes.extend(bits.shape)

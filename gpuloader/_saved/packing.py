@@ -63,6 +63,9 @@ class _Spool(Buffer):
     def __len__(self) -> int:
         return self._size
 
+    def expect(self, nbytes: int) -> None:
+        """They need no memory."""
+
     def append(self, data: memoryview) -> None:
         with atomic.blaming(self._path):
             self._size += self._file.write(data)

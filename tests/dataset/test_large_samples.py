@@ -118,3 +118,38 @@ def test_no_memory_to_load_a_file(tmp_path):
     )
     for path in tmp_path.iterdir():
         assert f"sample 0: {path}: there is no memory to load this file of {path.stat().st_size:,} bytes" in done.stdout
+
+
+@workers
+def test_answers_of_every_size_cross_from_workers_unchanged(num_workers):
+    """More of them than there are slots of shared memory, and some too large for one."""
+    sizes = [3_000_000 if n % 7 == 3 else 300_000 + n for n in range(40)]
+    source = Lazy(lambda n: torch.arange(sizes[n], dtype=torch.int32) + n, len(sizes))
+    data = GPUDataset(source, device="cpu", num_workers=num_workers)
+    assert all(torch.equal(data[n], source[n]) for n in range(len(sizes)))
+
+
+@on_linux
+def test_a_sample_far_larger_than_memory_is_refused_before_any_is_used():
+    done = processes.script(
+        """
+        import resource, torch
+        from gpuloader import GPUDataset, MemoryPlanError
+        from tests.dataset.test_sources import Lazy
+
+        def peak():
+            return max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+        huge = torch.ones(1).expand(2**42)
+        used, before = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize(), peak()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 30), resource.RLIM_INFINITY))  # In case it is not.
+        for source, num_workers in (([huge], 0), (Lazy(lambda n: huge), 0), (Lazy(lambda n: huge), 1)):
+            try:
+                GPUDataset(source, device="cpu", num_workers=num_workers)
+            except MemoryPlanError as error:
+                print(error)
+        assert peak() - before < 200_000
+        """
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count(f"sample 0: there is no memory for its arrays, {2**44:,} bytes") == 3
