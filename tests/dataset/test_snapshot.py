@@ -51,6 +51,12 @@ class Curriculum(Lazy):
         self.epoch = epoch
 
 
+class Wrapper(Lazy):
+    def __init__(self, inner):
+        super().__init__(int)
+        self.itself, self.inner = self, inner
+
+
 class Shuffled(Stream):
     set_epoch = Curriculum.set_epoch
 
@@ -63,14 +69,22 @@ class Shuffled(Stream):
         Lazy(int) + Subset(Curriculum(int) + Curriculum(int), [1, 70]),
         StackDataset(a=Lazy(int), b=Curriculum(int)),
         ChainDataset([Stream(), Shuffled()]),
+        Wrapper(Wrapper([Lazy(int), Curriculum(int)])),
     ],
-    ids=["itself", "nested", "stacked", "chained"],
+    ids=["itself", "nested", "stacked", "chained", "wrapped"],
 )
 def test_a_source_with_set_epoch(source, num_workers):
     (message,) = warnings_of(lambda: GPUDataset(source, num_workers=num_workers))
     assert "Curriculum has set_epoch" in message or "Shuffled has set_epoch" in message
     assert "allow_random=True" in message
     assert not warnings_of(lambda: GPUDataset(source, num_workers=num_workers, allow_random=True))
+
+
+def test_a_hugging_face_stream_warns_only_if_it_is_random():
+    stream = pytest.importorskip("datasets").Dataset.from_dict({"a": [1, 2, 3]}).to_iterable_dataset()
+    assert not warnings_of(lambda: GPUDataset(stream.map(dict)))
+    (message,) = warnings_of(lambda: GPUDataset(stream.shuffle(0).take(2).map(dict)))
+    assert "has set_epoch" in message
 
 
 class Slotted:
@@ -89,8 +103,9 @@ class Slotted:
         [Slotted(Slotted({"a": [torch.ones(2)]}))],
         collections.deque([torch.ones(2)]),
         np.array([np.ones(1), np.ones(2)], object),
+        types.SimpleNamespace(ids=[1, 2, 3]),
     ],
-    ids=["attributes", "slots", "nested", "deque", "array of arrays"],
+    ids=["attributes", "slots", "nested", "deque", "array of arrays", "tokens"],
 )
 def test_objects_that_hold_arrays(opaque, num_workers):
     source = Lazy(lambda n: {"id": n, "clip": opaque if n > 30 else None})
@@ -100,7 +115,7 @@ def test_objects_that_hold_arrays(opaque, num_workers):
 
 
 def test_a_whole_sample_that_is_opaque():
-    (message,) = warnings_of(lambda: GPUDataset([Slotted(torch.ones(2))]))
+    (message,) = warnings_of(lambda: GPUDataset([Slotted(torch.ones(2)), Slotted(None)]))
     assert "field 'data' (Slotted)" in message
 
 
@@ -112,4 +127,5 @@ def test_ordinary_sources_and_objects_give_no_warning():
     cycle = Slotted(None)
     cycle.mel = cycle
     objects = (pathlib.Path("a"), cycle, np.array(["a"]), logging.getLogger(), warnings_of, torch, ["a", "b"])
+    objects += ([{"word": "a", "span": [0, 1]}],)
     assert not warnings_of(lambda: GPUDataset(Forwarding(lambda n: (LEARNED.detach(), *objects))))
