@@ -15,6 +15,7 @@ _KINDS = (
     (rb"\x1f\x8b", "compressed with gzip", _DECOMPRESS.format("gunzip")),
     (rb"BZh[1-9]1AY&SY", "compressed with bzip2", _DECOMPRESS.format("bunzip2")),
     (rb"\xfd7zXZ\0", "compressed with xz", _DECOMPRESS.format("unxz")),
+    (rb"\]\0\0..\xff{8}", "compressed with LZMA", _DECOMPRESS.format("unlzma")),
     (rb"\x28\xb5\x2f\xfd", "compressed with Zstandard", _DECOMPRESS.format("unzstd")),
     (rb"(?:RIF[FX]|RF64)....WAVE.{0,8}\0", "WAV audio", _AUDIO),
     (rb"fLaC[\0\x80]", "FLAC audio", _AUDIO),
@@ -33,7 +34,7 @@ _KINDS = (
     (rb".{257}ustar(?:\0|  \0)", "a tar archive", "Unpack it, and give the folder."),
     (rb"\x80[\x02-\x05]", "a pickle", f"If torch saved it, rename it to end in .pt. If not: {_CONVERT}"),
     (rb"\x89HDF\r\n", "an HDF5 file", _CONVERT),
-    (rb"PAR1\x15", "a Parquet file", _CONVERT),
+    (rb"PAR1\x15", "a Parquet file", "Rename it to end in .parquet."),
     (rb"ARROW1\0", "an Arrow file", _CONVERT),
 )
 

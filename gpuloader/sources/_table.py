@@ -64,7 +64,10 @@ def _lines_in(file: io.BufferedReader, path: str, encoding: str | None, longest:
     lines: list[str] = []
     head = file.peek()
     refuse_known_kinds(path, head)
-    encoding = _encoding_of(head[:4], encoding)
+    given, encoding = encoding, _encoding_of(head[:4], encoding)
+    # Small 16-bit integers start as UTF-16 with no mark does.
+    if given is None and encoding in ("utf-16-le", "utf-16-be") and _CONTROL.search(head.decode(encoding, "ignore")):
+        raise BadLine(1, f"found binary data, so this is not text. {WHAT_IS_READ}")
     with io.TextIOWrapper(file, encoding, errors="gpuloader.escape") as text:
         try:
             while line := text.readline(longest + 1):
