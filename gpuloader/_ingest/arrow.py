@@ -1,4 +1,4 @@
-"""Arrow's arrays as cells, and a `pyarrow.Table` as rows. Imported only once the user has imported pyarrow."""
+"""Arrow's arrays as cells, and a `pyarrow.Table` as rows. Imported only for a source that uses pyarrow."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -107,6 +107,14 @@ def numbers(array: pa.Array) -> Arrays | None:
         shapes = np.array(sizes, dtype=np.int64).reshape(len(sizes), count).T
         return Arrays(values, shapes, Kind(dtype, values.dtype), sizes[0] == 0 if sizes else np.zeros(count, bool))
     return None
+
+
+def null_among_numbers(column: pa.ChunkedArray, name: str) -> str | None:
+    """The name of the column, or of the part of a struct, that has one."""
+    if pa.types.is_struct(column.type):
+        parts = zip(column.type, column.flatten(), strict=True)
+        return next(filter(None, (null_among_numbers(part, f"{name}.{field.name}") for field, part in parts)), None)
+    return name if _holds_numbers(column.type) and any(map(_holds_null, column.chunks)) else None
 
 
 def _decoded(array: pa.Array) -> pa.Array:

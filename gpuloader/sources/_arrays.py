@@ -25,7 +25,7 @@ _SMALL_BYTES = 8 << 20
 _MAX_EXPANDED_BYTES = 2**28
 """For a tensor that is larger than its file, as the result of `expand` can be."""
 _GREATEST_RATIO = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 _REFUSED_GLOBAL = re.compile(r"(?:GLOBAL|Unsupported class) ([\w.]+)")
 _PICKLE_ADVICE = "which only pickle can load. Pickle can run any code: if you trust the file, pass allow_pickle=True."
 _DAMAGE_ADVICE = "Copy or create the file again."
@@ -45,7 +45,7 @@ def load_file(path: str, *, folder: str, allow_pickle: bool) -> Any:
             size = os.fstat(file.fileno()).st_size
             if not size:
                 raise DataError(f"it is empty. {_DAMAGE_ADVICE}")
-            if file.peek().startswith(_LFS_POINTER):
+            if file.peek().startswith(LFS_POINTER):
                 raise DataError("it is a Git LFS pointer. Fetch the data with `git lfs pull`.")
             contents = load(file, size, allow_pickle)
         if isinstance(contents, Mapping) and not contents:

@@ -70,12 +70,16 @@ class Decoder:
     @classmethod
     def starting_with(cls, file: AudioFile, label: str, sample_rate: int | None, channel: Channel) -> "Decoder":
         """For a source whose first recording is `file`, which sets the rate if none is given."""
-        _library("soundfile")
         if sample_rate is not None:
-            _library("soxr")
-            return cls(sample_rate, channel)
+            return cls.resampling(sample_rate, channel)
         with _opened(file, label) as (sound, _, _):
             return cls(sound.samplerate, channel, label)
+
+    @classmethod
+    def resampling(cls, sample_rate: int, channel: Channel) -> "Decoder":
+        _library("soundfile")
+        _library("soxr")
+        return cls(sample_rate, channel)
 
     def decode(self, file: AudioFile, label: str, segment: Segment = WHOLE) -> Recording:
         with _opened(file, label) as (sound, stream, size):

@@ -46,7 +46,7 @@ class Table(NamedTuple):
     columns: Columns
     written: Columns
     """The same before any conversion: `1.50` is still that, and a missing offset is None or empty."""
-    lines: list[int]
+    lines: Sequence[int]
     """Where each row starts."""
     unit: str = "line"
     """What `lines` counts. In one JSON value it is rows, which may all be on one line."""

@@ -1,6 +1,6 @@
 """What a manifest's columns mean: which name files, what their fields are called, and which pick segments."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpuloader._errors import DataError
@@ -25,15 +25,15 @@ class Layout(NamedTuple):
 
 def lay_out(table: Table, templates: Mapping[str, str], *, audio: bool) -> Layout:
     filled = {field: fill(field, template, table) for field, template in templates.items()}
-    recordings = [field for field, paths in filled.items() if _is_audio_template(table, field, paths)]
+    recordings = [field for field, paths in filled.items() if is_audio_file(paths[0])]
+    for field, paths in filled.items():
+        check_template(table, field, paths, is_audio=field in recordings)
     # A column that ends a template holds only the end of a path.
     free = [key for key in table.columns if not any(each.endswith(f"{{{title(key)}}}") for each in templates.values())]
     arrays = [key for key in free if _names_files(table, key, is_array_file, _ARRAYS)]
     names = _field_names(list(table.columns), arrays, templates)
     columns = {name: table.columns[key] for key, name in names.items()}
-    for field, template in templates.items():
-        if field in columns and not template.endswith(f"{{{field}}}"):
-            raise DataError(f"{table.path}: files= adds {field!r}, but a column has that name. Choose another.")
+    check_added(table, columns, templates)
     files: dict[str, Sequence[str]] = {names[key]: table.columns[key] for key in arrays}
     if (audio or recordings) and "audio" not in templates and (key := _audio_column(table, free)) is not None:
         files["audio"] = table.columns[key]
@@ -46,14 +46,18 @@ def lay_out(table: Table, templates: Mapping[str, str], *, audio: bool) -> Layou
     return Layout(columns, files | filled, recordings)
 
 
-def _is_audio_template(table: Table, field: str, paths: Sequence[str]) -> bool:
-    is_audio = is_audio_file(paths[0])
+def check_added(table: Table, names: Container[str], templates: Mapping[str, str]) -> None:
+    for field, template in templates.items():
+        if field in names and not template.endswith(f"{{{field}}}"):
+            raise DataError(f"{table.path}: files= adds {field!r}, but a column has that name. Choose another.")
+
+
+def check_template(table: Table, field: str, paths: Sequence[str], *, is_audio: bool) -> None:
     for row, path in enumerate(paths):
         if not (is_audio_file if is_audio else is_array_file)(path):
-            expected = (_AUDIO if is_audio else _ARRAYS)[1] if row else f"{_ARRAYS[1]}, or in {_AUDIO[1]}"
+            expected = (_AUDIO if is_audio else _ARRAYS)[1] if row or is_audio else f"{_ARRAYS[1]}, or in {_AUDIO[1]}"
             problem = f"the template of {field!r} gives {excerpt(path)}, which does not end in {expected}."
             raise table.error(row, f"{problem} Correct the template or the {table.unit}.")
-    return is_audio
 
 
 def _audio_column(table: Table, keys: Sequence[str | int]) -> str | int | None:

@@ -108,7 +108,7 @@ class Manifest(Source):
         # The paths go first, because errors label a sample with the first field that could be its name.
         self._columns: dict[str, Sequence[Any]] = {}
         for name in filter(layout.columns.__contains__, paths):
-            label = next(each for each in _labels(name) if each not in self._columns and each not in fields)
+            label = next(each for each in labels_for(name) if each not in self._columns and each not in fields)
             self._columns[label] = paths[name]
         self._columns |= fields
 
@@ -166,6 +166,6 @@ def _fresh(value: Any) -> Any:
     return {key: _fresh(item) for key, item in value.items()} if type(value) is dict else value
 
 
-def _labels(name: str) -> Iterator[str]:
+def labels_for(name: str) -> Iterator[str]:
     """Names for the field that holds a column's paths, best first."""
     return itertools.chain(["path", f"{name}_path"], (f"{name}_path{n}" for n in itertools.count(2)))

@@ -16,19 +16,40 @@ _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _VARIABLE = re.compile(r"\{\w+\}|\$\w+")
 
 
+def is_parquet_file(text: str) -> bool:
+    return text.lower().endswith(".parquet")
+
+
 def find(path: str, *, audio: bool) -> list[str]:
     """The array files, or the recordings, that a file, a folder or a glob stands for, sorted folder by folder."""
-    matches = [path] if os.path.exists(path) else glob.glob(_in_any_case(path), recursive=True)
+    matches = _matches(path)
     wanted, other = (is_audio_file, is_array_file) if audio else (is_array_file, is_audio_file)
-    found = sorted(set(_files_in(matches, wanted)), key=lambda each: each.split(os.sep))
+    found = _checked(path, _files_in(matches, wanted))
     if not found:
         kind = "audio file, such as .wav, .flac or .mp3" if audio else ".npy, .npz or .pt file"
-        fix = "Give a folder or a glob of them, or a manifest."
+        fix = "Give a folder or a glob of them or of .parquet files, or a manifest."
         if example := next(_files_in(matches, other), None):
             fix = f"It has recordings, such as {example}: pass audio=True to decode them."
             if audio:
                 fix = f"It has arrays, such as {example}: leave the options for audio out to load them."
         raise DataError(f"{path}: found no {kind}. {fix}")
+    return found
+
+
+def find_parquet(path: str, *, unless: Callable[[str], bool] | None) -> list[str]:
+    """The Parquet files that `path` stands for, or none if it also has a file of the kind that goes before them."""
+    matches = _matches(path)
+    if unless and any(_files_in(matches, unless)):
+        return []
+    return _checked(path, _files_in(matches, is_parquet_file))
+
+
+def _matches(path: str) -> list[str]:
+    return [path] if os.path.exists(path) else glob.glob(_in_any_case(path), recursive=True)
+
+
+def _checked(path: str, files: Iterable[str]) -> list[str]:
+    found = sorted(set(files), key=lambda each: each.split(os.sep))
     if broken := [each for each in found if not os.path.isfile(each)]:
         raise DataError(f"{path}: {listing(broken)}\nMend or remove the links.")
     _refuse_repeated_folders(path, found)
@@ -55,7 +76,7 @@ def listing(missing: Sequence[str]) -> str:
 
 def _in_any_case(pattern: str) -> str:
     """`*.npy` should not leave `A.NPY` out on some systems and take it on others."""
-    if not (is_array_file(pattern) or is_audio_file(pattern)):
+    if not (is_array_file(pattern) or is_audio_file(pattern) or is_parquet_file(pattern)):
         return pattern
     stem, _, suffix = pattern.rpartition(".")
     return f"{stem}." + "".join(f"[{letter.lower()}{letter.upper()}]" for letter in suffix)
@@ -89,9 +110,10 @@ def fill(field: str, template: str, table: Table) -> list[str]:
     parts = _PLACEHOLDER.split(template)
     for name in parts[1::2]:
         if name not in columns:
+            naming = " Pass names= if the columns have none." if table.unit == "line" else ""
             raise DataError(
                 f"{table.path}: the template {template!r} of {field!r} has an {unknown_name('column', name, columns)} "
-                "Only a plain {column} is filled in. Pass names= if the columns have none."
+                f"Only a plain {{column}} is filled in.{naming}"
             )
         for row, cell in enumerate(columns[name]):
             if type(cell) not in (str, int) or cell == "":

@@ -1,6 +1,7 @@
 """The entry point: checks the options, and chooses between files and a manifest."""
 
 import functools
+import importlib
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from gpuloader.sources._audio import Channel, is_audio_file
 from gpuloader.sources._cells import BadLine
 from gpuloader.sources._columns import lay_out
 from gpuloader.sources._datasets import Files, Manifest, Recordings, Source
+from gpuloader.sources._paths import find_parquet
 from gpuloader.sources._table import read_table
 
 _HIGHEST_RATE = 768_000
@@ -32,7 +34,7 @@ def read(
     sample_rate: int | None = None,
     channel: int | Literal["mean"] | None = None,
 ) -> Source:
-    """A map-style dataset of dicts, over `.npy`, `.npz` and `.pt` files, recordings, or the rows of a manifest.
+    """A map-style dataset of dicts, over `.npy`, `.npz` and `.pt` files, recordings, a manifest, or Parquet.
 
     The files are found now, and each is loaded, on the CPU, when its sample is asked for. None is kept open,
     and the dataset can be pickled. Its `sample_rate` is that of its audio, or None if it decodes none.
@@ -40,8 +42,9 @@ def read(
     Args:
         path: A folder (searched recursively), a glob or one array file, giving the fields `data` and `path`
             in sorted order; an `.npz` or a saved dict gives its own names. Or a manifest: a pipe-separated
-            filelist, TSV, CSV, JSON or JSON Lines, gzipped or not, giving a field for each column.
-        root: Where a manifest's relative paths start. By default, its own folder.
+            filelist, TSV, CSV, JSON or JSON Lines, gzipped or not, giving a field for each column. Or
+            `.parquet` files, as one file, a glob or a folder, which are read a row group at a time.
+        root: Where the relative paths in a manifest or a Parquet file start. By default, its own folder.
         names: A name for each of a manifest's columns, in place of its header if it has one.
         delimiter: The character between cells. By default it is detected.
         encoding: Of a manifest with no byte-order mark. By default, UTF-8.
@@ -50,13 +53,13 @@ def read(
             `{"audio": "wavs/{id}.wav"}`. The files are arrays or recordings.
         audio: Decode the recordings in a folder, or in a manifest's first column of them, into the field `audio`:
             float32 `[T]`. An `offset` column, with `duration`, picks a segment in seconds. `sample_rate`,
-            `channel` or a recording in `files` implies it.
+            `channel` or a recording in `files` implies it. In Parquet, it decodes cells of `{bytes, path}`.
         sample_rate: Resample to this rate, with soxr. By default, all files must share one.
         channel: The one to take, from 0, or `"mean"`. By default, a file must have only one.
 
     Raises:
         DataError: Something is missing, damaged or ambiguous. The message gives the file, the line and the fix.
-        ImportError: Audio is asked for, and soundfile or soxr is not installed.
+        ImportError: Audio needs soundfile and soxr, and Parquet needs pyarrow.
     """
     path = os.fspath(path)
     _check_options(names, delimiter, encoding)
@@ -68,14 +71,18 @@ def read(
     try:
         if not os.path.exists(path) and not any(mark in path for mark in "*?["):
             raise DataError(f"{path}: there is no such file or folder.")
+        root = None if root is None else os.fspath(root)
+        # Arrays or recordings go before the Parquet files among them, unless an option cannot be meant for those.
+        unless = None if templates or root is not None else is_audio_file if audio else is_array_file
+        if paths := find_parquet(path, unless=unless):
+            _refuse_options(path, "Parquet", names=names, delimiter=delimiter, encoding=encoding)
+            _require_pyarrow()
+            from gpuloader.sources._parquet import Parquet
+
+            return Parquet(paths, root, templates, load, audio, sample_rate, channel)
         if os.path.isdir(path) or is_array_file(path) or (audio and is_audio_file(path)) or not os.path.exists(path):
             given = {"root": root, "names": names, "delimiter": delimiter, "encoding": encoding, "files": files or None}
-            for option, value in given.items():
-                if value is not None:
-                    kind = "audio" if audio else "array"
-                    raise DataError(
-                        f"{path}: {option}= does not apply to {kind} files. Leave it out, or give a manifest."
-                    )
+            _refuse_options(path, "audio" if audio else "array", **given)
             return Recordings(path, sample_rate, channel) if audio else Files(path, load)
         with naming(path):
             refuse_unfinished(path)
@@ -84,12 +91,29 @@ def read(
         table = read_table(path, names, delimiter, encoding, names_files=audio or bool(templates))
         if not table.lines:
             raise DataError(f"{path}: the manifest has no rows of data. Give it a line for each sample.")
-        root = os.path.dirname(path) if root is None else os.fspath(root)
+        root = os.path.dirname(path) if root is None else root
         return Manifest(table, lay_out(table, templates, audio=audio), root, load, sample_rate, channel)
     except BadLine as bad:
         raise DataError(f"{path}, {bad}") from None
     except OSError as error:
         raise DataError(f"{error.filename or path}: it cannot be read ({error.strerror}).") from None
+
+
+def _refuse_options(path: str, kind: str, **given: Any) -> None:
+    for option, value in given.items():
+        if value is not None:
+            raise DataError(f"{path}: {option}= does not apply to {kind} files. Leave it out, or give a manifest.")
+
+
+def _require_pyarrow() -> None:
+    try:
+        importlib.import_module("pyarrow.parquet")
+    except ImportError as error:
+        raise ImportError(
+            "reading Parquet needs pyarrow. Run `pip install pyarrow`, "
+            'or `pip install ".[arrow]"` in gpuloader\'s own folder.',
+            name="pyarrow",
+        ) from error
 
 
 def _check_options(names: Sequence[str] | None, delimiter: str | None, encoding: str | None) -> None:

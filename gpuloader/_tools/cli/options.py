@@ -18,7 +18,7 @@ from gpuloader._saved.file import SavedFile
 from gpuloader._schema import casts, leaves, structure
 
 _PICTURES = (".png", ".svg", ".pdf")
-PATH_HELP = "a folder or a quoted glob of .npy, .npz or .pt files or of recordings, or a manifest"
+PATH_HELP = "a folder or a quoted glob of .npy, .npz or .pt files, recordings or .parquet files, or a manifest"
 _READ_OPTIONS = ("root", "names", "delimiter", "encoding", "allow_pickle", "files", "audio", "sample_rate", "channel")
 _FIELD_OPTIONS = ("dtype", "storage_dtype", "axis")
 

@@ -1,0 +1,200 @@
+"""The dataset over Parquet files. Imported only when one is read, since it needs pyarrow."""
+
+import contextlib
+import io
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpuloader._errors import DataError, naming, warn
+from gpuloader._ingest import arrow
+from gpuloader.sources._audio import WHOLE, AudioFile, Channel, Decoder, Recording, Segment, Waveform, is_audio_file
+from gpuloader.sources._cells import OFFSET, Columns, Table
+from gpuloader.sources._columns import check_added, check_template, segments_in
+from gpuloader.sources._datasets import Source, labels_for
+from gpuloader.sources._paths import fill, locate
+from gpuloader.sources._row_groups import RowGroup, RowGroups, holds_files
+
+
+class _Loaded(NamedTuple):
+    group: RowGroup
+    table: pa.Table
+    """The fields that need no loading."""
+    with_nulls: list[str]
+    """Its columns that have a null among numbers."""
+    embedded: dict[str, pa.ChunkedArray]
+    """By field, the bytes of each row's recording."""
+    paths: dict[str, dict[int, str]]
+    """By field and row, the files that are on the disk."""
+    segments: list[Segment]
+
+
+class Parquet(Source):
+    """One sample for each row. It holds one row group, the latest, and fits `ArrowTables`."""
+
+    def __init__(
+        self,
+        paths: Sequence[str],
+        root: str | None,
+        templates: Mapping[str, str],
+        load: Callable[[str], Any],
+        audio: bool,
+        sample_rate: int | None,
+        channel: Channel,
+    ) -> None:
+        self._groups, self._folder = RowGroups(paths), os.getcwd()
+        self._root, self._templates, self._load = root, templates, load
+        self._latest: _Loaded | None = None
+        if not self._groups:
+            others = ", nor have the other files" if len(paths) > 1 else ""
+            raise DataError(f"{paths[0]}: it has no rows{others}. Give it a row for each sample.")
+        first, schema = self._groups.holding(0), self._groups.schema
+        self._names: list[str] = schema.names
+        self._filled_from = [name for name in self._names if any(f"{{{name}}}" in each for each in templates.values())]
+
+        head = self._groups.read(first, self._filled_from) if self._filled_from else pa.table({})
+        table = self._as_manifest(first, head)
+        check_added(table, self._names, templates)
+        self._audio = [field for field, each in templates.items() if is_audio_file(fill(field, each, table)[0])]
+        self._cells = _audio_columns(schema, templates) if audio or self._audio else {}
+        self._audio[:0] = self._cells
+        if audio and not self._audio:
+            raise DataError(
+                f"{first.path}: none of the columns {self._names} holds recordings as {{bytes, path}}. If one has "
+                "their paths, say which, as in files={'audio': '{path}'}. Or leave the options for audio out."
+            )
+
+        # A column that gives way to what it names keeps its paths under another name, as in a manifest.
+        self._labels: dict[str, str] = {}
+        for field, column in (self._cells | {name: name for name in templates if name in self._names}).items():
+            taken = {*self._names, *templates, *self._labels.values()}
+            self._labels[column] = next(each for each in labels_for(field) if each not in taken)
+        if sample_rate is not None:
+            self._decoder = Decoder.resampling(sample_rate, channel)
+        elif self._audio:
+            self._decoder = Decoder.starting_with(
+                *self._audio_file(self._loaded(first), self._audio[0], 0), None, channel
+            )
+        elif undecoded := [*_audio_columns(schema, templates).values()]:
+            warn(
+                f"{first.path}: column {undecoded[0]!r} holds files as bytes, which stay in memory and cannot be "
+                "saved. If they are recordings, pass audio=True (or --audio) to decode them."
+            )
+        _warn_of_partitions(paths, self._names)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": None}
+
+    def _arrow_tables(self, start: int, stop: int) -> Iterator[pa.Table]:
+        while start < stop:
+            group = self._groups.holding(start)
+            yield self._loaded(group).table.slice(start - group.start, min(stop, group.stop) - start)
+            start = group.stop
+
+    def _recordings(self, index: int, decoder: Decoder) -> dict[str, Recording]:
+        loaded, at = self._find(index)
+        segment = loaded.segments[at] if loaded.segments else WHOLE
+        return {field: decoder.decode(*self._audio_file(loaded, field, at), segment) for field in self._audio}
+
+    def _sample(self, index: int, waveforms: Mapping[str, Waveform]) -> dict[str, Any]:
+        loaded, at = self._find(index)
+        with naming(_place(loaded.group, at)):
+            for name in loaded.with_nulls:
+                if column := arrow.null_among_numbers(loaded.table[name].slice(at, 1), name):
+                    raise DataError(
+                        f"column {column!r} has a null among numbers. Fill it in, or leave out this row or this column."
+                    )
+            arrays = {field: self._load(each[at]) for field, each in loaded.paths.items() if field not in self._audio}
+        return arrow.row(loaded.table, at) | {**waveforms, **arrays}
+
+    def _file_of(self, field: str, index: int) -> str | None:
+        if name := next((name for name in self._templates if f"{field}.".startswith(f"{name}.")), None):
+            loaded, at = self._find(index)
+            return loaded.paths[name][at]
+        group = self._groups.holding(index)
+        return _place(group, index - group.start)
+
+    def _audio_file(self, loaded: _Loaded, field: str, at: int) -> tuple[AudioFile, str]:
+        """With its label for errors."""
+        if path := loaded.paths[field].get(at):
+            return path, f"{_place(loaded.group, at)}: {path}"
+        label = f"{_place(loaded.group, at)}, column {self._cells[field]!r}"
+        if (data := loaded.embedded[field][at].as_py()) is None:
+            raise DataError(f"{label}: it has neither bytes nor a path. Give it a recording, or leave out this row.")
+        return io.BytesIO(data), label
+
+    def _find(self, index: int) -> tuple[_Loaded, int]:
+        index = range(len(self))[index]
+        group = self._groups.holding(index)
+        return self._loaded(group), index - group.start
+
+    def _loaded(self, group: RowGroup) -> _Loaded:
+        if (latest := self._latest) is None or latest.group != group:
+            latest = self._latest = None  # Two are never held at once.
+            latest = self._latest = self._load_group(group)
+        return latest
+
+    def _load_group(self, group: RowGroup) -> _Loaded:
+        stored = self._groups.read(group, self._names)
+        table, columns = self._as_manifest(group, stored), dict(zip(self._names, stored.columns, strict=True))
+        root = os.path.join(self._folder, os.path.dirname(group.path) if self._root is None else self._root)
+
+        filled = {field: fill(field, template, table) for field, template in self._templates.items()}
+        for field, cells in filled.items():
+            check_template(table, field, cells, is_audio=field in self._audio)
+        located = locate(table, filled, root) if filled else {}
+        paths = {field: dict(enumerate(found)) for field, found in located.items()}
+        columns |= {field: pa.array(found) for field, found in located.items() if field in columns}
+
+        embedded = {}
+        for field, name in self._cells.items():
+            embedded[field], columns[name] = (pc.struct_field(stored[name], part) for part in ("bytes", "path"))
+            pairs = zip(columns[name].to_pylist(), embedded[field].is_null().to_pylist(), strict=True)
+            outside = {at: path for at, (path, has_no_bytes) in enumerate(pairs) if path and has_no_bytes}
+            rows = table._replace(lines=[group.rows[at] for at in outside])
+            paths[field] = dict(zip(outside, locate(rows, {field: [*outside.values()]}, root)[field], strict=True))
+
+        # The paths go first, because errors label a sample with the first field that could be its name.
+        columns = {label: columns.pop(name) for name, label in self._labels.items()} | columns
+        plain = pa.table(columns)
+        with_nulls = [name for name in columns if arrow.null_among_numbers(plain[name], name)]
+        return _Loaded(group, plain, with_nulls, embedded, paths, segments_in(table) if self._audio else [])
+
+    def _as_manifest(self, group: RowGroup, stored: pa.Table) -> Table:
+        """With cells only in the columns that templates and segments use."""
+        columns: Columns = dict.fromkeys(self._names, ())
+        for name in stored.column_names:
+            if name in self._filled_from or name.lower() in (OFFSET, "duration"):
+                columns[name] = stored[name].to_pylist()
+        return Table(group.path, columns, columns, group.rows, "row")
+
+
+def _place(group: RowGroup, at: int) -> str:
+    return f"{group.path}, row {group.rows[at]}"
+
+
+def _warn_of_partitions(paths: Sequence[str], names: Sequence[str]) -> None:
+    """A partitioned dataset keeps a column in its folders' names, as in speaker=3/, and not in its files."""
+    folders = [set(os.path.dirname(path).split(os.sep)) for path in paths]
+    for folder in sorted(set.union(*folders) - set.intersection(*folders)):
+        if "=" in folder and folder.partition("=")[0] not in names:
+            warn(f"Folders' names such as {folder!r} give no field. To have one, write it into the files as a column.")
+            return
+
+
+def _audio_columns(schema: pa.Schema, templates: Mapping[str, str]) -> dict[str, str]:
+    """By field. Images are stored as recordings are, and only Hugging Face's note in the file tells them apart."""
+    names = [field.name for field in schema if holds_files(field.type)]
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        names = [name for name in names if features[name]["_type"] == "Audio"]
+    if len(names) == 1 and "audio" not in (*schema.names, *templates):
+        return {"audio": names[0]}
+    return {name: name for name in names}

@@ -1,0 +1,136 @@
+"""Parquet files as one run of row groups. Every failure is a `DataError` that names the file."""
+
+import bisect
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gpuloader._errors import DataError
+from gpuloader._ingest.arrow_batches import LISTS
+from gpuloader.sources._arrays import LFS_POINTER
+
+_TEXT = (pa.string(), pa.large_string())
+_BYTES = (pa.binary(), pa.large_binary())
+_READ_BYTES = 1 << 20
+
+
+class RowGroup(NamedTuple):
+    path: str
+    number: int
+    rows: range
+    """As the file counts them."""
+    start: int
+    """The index of its first row among all the files' rows."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.rows)
+
+
+class RowGroups:
+    """Only the footers are read at first. A file is open only while one of its row groups is read."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._folder = os.getcwd()
+        self._groups: list[RowGroup] = []
+        self._footer: tuple[str, pq.FileMetaData] | None = None
+        for path in paths:
+            with self._opened(path) as file:
+                schema, footer = file.schema_arrow, file.metadata
+                counts = [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
+                if sum(counts) != footer.num_rows or min(counts, default=0) < 0:
+                    raise pa.ArrowInvalid("its counts of rows disagree")
+            if not any(counts):  # Writers often give an empty shard no columns, or no types.
+                continue
+            if not self._groups:
+                self.schema = schema
+            _check_schema(path, schema, self._groups[0].path if self._groups else path, self.schema)
+            first, row = len(self), 0
+            for number, count in enumerate(counts):
+                if count:
+                    self._groups.append(RowGroup(path, number, range(row, row + count), first + row))
+                row += count
+
+    def __len__(self) -> int:
+        """In rows."""
+        return self._groups[-1].stop if self._groups else 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_footer": None}
+
+    def holding(self, index: int) -> RowGroup:
+        return self._groups[bisect.bisect(self._groups, index, key=lambda group: group.start) - 1]
+
+    def read(self, group: RowGroup, columns: Sequence[str]) -> pa.Table:
+        with self._opened(group.path) as file:
+            # On this thread, since the rows are often read in forked workers, and threads each keep their own heap.
+            table = file.read_row_group(group.number, columns, use_threads=False)
+            table.validate(full=True)
+            if len(table) != len(group.rows):
+                raise pa.ArrowInvalid(f"row group {group.number} has {len(table):,} of its {len(group.rows):,} rows")
+            return table.select(columns)
+
+    @contextlib.contextmanager
+    def _opened(self, path: str) -> Iterator[pq.ParquetFile]:
+        # The footer describes every row group, so parsing it for each would take quadratic time.
+        known = self._footer
+        footer = known[1] if known and known[0] == path else None
+        with self._stream(path) as stream:
+            try:
+                file = pq.ParquetFile(
+                    stream, metadata=footer, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
+                )
+                self._footer = path, file.metadata
+                yield file
+            except MemoryError:
+                raise
+            except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
+                stream.seek(0)
+                if stream.read(len(LFS_POINTER)) == LFS_POINTER:
+                    raise DataError(f"{path}: it is a Git LFS pointer. Fetch the data with `git lfs pull`.") from None
+                detail = str(error).partition("\n")[0][:200].rstrip(". ")
+                raise DataError(
+                    f"{path}: it is truncated, damaged or not Parquet that pyarrow reads ({detail}). "
+                    "Copy or create the file again."
+                ) from None
+
+    def _stream(self, path: str) -> IO[bytes]:
+        """pyarrow is never given a name, since it would take some for addresses."""
+        try:
+            return open(os.path.join(self._folder, path), "rb")
+        except OSError as error:
+            raise DataError(f"{path}: it cannot be opened ({error.strerror}).") from None
+
+
+def _check_schema(path: str, schema: pa.Schema, first: str, model: pa.Schema) -> None:
+    names, fix = schema.names, "Give a glob of the files that belong together, or write them again with one schema."
+    if repeated := [name for at, name in enumerate(names) if name in names[:at]]:
+        raise DataError(f"{path}: two columns are both named {repeated[0]!r}. Rename or drop one of them.")
+    if odd := sorted(set(names) ^ set(model.names)):
+        problem = f"it has the column {odd[0]!r}, but {first} has not"
+        if odd[0] not in names:
+            problem = f"it has no column {odd[0]!r}, but {first} has"
+        raise DataError(f"{path}: {problem}. {fix}")
+    for field in schema:
+        if not _alike(field.type, expected := model.field(field.name).type):
+            raise DataError(f"{path}: column {field.name!r} is {field.type}, but in {first} it is {expected}. {fix}")
+
+
+def _alike(one: pa.DataType, other: pa.DataType) -> bool:
+    """Whether they give the same samples. Writers differ in layouts, and give no type to a column with no values."""
+    one, other = (each.value_type if pa.types.is_dictionary(each) else each for each in (one, other))
+    if isinstance(one, LISTS) and isinstance(other, LISTS):
+        return _alike(one.value_type, other.value_type)
+    if pa.types.is_struct(one) and pa.types.is_struct(other):
+        ours, theirs = ({field.name: field.type for field in each} for each in (one, other))
+        return ours.keys() == theirs.keys() and all(_alike(ours[name], theirs[name]) for name in ours)
+    return one == other or pa.null() in (one, other) or any(one in kind and other in kind for kind in (_TEXT, _BYTES))
+
+
+def holds_files(kind: pa.DataType) -> bool:
+    """Whether its cells are `{bytes, path}`, which is how Hugging Face stores recordings and images."""
+    return _alike(kind, pa.struct({"bytes": pa.binary(), "path": pa.string()})) and kind != pa.null()
