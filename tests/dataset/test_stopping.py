@@ -19,9 +19,9 @@ import os, signal, sys, time, torch, gpuloader, gpuloader.sources
 from gpuloader._tools.cli import main
 
 class Stalling:
-    sample_rate = None
+    '''One worker stalls, and the others are left with answers that are too large for a slot or a pipe.'''
 
-    '''One worker stalls, and the others are left with answers that are too large for a pipe.'''
+    sample_rate = None
 
     def __len__(self):
         return 1000
@@ -30,7 +30,7 @@ class Stalling:
         if index == 10:
             print("stalled", flush=True)
             time.sleep(600)
-        return {"x": torch.zeros(1 << 20)}
+        return {"x": torch.zeros(3 << 20)}
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 gpuloader.sources.read = lambda path: Stalling()
