@@ -48,7 +48,7 @@ def main():
     if not (len(train) and len(test)):
         parser.error(f"{arguments.folder} needs recordings such as 7_name_0.wav, with takes below and from 5")
 
-    features = [LogMel("lhotse", sample_rate=RATE, n_mels=BINS), Normalize("mel")]
+    features = [LogMel("lhotse", sample_rate=RATE, n_mels=BINS), Normalize("mel", mean=-7, std=4)]
     augmented = [SpeedPerturb(), *features, SpecAugment("mel", freq_width=6, time_ratio=0.1)]
     loader = DataLoader(train, 32, shuffle=True, bucket_by="audio", transform=augmented)
 

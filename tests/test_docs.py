@@ -5,6 +5,7 @@ A page shows a result as `print(value)  # what is printed`, on one line, or with
 
 import inspect
 import re
+from pathlib import Path
 
 import pytest
 
@@ -34,7 +35,12 @@ def test_the_code_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch):
     def record(*values):
         printed[inspect.currentframe().f_back.f_lineno] = " ".join(map(str, values))
 
+    for library in re.findall(r"^(?:import|from) (\w+)", "\n".join(code_of(page)), re.MULTILINE):
+        pytest.importorskip(library)
     monkeypatch.chdir(tmp_path)
+    if page.name == "README.md":
+        Path("recordings").mkdir()
+        pytest.importorskip("soundfile").write("recordings/a.wav", [0.1] * 8000, 8000)
     namespace = {"__name__": "__main__", "print": record}
     for number, block in enumerate(code_of(page), 1):
         printed, shown = {}, shown_in(block)
