@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._errors import MemoryPlanError, naming_samples, warn
 from gpuloader._ingest import exhaustion, randomness, snapshot
@@ -67,7 +68,8 @@ def read(
     if not labels:
         return Store(schema_of(Node("", "mapping", container=dict), {}, {}, None, device), {}, 0)
 
-    sequences, clipped = declared.sequences(fields), {name: each.clipped for name, each in builders.items()}
+    sequences = declared.sequences(fields) | _waveforms_of(source)
+    clipped = {name: each.clipped for name, each in builders.items()}
     with naming_samples(labels.__getitem__):
         columns = {name: builders.pop(name).finish(is_sequence=name in sequences, infer=True) for name in fields}
         schema = schema_of(structure, fields, columns, outputs, device)
@@ -76,6 +78,13 @@ def read(
         casts.warn_of_clipping(name, count)
     schema.warn_of_labels_padded_with_a_class()
     return Store(schema, columns, len(labels), memory_limit)
+
+
+def _waveforms_of(source: Any) -> set[str]:
+    """The fields that `sources.read` decoded from recordings."""
+    if isinstance(source, Subset | ConcatDataset):
+        return set().union(*map(_waveforms_of, [source.dataset] if isinstance(source, Subset) else source.datasets))
+    return set(source._audio) if type(source).__module__.startswith("gpuloader.sources") else set()
 
 
 def _out_of_memory(sizes: dict[str, int], read: int, count: int | None, cause: Exception) -> MemoryPlanError:

@@ -21,6 +21,8 @@ class Source(Dataset[dict[str, Any]]):
     """A sample is made in two steps, so that `inspect` can see its recordings before they are resampled."""
 
     _decoder: Decoder | None = None
+    _audio: Sequence[str] = ()
+    """The fields of waveforms. A dataset takes them for sequences, even if all are equally long."""
 
     @property
     def sample_rate(self) -> int | None:
@@ -69,6 +71,8 @@ class Files(Source):
 class Recordings(Source):
     """One sample for each audio file."""
 
+    _audio = ("audio",)
+
     def __init__(self, path: str, sample_rate: int | None, channel: Channel) -> None:
         self._paths, self._folder = find(path, audio=True), os.getcwd()
         self._decoder = Decoder.starting_with(self._paths[0], self._paths[0], sample_rate, channel)
@@ -87,9 +91,8 @@ class Recordings(Source):
 class Manifest(Source):
     """One sample for each row. Every file is known to exist once this is built, and none has been loaded."""
 
-    # For pickles that were made without these.
+    # For pickles that were made without it.
     _unit = "line"
-    _audio: Sequence[str] = ()
 
     def __init__(
         self,

@@ -59,9 +59,9 @@ class Parquet(Source):
         head = self._groups.read(first, self._filled_from) if self._filled_from else pa.table({})
         table = self._as_manifest(first, head)
         check_added(table, self._names, templates)
-        self._audio = [field for field, each in templates.items() if is_audio_file(fill(field, each, table)[0])]
-        self._cells = _audio_columns(schema, templates) if audio or self._audio else {}
-        self._audio[:0] = self._cells
+        named = [field for field, each in templates.items() if is_audio_file(fill(field, each, table)[0])]
+        self._cells = _audio_columns(schema, templates) if audio or named else {}
+        self._audio = [*self._cells, *named]
         if audio and not self._audio:
             raise DataError(
                 f"{first.path}: none of the columns {self._names} holds recordings as {{bytes, path}}. If one has "

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset, TupleBatch
+from gpuloader.sources import read
 from gpuloader.transforms import LogMel, Normalize, SpecAugment, SpeedPerturb
 from tests.audio.oracles import ORACLES
 from tests.audio.support import dataset, hissing, layouts
@@ -184,3 +185,12 @@ def equally_long():
 def test_misuse(use, message):
     with pytest.raises(DataError, match=message):
         use()
+
+
+def test_recordings_that_are_equally_long_are_still_a_sequence(tmp_path):
+    soundfile = pytest.importorskip("soundfile")
+    for name in "ab":
+        soundfile.write(tmp_path / f"{name}.wav", hissing(800).numpy(), 16_000)
+    for source in (clips := read(tmp_path, audio=True), torch.utils.data.Subset(clips + clips, [3, 0])):
+        (batch,) = DataLoader(GPUDataset(source), max_tokens=1600, transform=CHAIN[1])
+        assert batch.mel_lengths.tolist() == [3, 3]
