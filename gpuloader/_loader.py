@@ -49,6 +49,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         sort_within_batch: Order each batch by this field's length, longest first.
         crop: For each field named, the length of a random window to take. Aligned fields follow.
         reuse_buffers: Give each output one address for each shape, which the next batch overwrites. For CUDA graphs.
+        row_length: Pack whole samples of `bucket_by` end to end into rows of this length, `batch_size` to a batch.
     """
 
     __module__ = "gpuloader"
@@ -86,10 +87,13 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         sort_within_batch: str | int | None = None,
         crop: Mapping[Any, int] | None = None,
         reuse_buffers: bool = False,
+        row_length: int | None = None,
     ) -> None:
         options = Options(
             *(device, fields, names, outputs, transform, seed),
-            *(bucket_by, max_tokens, num_shapes, sort_within_batch, crop, reuse_buffers),
+            *(bucket_by, max_tokens, num_shapes, sort_within_batch, crop),
+            reuse_buffers=reuse_buffers,
+            row_length=row_length,
         )
         options, collate_fn = rebuilding.recovered(options, batch_sampler, collate_fn)
         vars(self).update(vars(options))  # Frameworks rebuild a loader from attributes named as its arguments.
@@ -149,6 +153,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._listener.on_iter()
         parts = self._order, self._progress, self._source, self._prefetcher, self._buffers
         return (ResidentIterator if self._is_resident else WorkerIterator)(self, *parts, on_begin=self._on_first_batch)
+
+    def __len__(self) -> int:
+        # The batch sampler, which torch asks, has all of a weighted draw. This rank may take only a part.
+        return len(self._order) if self._options.by_length else super().__len__()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None}  # torch's, of persistent workers.

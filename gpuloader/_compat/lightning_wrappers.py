@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import numpy as np
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler, WeightedRandomSampler
 
 from gpuloader._order import seeded
 from gpuloader._order.plan import Share
@@ -34,6 +34,11 @@ def share_of(sampler: Any) -> Share | None:
         return seeded.share_of(sampler)
     inner = share_of(_inside(sampler))
     return inner and Share(inner.shuffle or sampler.shuffle, sampler.rank, sampler.num_replicas, in_step=False)
+
+
+def weighted_in(sampler: Any) -> WeightedRandomSampler | None:
+    """torch's weighted sampler, if this is one or wraps one. A subclass may draw in a way of its own."""
+    return next((each for each in (sampler, _inside(sampler)) if type(each) is WeightedRandomSampler), None)
 
 
 def reseeded(sampler: Any, generator: np.random.Generator) -> Any:

@@ -72,7 +72,8 @@ def _blank(batch_size: int | None) -> SeededBatchSampler:
 
 
 def _seeded(sampler: Any, batch_size: int | None, drop_last: bool) -> SeededOrder:
-    return SeededOrder(sampler, batch_size, drop_last, wrappers.share_of(sampler), wrappers.reseeded)
+    share, weighted = wrappers.share_of(sampler), wrappers.weighted_in(sampler)
+    return SeededOrder(sampler, batch_size, drop_last, share, wrappers.reseeded, weighted=weighted)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -168,7 +169,8 @@ def seeded_order(loader: DataLoader[Any]) -> SeededOrder | None:
 
 def show_order(loader: DataLoader[Any], order: SeededOrder, progress: Progress, listener: EpochListener) -> Any:
     """Put `order` in the place of the loader's batch sampler, and return it as one."""
-    batch_sampler = _blank(order.batch_size).follow(order, progress, listener)
+    whole = dataclasses.replace(order, splits_draw=False)  # Accelerate shards a batch sampler itself.
+    batch_sampler = _blank(order.batch_size).follow(whole, progress, listener)
     if wrappers.is_recorder(loader.batch_sampler):
         vars(loader.batch_sampler).update(_batch_sampler=batch_sampler, sampler=progress)
         return None

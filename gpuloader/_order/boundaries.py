@@ -3,15 +3,21 @@
 from collections.abc import Callable
 
 import numpy as np
+import numpy.typing as npt
 
 from gpuloader._types import Ints
 
 
-def best_boundaries(lengths: Ints, most: int) -> Ints:
-    """At most `most` rising lengths, such that rounding every length up to one of them adds the least in total."""
+def best_boundaries(lengths: Ints, most: int, shares: npt.NDArray[np.float64] | None = None) -> Ints:
+    """At most `most` rising lengths, such that rounding every length up to one of them adds the least in total.
+
+    `shares`, which add up to 1, say how often each length comes. By default all come equally often.
+    """
     values, counts = np.unique(lengths, return_counts=True)
     if len(values) <= most:
         return values
+    if shares is not None:  # As whole numbers, since the search compares costs exactly.
+        counts = np.ceil(np.bincount(values.searchsorted(lengths), shares) * 2**24).astype(np.int64)
     before = np.concatenate([[0], counts.cumsum()])
     # cost[j] is the least padded total of the values up to j, using the boundaries so far, the last of them at j.
     cost, choices = before[1:] * values, []

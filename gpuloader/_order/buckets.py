@@ -49,7 +49,7 @@ class Buckets:
 
     def __init__(self, widths: Ints, limits: Limits, share: Share, *, drop_last: bool, exact: bool) -> None:
         self._share, self._drop_last = share, drop_last
-        self._ranked, ranked = _rank(widths)
+        self._ranked, ranked = longest_first(widths)
         buckets = _by_width(ranked, limits, drop_last) if exact else _by_closeness(ranked, limits, drop_last)
         evening = share.in_step and not drop_last
         if evening and _rounded_up(_batches(buckets), share.ranks) > len(ranked):
@@ -99,7 +99,7 @@ class Buckets:
         return order
 
 
-class _Ranked:
+class Ranked:
     """The widths, longest first, kept as runs of equal ones."""
 
     def __init__(self, widths: Ints) -> None:
@@ -118,27 +118,33 @@ class _Ranked:
         return int(self.ends[runs - 1]) if runs else 0
 
 
-def _rank(widths: Ints) -> tuple[Ints, _Ranked]:
+def longest_first(widths: Ints) -> tuple[Ints, Ranked]:
+    """The samples' indices in that order, and their widths."""
     # In the narrowest types: numpy sorts 16-bit keys by radix, and ten million indices are 40 MB, not 80.
     keys = widths.astype(np.min_scalar_type(widths.max(initial=0)))
     order = np.argsort(~keys, kind="stable").astype(np.min_scalar_type(len(widths)))
-    return order, _Ranked(keys.astype(np.promote_types(keys.dtype, np.int32)))
+    return order, Ranked(keys.astype(np.promote_types(keys.dtype, np.int32)))
 
 
-def _by_width(ranked: _Ranked, limits: Limits, drop_last: bool) -> list[_Bucket]:
+def bucket_spans(ranked: Ranked, limits: Limits, *, exact: bool) -> list[tuple[int, int]]:
+    """Where each bucket starts and stops in the ranking."""
+    return [(bucket.start, bucket.stop) for bucket in (_by_width if exact else _by_closeness)(ranked, limits, False)]
+
+
+def _by_width(ranked: Ranked, limits: Limits, drop_last: bool) -> list[_Bucket]:
     stops = ranked.ends.tolist()
     spans = zip([0, *stops], stops, strict=False)
     return [_Bucket.of(start, stop, limits.batch_size(ranked[start]), drop_last) for start, stop in spans]
 
 
-def _by_closeness(ranked: _Ranked, limits: Limits, drop_last: bool) -> list[_Bucket]:
+def _by_closeness(ranked: Ranked, limits: Limits, drop_last: bool) -> list[_Bucket]:
     """The smaller the corpus, the more padding each further batch in a bucket costs, so the fewer we require."""
     batches = len(ranked) / limits.batch_size(ranked[len(ranked) // 2]) if len(ranked) else 0
     required = min(max(round(math.sqrt(batches) / 2), 2), _MOST_REQUIRED_BATCHES)
     return _cut(ranked, limits, drop_last, _TOLERANCE, required)
 
 
-def _cut(ranked: _Ranked, limits: Limits, drop_last: bool, tolerance: float, required: int) -> list[_Bucket]:
+def _cut(ranked: Ranked, limits: Limits, drop_last: bool, tolerance: float, required: int) -> list[_Bucket]:
     buckets, start, count = [], 0, len(ranked)
     while start < count:
         width = ranked[start]
@@ -168,7 +174,7 @@ def _split_tail(buckets: list[_Bucket], extra: int) -> int:
     return wanted - made
 
 
-def _ties_across(ranked: _Ranked, cuts: list[int]) -> list[tuple[int, int]]:
+def _ties_across(ranked: Ranked, cuts: list[int]) -> list[tuple[int, int]]:
     """The runs of equal widths that a cut divides. Their samples may fall on either side."""
     widths = {ranked[cut] for cut in cuts if cut < len(ranked) and ranked[cut] == ranked[cut - 1]}
     return [(ranked.count_from(width + 1), ranked.count_from(width)) for width in sorted(widths)]

@@ -40,6 +40,20 @@ class EpochPlan(NamedTuple):
         return batches if self.indices.dtype == np.int64 else (batch.astype(np.int64) for batch in batches)
 
 
+class Planner(Protocol):
+    """Batches by length, of which every epoch has the same number: `Buckets`, `WeightedBuckets` or `PackedRows`."""
+
+    def __len__(self) -> int:
+        """This rank's batches in an epoch."""
+
+    @property
+    def sizes(self) -> Ints:
+        """Counts that tell one plan from another."""
+
+    def plan(self, generator: np.random.Generator) -> EpochPlan:
+        """This rank's batches for one epoch. Every rank must be given a generator in the same state."""
+
+
 class Order(Protocol):
     """`SamplerOrder` follows a sampler, as torch would. `SeededOrder` plans each epoch itself."""
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, WeightedRandomSampler
 
-from gpuloader._order.buckets import Buckets
-from gpuloader._order.plan import Draws, EpochPlan, Share
+from gpuloader._order.plan import Draws, EpochPlan, Order, Planner, Share
 from gpuloader._order.sampled import is_default
+from gpuloader._order.weighted import WeightedBuckets
 
 _ORDER = 0
 """The first number of the order's random key. Crops and transforms count on from 1."""
@@ -47,18 +47,24 @@ class SeededOrder:
     share: Share | None
     reseed: Callable[[Any, np.random.Generator], Any] = reseeded
     seed: int = 0
-    buckets: Callable[[], Buckets] | None = None
+    buckets: Callable[[], Planner] | None = None
     """For batching by length: those of the dataset as it is now."""
+    weighted: WeightedRandomSampler | None = None
+    """`sampler`, or the one that it wraps, if that is torch's weighted one. Batching by length takes its place too."""
+    splits_draw: bool = True
+    """Whether the ranks of the process group each take a part of a weighted draw by length."""
 
     @property
     def is_batched(self) -> bool:
         return self.batch_size is not None or self.buckets is not None
 
     def __len__(self) -> int:
-        return len(self._batched(self.sampler) if self.buckets is None else self.buckets())
+        return len(self._batched(self.sampler) if self.buckets is None else self._planner(self.buckets()))
 
     def batches(self, epoch: int, draws: Draws) -> Iterator[Any]:
         generator = np.random.default_rng([_ORDER, self.seed, epoch])
+        if self.buckets is not None:
+            return self._planner(self.buckets()).plan(generator).batches()
         if self.share is None:
             sampler = self.reseed(self.sampler, generator)
             return iter(self._batched(sampler) if self.is_batched else sampler)
@@ -68,9 +74,11 @@ class SeededOrder:
     def draws_ahead(self) -> Draws:
         return {}
 
+    def _planner(self, buckets: Planner) -> Planner:
+        # Asked each time, since a loader may be made before the process group is.
+        return buckets.for_rank(*rank_of(self)) if isinstance(buckets, WeightedBuckets) else buckets
+
     def _plan(self, share: Share, generator: np.random.Generator) -> EpochPlan:
-        if self.buckets is not None:
-            return self.buckets().plan(generator)
         samples: Any = self.sampler.dataset if isinstance(self.sampler, DistributedSampler) else self.sampler
         order = generator.permutation(len(samples)) if share.shuffle else np.arange(len(samples))
         if share.in_step:  # As DistributedSampler does, repeat or drop a few so that the ranks come out even.
@@ -80,3 +88,14 @@ class SeededOrder:
 
     def _batched(self, sampler: Any) -> BatchSampler:
         return BatchSampler(sampler, self.batch_size or 1, self.drop_last)
+
+
+def rank_of(order: Order) -> tuple[int, int]:
+    """Which rank takes this order, and of how many."""
+    if isinstance(order.sampler, DistributedSampler):
+        return order.sampler.rank, int(order.sampler.num_replicas)
+    # torch has no distributed form of its weighted sampler, so only the process group can say.
+    splits = isinstance(order, SeededOrder) and order.splits_draw and None not in (order.buckets, order.weighted)
+    if splits and torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return 0, 1

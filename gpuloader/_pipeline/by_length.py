@@ -1,4 +1,4 @@
-"""From `bucket_by`, `max_tokens` and `num_shapes` to buckets, and to the shapes and budget of their batches."""
+"""From `bucket_by`, `max_tokens`, `num_shapes` and `row_length` to a plan, and to the shaping of its batches."""
 
 import dataclasses
 import hashlib
@@ -11,15 +11,20 @@ from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._errors import DataError
 from gpuloader._field import Field, declares_sequence
-from gpuloader._gather.shaping import Shapes, Shaping, sequence_named
+from gpuloader._gather.shaping import Rows, Shapes, Shaping, sequence_named
 from gpuloader._gather.view import View
 from gpuloader._kernels.measuring import padded_length
 from gpuloader._order.boundaries import best_boundaries, filling
 from gpuloader._order.buckets import Buckets, Limits
+from gpuloader._order.plan import Planner, Share
+from gpuloader._order.rows import PackedRows
 from gpuloader._order.seeded import SeededOrder
+from gpuloader._order.weighted import Draw, WeightedBuckets, draw_of, weights_of
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options
 from gpuloader._types import Ints
+
+_NO_BATCHES = Buckets(np.empty(0, np.int64), Limits(None, 1), Share(shuffle=False), drop_last=False, exact=False)
 
 
 class _Padding(NamedTuple):
@@ -60,12 +65,13 @@ class LengthPlanner:
         self._planned_for: Any = None
         self.buckets()
 
-    def buckets(self) -> Buckets:
+    def buckets(self) -> Planner:
         view = None if self._view_of is None else self._view_of(self._dataset)
         mapping = None if view is None or view.mapping is None else hashlib.blake2b(view.mapping.data).digest()
-        samples = len(self._dataset), view and view.stores, mapping, self._streamed_lengths()
+        samples = len(self._dataset), view and view.stores, mapping, self._streamed_lengths(), self._weighting()
         if samples != self._planned_for:
-            self._buckets, shaping = _plan(*self._arguments, view, samples[0])
+            plan = _plan_rows if self._arguments[0].row_length else _plan
+            self._buckets, shaping = plan(*self._arguments, view, samples[0])
             self._shaping, self._planned_for = self._arguments[2].resolved(shaping), samples
         return self._buckets
 
@@ -79,30 +85,24 @@ class LengthPlanner:
             return None
         return hashlib.blake2b(_as_array(self._arguments[0].bucket_by).tobytes()).digest()
 
+    def _weighting(self) -> tuple[int, bytes] | None:
+        """torch's sampler reads its weights afresh in each epoch, and a curriculum may change them."""
+        sampler = self._arguments[1].weighted
+        return None if sampler is None else (sampler.num_samples, hashlib.blake2b(weights_of(sampler).data).digest())
+
 
 def _plan(
     options: Options, order: SeededOrder, collation: Collation, view: View | None, count: int
-) -> tuple[Buckets, Shaping]:
+) -> tuple[Planner, Shaping]:
     """The buckets of `count` samples, and `collation.shaping` with any fixed shapes and budget added."""
-    share, sampler = order.share, order.sampler
-    if share is None:
-        raise DataError(
-            f"batching by length plans the order itself, so it cannot follow a {type(sampler).__name__}. "
-            "Use shuffle, or torch's DistributedSampler; to leave samples out, use a Subset."
-        )
-    covered = len(getattr(sampler, "data_source", None) or sampler.dataset) if count else 0
-    if covered != count:
-        raise DataError(
-            f"the sampler was made for {covered} samples, but batching by length covers all {count} of the dataset. "
-            "To leave samples out, use a Subset."
-        )
+    source = _share(order, options, count) if order.weighted is None else draw_of(order.weighted, count)
     max_tokens, size = options.max_tokens, order.batch_size
     limits = Limits(max_tokens and int(max_tokens), None if max_tokens and size == 1 else size)
     if limits == (None, None):
         raise DataError("batching by length needs a batch_size, or max_tokens")
     shaping = collation.shaping
     if not count:
-        return Buckets(np.empty(0, np.int64), limits, share, drop_last=False, exact=False), shaping
+        return _NO_BATCHES, shaping
 
     fields = collation.collator.fields if view is None else view.schema.fields
     paddings = _paddings(fields, shaping.crop if view is None else shaping.resolved(view.schema).crop)
@@ -110,19 +110,83 @@ def _plan(
         measure = _of_field(options.bucket_by, view, paddings)
     else:
         measure = _of_lengths(options.bucket_by, count, paddings)
+    if isinstance(source, Draw) and len(source.indices) < count:  # Samples that are never drawn have no say.
+        measure = measure._replace(lengths=measure.lengths[source.indices], widths=measure.widths[source.indices])
+        view = view and view.subset(source.indices)
+    indices, shares = (source.indices, source.shares) if isinstance(source, Draw) else (range(count), None)
     widths = measure.widths
     if options.num_shapes is not None:
-        boundaries = best_boundaries(widths, int(options.num_shapes))
+        boundaries = best_boundaries(widths, int(options.num_shapes), shares)
         if order.drop_last:
             boundaries = filling(boundaries, widths, lambda width: limits.batch_size(width * measure.rate))
         widths, shapes = _fixed_shapes(measure, boundaries, fields, paddings, view)
         shaping = dataclasses.replace(shaping, shapes=shapes)
     if max_tokens is not None:
-        _check_each_fits(measure, max_tokens)
+        _check_each_fits(measure, max_tokens, indices)
         if measure.fields:
             shaping = dataclasses.replace(shaping, budget=(measure.fields, max_tokens // measure.rate))
     widths = widths if measure.rate == 1 else widths * measure.rate
-    return Buckets(widths, limits, share, drop_last=order.drop_last, exact=shaping.shapes is not None), shaping
+    exact = shaping.shapes is not None
+    if isinstance(source, Draw):
+        return WeightedBuckets(widths, limits, source, drop_last=order.drop_last, exact=exact), shaping
+    return Buckets(widths, limits, source, drop_last=order.drop_last, exact=exact), shaping
+
+
+def _plan_rows(
+    options: Options, order: SeededOrder, collation: Collation, view: View | None, count: int
+) -> tuple[Planner, Shaping]:
+    """The rows of `count` samples, and `collation.shaping` with them added."""
+    assert view is not None
+    share, length, size = _share(order, options, count), int(options.row_length or 0), order.batch_size
+    if size is None:
+        raise DataError("row_length needs a batch_size, which is the number of rows in a batch")
+    if not count:
+        return _NO_BATCHES, collation.shaping
+    field = _field_to_pack(options.bucket_by, view)
+    lengths = view.lengths(field)
+    if lengths.max() > length:
+        index = int((lengths > length).argmax())
+        raise DataError(
+            f"sample {index} has length {lengths[index]} in {field!r}, which exceeds row_length={length}, and no "
+            f"sample is cut. Raise row_length to {lengths.max()}, or leave such samples out with a Subset."
+        )
+    packed = PackedRows(lengths, length, size, share, drop_last=order.drop_last)
+    rows = Rows(field, length, packed.most_sequences, size if order.drop_last else None)
+    return packed, dataclasses.replace(collation.shaping, rows=rows)
+
+
+def _share(order: SeededOrder, options: Options, count: int) -> Share:
+    """This rank's, for a sampler that gives every sample once."""
+    sampler = order.sampler
+    if order.share is None:
+        kind = type(order.weighted or sampler).__name__
+        if options.row_length:
+            raise DataError(
+                f"row_length packs every sample once an epoch, so it cannot follow a {kind}. Use shuffle, or torch's "
+                "DistributedSampler; to leave samples out or repeat them, use a Subset."
+            )
+        raise DataError(
+            f"batching by length plans the order itself, so it cannot follow a {kind}. Use shuffle, or torch's "
+            "DistributedSampler or WeightedRandomSampler; to leave samples out, use a Subset."
+        )
+    covered = len(getattr(sampler, "data_source", None) or sampler.dataset) if count else 0
+    if covered != count:
+        raise DataError(
+            f"the sampler was made for {covered} samples, but batching by length covers all {count} of the dataset. "
+            "To leave samples out, use a Subset."
+        )
+    return order.share
+
+
+def _field_to_pack(key: Any, view: View) -> str:
+    name = _field_named(key, view, _paddings(view.schema.fields, {}))
+    spec = view.schema.specs[name]
+    if spec.rate != 1:
+        raise DataError(
+            f"bucket_by names {name!r}, which has {spec.rate} steps to each of {spec.aligned_with!r}. Pack that field "
+            f"instead, with bucket_by={spec.aligned_with!r} and row_length in its steps; {name!r} will follow."
+        )
+    return spec.aligned_with or name
 
 
 def _paddings(fields: Mapping[Any, Field], crop: Mapping[Any, int]) -> dict[Any, _Padding]:
@@ -132,12 +196,7 @@ def _paddings(fields: Mapping[Any, Field], crop: Mapping[Any, int]) -> dict[Any,
     return {key: _Padding(crop.get(key), field.pad_to, field.pad_to_multiple or 1) for key, field in own.items()}
 
 
-def _of_field(key: Any, view: View | None, paddings: Mapping[Any, _Padding]) -> _Measure:
-    if view is None:
-        raise DataError(
-            "a streamed dataset's lengths are not known in advance, so pass them: bucket_by=[length of each sample]. "
-            "Or wrap the dataset in GPUDataset, and name the field."
-        )
+def _field_named(key: Any, view: View, paddings: Mapping[Any, _Padding]) -> str:
     if key is None:
         if len(paddings) != 1:
             raise DataError(
@@ -145,7 +204,16 @@ def _of_field(key: Any, view: View | None, paddings: Mapping[Any, _Padding]) -> 
                 f"the fields that are ragged on their own are {list(paddings)}"
             )
         (key,) = paddings
-    name = sequence_named(key, view.schema, "bucket_by")
+    return sequence_named(key, view.schema, "bucket_by")
+
+
+def _of_field(key: Any, view: View | None, paddings: Mapping[Any, _Padding]) -> _Measure:
+    if view is None:
+        raise DataError(
+            "a streamed dataset's lengths are not known in advance, so pass them: bucket_by=[length of each sample]. "
+            "Or wrap the dataset in GPUDataset, and name the field."
+        )
+    name = _field_named(key, view, paddings)
     spec = view.schema.specs[name]
     leader = spec.aligned_with or name
     lengths = view.lengths(leader)
@@ -172,12 +240,12 @@ def _of_lengths(given: Any, count: int, paddings: Mapping[Any, _Padding]) -> _Me
     return _Measure(tuple(candidates), lengths, widths)
 
 
-def _check_each_fits(measure: _Measure, max_tokens: int) -> None:
+def _check_each_fits(measure: _Measure, max_tokens: int, indices: Ints | range) -> None:
     if (needed := int(measure.widths.max()) * measure.rate) > max_tokens:
-        index = int((measure.widths > max_tokens // measure.rate).argmax())
+        at = int((measure.widths > max_tokens // measure.rate).argmax())
         raise DataError(
-            f"sample {index} has length {measure.lengths[index]}, which is padded to "
-            f"{measure.widths[index] * measure.rate} and alone exceeds max_tokens={max_tokens}. "
+            f"sample {indices[at]} has length {measure.lengths[at]}, which is padded to "
+            f"{measure.widths[at] * measure.rate} and alone exceeds max_tokens={max_tokens}. "
             f"Raise max_tokens to {needed}, crop the field, or leave such samples out with a Subset."
         )
 

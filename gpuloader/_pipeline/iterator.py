@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, cast
 
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
 from gpuloader import _runtime
 from gpuloader._gather.buffers import ReusedBuffers
@@ -15,6 +15,7 @@ from gpuloader._kernels.staging import Staging
 from gpuloader._order.plan import Order, known_length
 from gpuloader._order.progress import Position, Progress
 from gpuloader._order.sampled import peek_seed
+from gpuloader._order.seeded import rank_of
 from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.sources import BatchSource, GatherSource, as_list
 from gpuloader._pipeline.transforming import context_of, transformed
@@ -89,7 +90,7 @@ class BatchIterator(Iterator[Any]):
         """Fix the order only now: the epoch may be set, or a state loaded, after the iterator was made."""
         if self._progress.is_stale(self._position):
             self._open()
-        position, collation, sampler = self._position, self._source.collation, self._order.sampler
+        position, collation = self._position, self._source.collation
         self._length = known_length(self._order)
         # A batch that was made early would overwrite the one in use, if they share their buffers.
         self._gpu = self._source.prefetch_device() if self._length != 0 and self._buffers is None else None
@@ -101,7 +102,7 @@ class BatchIterator(Iterator[Any]):
             seed = collation.seed
             if seed is None:
                 seed = position.draws.setdefault("augmentation", peek_seed(self._loader.generator))
-            key = (seed, position.epoch, sampler.rank if isinstance(sampler, DistributedSampler) else 0)
+            key = (seed, position.epoch, rank_of(self._order)[0])
         request = PLAIN_REQUEST if collation is None else collation.request(key)
         self._request = request._replace(staging=Staging(), buffers=self._buffers)
         self._progress.begin(position)

@@ -19,7 +19,13 @@ from gpuloader._schema.spec import Target
 from gpuloader._types import DeviceLike
 
 _DATASET_OPTIONS = ("device", "fields", "names", "outputs")
-_SHAPING_OPTIONS = ("crop", "sort_within_batch", "num_shapes")
+_SHAPING_OPTIONS = ("crop", "sort_within_batch", "num_shapes", "row_length")
+_NOT_WITH_ROWS = {
+    "max_tokens": "a batch already has batch_size times row_length steps",
+    "num_shapes": "rows already have one length",
+    "sort_within_batch": "a batch's samples come in the order of its rows",
+    "crop": "rows hold whole samples",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +42,7 @@ class Options:
     sort_within_batch: str | int | None
     crop: Mapping[Any, int] | None
     reuse_buffers: bool = False
+    row_length: int | None = None
 
     def __post_init__(self) -> None:
         declared.check_fields(self.fields)
@@ -49,12 +56,16 @@ class Options:
             raise DataError(f"crop must map fields to window lengths, as in {{'mel': 32}}; found {self.crop!r}")
         if self.sort_within_batch is not None and type(self.sort_within_batch) not in (str, int):
             raise DataError(f"sort_within_batch must be a field's name; found {self.sort_within_batch!r}")
-        counts = {"max_tokens": self.max_tokens, "num_shapes": self.num_shapes}
+        counts = {"max_tokens": self.max_tokens, "num_shapes": self.num_shapes, "row_length": self.row_length}
         for name, value in {**counts, **{f"crop[{key!r}]": n for key, n in (self.crop or {}).items()}}.items():
             if (value is not None or name not in counts) and not (is_whole(value) and value):
                 raise DataError(f"{name} must be a positive integer; found {value!r}")
         if self.seed is not None and not is_whole(self.seed):
             raise DataError(f"seed must be an integer from 0 up; found {self.seed!r}")
+        for name in self.given(tuple(_NOT_WITH_ROWS)) if self.row_length else ():
+            raise DataError(f"row_length cannot be combined with {name}: {_NOT_WITH_ROWS[name]}. Drop one of the two.")
+        if self.row_length and self.bucket_by is not None and type(self.bucket_by) not in (str, int):
+            raise DataError("with row_length, bucket_by must name the field to pack; it cannot be a list of lengths")
 
     def given(self, names: Sequence[str] | None = None) -> list[str]:
         """The names of those that were given."""
@@ -69,7 +80,7 @@ class Options:
 
     @property
     def by_length(self) -> bool:
-        return bool(self.given(("bucket_by", "max_tokens", "num_shapes")))
+        return bool(self.given(("bucket_by", "max_tokens", "num_shapes", "row_length")))
 
     @property
     def effective_seed(self) -> int | None:
@@ -87,6 +98,11 @@ class Options:
             own: A resident dataset's.
             unchanged: Whether the dataset gives its stored samples unchanged.
         """
+        if self.row_length and not unchanged:
+            raise DataError(
+                "row_length packs samples straight from a GPUDataset, or a Subset or ConcatDataset of like ones, with "
+                "no __getitem__ of your own. Wrap this dataset in GPUDataset."
+            )
         device = None if self.device is None else _runtime.existing_device(self.device, "the loader")
         options = (self.fields or {}, self.names, self.outputs, device or (own.collator.device if own else None))
         ours = collate_fn if isinstance(collate_fn, Collation) else own if collate_fn is None else None

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler, IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandomSampler
 
 from gpuloader._gather.view import View
 from gpuloader._order.plan import Order, known_length
-from gpuloader._order.seeded import SeededOrder
+from gpuloader._order.seeded import SeededOrder, rank_of
+from gpuloader._order.weighted import weights_of
 from gpuloader._pipeline.options import Options
 
 
 def settings_of(dataset: Any, view: View | None, order: Order, options: Options) -> dict[str, Any]:
-    """The names are part of the state's format."""
+    """The names are part of the state's format. One that was added later is there only if it applies."""
     return {**_of_dataset(dataset, view), **_of_order(order), **_of_options(options)}
 
 
@@ -38,15 +39,22 @@ def _of_order(order: Order) -> dict[str, Any]:
         # Frameworks seed the sampler in ways of their own, on which an order that replaces it does not depend.
         seed = int(sampler.seed) if seeded is None or seeded.share is None else None
         sampler_settings = [bool(sampler.shuffle), seed, bool(sampler.drop_last)]
+    weighted = None if seeded is None or buckets is None else seeded.weighted
     return {
         "sampler": type(sampler).__name__,
         "sampler's settings": sampler_settings,
-        "ranks": int(sampler.num_replicas) if sampler_settings else 1,
+        "ranks": rank_of(order)[1],
         "batch_size": order.batch_size,
         "drop_last": bool(order.drop_last),
         "checksum of the planned batch sizes": None if buckets is None else _checksum(buckets.sizes),
         "batches": known_length(order),
+        **({} if weighted is None else _of_weights(weighted)),
     }
+
+
+def _of_weights(sampler: WeightedRandomSampler) -> dict[str, Any]:
+    bits = weights_of(sampler).view(np.int64)
+    return {"num_samples": int(sampler.num_samples), "checksum of the weights": _checksum(bits)}
 
 
 def _of_options(options: Options) -> dict[str, Any]:
@@ -60,6 +68,7 @@ def _of_options(options: Options) -> dict[str, Any]:
         "num_shapes": options.num_shapes and int(options.num_shapes),
         "sort_within_batch": options.sort_within_batch,
         "crop": {str(key): window for key, window in options.windows.items()},
+        **({} if options.row_length is None else {"row_length": int(options.row_length)}),
     }
 
 

@@ -42,6 +42,7 @@ class SharedOptions(TypedDict, total=False):
     sort_within_batch: str | int | None
     crop: dict[Any, int] | None
     reuse_buffers: bool
+    row_length: int | None
 
 
 STRUCTURE = ("fields", "names", "outputs", "device")

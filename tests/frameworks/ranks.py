@@ -30,6 +30,11 @@ from tests.support.processes import ROOT
 
 COUNT, MAX_TOKENS = 37, 40
 BY_LENGTH = {"shuffle": True, "max_tokens": MAX_TOKENS}
+ROWS = {"batch_size": 2, "row_length": 20}
+
+
+def odd_ones():
+    return {"sampler": WeightedRandomSampler([number % 2 for number in range(COUNT)], 60), "max_tokens": MAX_TOKENS}
 
 
 def report(name, **values):
@@ -84,6 +89,11 @@ def ddp():
         torch.manual_seed(10 * attempt + distributed.get_rank())
         two_ranks().fit(model, DataLoader(data, 4, sampler=sampler, seed=1))
 
+    two_ranks().fit(Reporting("drawn-wrapped"), DataLoader(data, **odd_ones()))
+    two_ranks().fit(Reporting("drawn-module"), module(samples(COUNT), **odd_ones()))
+    two_ranks(use_distributed_sampler=False).fit(Reporting("drawn-unwrapped"), DataLoader(data, **odd_ones()))
+    two_ranks().fit(Reporting("rows"), module(samples(COUNT), **ROWS))
+
     saving = pl.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
     for seed, (name, checkpoint) in enumerate({"unbroken": None, "resumed": "step=2.ckpt"}.items()):
         pl.seed_everything(seed)
@@ -112,6 +122,7 @@ def torchrun():
     data, model = resident(COUNT), nn.parallel.DistributedDataParallel(nn.Linear(3, 2))
     loader = DataLoader(data, sampler=DistributedSampler(data), max_tokens=MAX_TOKENS)
     train("torchrun", model, loader, loader.set_epoch)
+    train("drawn-torchrun", model, DataLoader(data, **odd_ones()))
 
     fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
     fabric.launch()
@@ -122,6 +133,7 @@ def torchrun():
         from accelerate import Accelerator
 
         train("accelerate", model, Accelerator(cpu=True).prepare(DataLoader(data, **BY_LENGTH)))
+        train("drawn-accelerate", model, Accelerator(cpu=True).prepare(DataLoader(data, **odd_ones())))
     # A DDP model that outlives the group ends gloo's threads while it holds the GIL, which they may be waiting for.
     del model
     gc.collect()

@@ -34,6 +34,16 @@ def test_prepare_keeps_the_fast_path_and_every_addition_and_starts_no_worker(acc
     assert epochs_of(prepared, 2) == epochs_of(make(), 2)
 
 
+@pytest.mark.usefixtures("fast_path_only")
+def test_prepare_keeps_rows(accelerator):
+    def make():
+        return DataLoader(resident(), 2, True, row_length=20)
+
+    prepared = accelerator.prepare(make())
+    assert prepared.collate_fn.collation.request(()).shaping.rows.length == 20
+    assert epochs_of(prepared, 2) == epochs_of(make(), 2)
+
+
 def test_prepare_keeps_streaming(accelerator):
     def make():
         lengths = [length_of(number) for number in range(23)]

@@ -6,11 +6,13 @@ import sys
 
 import pytest
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from torch.utils.data import DistributedSampler
 
-from gpuloader import GPUDataset
+from gpuloader import DataLoader, GPUDataset
 from tests.frameworks import ranks
 from tests.frameworks.ranks import COUNT, MAX_TOKENS
-from tests.frameworks.support import ids, job, torchrun
+from tests.frameworks.support import epochs_of, ids, job, resident, torchrun
 
 HAS_ACCELERATE = importlib.util.find_spec("accelerate") is not None
 
@@ -83,6 +85,37 @@ def test_seed_governs_a_weighted_sampler_that_lightning_wraps(ddp):
     assert (first, second) == epochs(ddp, "weighted1")
     assert len(set(ids(first))) == 36
     assert ids(first) != ids(second)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "name"), [("ddp", "wrapped"), ("ddp", "module"), ("ddp", "unwrapped"), ("launched", "torchrun")]
+)
+def test_each_rank_takes_its_own_part_of_one_weighted_draw(launcher, name, request):
+    both = reports(request.getfixturevalue(launcher), f"drawn-{name}")
+    for rank, each in enumerate(both):
+        options = ranks.odd_ones()
+        options["sampler"] = DistributedSamplerWrapper(options["sampler"], 2, rank)
+        assert each["train"] == epochs_of(DataLoader(resident(COUNT), **options), 2)
+    assert both[0]["train"] != both[1]["train"]
+    assert both[0]["weights"] == both[1]["weights"]
+    assert 90 < len(ids(both[0]["train"] + both[1]["train"])) < 150
+
+
+@pytest.mark.skipif(not HAS_ACCELERATE, reason="needs accelerate")
+def test_accelerate_splits_a_weighted_draw_once(launched):
+    loader = DataLoader(resident(COUNT), **ranks.odd_ones())
+    whole = epochs_of(loader, 1)
+    for rank, each in enumerate(reports(launched, "drawn-accelerate")):
+        assert len(each["train"]) == 2 * -(-len(whole) // 2)
+        assert each["train"][: len(whole[rank::2])] == whole[rank::2]
+
+
+def test_rows_survive_lightnings_rebuild_and_are_sharded_once(ddp):
+    data = resident(COUNT)
+    for rank, each in enumerate(reports(ddp, "rows")):
+        loader = DataLoader(data, sampler=DistributedSampler(data, 2, rank), **ranks.ROWS)
+        assert [batch["id"] for batch in each["train"]] == [batch["id"] for batch in epochs_of(loader, 2)]
+    assert all(sorted(ids(batches)) == list(range(COUNT)) for batches in epochs(ddp, "rows"))
 
 
 def test_every_rank_resumes_from_the_first_ones_checkpoint_whatever_the_global_seed(ddp):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DistributedSampler, Subset, WeightedRandomSampler
+from torch.utils.data import DistributedSampler, Subset, SubsetRandomSampler
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader._order.boundaries import best_boundaries
@@ -151,7 +151,7 @@ TWO = GPUDataset([{"a": [0] * n, "b": [0] * n} for n in (1, 2)], {"b": Field(lay
         (TWO, {"max_tokens": 9}, r"bucket_by='a'.*\['a', 'b'\]"),
         (TWO, {"bucket_by": "a", "num_shapes": 2}, "packed field 'b'"),
         (TWO, {"bucket_by": "a", "batch_size": None}, "needs a batch_size"),
-        (TWO, {"bucket_by": "a", "sampler": WeightedRandomSampler([1, 1], 2)}, "cannot follow a WeightedRandomSampler"),
+        (TWO, {"bucket_by": "a", "sampler": SubsetRandomSampler([0, 1])}, "cannot follow a SubsetRandomSampler"),
         (TWO, {"bucket_by": "a", "batch_sampler": [[0]]}, "no batch_sampler"),
         (TWO, {"max_tokens": 2.5}, "positive integer"),
         (dataset(1), {"bucket_by": "index"}, "not a sequence"),
