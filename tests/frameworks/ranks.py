@@ -51,6 +51,12 @@ class Reporting(Model):
         report(self.name, weights=self.linear.weight.tolist(), **self.seen)
 
 
+class OnRows(Reporting):
+    def training_step(self, batch):
+        self.seen["train"].append(plain(batch))
+        return self.linear(batch["x"]).square().mean()  # Labels are for samples, not rows.
+
+
 class Providing(Reporting):
     def train_dataloader(self):
         return DataLoader(resident(COUNT), 1, True, max_tokens=MAX_TOKENS)
@@ -92,7 +98,7 @@ def ddp():
     two_ranks().fit(Reporting("drawn-wrapped"), DataLoader(data, **odd_ones()))
     two_ranks().fit(Reporting("drawn-module"), module(samples(COUNT), **odd_ones()))
     two_ranks(use_distributed_sampler=False).fit(Reporting("drawn-unwrapped"), DataLoader(data, **odd_ones()))
-    two_ranks().fit(Reporting("rows"), module(samples(COUNT), **ROWS))
+    two_ranks().fit(OnRows("rows"), module(samples(COUNT), **ROWS))
 
     saving = pl.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
     for seed, (name, checkpoint) in enumerate({"unbroken": None, "resumed": "step=2.ckpt"}.items()):

@@ -50,7 +50,7 @@ def every_addition():
 
 def plain(batch):
     """A batch as values that compare exactly, and that JSON keeps."""
-    return {name: value.tolist() for name, value in batch.items()}
+    return {name: value if isinstance(value, int) else value.tolist() for name, value in batch.items()}
 
 
 def epochs_of(loader, count):

@@ -114,7 +114,8 @@ def test_rows_survive_lightnings_rebuild_and_are_sharded_once(ddp):
     data = resident(COUNT)
     for rank, each in enumerate(reports(ddp, "rows")):
         loader = DataLoader(data, sampler=DistributedSampler(data, 2, rank), **ranks.ROWS)
-        assert [batch["id"] for batch in each["train"]] == [batch["id"] for batch in epochs_of(loader, 2)]
+        assert each["train"] == epochs_of(loader, 2)
+        assert {len(row) for batch in each["train"] for row in batch["x"]} == {20}
     assert all(sorted(ids(batches)) == list(range(COUNT)) for batches in epochs(ddp, "rows"))
 
 
