@@ -103,12 +103,31 @@ def concatenation(corpus_of: Callable[[str], Corpus]) -> Iterator[Pair]:
     yield "tiny in 1,000 datasets, over 10", joined(1000), joined(10)
 
 
+def rows(corpus_of: Callable[[str], Corpus]) -> Iterator[Pair]:
+    for name, length in (("tokens", 1024), ("tts", 20_000), ("asr", 20_000)):
+        corpus = corpus_of(name)
+        data = GPUDataset(corpus, corpus.fields, device="cpu", progress=False)
+        packed = DataLoader(data, 32 if name == "tokens" else 1, shuffle=True, row_length=length, drop_last=True)
+
+        def bytes_in(loader: DataLoader[Any]) -> float:
+            return sum(each.nbytes for batch in loader for each in batch.values() if torch.is_tensor(each)) / len(
+                loader
+            )
+
+        size = round(corpus.workload.batch_size * bytes_in(packed) / bytes_in(ours(corpus)))
+        yield (
+            f"{name} in rows, over padded batches of the same bytes",
+            packed,
+            DataLoader(data, size, True, drop_last=True),
+        )
+
+
 def main(folder: str = "", *names: str) -> None:
     @functools.lru_cache(maxsize=1)
     def corpus_of(name: str) -> Corpus:
         return Corpus(WORKLOADS[name], lengths_of(name, folder)[: WORKLOADS[name].samples])
 
-    for group in (transforms, layouts, small_batches, streaming, own_collate, concatenation):
+    for group in (transforms, layouts, small_batches, streaming, own_collate, concatenation, rows):
         for what, *loaders in group(corpus_of) if group.__name__ in names or not names else ():
             first, second = best_microseconds(*loaders)
             print(f"{what}: {first / second:.2f} ({first:,.1f} µs and {second:,.1f} µs a batch)", flush=True)

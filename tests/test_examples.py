@@ -21,6 +21,11 @@ def test_the_loss_falls(name, capsys):
     assert losses[-1] < losses[0] / 2
 
 
+def test_the_causal_model_learns(capsys):
+    pytest.importorskip("transformers")
+    assert float(run("causal_lm.py", capsys).split()[-1]) < 1
+
+
 def test_tacotron2_before_and_after(capsys):
     assert "The batches are equal" in run("tacotron2.py", capsys)
 

@@ -51,7 +51,19 @@ def _problem(device: torch.device, home: Any) -> str | None:
                     return f"field {name!r} is {found.dtype} on {found.device}"
                 if not torch.equal(found.cpu(), expected):
                     return f"field {name!r} differs from the plain loop in a batch of {len(indices)}"
-        return _problem_in_transforms(data, samples)
+        return _problem_in_transforms(data, samples) or _problem_in_rows(samples, device, home)
+
+
+def _problem_in_rows(samples: Sequence[dict[str, torch.Tensor]], device: torch.device, home: Any) -> str | None:
+    rows = [{"mel": sample["mel"], "number": at} for at, sample in enumerate(samples)]
+    with GPUDataset(rows, {"mel": Field(axis=1, pad_value=-1, home=home)}, device=device, progress=False) as data:
+        (batch,) = DataLoader(data, len(rows), row_length=1000)
+    mels, real = [samples[at]["mel"] for at in batch["number"].tolist()], batch["mel_segments"].cpu() > 0
+    steps, positions = batch["mel"].cpu().mT, torch.cat([torch.arange(mel.shape[1], device="cpu") for mel in mels])
+    right = torch.equal(steps[real], torch.cat(mels, 1).T) and bool((steps[~real] == -1).all())
+    if right and torch.equal(batch["mel_positions"].cpu()[real], positions):
+        return None
+    return "field 'mel' differs from the plain loop in rows"
 
 
 def _problem_in_transforms(data: GPUDataset, samples: Sequence[dict[str, torch.Tensor]]) -> str | None:
