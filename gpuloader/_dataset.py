@@ -28,10 +28,10 @@ from gpuloader._ingest.padded import Padded
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import is_whole
 from gpuloader._pipeline.padding import PaddingCollator
-from gpuloader._saved import loading, pickling, saving
-from gpuloader._saved.file import SavedFile
+from gpuloader._saved import loading, parts, pickling, saving
+from gpuloader._saved.file import Saved
 from gpuloader._schema import declared
-from gpuloader._storage import placement
+from gpuloader._storage import homes, placement
 from gpuloader._storage.column import Column
 from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT, Store
 from gpuloader._types import DeviceLike
@@ -81,7 +81,7 @@ class GPUDataset(Dataset[Any]):
         self._given = declared.check_fields(fields)
         device = None if device is None else _runtime.existing_device(device, "the dataset")
         memory_limit = placement.check_limit(memory_limit)
-        if isinstance(source, SavedFile):
+        if isinstance(source, Saved):
             self._store = loading.load(
                 source, self._given, names=names, outputs=outputs, device=device, memory_limit=memory_limit
             )
@@ -159,24 +159,24 @@ class GPUDataset(Dataset[Any]):
         return cls(source, source.fields, **options)  # type: ignore[arg-type]
 
     @classmethod
-    def load(
-        cls: type[_Self], path: str | os.PathLike[str], fields: Mapping[Any, Field] | None = None, **options: Any
-    ) -> _Self:
+    def load(cls: type[_Self], path: parts.Paths, fields: Mapping[Any, Field] | None = None, **options: Any) -> _Self:
         """A dataset from a file made by `save` or by `gpuloader pack`. No pickle is involved.
 
         The file is mapped, not read, so it may be larger than memory, and processes that load it share its pages.
         The dataset pickles as the file's path and identity.
 
         Args:
-            path: The file. While it is in use it may be replaced, as `save` does, but not changed in place.
+            path: The file, or a list or a glob of parts, which make one dataset. While it is in use a file may
+                be replaced, as `save` does, but not changed in place.
             fields: These override the saved fields, option by option. One that changes the dtype in which a
                 field is stored has that field converted, in memory.
             options: The constructor's other arguments. `outputs` defaults to the saved ones.
 
         Raises:
-            DataError: The file is missing, truncated, damaged, foreign or of a newer version.
+            DataError: The file is missing, truncated, damaged, foreign or of a newer version. Or a part is missing,
+                repeated or unlike the others.
         """
-        return cls(SavedFile.open(os.fspath(path)), fields, **options)  # type: ignore[arg-type]
+        return cls(parts.open_saved(path), fields, **options)  # type: ignore[arg-type]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the samples, `fields` and `outputs` to one safetensors file, for `load`.
@@ -266,7 +266,9 @@ class GPUDataset(Dataset[Any]):
                 f"field {name!r} is a sequence, so its samples make no one tensor. "
                 "Use lengths_of for their lengths, or map to compute a value from each."
             )
-        return from_storage(column.values.to("cpu", copy=True), column.dtype).view(self._store.count, *column.shape)
+        return from_storage(homes.copied(column.values, _runtime.CPU), column.dtype).view(
+            self._store.count, *column.shape
+        )
 
     def map(
         self,

@@ -47,6 +47,13 @@ class ColumnBuilder:
     def nbytes(self) -> int:
         return len(self._data)
 
+    @property
+    def guessed(self) -> list[str]:
+        """What further samples could overturn: the axis, the dtype of Python's numbers, and the shape of blanks."""
+        is_loose = self._loose or (self._dtype is None and not any(self._blanks.values()))
+        guesses = {"axis": self._field.axis is None, "dtype": self._field.dtype is None and is_loose}
+        return [what for what, is_guess in {**guesses, "blanks": self._blanks}.items() if is_guess]
+
     def append(self, chunk: FieldChunk, count: int) -> None:
         """Take in the field's values for the next `count` samples."""
         self._origins |= chunk.origins

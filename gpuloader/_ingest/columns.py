@@ -194,7 +194,10 @@ def _stored_arrays(column: Column, rows: Ints, device: torch.device) -> Arrays:
     """`device` is where a sample would be delivered, which decides where the new dataset holds the field."""
     shapes = _shapes(column, rows)
     starts = (rows if column.offsets is None else column.offsets[rows]) * abs(int(np.prod(column.shape)))
-    stored = block.gathered(column.values, starts, starts + shapes.prod(axis=1)).cpu()
+    if isinstance(column.values, torch.Tensor):
+        stored = block.gathered(column.values, starts, starts + shapes.prod(axis=1)).cpu()
+    else:
+        stored = column.scattered(rows)[:]
     found = leaves.as_array(from_storage(stored, column.dtype))
     assert found is not None
     blank = shapes[:, 0] == 0 if shapes.shape[1] == 1 else np.zeros(len(rows), dtype=bool)

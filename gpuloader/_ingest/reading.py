@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._errors import MemoryPlanError, naming_samples, warn
+from gpuloader._field import Field
 from gpuloader._ingest import exhaustion, randomness, snapshot
-from gpuloader._ingest.buffer import Buffer
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.columns import StoreOf, no_store
@@ -31,10 +31,10 @@ def read(
     progress: bool | None,
     allow_random: bool,
     memory_limit: int | float,
-    new_buffer: Callable[[str], Buffer] = lambda name: Buffer(),
+    new_builder: Callable[[str, Field], ColumnBuilder] = ColumnBuilder,
     store_of: StoreOf = no_store,
 ) -> Store:
-    """Every sample of `source`, checked and stored on the host, each field in the buffer that it is given."""
+    """Every sample of `source`, checked and stored on the host, each field by the builder that it is given."""
     reader = Reader(source, names, num_workers, progress, probe=not allow_random, borrow=True, store_of=store_of)
     losses = snapshot.Losses()
     builders: dict[str, ColumnBuilder] = {}
@@ -45,7 +45,7 @@ def read(
             for chunk in chunks:
                 if not labels:
                     structure, fields = chunk.structure, declared.by_name(fields, chunk.structure)
-                    builders = {name: ColumnBuilder(name, field, new_buffer(name)) for name, field in fields.items()}
+                    builders = {name: new_builder(name, field) for name, field in fields.items()}
                 labels += chunk.labels
                 losses.note(chunk)
                 try:

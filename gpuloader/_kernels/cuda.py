@@ -101,4 +101,4 @@ def _source(column: Column, device: torch.device) -> tuple[torch.Tensor | None, 
     """A column's values, offsets and sizes, as far as `device` can read them."""
     values = column.values
     readable = not column.samples and (values.device == device or homes.kernel_can_read(values, device))
-    return values if readable else None, *column.uploaded_offsets.get(device, (None, None))
+    return column.tensor if readable else None, *column.uploaded_offsets.get(device, (None, None))

@@ -7,6 +7,7 @@ import torch
 
 from gpuloader._kernels.description import Inputs, Job, Measures, Ragged, Run, pack_jobs
 from gpuloader._storage.column import Column
+from gpuloader._storage.scattered import Scattered
 
 try:
     from gpuloader._kernels import _host as extension
@@ -50,6 +51,8 @@ def table_of(inputs: Inputs) -> bytes:
 
 def _source(column: Column) -> tuple[int, ...]:
     address, offsets, sizes, addresses = extension.address, column.offsets, column.sizes, column.addresses
+    if isinstance(column.values, Scattered):
+        addresses = column.values.addresses
     return (
         column.values.data_ptr(),
         0 if offsets is None else address(offsets),

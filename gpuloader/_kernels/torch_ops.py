@@ -24,6 +24,7 @@ from gpuloader._kernels.description import (
     windows_of,
 )
 from gpuloader._runtime import CPU
+from gpuloader._storage.scattered import Scattered, as_tensors
 
 
 def for_jobs(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.device) -> Run:
@@ -48,18 +49,22 @@ def for_jobs(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.dev
                 torch.logical_not(_padding(w, width, device), out=out)
                 continue
             height = measures[0][size_at(job.sequence, TALLEST)] * sequence.between
+            sources: Any = [column.values for column in columns]
+            if any(isinstance(each, Scattered) for each in sources):
+                sources, part, start = as_tensors(sources, *windows_of(measures, 0)[:2], w.start, job.unit * job.inner)
+                w = w._replace(part=part, start=start)
             if is_cuda:
-                _runtime.keep_for_current_stream([columns[part].values for part in np.unique(w.part)], device)
+                _runtime.keep_for_current_stream([sources[part] for part in np.unique(w.part)], device)
             if job.layout == "rows":
-                _rows(job, sequence, w, [column.values for column in columns], width, out)
-            elif len(columns) > 1:
-                _joined(job, sequence, w, [column.values for column in columns], height, width, out)
-            elif not columns[0].values.is_cpu or out.is_cpu:
-                _write(job, sequence, w, columns[0].values, height, width, out)
+                _rows(job, sequence, w, sources, width, out)
+            elif len(sources) > 1:
+                _joined(job, sequence, w, sources, height, width, out)
+            elif not sources[0].is_cpu or out.is_cpu:
+                _write(job, sequence, w, sources[0], height, width, out)
             else:
                 made = torch.empty(out.shape, dtype=out.dtype, device=CPU)
                 if native is None:
-                    _write(job, sequence, w, columns[0].values, height, width, made)
+                    _write(job, sequence, w, sources[0], height, width, made)
                 else:
                     native(inputs, measures, [made], None)
                 out.copy_(_runtime.move(made, device))

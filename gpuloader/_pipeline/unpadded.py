@@ -72,7 +72,7 @@ class UnpaddedBatch:
             if not isinstance(column, Column) or name in self.staying:
                 continue
             if column.values.is_cpu and column.values.nbytes >= _WORTH_A_COPY:
-                column.values = column.values.pin_memory()
+                column.values = column.tensor.pin_memory()
                 self.pinned += (name,)
         return self
 

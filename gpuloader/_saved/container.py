@@ -20,6 +20,7 @@ from gpuloader._dtypes import short_name, to_bytes
 from gpuloader._errors import DataError
 from gpuloader._saved import atomic
 from gpuloader._schema.structure import MAX_DEPTH
+from gpuloader._storage.scattered import Values
 
 VERSIONS = ("1", "2")
 BLOCK_BYTES = 8 << 20
@@ -64,7 +65,7 @@ def _declaration(dtype: torch.dtype, nbytes: int) -> dict[str, object]:
     return {"dtype": tag or "U8", "shape": [nbytes // dtype.itemsize if tag else nbytes]}
 
 
-def _blocks(values: torch.Tensor) -> Iterator[memoryview]:
+def _blocks(values: Values) -> Iterator[memoryview]:
     """A flat tensor's bytes. One that is on a device never needs room on the host all at once."""
     step = BLOCK_BYTES // values.dtype.itemsize
     return (to_bytes(values[start : start + step].cpu()) for start in range(0, len(values), step))
@@ -74,7 +75,7 @@ def write(
     file: IO[bytes],
     version: int,
     description: str,
-    tensors: Mapping[str, torch.Tensor],
+    tensors: Mapping[str, Values],
     streams: Mapping[str, Iterable[bytes]],
 ) -> None:
     """Write flat `tensors`, taking the bytes of some from `streams`.
@@ -96,7 +97,7 @@ def write(
     file.flush()
 
 
-def _header(version: int, description: str, tensors: Mapping[str, torch.Tensor], checksums: Mapping[str, int]) -> bytes:
+def _header(version: int, description: str, tensors: Mapping[str, Values], checksums: Mapping[str, int]) -> bytes:
     """Its length does not depend on the checksums."""
     metadata = {_VERSION: str(version), _DESCRIPTION: description}
     for name, checksum in {_DESCRIPTION: zlib.crc32(description.encode()), **checksums}.items():

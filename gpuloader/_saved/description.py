@@ -23,11 +23,23 @@ _OPTIONS = frozenset(option.name for option in dataclasses.fields(Field))
 
 # Far above real use, so that a damaged or foreign file is refused before it costs time or memory.
 MAX_NAME_CHARACTERS = 1024
+MAX_PARTS = 99_999
 _MAX_NAMES = 4096
 """Of fields and the containers around them; and again of outputs."""
 _MAX_AXES = 32
 _OPTION_LIMITS = {"rate": 2**20, "pad_to": 2**31, "pad_to_multiple": 2**31}
 """Lengths are multiplied by these, or rounded to them, in int64."""
+
+
+class Part(NamedTuple):
+    """What a file that holds one part of a source knows of the whole."""
+
+    number: int
+    parts: int
+    source: Mapping[str, Any]
+    """Facts of the whole source, on which all its parts agree."""
+    guessed: Mapping[str, list[str]]
+    """For each array field, what the samples of other parts may overturn."""
 
 
 class Description(NamedTuple):
@@ -37,6 +49,7 @@ class Description(NamedTuple):
     arrays: Mapping[str, ArrayType]
     """The other fields hold objects."""
     outputs: tuple[str, ...] | dict[str, str] | None
+    part: Part | None = None
 
 
 def version_of(description: Description) -> int:
@@ -53,6 +66,8 @@ def encode(description: Description) -> str:
             fields[name]["options"] = {option: _encode_option(option, each) for option, each in given(field).items()}
     structure = _encode_node(description.structure)
     record = {"samples": description.samples, "structure": structure, "fields": fields, "outputs": description.outputs}
+    if description.part is not None:
+        record["part"] = description.part._asdict()
     return json.dumps(record, separators=(",", ":"), allow_nan=False)
 
 
@@ -103,7 +118,16 @@ def decode(text: str, largest: int) -> Description:
                 raise damaged("it is aligned with a field that is not there")
             if _item(entry, "type", str) != "objects":
                 arrays[name] = _decode_array(entry, largest)
-    return Description(samples, structure, fields, arrays, _decode_outputs(record))
+    return Description(samples, structure, fields, arrays, _decode_outputs(record), _decode_part(record))
+
+
+def _decode_part(record: dict[str, Any]) -> Part | None:
+    if (entry := record.get("part")) is None:
+        return None
+    part = Part(*(_item(entry, key, kind) for key, kind in zip(Part._fields, (int, int, dict, dict), strict=True)))
+    if not 0 <= part.number < part.parts <= MAX_PARTS or not all(type(each) is list for each in part.guessed.values()):
+        raise damaged("what it says of being a part is not valid")
+    return part
 
 
 def _decode_node(name: str, record: Any, depth: int, numbers: Iterator[int]) -> Node:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -19,15 +19,34 @@ _MAX_EMPTY_SIZE = 2**24
 """For a count or a size that exceeds the file's own, as only those of empty arrays can."""
 
 
-class SavedFile:
+class Saved:
+    """A saved dataset: one file, or several parts."""
+
+    path: str
+    description: description.Description
+    columns: dict[str, Column | Objects]
+    origin: tuple[Any, ...]
+    """The real path and the identity of the file, or a tuple of each for parts."""
+
+    def label(self, index: int) -> object:
+        """A sample's own file or name, if it has one."""
+        return label_in({name: each[index] for name, each in self.columns.items() if not isinstance(each, Column)})
+
+    def verify(self) -> None:
+        """Read everything, and check it against its checksums."""
+        raise NotImplementedError
+
+
+class SavedFile(Saved):
     """Opening one reads the header and the offsets. The values stay on the disk until they are used."""
 
     def __init__(self, file: IO[bytes], path: str) -> None:
         self.path = path
         self.container = Container(file)
+        self.origin = os.path.realpath(path), self.container.identity
         self._largest = max(self.container.size, _MAX_EMPTY_SIZE)
         self.description = described = description.decode(self.container.description, self._largest)
-        self.columns: dict[str, Column | Objects] = {
+        self.columns = {
             name: self._array(name, *described.arrays[name]) if name in described.arrays else self._objects(name)
             for name in described.fields
         }
@@ -46,9 +65,9 @@ class SavedFile:
             except OSError as error:
                 raise DataError(f"it cannot be read ({error.strerror}).") from None
 
-    def label(self, index: int) -> object:
-        """A sample's own file or name, if it has one."""
-        return label_in({name: each[index] for name, each in self.columns.items() if not isinstance(each, Column)})
+    def verify(self) -> None:
+        with naming(self.path):
+            self.container.verify_all()
 
     def _array(self, name: str, dtype: torch.dtype, storage_dtype: torch.dtype, shape: tuple[int, ...]) -> Column:
         samples, ragged = self.description.samples, shape.count(RAGGED)

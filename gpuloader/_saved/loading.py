@@ -1,8 +1,8 @@
 """A store over a mapped file, with the caller's options laid over the saved ones."""
 
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -12,7 +12,7 @@ from gpuloader._field import Field, array_options, given, overridden
 from gpuloader._ingest.axes import declared_axes, find_axes
 from gpuloader._ingest.checks import schema_of
 from gpuloader._saved.container import BLOCK_BYTES
-from gpuloader._saved.file import SavedFile
+from gpuloader._saved.file import Saved
 from gpuloader._schema import casts, declared
 from gpuloader._schema.outputs import Outputs
 from gpuloader._schema.schema import Schema
@@ -22,7 +22,7 @@ from gpuloader._storage.store import Store
 
 
 def load(
-    file: SavedFile,
+    file: Saved,
     fields: declared.Fields,
     *,
     names: Sequence[str] | None,
@@ -45,14 +45,13 @@ def load(
         columns = _fitted(file, merged)
         schema = schema_of(saved.structure, merged, columns, saved.outputs if outputs is None else outputs, device)
     schema.warn_of_labels_padded_with_a_class()
-    return Store(schema, columns, saved.samples, memory_limit, (os.path.realpath(file.path), file.container.identity))
+    return Store(schema, columns, saved.samples, memory_limit, file.origin)
 
 
-def mapped_again(path: str, identity: str, schema: Schema) -> Columns:
+def mapped_again(file: Saved, identity: Any, schema: Schema) -> Columns:
     """The columns of a dataset that was loaded from this file before, maybe in another process."""
-    file = SavedFile.open(path)
-    with naming(path), naming_samples(file.label):
-        if file.container.identity != identity:
+    with naming(file.path), naming_samples(file.label):
+        if file.origin[1] != identity:
             raise DataError("it was replaced after this dataset was loaded from it. Load it again.")
         return _fitted(file, schema.fields)
 
@@ -64,13 +63,13 @@ def _merged(saved: Field, override: Field, *, is_audio: bool) -> Field:
     return overridden(saved, override)
 
 
-def _fitted(file: SavedFile, fields: Mapping[str, Field]) -> Columns:
+def _fitted(file: Saved, fields: Mapping[str, Field]) -> Columns:
     """The columns as reading the samples with `fields` would have made them. Raises `BadSample`."""
     sequences, columns = declared.sequences(fields), dict(file.columns)
     for name, column in file.columns.items():
         if isinstance(column, Column):
             column = _with_axes(name, column, fields[name], file.description.samples, is_sequence=name in sequences)
-            columns[name] = _with_dtypes(name, column, fields[name])
+            columns[name] = with_dtypes(name, column, fields[name])
         elif (options := array_options(fields[name])) or name in sequences:
             raise DataError(
                 f"field {name!r} holds objects, which can only ride along in a list. "
@@ -92,7 +91,7 @@ def _with_axes(name: str, column: Column, field: Field, count: int, *, is_sequen
     return Column.of(column.values, column.dtype, shapes, axes, None)
 
 
-def _with_dtypes(name: str, column: Column, field: Field) -> Column:
+def with_dtypes(name: str, column: Column, field: Field) -> Column:
     dtype = field.dtype or column.dtype
     storage_dtype = field.storage_dtype or dtype
     casts.check_storage(name, storage_dtype, dtype)

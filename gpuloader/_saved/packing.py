@@ -10,25 +10,45 @@ from typing import IO, Any
 import torch
 from tqdm.auto import tqdm
 
+from gpuloader._field import Field
 from gpuloader._ingest import reading
 from gpuloader._ingest.buffer import Buffer
+from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._runtime import CPU
 from gpuloader._saved import atomic, saving
 from gpuloader._saved.container import BLOCK_BYTES
+from gpuloader._saved.description import Part
 from gpuloader._schema.declared import Fields
+from gpuloader._schema.spec import ArrayType
+from gpuloader._storage.column import Column, Objects
 from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT
 
 
 def pack(
-    source: Any, path: str, fields: Fields, *, overwrite: bool, num_workers: int = 0, progress: bool | None = None
+    source: Any,
+    path: str,
+    fields: Fields,
+    *,
+    overwrite: bool,
+    num_workers: int = 0,
+    progress: bool | None = None,
+    part: Part | None = None,
 ) -> None:
     """Write the very file that `GPUDataset(source, fields).save(path)` would.
 
     A field's place in the file is unknown until all are read, so each waits in a temporary file of its own.
+    If `source` is a `part`, the file also says what was guessed from its samples alone.
     """
     atomic.check_target(path, overwrite=overwrite)
     spools: dict[str, _Spool] = {}
+    builders: dict[str, ColumnBuilder] = {}
     with contextlib.ExitStack() as stack:
+
+        def new_builder(name: str, field: Field) -> ColumnBuilder:
+            spools[name] = stack.enter_context(contextlib.closing(_Spool(path)))
+            builders[name] = (ColumnBuilder if part is None else _PartBuilder)(name, field, spools[name])
+            return builders[name]
+
         store = reading.read(
             source,
             fields,
@@ -39,8 +59,10 @@ def pack(
             progress=progress,
             allow_random=True,
             memory_limit=DEFAULT_MEMORY_LIMIT,
-            new_buffer=lambda name: spools.setdefault(name, stack.enter_context(contextlib.closing(_Spool(path)))),
+            new_builder=new_builder,
         )
+        part = part and part._replace(guessed={name: builders[name].guessed for name in store.arrays})
+        builders.clear()
         total, hidden = sum(map(len, spools.values())), None if progress is None else not progress
         with tqdm(total=total, desc="Writing", unit="B", unit_scale=True, disable=hidden, leave=False) as bar:
 
@@ -49,7 +71,17 @@ def pack(
                     yield block
                     bar.update(len(block))
 
-            saving.save(store, path, overwrite=overwrite, blocks_of=blocks_of)
+            saving.save(store, path, overwrite=overwrite, blocks_of=blocks_of, part=part)
+
+
+class _PartBuilder(ColumnBuilder):
+    """Python's ints and empty lists that are to be stored as floats can only be among floats, in other parts."""
+
+    def finish(self, *, is_sequence: bool, infer: bool, like: ArrayType | None = None) -> Column | Objects:
+        storage_dtype = self._field.storage_dtype
+        if storage_dtype is not None and storage_dtype.is_floating_point and "dtype" in self.guessed:
+            like = ArrayType(torch.float64, storage_dtype, ())
+        return super().finish(is_sequence=is_sequence, infer=infer, like=like)
 
 
 class _Spool(Buffer):

@@ -7,7 +7,7 @@ import torch
 
 from gpuloader._dtypes import to_bytes
 from gpuloader._errors import check_version
-from gpuloader._saved import loading
+from gpuloader._saved import loading, parts
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import ArrayType, Target
 from gpuloader._schema.structure import Node
@@ -41,7 +41,7 @@ def store_from(state: dict[str, Any]) -> Store:
     }
     if state["file"] and not state["closed"]:
         path, identity = state["file"]
-        columns = loading.mapped_again(path, identity, schema)
+        columns = loading.mapped_again(parts.open_saved(path), identity, schema)
     store = Store(schema, columns, state["samples"], state["memory_limit"], state["file"])
     store.closed = state["closed"]
     return store
@@ -69,7 +69,7 @@ def _plain(column: Any) -> Any:
     """Values go as bytes. Sent to a process as a tensor, they would be moved into shared memory under our feet."""
     if not isinstance(column, Column):
         return column if isinstance(column, np.ndarray) else column.take(np.arange(len(column)))
-    return np.frombuffer(to_bytes(column.values.cpu()), np.uint8), column.offsets, column.sizes
+    return np.frombuffer(to_bytes(column.values[:].cpu()), np.uint8), column.offsets, column.sizes
 
 
 def _column(array: ArrayType, raw: Any, offsets: Any, sizes: Any) -> Column:

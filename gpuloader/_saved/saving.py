@@ -14,11 +14,17 @@ from gpuloader._schema.declared import name_of
 from gpuloader._schema.outputs import by_batch_name
 from gpuloader._schema.schema import Schema
 from gpuloader._storage.column import Column
+from gpuloader._storage.scattered import Values
 from gpuloader._storage.store import Store
 
 
 def save(
-    store: Store, path: str, *, overwrite: bool = True, blocks_of: Callable[[str], Iterable[bytes]] | None = None
+    store: Store,
+    path: str,
+    *,
+    overwrite: bool = True,
+    blocks_of: Callable[[str], Iterable[bytes]] | None = None,
+    part: description.Part | None = None,
 ) -> None:
     """`blocks_of` is another way to an array field's bytes than through its column."""
     store.check_usable()
@@ -27,7 +33,7 @@ def save(
     outputs = _by_name(schema)
     streams = {f"{name}/values": blocks_of(name) for name in schema.specs} if blocks_of else {}
     with naming(f"cannot save {path}"):
-        described = description.Description(store.count, schema.structure, fields, schema.types, outputs)
+        described = description.Description(store.count, schema.structure, fields, schema.types, outputs, part)
         text, tensors = description.encode(described), _tensors(store)
         with atomic.replacing(path, overwrite=overwrite) as file:
             container.write(file, description.version_of(described), text, tensors, streams)
@@ -49,7 +55,7 @@ def _portable(name: str, schema: Schema) -> Field:
     return dataclasses.replace(field, device="cpu") if held_unasked else field
 
 
-def _tensors(store: Store) -> dict[str, torch.Tensor]:
+def _tensors(store: Store) -> dict[str, Values]:
     columns, tensors = store.columns(), {}
     others = {name: column for name, column in columns.items() if not isinstance(column, Column)}
     for name in store.schema.fields:

@@ -10,6 +10,7 @@ import numpy.typing as npt
 import torch
 
 from gpuloader._schema.spec import RAGGED, ArrayType, ragged_axes
+from gpuloader._storage.scattered import Scattered, Values
 from gpuloader._types import Ints
 
 
@@ -31,7 +32,7 @@ def objects_of(values: list[Any]) -> npt.NDArray[np.object_]:
 class Column:
     """Samples end to end in one flat buffer, each in C order. Wherever `values` lives, the host has the offsets."""
 
-    values: torch.Tensor
+    values: Values
     """In the storage dtype."""
     dtype: torch.dtype
     """The dtype delivered."""
@@ -55,7 +56,7 @@ class Column:
     @classmethod
     def of(
         cls,
-        values: torch.Tensor,
+        values: Values,
         dtype: torch.dtype,
         shapes: Ints,
         axes: tuple[int, ...],
@@ -75,6 +76,12 @@ class Column:
         return ArrayType(self.dtype, self.values.dtype, self.shape)
 
     @property
+    def tensor(self) -> torch.Tensor:
+        """`values`, where they are known to be one tensor: on a device, after a write, or in a streamed batch."""
+        assert isinstance(self.values, torch.Tensor)
+        return self.values
+
+    @property
     def nbytes(self) -> int:
         return self.values.nbytes + sum(index.nbytes for index in (self.offsets, self.sizes) if index is not None)
 
@@ -89,6 +96,28 @@ class Column:
         if self.offsets is not None:
             shapes[:, ragged_axes(self.shape)] = self.lengths().reshape(count, -1)
         return shapes
+
+    def bounds(self, count: int) -> Ints:
+        """The element of `values` at which each of the `count` samples begins, and the end of the last."""
+        steps = np.arange(count + 1, dtype=np.int64) if self.offsets is None else self.offsets
+        return steps * abs(math.prod(self.shape))
+
+    def addresses_at(self, indices: Ints) -> Ints:
+        """Where these samples begin in memory."""
+        if isinstance(self.values, Scattered):
+            return self.values.addresses[indices]
+        steps = indices if self.offsets is None else self.offsets[indices]
+        return self.values.data_ptr() + steps * (abs(math.prod(self.shape)) * self.values.dtype.itemsize)
+
+    def elements_at(self, indices: Ints) -> Ints:
+        """How many elements each of these samples has."""
+        steps = np.ones_like(indices) if self.offsets is None else self.offsets[indices + 1] - self.offsets[indices]
+        return steps * abs(math.prod(self.shape))
+
+    def scattered(self, indices: Ints) -> Scattered:
+        """The values of these samples, which must be on the host. Nothing is read."""
+        tensors = self.values.tensors if isinstance(self.values, Scattered) else [self.values]
+        return Scattered(tensors, self.addresses_at(indices), np.append(0, self.elements_at(indices).cumsum()))
 
     def joined(self) -> "Column":
         """With its `samples` copied into `values`."""

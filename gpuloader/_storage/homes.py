@@ -7,6 +7,7 @@ import weakref
 import torch
 
 from gpuloader import _runtime
+from gpuloader._storage.scattered import Values
 from gpuloader._types import Ints
 
 _CHUNK_BYTES = 64 << 20
@@ -14,15 +15,21 @@ _readable: dict[int, bool | None] = {}
 """By address, each page-locked field, and whether kernels can read it there once that has been asked."""
 
 
-def on_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy that is complete when this returns, so that any stream may read it.
+def copied(values: Values, device: torch.device) -> torch.Tensor:
+    return _filled(torch.empty(len(values), dtype=values.dtype, device=device), values)
 
-    It goes in chunks, so that Ctrl-C is heard and a mapped file need not be in memory all at once.
-    """
-    home = torch.empty(values.shape, dtype=values.dtype, device=device)
+
+def _filled(home: torch.Tensor, values: Values) -> torch.Tensor:
+    """It goes in chunks, so that Ctrl-C is heard and a mapped file need not be in memory all at once."""
     step = _CHUNK_BYTES // values.dtype.itemsize
     for start in range(0, len(values), step):
         home[start : start + step].copy_(values[start : start + step])
+    return home
+
+
+def on_device(values: Values, device: torch.device) -> torch.Tensor:
+    """A copy that is complete when this returns, so that any stream may read it."""
+    home = copied(values, device)
     if not values.is_cpu:  # Between devices, a copy is only queued.
         _runtime.synchronize(device)
     return home
@@ -31,21 +38,21 @@ def on_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
 def offsets_on_device(
     offsets: Ints, sizes: Ints | None, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    def copied(array: Ints) -> torch.Tensor:
+    def uploaded(array: Ints) -> torch.Tensor:
         return on_device(torch.from_numpy(array.flatten()), device)  # Those of a mapped file are read-only.
 
-    return copied(offsets), None if sizes is None else copied(sizes)
+    return uploaded(offsets), None if sizes is None else uploaded(sizes)
 
 
-def pinned(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+def pinned(values: Values, device: torch.device) -> torch.Tensor:
     """A page-locked copy of exactly this size: torch's own pinning would round it up to a power of two."""
     if not values.nbytes:
-        return values
+        return values[:]
     try:
         pages = mmap.mmap(-1, values.nbytes)
     except OSError as error:
         raise MemoryError(error) from error
-    home = torch.frombuffer(pages, dtype=values.dtype).copy_(values)
+    home = _filled(torch.frombuffer(pages, dtype=values.dtype), values)
     address = home.data_ptr()
     if (refusal := _runtime.page_lock(address, values.nbytes, device)) is not None:
         raise MemoryError(f"CUDA could not pin {values.nbytes:,} bytes ({refusal})")
@@ -54,11 +61,11 @@ def pinned(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     return home
 
 
-def is_pinned(values: torch.Tensor) -> bool:
+def is_pinned(values: Values) -> bool:
     return values.data_ptr() in _readable
 
 
-def kernel_can_read(values: torch.Tensor, device: torch.device) -> bool:
+def kernel_can_read(values: Values, device: torch.device) -> bool:
     """Whether the CUDA kernel can gather straight from these values on the host."""
     address = values.data_ptr()
     if _readable.get(address, False) is None:

@@ -58,9 +58,9 @@ class Store:
         columns: Columns,
         count: int,
         memory_limit: int | float = DEFAULT_MEMORY_LIMIT,
-        file: tuple[str, str] | None = None,
+        file: tuple[Any, ...] | None = None,
     ) -> None:
-        """`file` is the path and identity of the saved dataset that the columns are mapped from."""
+        """`file` is the path and identity of the saved dataset that the columns are mapped from, or its parts'."""
         self.schema, self.count, self.memory_limit, self.file = schema, count, memory_limit, file
         self.arrays = {name: column for name, column in columns.items() if isinstance(column, Column)}
         self.objects = {name: column for name, column in columns.items() if not isinstance(column, Column)}
@@ -102,7 +102,7 @@ class Store:
         self.settle(lambda write: write.changes_host or not for_gather)
         arrays, objects = self.arrays, self.objects
         self.check_open()
-        for values in (column.values for column in arrays.values() if column.values.is_cuda and not for_gather):
+        for values in (column.tensor for column in arrays.values() if column.values.is_cuda and not for_gather):
             _runtime.keep_for_current_stream([values], values.device)
         return {**arrays, **objects}
 
@@ -135,8 +135,8 @@ class Store:
                 column, device = self.arrays[name], self.devices()[self.schema.specs[name].target.device]
                 values = column.values
                 if values.is_cuda:
-                    _runtime.keep_for_current_stream([values], values.device)
-                copy = homes.pinned(values, device) if homes.is_pinned(values) else values.clone()
+                    _runtime.keep_for_current_stream([column.tensor], values.device)
+                copy = homes.pinned(values, device) if homes.is_pinned(values) else homes.copied(values, values.device)
                 self.arrays[name] = dataclasses.replace(column, values=copy)
             self._mapped.discard(name)
             self._sharers.pop(name, weakref.WeakSet()).discard(self)
@@ -223,7 +223,7 @@ class Store:
                 values = store.arrays[name].values
                 on_device = values.device == device != _runtime.CPU and (wish in ("auto", "device") or store is self)
                 if on_device or (wish == "pinned" and homes.is_pinned(values)):
-                    found[name] = values
+                    found[name] = store.arrays[name].tensor
         return found
 
     def _copied_home(self, plan: MemoryPlan) -> tuple[MemoryPlan, dict[str, torch.Tensor]]:
@@ -245,7 +245,7 @@ class Store:
                 raise plan.error(place.device, problem) from None
         for name, column in self.arrays.items():
             if name not in copies and not column.values.is_cpu:  # Shared by a dataset on another device.
-                copies[name] = column.values.cpu()
+                copies[name] = column.tensor.cpu()
         return plan, copies
 
     def _upload_offsets(self, plan: MemoryPlan) -> None:

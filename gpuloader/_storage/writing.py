@@ -99,7 +99,7 @@ def _in_storage_dtype(name: str, runs: Runs, spec: Spec) -> tuple[torch.Tensor, 
 
 
 def _put(store: Store, name: str, runs: Runs, checks: Sequence[torch.Tensor] = ()) -> None:
-    column = store.column(name).values
+    column = store.column(name).tensor
     device, total = column.device, len(runs.values)
     if not total:
         return

@@ -22,9 +22,10 @@ from gpuloader._ingest.chunk import FieldChunk
 from gpuloader._ingest.reader import Reader
 from gpuloader._order.buckets import Buckets, Limits
 from gpuloader._order.plan import Share
-from gpuloader._saved.file import SavedFile
+from gpuloader._saved.file import Saved
 from gpuloader._schema.spec import ragged_axes
 from gpuloader._storage.column import Column
+from gpuloader._storage.scattered import Values
 from gpuloader._types import Ints
 
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -134,7 +135,7 @@ def scan_source(source: Any, num_workers: int, keep: str | None = None) -> tuple
     return len(labels), fields, functools.partial(_file_of, paths, labels.__getitem__)
 
 
-def scan_file(file: SavedFile) -> tuple[int, dict[str, FieldScan], FileOf]:
+def scan_file(file: Saved) -> tuple[int, dict[str, FieldScan], FileOf]:
     count, columns = file.description.samples, file.columns.items()
     fields = {name: _scan_column(each, count) if isinstance(each, Column) else FieldScan() for name, each in columns}
     paths = {name: each for name, each in columns if name.endswith("_path") and not isinstance(each, Column)}
@@ -161,9 +162,9 @@ def _scan_column(column: Column, count: int) -> FieldScan:
     return scan
 
 
-def _not_finite(values: torch.Tensor) -> Iterable[Ints]:
+def _not_finite(values: Values) -> Iterable[Ints]:
     """The positions of NaN and Inf, a block at a time."""
-    if not (values.is_floating_point() or values.is_complex()):
+    if not (values.dtype.is_floating_point or values.dtype.is_complex):
         return
     for start in range(0, len(values), _ELEMENTS_AT_ONCE):
         block = values[start : start + _ELEMENTS_AT_ONCE]

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset
 
 from gpuloader._dtypes import from_storage, is_pcm
-from gpuloader._saved.file import SavedFile
+from gpuloader._saved.file import Saved
 from gpuloader._storage.column import Column
 from gpuloader._tools.inspection import FieldScan, FileOf, scan_source
 from gpuloader.sources._audio import Decoder, Recording, Waveform
@@ -88,7 +88,7 @@ def survey(source: Source, num_workers: int, rate: int | None = None) -> Survey:
     return Survey(count, scans, file_of, audio)
 
 
-def listen_to_file(file: SavedFile, scans: dict[str, FieldScan]) -> None:
+def listen_to_file(file: Saved, scans: dict[str, FieldScan]) -> None:
     """Add the problems of the fields that are stored as 16-bit audio. A saved dataset does not know their rate."""
     for name, column in file.columns.items():
         if isinstance(column, Column) and is_pcm(column.values.dtype, column.dtype) and len(column.shape) == 1:

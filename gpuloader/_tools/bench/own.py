@@ -12,7 +12,7 @@ from gpuloader._field import Field
 from gpuloader._ingest import reading
 from gpuloader._ingest.reader import Reader
 from gpuloader._runtime import CPU
-from gpuloader._saved.file import SavedFile
+from gpuloader._saved.file import Saved
 from gpuloader._schema.declared import Fields
 from gpuloader._schema.spec import ragged_axes
 from gpuloader._storage.column import Column, Objects
@@ -45,7 +45,7 @@ def of_source(source: Any, fields: Fields, count: int | None, num_workers: int) 
     return _corpus({name: columns[name] for name in store.schema.fields}, range(store.count))
 
 
-def of_file(file: SavedFile, count: int | None) -> InMemory:
+def of_file(file: Saved, count: int | None) -> InMemory:
     total, arrays = file.description.samples, [each for each in file.columns.values() if isinstance(each, Column)]
     delivered = sum(len(each.values) * each.dtype.itemsize for each in arrays)
     return _corpus(file.columns, _chosen(total, count, lambda: delivered / total))

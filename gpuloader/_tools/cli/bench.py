@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuloader import _runtime
 from gpuloader._errors import DataError
-from gpuloader._saved.file import SavedFile
+from gpuloader._saved.file import Saved
 from gpuloader._text import counted, plain
 from gpuloader._tools.bench import own
 from gpuloader._tools.bench.compare import compare
@@ -85,10 +85,10 @@ def _made_up(name: str, arguments: argparse.Namespace) -> tuple[InMemory, str, d
 def _own(arguments: argparse.Namespace) -> tuple[InMemory, str, dict[str, Any]]:
     options.refuse(arguments, "with PATH", ("workload", "lengths"))
     source = options.open_path(arguments)
-    total = source.description.samples if isinstance(source, SavedFile) else len(source)
+    total = source.description.samples if isinstance(source, Saved) else len(source)
     if not total:
         raise DataError(f"{arguments.path}: it has no samples to time. Give a dataset that has some.")
-    if isinstance(source, SavedFile):
+    if isinstance(source, Saved):
         corpus = own.of_file(source, arguments.samples)
     else:
         corpus = own.of_source(source, options.fields_of(source, arguments), arguments.samples, arguments.workers)

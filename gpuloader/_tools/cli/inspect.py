@@ -9,9 +9,9 @@ from typing import Any
 from torch.utils.data import StackDataset
 
 from gpuloader import _runtime
-from gpuloader._errors import DataError, naming
+from gpuloader._errors import DataError
 from gpuloader._field import given
-from gpuloader._saved.file import SavedFile
+from gpuloader._saved.file import Saved
 from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT
 from gpuloader._text import counted, plain, size, table
 from gpuloader._tools import inspection, recordings
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     reading = options.read_options(arguments)
     if any(problem == "other rate" for _, problem, _ in suspects):
         reading["sample_rate"] = next(iter(audio.values())).sample_rate
-    code = _code(arguments, None if isinstance(source, SavedFile) else reading, folders, arrays)
+    code = _code(arguments, None if isinstance(source, Saved) else reading, folders, arrays)
     nbytes = sum(each.nbytes for each in arrays.values())
     device, allowance = _gpu()
     if arguments.json:
@@ -93,9 +93,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _survey(source: Any, folders: dict[str, str], arguments: argparse.Namespace) -> Survey:
-    if isinstance(source, SavedFile):
-        with naming(arguments.path):
-            source.container.verify_all()
+    if isinstance(source, Saved):
+        source.verify()
         found = Survey(*inspection.scan_file(source), {})
         recordings.listen_to_file(source, found.scans)
         return found

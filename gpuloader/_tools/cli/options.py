@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -13,8 +14,8 @@ from gpuloader import sources
 from gpuloader._dtypes import is_pcm
 from gpuloader._errors import BadSample, DataError, unknown_name
 from gpuloader._field import Field
+from gpuloader._saved import parts
 from gpuloader._saved.container import dtype_named, is_safetensors
-from gpuloader._saved.file import SavedFile
 from gpuloader._schema import casts, leaves, structure
 
 _PICTURES = (".png", ".svg", ".pdf")
@@ -85,10 +86,11 @@ def refuse(
 
 
 def open_path(arguments: argparse.Namespace) -> Any:
-    """A `SavedFile`, or a dataset over files."""
-    if is_safetensors(arguments.path):
+    """A saved dataset, or a dataset over files."""
+    path = arguments.path
+    if is_safetensors(path if os.path.exists(path) else next(glob.iglob(path, recursive=True), path)):
         refuse(arguments, "to a saved dataset")
-        return SavedFile.open(arguments.path)
+        return parts.open_saved(path)
     return sources.read(arguments.path, **read_options(arguments))
 
 
@@ -98,12 +100,14 @@ def flags_for(message: str, arguments: argparse.Namespace) -> list[str]:
     return [_flag(name) for name in (*_READ_OPTIONS, *_FIELD_OPTIONS) if name in suggested and name in arguments]
 
 
-def fields_of(source: Any, arguments: argparse.Namespace) -> dict[str, Field]:
+def fields_of(source: Any, arguments: argparse.Namespace, part: range | None = None) -> dict[str, Field]:
     """The fields that the flags ask for. Sample 0 tells which arrays a flag with no field's name is for.
 
-    A ragged array that comes with its own `<name>_lengths` adds none.
+    A ragged array that comes with its own `<name>_lengths` adds none. All parts must get the same fields, so a
+    `part` goes by its own first sample only if no flag depends on that.
     """
-    sample = source[0]
+    unnamed = any(field is None for option in _FIELD_OPTIONS for field, _ in getattr(arguments, option) or [])
+    sample = source[part[0] if part and not unnamed else 0]
     tree = structure.infer(sample)
     values = dict(zip(tree.leaf_names(), tree.flatten(sample, 0, []), strict=True))
     arrays = {name: dtype for name, value in values.items() if (dtype := _dtype_of_array(value))}
@@ -117,21 +121,28 @@ def fields_of(source: Any, arguments: argparse.Namespace) -> dict[str, Field]:
         arrays = {name: options[name].get("dtype", dtype) for name, dtype in arrays.items()}
     for name in arrays:
         # Only if it is ragged, since any `lengths` would make a sequence of an array that is padded already.
-        if f"{name}_lengths" in values and ("axis" in options[name] or _is_ragged(source, tree, name)):
+        if f"{name}_lengths" not in values:
+            continue
+        if "axis" in options[name]:
             options[name]["lengths"] = False
+        elif shapes := _two_shapes(source, tree, name):
+            options[name]["lengths"] = False
+            axes = [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if sizes[0] != sizes[1]]
+            if part and len(axes) == 1 and len(shapes[0]) == len(shapes[1]):  # Its own samples may be equally long.
+                options[name]["axis"] = axes[0]
     return {name: Field(**each) for name, each in options.items() if each}
 
 
-def _is_ragged(source: Any, tree: structure.Node, name: str) -> bool:
-    """Reads until two shapes differ."""
+def _two_shapes(source: Any, tree: structure.Node, name: str) -> list[tuple[int, ...]]:
+    """Reads until two shapes differ. There are none if the field is not ragged."""
     position, shapes = list(tree.leaf_names()).index(name), set()
     for index in range(len(source)):
         with contextlib.suppress(DataError, leaves.BadValue, BadSample):  # Reading reports it, with the sample's name.
             if (found := leaves.as_array(tree.flatten(source[index], index, [])[position])) is not None:
                 shapes.add(tuple(found.bits.shape))
         if len(shapes) > 1:
-            return True
-    return False
+            return list(shapes)
+    return []
 
 
 def _dtype_of_array(value: Any) -> torch.dtype | None:

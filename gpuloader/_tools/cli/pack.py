@@ -1,12 +1,17 @@
 """`gpuloader pack`."""
 
 import argparse
+import functools
 import json
 import os
+import re
 
-from gpuloader._errors import DataError
-from gpuloader._saved import packing
-from gpuloader._saved.file import SavedFile
+from torch.utils.data import Subset
+
+from gpuloader._errors import DataError, naming
+from gpuloader._saved import packing, parts
+from gpuloader._saved.description import MAX_PARTS, Part
+from gpuloader._saved.file import Saved, SavedFile
 from gpuloader._text import counted, plain, size
 from gpuloader._tools.cli import options
 
@@ -18,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help=options.PATH_HELP)
     parser.add_argument("out", metavar="OUT", help="the file to write, by custom a .safetensors")
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    parser.add_argument(
+        "--part",
+        type=_part,
+        metavar="I/N|auto",
+        help="pack only part I, from 0, of N, and number OUT; 'auto' takes them from RANK and WORLD_SIZE",
+    )
     parser.add_argument("--progress", action=argparse.BooleanOptionalAction, help="default: only on a terminal")
     options.add_reading(parser)
     options.add_fields(parser)
@@ -25,22 +36,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     path, out = arguments.path, arguments.out
+    out = out if arguments.part is None else parts.name_of(out, *arguments.part)
     if os.path.isfile(out) and os.path.exists(path) and os.path.samefile(path, out):
         raise DataError(f"{out}: it is what would be packed. Give OUT another name.")
     if os.path.isfile(out) and not arguments.force:
         raise DataError(f"{out}: it exists already. Pass --force to replace it.")
     source = options.open_path(arguments)
-    if isinstance(source, SavedFile):
+    if isinstance(source, Saved):
         raise DataError(f"{path}: it is packed already. To change it, use GPUDataset.load(path, fields).save(out).")
-    fields = options.fields_of(source, arguments)
-    packing.pack(
-        source, out, fields, overwrite=arguments.force, num_workers=arguments.workers, progress=arguments.progress
+    pack = functools.partial(
+        packing.pack, overwrite=arguments.force, num_workers=arguments.workers, progress=arguments.progress
     )
+    if arguments.part is None:
+        pack(source, out, options.fields_of(source, arguments))
+    else:
+        number, count = arguments.part
+        own = range(len(source) * number // count, len(source) * (number + 1) // count)
+        facts = {"samples": len(source), "sample_rate": source.sample_rate, "channel": arguments.channel}
+        part = Part(number, count, {name: fact for name, fact in facts.items() if fact is not None}, {})
+        fields = options.fields_of(source, arguments, own) if own else {}
+        with naming(f"part {number}/{count}, whose sample 0 is the source's sample {own.start}"):
+            pack(Subset(source, own), out, fields, part=part)
     packed = SavedFile.open(out)
     samples, names, nbytes = packed.description.samples, list(packed.columns), packed.container.size
     if arguments.json:
         print(json.dumps({"path": out, "samples": samples, "fields": names, "nbytes": nbytes}, indent=2))
     else:
         print(f"Packed {counted(samples, 'sample')} with the fields {names} into {plain(out)} ({size(nbytes)}).")
-        print(f"Load it with GPUDataset.load({out!r}).")
+        if arguments.part is None:
+            print(f"Load it with GPUDataset.load({out!r}).")
+        else:
+            print(f"Load all parts with GPUDataset.load({parts.pattern_for(arguments.out, arguments.part[1])!r}).")
     return 0
+
+
+def _part(text: str) -> tuple[int, int]:
+    if text == "auto":
+        if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+            raise argparse.ArgumentTypeError("'auto' needs RANK and WORLD_SIZE, which torchrun sets. Or give I/N")
+        text = f"{os.environ['RANK']}/{os.environ['WORLD_SIZE']}"
+    found = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
+    if found is None or not int(found[1]) < int(found[2]) <= MAX_PARTS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N, with I from 0 to N - 1 and N at most {MAX_PARTS:,}")
+    return int(found[1]), int(found[2])
