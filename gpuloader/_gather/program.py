@@ -125,7 +125,7 @@ class GatherProgram:
         elif (rows := request.shaping.rows) is not None and not self.schema.specs[rows.field].in_rows:
             return self._run_in_rows(rows, bound, indices, request)
         else:
-            indices, measures, sorted_from = self._shaped(bound, indices, request)
+            indices, measures, sorted_from = self.shaped(bound, indices, request)
 
         sizes = measures[0] + self._constants
         for number in self._in_rows:
@@ -216,7 +216,7 @@ class GatherProgram:
         )
         return program.run((inputs, measure, objects), indices, request._replace(defers_writing=False))
 
-    def _shaped(self, bound: Bound, indices: Ints, request: Request) -> tuple[Ints, Measures, Ints | None]:
+    def shaped(self, bound: Bound, indices: Ints, request: Request) -> tuple[Ints, Measures, Ints | None]:
         """The indices as sorted, their measures when cropped and padded as asked, and each row's place before."""
         (inputs, measure, _), shaping, sequence_of = bound, request.shaping, self.sequence_of
         limits, sorted_from = np.zeros((len(self._sequences), LIMITS), np.int64), None

@@ -18,17 +18,17 @@ class SamplerOrder:
     """Follows a batch sampler, or else a sampler. One of the user's own is asked for each batch in its turn."""
 
     def __init__(self, sampler: Any, batch_sampler: Any) -> None:
-        self._given = sampler if batch_sampler is None else batch_sampler
-        self.sampler = getattr(batch_sampler, "sampler", self._given)
-        self.batch_size = getattr(self._given, "batch_size", None)
-        self.drop_last = bool(getattr(self._given, "drop_last", False))
+        self.given = sampler if batch_sampler is None else batch_sampler
+        self.sampler = getattr(batch_sampler, "sampler", self.given)
+        self.batch_size = getattr(self.given, "batch_size", None)
+        self.drop_last = bool(getattr(self.given, "drop_last", False))
 
     def __len__(self) -> int:
-        return len(self._given)
+        return len(self.given)
 
     def batches(self, epoch: int, draws: Draws) -> Iterator[Any]:
         """`iter(sampler)`, but torch's two default batch samplers give slices of one array, not lists."""
-        given, source = self._given, self._source()
+        given, source = self.given, self._source()
         if type(given) is BatchSampler and is_default(source):
             batches: Iterator[Any] = _slices(source, given.batch_size, given.drop_last, draws)
             generator = getattr(source, "generator", None)
@@ -42,14 +42,14 @@ class SamplerOrder:
         return {"generator": _state(generator)} if isinstance(generator, torch.Generator) else {}
 
     def _source(self) -> Any:
-        return self._given.sampler if type(self._given) is BatchSampler else self._given
+        return self.given.sampler if type(self.given) is BatchSampler else self.given
 
 
 class WorkerDraws:
     """Moves the random state as torch's loader would with the workers asked for, though none starts."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._read_ahead = loader.num_workers * (loader.prefetch_factor or 0)
+        self.read_ahead = loader.num_workers * (loader.prefetch_factor or 0)
         self._draws_seed, self._persistent = True, loader.persistent_workers
 
     def start(self, start_order: Callable[[], Iterator[Any]], generator: torch.Generator | None) -> Iterator[Any]:
@@ -57,11 +57,11 @@ class WorkerDraws:
         if self._draws_seed:
             draw_seed(generator)  # torch's seed for its workers, drawn even when it has none.
             self._draws_seed = not self._persistent
-            if self._read_ahead:  # As it starts workers, torch starts the sampler over.
+            if self.read_ahead:  # As it starts workers, torch starts the sampler over.
                 batches = start_order()
-        if not self._read_ahead:
+        if not self.read_ahead:
             return batches
-        return _running_ahead(batches, collections.deque(itertools.islice(batches, self._read_ahead)))
+        return _running_ahead(batches, collections.deque(itertools.islice(batches, self.read_ahead)))
 
 
 def _running_ahead(batches: Iterator[Any], queue: collections.deque[Any]) -> Iterator[Any]:

@@ -17,6 +17,7 @@ from gpuloader._order.progress import Position, Progress
 from gpuloader._order.sampled import peek_seed
 from gpuloader._order.seeded import rank_of
 from gpuloader._pipeline.prefetch import Prefetcher
+from gpuloader._pipeline.read_ahead import is_foreseeable
 from gpuloader._pipeline.sources import BatchSource, GatherSource, as_list
 from gpuloader._pipeline.transforming import context_of, transformed
 from gpuloader._storage.store import Store
@@ -105,6 +106,9 @@ class BatchIterator(Iterator[Any]):
             key = (seed, position.epoch, rank_of(self._order)[0])
         request = PLAIN_REQUEST if collation is None else collation.request(key)
         self._request = request._replace(staging=Staging(), buffers=self._buffers)
+        # Samplers draw random numbers as they run out, so the last batch is never asked for early.
+        foreseeable = (self._length or 0) - 1 if is_foreseeable(self._order) else 0
+        self._fetched = self._source.reading_ahead(self._fetched, self._request, position.batch, foreseeable)
         self._progress.begin(position)
 
     def _deliver(self, indices: Any, fetched: Any) -> _Delivery:

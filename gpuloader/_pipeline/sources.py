@@ -1,5 +1,6 @@
 """Batch sources turn each entry of an epoch into a batch. Here are the two for resident data."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -20,7 +21,9 @@ from gpuloader._gather.view import View
 from gpuloader._order.sampled import WorkerDraws
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.padding import PaddingCollator
+from gpuloader._pipeline.read_ahead import ReadAhead, spans_in
 from gpuloader._schema.schema import Schema
+from gpuloader._storage import pages
 
 _PADDING = ("pad_value", "pad_to", "pad_to_multiple", "pad_side", "batch_first", "mask", "layout")
 
@@ -42,6 +45,10 @@ class BatchSource:
         Unlike a generator, the iterator must carry on after it has raised.
         """
         raise NotImplementedError
+
+    def reading_ahead(self, entries: Iterator[Any], request: Request, first: int, foreseeable: int) -> Iterator[Any]:
+        """What `fetch` last gave, from position `first`. The order may be asked early for `foreseeable` batches."""
+        return entries
 
     def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
         """The batch on its devices, before any transform."""
@@ -70,6 +77,7 @@ class _ResidentSource(BatchSource):
         """
         self.collation, self._view_of, self._draws, self._unchanged = collation, view_of, draws, unchanged
         self._gatherer: Any = None
+        self._read_ahead = ReadAhead()
 
     def fetch(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[tuple[Any, Any]]:
         batches = start() if self._draws is None else self._draws.start(start, loader.generator)
@@ -77,6 +85,17 @@ class _ResidentSource(BatchSource):
         if self._gatherer is None or self._gatherer.stores != view.stores:
             self._gatherer = self._gatherer_class(view.stores)
         return zip(batches, itertools.repeat((loader, view, self._gatherer)))
+
+    def reading_ahead(self, entries: Iterator[Any], request: Request, first: int, foreseeable: int) -> Iterator[Any]:
+        if not (pages.CAN_ASK and any(store.mapped for store in self._gatherer.stores)):
+            return entries
+        foreseeable -= 0 if self._draws is None else self._draws.read_ahead
+        return self._read_ahead.over(entries, first, foreseeable, functools.partial(_spans, request))
+
+
+def _spans(request: Request, entry: tuple[Any, Any], position: int) -> list[pages.Spans]:
+    indices, (_, view, gatherer) = entry
+    return spans_in(view, gatherer if isinstance(gatherer, Gatherer) else None, request, indices, position)
 
 
 class GatherSource(_ResidentSource):

@@ -16,6 +16,7 @@ from gpuloader._saved.container import REMAKE
 from gpuloader._schema.leaves import BadValue, describe
 from gpuloader._schema.structure import MAX_DEPTH
 from gpuloader._storage.column import Objects, objects_of
+from gpuloader._storage.pages import Spans
 from gpuloader._types import Ints
 
 TEXT, PATH, JSON = range(3)
@@ -75,7 +76,7 @@ class Decoder:
         self, values: npt.NDArray[np.uint8], offsets: Ints, types: npt.NDArray[np.uint8], path: str, name: str
     ) -> None:
         self._values, self._offsets, self._types = values.data, offsets.data, types.data
-        self._path, self._name = path, name
+        self._path, self._name, self._address = path, name, values.ctypes.data
 
     def __len__(self) -> int:
         return len(self._types)
@@ -90,3 +91,7 @@ class Decoder:
 
     def take(self, indices: Ints) -> npt.NDArray[np.object_]:
         return objects_of([self[index] for index in indices.tolist()])
+
+    def spans(self, indices: Ints) -> list[Spans]:
+        offsets = np.asarray(self._offsets)
+        return [(self._address + offsets[indices], offsets[indices + 1] - offsets[indices])]

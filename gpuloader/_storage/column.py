@@ -10,6 +10,7 @@ import numpy.typing as npt
 import torch
 
 from gpuloader._schema.spec import RAGGED, ArrayType, ragged_axes
+from gpuloader._storage.pages import Spans
 from gpuloader._storage.scattered import Scattered, Values
 from gpuloader._types import Ints
 
@@ -113,6 +114,9 @@ class Column:
         """How many elements each of these samples has."""
         steps = np.ones_like(indices) if self.offsets is None else self.offsets[indices + 1] - self.offsets[indices]
         return steps * abs(math.prod(self.shape))
+
+    def spans(self, indices: Ints) -> list[Spans]:
+        return [(self.addresses_at(indices), self.elements_at(indices) * self.values.dtype.itemsize)]
 
     def scattered(self, indices: Ints) -> Scattered:
         """The values of these samples, which must be on the host. Nothing is read."""

@@ -11,6 +11,7 @@ import torch
 
 from gpuloader._dtypes import to_bytes
 from gpuloader._runtime import CPU
+from gpuloader._storage.pages import Spans, spans_of
 from gpuloader._types import Ints
 
 
@@ -101,3 +102,8 @@ class JoinedObjects:
 
     def take(self, indices: Ints) -> npt.NDArray[np.object_]:
         return np.fromiter(map(self.__getitem__, indices.tolist()), dtype=object, count=len(indices))
+
+    def spans(self, indices: Ints) -> list[Spans]:
+        owners = np.searchsorted(self.firsts, indices, side="right") - 1
+        own = ((self.parts[part], indices[owners == part] - self.firsts[part]) for part in np.unique(owners).tolist())
+        return [spans for each in own for spans in spans_of(*each)]

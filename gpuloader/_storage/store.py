@@ -68,7 +68,8 @@ class Store:
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
         """Whatever holds on to the columns. Closing calls its `release()`, and a write its `refresh()`."""
         self.pending: collections.deque[PendingWrite] = collections.deque()
-        self._mapped = set(columns) if file else set()
+        self.mapped = set(columns) if file else set()
+        """The fields that are still read from a file."""
         self._sharers: dict[str, weakref.WeakSet[Store]] = {}
         """For each shared field, the stores that have it. They all hold this one set."""
         self._devices: Devices | None = None
@@ -123,10 +124,11 @@ class Store:
         for name in names:
             other._sharers[name] = self._sharers.setdefault(name, weakref.WeakSet([self]))
             other._sharers[name].add(other)
+            other.mapped |= self.mapped & {name}
 
     def own(self, name: str) -> None:
         """Before a write, copy a field that a file or another dataset has too. It keeps its home."""
-        if name not in self._mapped and name not in self._sharers:
+        if name not in self.mapped and name not in self._sharers:
             return
         with _placing, torch.inference_mode(False):
             if name in self.objects:
@@ -138,7 +140,7 @@ class Store:
                     _runtime.keep_for_current_stream([column.tensor], values.device)
                 copy = homes.pinned(values, device) if homes.is_pinned(values) else homes.copied(values, values.device)
                 self.arrays[name] = dataclasses.replace(column, values=copy)
-            self._mapped.discard(name)
+            self.mapped.discard(name)
             self._sharers.pop(name, weakref.WeakSet()).discard(self)
             self.file = None
             for reader in list(self.readers):
@@ -177,7 +179,7 @@ class Store:
             plan, copies = self._copied_home(plan)
             for name, values in copies.items():
                 self.arrays[name].values = values
-            self._mapped -= copies.keys()
+            self.mapped -= copies.keys()
             self._upload_offsets(plan)
             self._plan, self._pid, self._devices = plan, os.getpid(), self.schema.current_devices()
             _uploaded.add(self)

@@ -67,7 +67,7 @@ def test_its_members(data, tmp_path):
     assert (data.fields, data.nbytes, repr(data.plan())) == (whole.fields, whole.nbytes, repr(whole.plan()))
     plain = torch.utils.data.DataLoader(data, batch_sampler=[ORDER], collate_fn=data.collate)
     oracle.assert_same(next(iter(plain)), expected(SAMPLES, ORDER))
-    oracle.assert_same(list(GPUDataset(Subset(data, ORDER), device="cpu")), [SAMPLES[index] for index in ORDER])
+    oracle.assert_same(list(GPUDataset(Subset(data, ORDER), FIELDS, device="cpu")), [SAMPLES[index] for index in ORDER])
     data.save(tmp_path / "joined"), whole.save(tmp_path / "whole")
     assert (tmp_path / "joined").read_bytes() == (tmp_path / "whole").read_bytes()
 

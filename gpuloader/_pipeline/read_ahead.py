@@ -1,0 +1,131 @@
+"""Having a mapped file's pages read before the batches that need them, for as long as they are not in memory."""
+
+import collections
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from torch.utils.data import BatchSampler, DistributedSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from gpuloader._gather.gatherer import Gatherer
+from gpuloader._gather.request import Request
+from gpuloader._gather.view import View
+from gpuloader._kernels.description import Windows, windows_of
+from gpuloader._order.plan import Order
+from gpuloader._order.sampled import SamplerOrder, is_default
+from gpuloader._order.seeded import SeededOrder
+from gpuloader._schema.spec import Spec
+from gpuloader._storage import pages
+from gpuloader._storage.pages import Spans
+from gpuloader._types import Ints
+
+_MOST_BATCHES, _MOST_BYTES = 32, 32 << 20
+"""How far ahead to ask. Further would only risk losing the pages again before they are used."""
+_BETWEEN_LOOKS = 16
+"""Batches between two looks at whether the file is still in memory."""
+
+SpansOf: TypeAlias = Callable[[Any, int], list[Spans]]
+"""From an entry of the epoch and its position to what that batch will read."""
+
+
+def is_foreseeable(order: Order) -> bool:
+    """Whether the whole epoch is drawn at its first batch, so that to look at later ones changes nothing."""
+    if isinstance(order, SeededOrder) and (order.share or order.buckets):
+        return True
+    if isinstance(order, SamplerOrder) and type(order.given) is not BatchSampler:
+        return False
+    drawn_at_once = (DistributedSampler, SubsetRandomSampler, WeightedRandomSampler)
+    return is_default(order.sampler) or type(order.sampler) in drawn_at_once
+
+
+class ReadAhead:
+    """A loader's. To ask costs as much as a small gather, so it stops once asking has nothing read."""
+
+    def __init__(self) -> None:
+        self._patience = self._left = 4
+        """How many batches in a row must be in memory already for it to stop, and how many more it takes."""
+        self._waits = 0
+
+    def over(self, entries: Iterator[Any], first: int, foreseeable: int, spans_of: SpansOf) -> Iterator[Any]:
+        """The entries of an epoch from position `first`. Those before position `foreseeable` may be taken early."""
+        positions = itertools.count(max(first, foreseeable))
+
+        def in_its_turn(entry: Any) -> Any:
+            position = next(positions)
+            if self._left or (position % _BETWEEN_LOOKS == 0 and self._wakes()):
+                self._ask(entry, position, spans_of)
+            return entry
+
+        early = itertools.chain.from_iterable(self._runs(entries, first, foreseeable, spans_of))
+        return itertools.chain(early, map(in_its_turn, entries))
+
+    def _runs(self, entries: Iterator[Any], first: int, stop: int, spans_of: SpansOf) -> Iterator[Any]:
+        """While the file is in memory they are long, and cost no Python for each batch."""
+        asked: collections.deque[tuple[Any, int]] = collections.deque()
+        position, nbytes = first, 0
+        while position < stop or asked:
+            # It looks further as the epoch goes on, so that one who takes a few batches has few more read.
+            depth = min(_MOST_BATCHES, 1 + (position - first) // 4)
+            if self._left and position < stop and len(asked) < depth and (len(asked) < 2 or nbytes < _MOST_BYTES):
+                if (entry := next(entries, None)) is None:
+                    stop = position
+                    continue
+                asked.append((entry, self._ask(entry, position, spans_of)))
+                position, nbytes = position + 1, nbytes + asked[-1][1]
+            elif asked:
+                nbytes -= asked[0][1]
+                yield asked.popleft()[:1]
+            elif not self._wakes():
+                yield itertools.islice(entries, min(_BETWEEN_LOOKS, stop - position))
+                position += _BETWEEN_LOOKS
+
+    def _ask(self, entry: Any, position: int, spans_of: SpansOf) -> int:
+        spans, reads = [], pages.reads()
+        with contextlib.suppress(IndexError, TypeError, ValueError, RuntimeError):  # The batch raises it in its turn.
+            spans = spans_of(entry, position)
+        pages.ask_for(spans)
+        self._left = self._patience if pages.reads() != reads else self._left - 1
+        if not self._left:
+            self._waits = pages.waits()
+        return sum(int(sizes.sum()) for _, sizes in spans)
+
+    def _wakes(self) -> bool:
+        """Each time it was wrong to stop, it takes longer to stop again: some file systems count no reads."""
+        if pages.waits() != self._waits:
+            self._left = self._patience = min(2 * self._patience, 1024)
+        return bool(self._left)
+
+
+def spans_in(view: View, gatherer: Gatherer | None, request: Request, indices: Any, position: int) -> list[Spans]:
+    """`gatherer` makes the batches, if whole samples are not made. Then only its outputs and crops are read."""
+    indices, windows = view.locate(indices), dict[str, Windows]()
+    if len(indices) > 1 and (np.diff(indices) == 1).all() and not request.shaping.crop:
+        return []  # The kernel sees a run coming, and reads it in larger pieces than it can be asked for.
+    names = set(view.schema.fields)
+    if gatherer is not None:
+        names &= {each.field for each in view.schema.delivered if each.kind in ("array", "objects")}
+    if gatherer is not None and request.shaping.crop and request.shaping.rows is None:
+        program, bound = gatherer.ready()
+        indices, measures, *_ = program.shaped(bound, indices, request._replace(key=(*request.key, position)))
+        specs = {name: spec for name, spec in view.schema.specs.items() if name in names}
+        cropped = (name for name, spec in specs.items() if (spec.aligned_with or name) in request.shaping.crop)
+        windows = {name: windows_of(measures, program.sequence_of[name]) for name in cropped}
+    spans, first = [], 0
+    for store in view.stores:
+        rows = np.flatnonzero((first <= indices) & (indices < first + store.count))
+        for name in names & store.mapped if len(rows) else ():
+            whole = pages.spans_of(store.arrays.get(name, store.objects.get(name)), indices[rows] - first)
+            spans += [_windows(whole[0][0], windows[name], rows, view.schema.specs[name])] if name in windows else whole
+        first += store.count
+    return spans
+
+
+def _windows(addresses: Ints, windows: Windows, rows: Ints, spec: Spec) -> Spans:
+    """The same steps of each plane of the samples at `addresses`."""
+    planes, _, step = map(math.prod, spec.fixed_axes)
+    step *= spec.storage_dtype.itemsize
+    steps = windows.skip[rows, None] + np.arange(planes) * windows.extent[rows, None]
+    return (addresses[:, None] + steps * step).ravel(), (windows.length[rows] * step).repeat(planes)
