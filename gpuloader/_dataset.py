@@ -28,11 +28,13 @@ from gpuloader._ingest.padded import Padded
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import is_whole
 from gpuloader._pipeline.padding import PaddingCollator
+from gpuloader._pipeline.sharding import uploaded_part
 from gpuloader._saved import loading, parts, pickling, saving
 from gpuloader._saved.file import Saved
 from gpuloader._schema import declared
 from gpuloader._storage import homes, placement
 from gpuloader._storage.column import Column
+from gpuloader._storage.sharding import ShardedStore
 from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT, Store
 from gpuloader._types import DeviceLike
 
@@ -159,7 +161,14 @@ class GPUDataset(Dataset[Any]):
         return cls(source, source.fields, **options)  # type: ignore[arg-type]
 
     @classmethod
-    def load(cls: type[_Self], path: parts.Paths, fields: Mapping[Any, Field] | None = None, **options: Any) -> _Self:
+    def load(
+        cls: type[_Self],
+        path: parts.Paths,
+        fields: Mapping[Any, Field] | None = None,
+        *,
+        shard: bool = False,
+        **options: Any,
+    ) -> _Self:
         """A dataset from a file made by `save` or by `gpuloader pack`. No pickle is involved.
 
         The file is mapped, not read, so it may be larger than memory, and processes that load it share its pages.
@@ -170,13 +179,19 @@ class GPUDataset(Dataset[Any]):
                 be replaced, as `save` does, but not changed in place.
             fields: These override the saved fields, option by option. One that changes the dtype in which a
                 field is stored has that field converted, in memory.
+            shard: Under gpuloader's `DataLoader` with a `DistributedSampler`, give each rank a fixed share of the
+                samples, and upload only that. Indices stay global, and any other sample is served from the file.
             options: The constructor's other arguments. `outputs` defaults to the saved ones.
 
         Raises:
             DataError: The file is missing, truncated, damaged, foreign or of a newer version. Or a part is missing,
                 repeated or unlike the others.
         """
-        return cls(parts.open_saved(path), fields, **options)  # type: ignore[arg-type]
+        if not isinstance(shard, bool):
+            raise DataError(f"shard must be True or False, as the sampler has the rank; found {shard!r}")
+        saved = parts.open_saved(path)
+        saved.shard = shard
+        return cls(saved, fields, **options)  # type: ignore[arg-type]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the samples, `fields` and `outputs` to one safetensors file, for `load`.
@@ -328,7 +343,7 @@ class GPUDataset(Dataset[Any]):
 
     def plan(self) -> placement.MemoryPlan:
         """A printable table of each field's bytes and home, as it is or as an upload would make it now."""
-        return self._store.plan()
+        return uploaded_part(self._store, for_good=False).plan()
 
     def upload(self: _Self) -> _Self:
         """Move the data to its devices now rather than at the first batch, and free the host copy.
@@ -336,7 +351,7 @@ class GPUDataset(Dataset[Any]):
         Raises:
             MemoryPlanError: It does not fit. The dataset is unchanged, and can be uploaded again.
         """
-        self._store.upload()
+        uploaded_part(self._store, for_good=True).upload()
         return self
 
     def close(self) -> None:
@@ -363,5 +378,6 @@ def _store_of(source: Any) -> Store | None:
     return source._store if stock else None
 
 
-copyreg.pickle(Store, lambda store: (GPUDataset._restore, (pickling.state_of(store),)))
+for _kind in (Store, ShardedStore):
+    copyreg.pickle(_kind, lambda store: (GPUDataset._restore, (pickling.state_of(store),)))
 old_pickles.install()

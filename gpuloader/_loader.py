@@ -19,12 +19,13 @@ from gpuloader._gather.view import View
 from gpuloader._order.plan import Order
 from gpuloader._order.progress import Position, Progress, position_in
 from gpuloader._order.sampled import SamplerOrder, WorkerDraws
-from gpuloader._order.seeded import SeededOrder
+from gpuloader._order.seeded import SeededOrder, process_group, rank_of
 from gpuloader._pipeline.by_length import LengthPlanner
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options, is_whole
 from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.settings import settings_of
+from gpuloader._pipeline.sharding import Sharding
 from gpuloader._pipeline.sources import BatchSource, GatherSource, SampleSource
 from gpuloader._pipeline.workers import WorkerSource
 from gpuloader._types import DeviceLike
@@ -54,6 +55,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     __module__ = "gpuloader"
     collate_fn: Any = rebuilding.GuardedCollateFn()
+    _sharding: Sharding | None = None
 
     def __init__(
         self,
@@ -128,6 +130,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             **({} if in_order else {"in_order": False}),  # torch has had it since 2.6.
         )
         self.in_order = in_order
+        self._is_shardable = any(_members.are_shardable(dataset))
         self._order, collation = self._choose_order(collation)
         seeded = self._order if isinstance(self._order, SeededOrder) else None
         self._progress = Progress(self._order.sampler, drives_sampler=options.effective_seed is not None)
@@ -156,7 +159,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def __len__(self) -> int:
         # The batch sampler, which torch asks, has all of a weighted draw. This rank may take only a part.
-        return len(self._order) if self._options.by_length else super().__len__()
+        return len(self._order) if self._options.by_length or self._sharding else super().__len__()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None}  # torch's, of persistent workers.
@@ -199,6 +202,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         options, seed = self._options, self._options.effective_seed
         seeded = None if seed is None else rebuilding.seeded_order(self)
         buckets = None
+        if self._is_shardable and (sharded := self._order_to_shard()) is not None:
+            self._sharding = Sharding(self.dataset, _members.view_of, sharded)
+            seeded, buckets = dataclasses.replace(sharded, shares=self._sharding.shares), self._sharding.batches
+            seed = int(sharded.sampler.seed) % 2**64 if seed is None else seed
         if collation is not None and options.by_length:
             if seeded is None:
                 raise DataError(
@@ -214,6 +221,26 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             return dataclasses.replace(seeded, seed=seed or 0, buckets=buckets), collation
         return SamplerOrder(self.sampler, lightning_wrappers.unwrapped(self.batch_sampler)), collation
 
+    def _order_to_shard(self) -> SeededOrder | None:
+        """For data loaded with `shard=True`: the order to take, or None if no sampler splits it among ranks."""
+        order = rebuilding.seeded_order(self)
+        given = order or SamplerOrder(self.sampler, lightning_wrappers.unwrapped(self.batch_sampler))
+        draws_by_length = order is not None and order.weighted is not None and self._options.by_length
+        if rank_of(given)[1] == 1 and not (draws_by_length and process_group()[1] > 1):
+            return None
+        if order is None or order.share is None:
+            kind = type(self.batch_sampler if order is None else order.weighted or order.sampler).__name__
+            problem = f"it cannot follow a {kind}. Use torch's DistributedSampler, or under Lightning shuffle="
+        elif order.batch_size is None and not self._options.by_length:
+            problem = "it needs batches. Give a batch_size"
+        elif not (self._is_resident and all(_members.are_shardable(self.dataset))):
+            problem = "the datasets that are joined must be alike, and all have it. Load them all in the same way"
+        elif not _members.is_unchanged(self.dataset):
+            problem = "it would bypass your own __getitem__. Use a transform"
+        else:
+            return order
+        raise DataError(f"shard=True keeps each rank to its own stored samples, so {problem}, or drop shard=True.")
+
     def _choose_source(self, collation: Collation | None) -> BatchSource:
         if not self._is_resident:
             return WorkerSource(collation, InnerLoader)
@@ -221,7 +248,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         unchanged, schema = _members.is_unchanged(self.dataset), _members.members(self.dataset)[0]._store.schema
         batched = self.batch_sampler is not None or lightning_wrappers.gives_lists(self.sampler)
         gathers = batched and unchanged and collation is not None and collation.serves(schema)
-        return (GatherSource if gathers else SampleSource)(collation, _members.view_of, self._worker_draws, unchanged)
+        view_of = _members.view_of if self._sharding is None else self._sharding.view_of
+        return (GatherSource if gathers else SampleSource)(collation, view_of, self._worker_draws, unchanged)
 
     def _check_reuse(self) -> None:
         if self._buffers is not None and not isinstance(self._source, GatherSource):

@@ -6,6 +6,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._dataset import GPUDataset
 from gpuloader._gather.view import View
+from gpuloader._storage.sharding import ShardedStore
 
 
 def members(dataset: Any) -> list[GPUDataset]:
@@ -21,6 +22,11 @@ def difference(datasets: list[GPUDataset]) -> str | None:
     """Why these cannot share a batch, if they cannot."""
     schemas = [dataset._store.schema for dataset in datasets]
     return next(filter(None, (schemas[0].difference(schema) for schema in schemas[1:])), None)
+
+
+def are_shardable(dataset: Any) -> list[bool]:
+    """For each member, whether it was loaded with `shard=True`."""
+    return [isinstance(member._store, ShardedStore) for member in members(dataset) if len(member)]
 
 
 def view_of(dataset: Any) -> View:

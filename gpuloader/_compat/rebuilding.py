@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler, get_worker_info
 
-from gpuloader._compat import accelerate_dispatch
+from gpuloader._compat import accelerate_dispatch, accelerate_sharding
 from gpuloader._compat import lightning_wrappers as wrappers
 from gpuloader._compat.lazy_samples import LazySamples
 from gpuloader._compat.lightning_epochs import EpochListener
@@ -140,6 +140,8 @@ class GuardedCollateFn:
         collate_fn = vars(loader)["collate_fn"]
         if isinstance(collate_fn, CollateFn) and collate_fn.not_batch_first:
             accelerate_dispatch.refuse_preparing(collate_fn.not_batch_first)
+        if vars(loader).get("_is_shardable"):
+            accelerate_sharding.check_preparing(is_split=vars(loader).get("_sharding") is not None)
         return collate_fn
 
 

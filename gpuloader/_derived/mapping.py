@@ -69,7 +69,7 @@ def mapped(
         new = schema_of(structure, options, columns, None, schema.device, schema)
         if schema.outputs is not None:
             new = schema_of(structure, options, columns, _outputs(schema, new), schema.device, schema)
-    result = Store(new, columns, store.count, store.memory_limit)
+    result = type(store)(new, columns, store.count, store.memory_limit)
     store.share_with(result, options.keys() - mapper.fields.keys())
     return result
 

@@ -18,6 +18,7 @@ from gpuloader._schema.spec import Spec
 from gpuloader._schema.structure import holds_arrays, join
 from gpuloader._storage import writing
 from gpuloader._storage.column import Column
+from gpuloader._storage.sharding import Shard, ShardedStore
 from gpuloader._storage.store import Store
 from gpuloader._types import Ints
 
@@ -27,7 +28,7 @@ def write(store: Store, indices: Ints, values: Any) -> None:
     store.check_usable()
     if not isinstance(values, Mapping | TupleBatch):
         raise DataError(f"write takes values by field, as in {{'label': labels}}; found {leaves.describe(values)}")
-    schema, arrays, objects = store.schema, {}, {}
+    schema, given, arrays, objects = store.schema, {}, {}, {}
     lengths_of = {each.name: each.field for each in schema.delivered if each.kind == "lengths"}
     _, from_the_end = np.unique(indices[::-1], return_index=True)
     rows = len(indices) - 1 - from_the_end  # Of equal indices, the last.
@@ -38,11 +39,30 @@ def write(store: Store, indices: Ints, values: Any) -> None:
         name = declared.leaf_named(key if key in schema.fields else schema.field_of.get(key, key), schema.structure)
         with naming(f"field {name!r}"), torch.no_grad():
             if name in schema.specs:
-                arrays[name] = _runs(store, name, indices, rows, value)
+                given[name], arrays[name] = value, _runs(store, name, indices, rows, value)
             else:
                 objects[name] = dict(zip(indices.tolist(), _objects(value, len(indices)), strict=True))
     if len(indices):
         writing.write(store, arrays, objects)
+        for shard in list(store.shards.values()) if isinstance(store, ShardedStore) else ():
+            _write_shard(store, shard, indices, rows, given, objects)
+
+
+def _write_shard(
+    store: Store, shard: Shard, indices: Ints, rows: Ints, given: Mapping[str, Any], objects: Mapping[str, Any]
+) -> None:
+    """Repeat a write for those of its samples that are in the shard."""
+    places = shard.indices.searchsorted(indices).clip(max=shard.count - 1)
+    if not len(rows := rows[shard.indices[places[rows]] == indices[rows]]):
+        return
+    arrays = {}
+    for name, value in given.items():
+        with torch.no_grad():
+            runs = _runs(store, name, indices, rows, value)
+        here = shard.column(name).starts_at(shard.indices.searchsorted(runs.samples))
+        arrays[name] = runs._replace(starts=runs.starts - store.column(name).starts_at(runs.samples) + here)
+    moved = dict(zip(indices[rows].tolist(), places[rows].tolist(), strict=True))
+    writing.write(shard, arrays, {name: {moved[at]: each[at] for at in moved} for name, each in objects.items()})
 
 
 def flattened(values: Any, whole: Any = (), prefix: str = "") -> dict[Any, Any]:

@@ -18,9 +18,13 @@ _SAMPLER_ADVICE = " If a sampler gives lists of indices, pass it to the loader a
 class View:
     """Stores with one schema, and which of their samples each index stands for."""
 
-    def __init__(self, stores: Sequence[Store], mapping: Ints | None = None) -> None:
-        """`mapping` numbers the samples one store after another. None is all of them, in order."""
+    def __init__(self, stores: Sequence[Store], mapping: Ints | None = None, numbers: Ints | None = None) -> None:
+        """`mapping` numbers the samples one store after another. None is all of them, in order.
+
+        If the stores are shards, `numbers` has each sample's number in the stores that they were taken from.
+        """
         self.stores, self.schema, self.mapping = tuple(stores), stores[0].schema, mapping
+        self.numbers = numbers
         self.count = sum(store.count for store in stores) if mapping is None else len(mapping)
 
     def subset(self, indices: Any) -> "View":

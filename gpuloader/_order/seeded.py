@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, We
 from gpuloader._order.plan import Draws, EpochPlan, Order, Planner, Share
 from gpuloader._order.sampled import is_default
 from gpuloader._order.weighted import WeightedBuckets
+from gpuloader._types import Ints
 
 _ORDER = 0
 """The first number of the order's random key. Crops and transforms count on from 1."""
@@ -53,6 +54,8 @@ class SeededOrder:
     """`sampler`, or the one that it wraps, if that is torch's weighted one. Batching by length takes its place too."""
     splits_draw: bool = True
     """Whether the ranks of the process group each take a part of a weighted draw by length."""
+    shares: Callable[[], list[Ints]] | None = None
+    """For sharded data: the samples that each rank keeps to. `buckets` then plans the batches, by length or not."""
 
     @property
     def is_batched(self) -> bool:
@@ -96,6 +99,11 @@ def rank_of(order: Order) -> tuple[int, int]:
         return order.sampler.rank, int(order.sampler.num_replicas)
     # torch has no distributed form of its weighted sampler, so only the process group can say.
     splits = isinstance(order, SeededOrder) and order.splits_draw and None not in (order.buckets, order.weighted)
-    if splits and torch.distributed.is_available() and torch.distributed.is_initialized():
+    return process_group() if splits else (0, 1)
+
+
+def process_group() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return 0, 1

@@ -19,6 +19,7 @@ from gpuloader._order.buckets import Buckets, Limits
 from gpuloader._order.plan import Planner, Share
 from gpuloader._order.rows import PackedRows
 from gpuloader._order.seeded import SeededOrder
+from gpuloader._order.shards import ShardedPlanner
 from gpuloader._order.weighted import Draw, WeightedBuckets, draw_of, weights_of
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options
@@ -118,7 +119,8 @@ def _plan(
     if options.num_shapes is not None:
         boundaries = best_boundaries(widths, int(options.num_shapes), shares)
         if order.drop_last:
-            boundaries = filling(boundaries, widths, lambda width: limits.batch_size(width * measure.rate))
+            ranks = 1 if order.shares is None else len(order.shares())  # Each must fill every shape on its own.
+            boundaries = filling(boundaries, widths, lambda width: limits.batch_size(width * measure.rate) * ranks)
         widths, shapes = _fixed_shapes(measure, boundaries, fields, paddings, view)
         shaping = dataclasses.replace(shaping, shapes=shapes)
     if max_tokens is not None:
@@ -129,7 +131,13 @@ def _plan(
     exact = shaping.shapes is not None
     if isinstance(source, Draw):
         return WeightedBuckets(widths, limits, source, drop_last=order.drop_last, exact=exact), shaping
-    return Buckets(widths, limits, source, drop_last=order.drop_last, exact=exact), shaping
+
+    def buckets_of(own: Ints | slice, share: Share) -> Planner:
+        return Buckets(widths[own], limits, share, drop_last=order.drop_last, exact=exact)
+
+    if order.shares is None:
+        return buckets_of(slice(None), source), shaping
+    return ShardedPlanner(buckets_of, order.shares(), source, drop_last=order.drop_last, by_length=True), shaping
 
 
 def _plan_rows(
@@ -150,8 +158,18 @@ def _plan_rows(
             f"sample {index} has length {lengths[index]} in {field!r}, which exceeds row_length={length}, and no "
             f"sample is cut. Raise row_length to {lengths.max()}, or leave such samples out with a Subset."
         )
-    packed = PackedRows(lengths, length, size, share, drop_last=order.drop_last)
-    rows = Rows(field, length, packed.most_sequences, size if order.drop_last else None)
+    most_sequences = []
+
+    def rows_of(own: Ints | slice, share: Share) -> Planner:
+        packed = PackedRows(lengths[own], length, size, share, drop_last=order.drop_last)
+        most_sequences.append(packed.most_sequences)
+        return packed
+
+    if order.shares is None:
+        packed = rows_of(slice(None), share)
+    else:
+        packed = ShardedPlanner(rows_of, order.shares(), share, drop_last=order.drop_last)
+    rows = Rows(field, length, max(most_sequences), size if order.drop_last else None)
     return packed, dataclasses.replace(collation.shaping, rows=rows)
 
 

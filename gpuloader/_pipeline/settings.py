@@ -39,15 +39,17 @@ def _of_order(order: Order) -> dict[str, Any]:
         # Frameworks seed the sampler in ways of their own, on which an order that replaces it does not depend.
         seed = int(sampler.seed) if seeded is None or seeded.share is None else None
         sampler_settings = [bool(sampler.shuffle), seed, bool(sampler.drop_last)]
+    sharded = seeded is not None and seeded.shares is not None
     weighted = None if seeded is None or buckets is None else seeded.weighted
     return {
-        "sampler": type(sampler).__name__,
+        "sampler": type(sampler).__name__ + " with shard=True" * sharded,
         "sampler's settings": sampler_settings,
         "ranks": rank_of(order)[1],
         "batch_size": order.batch_size,
         "drop_last": bool(order.drop_last),
         "checksum of the planned batch sizes": None if buckets is None else _checksum(buckets.sizes),
         "batches": known_length(order),
+        **({"seed of the order": str(seeded.seed)} if seeded is not None and sharded else {}),
         **({} if weighted is None else _of_weights(weighted)),
     }
 

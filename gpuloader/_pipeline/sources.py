@@ -79,6 +79,9 @@ class _ResidentSource(BatchSource):
         self._gatherer: Any = None
         self._read_ahead = ReadAhead()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_gatherer": None}  # It may be over shards, which a copy takes from its own stores.
+
     def fetch(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[tuple[Any, Any]]:
         batches = start() if self._draws is None else self._draws.start(start, loader.generator)
         view = self._view_of(loader.dataset)
@@ -106,6 +109,8 @@ class GatherSource(_ResidentSource):
     def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
         _, view, gatherer = fetched
         program, bound = gatherer.ready()
+        if view.numbers is not None:
+            request = request._replace(sample_indices=view.numbers)
         return program.run(bound, view.locate(indices), request)  # type: ignore[no-any-return]
 
     def uses_cuda(self) -> bool:
@@ -138,7 +143,8 @@ class SampleSource(_ResidentSource):
         if self.collation is None:
             delivered: tuple[Any, BatchInfo | None] = loader.collate_fn(samples), None
         else:
-            request = request._replace(sample_indices=view.locate(indices) if batched else None)
+            numbers = view.locate(indices) if batched else None
+            request = request._replace(sample_indices=numbers if view.numbers is None else view.numbers[numbers])
             delivered = self.collation.collator.finish(self.collation.collator.prepare(samples), request)
         if batched and not self._has_collated and PaddingCollator.batches_made == padded_before:
             _warn_of_unused_options(view.schema, samples, delivered[0])

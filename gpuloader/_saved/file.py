@@ -27,6 +27,8 @@ class Saved:
     columns: dict[str, Column | Objects]
     origin: tuple[Any, ...]
     """The real path and the identity of the file, or a tuple of each for parts."""
+    shard = False
+    """Whether it is being loaded with `shard=True`."""
 
     def label(self, index: int) -> object:
         """A sample's own file or name, if it has one."""

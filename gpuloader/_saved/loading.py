@@ -18,6 +18,7 @@ from gpuloader._schema.outputs import Outputs
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import ragged_axes
 from gpuloader._storage.column import Column, Columns
+from gpuloader._storage.sharding import ShardedStore
 from gpuloader._storage.store import Store
 
 
@@ -45,7 +46,7 @@ def load(
         columns = _fitted(file, merged)
         schema = schema_of(saved.structure, merged, columns, saved.outputs if outputs is None else outputs, device)
     schema.warn_of_labels_padded_with_a_class()
-    return Store(schema, columns, saved.samples, memory_limit, file.origin)
+    return (ShardedStore if file.shard else Store)(schema, columns, saved.samples, memory_limit, file.origin)
 
 
 def mapped_again(file: Saved, identity: Any, schema: Schema) -> Columns:

@@ -153,7 +153,9 @@ def _joined(name: str, files: Sequence[SavedFile]) -> tuple[Column | Objects, Fi
         return JoinedObjects(objects), holders[0].description.fields[name]
     columns = _in_one_dtype(name, files)
     (shape, offsets, sizes), field = _index_of(name, files, columns)
-    bounds = [each.bounds(file.description.samples) for each, file in zip(columns, files, strict=True)]
+    bounds = [
+        each.starts_at(np.arange(file.description.samples + 1)) for each, file in zip(columns, files, strict=True)
+    ]
     addresses = [each.addresses_at(np.arange(len(ends) - 1)) for each, ends in zip(columns, bounds, strict=True)]
     values = Scattered([each.values[:] for each in columns], np.concatenate(addresses), _end_to_end(bounds))
     return Column(settled(values), columns[0].dtype, shape, offsets, sizes), field

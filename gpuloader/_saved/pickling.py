@@ -12,6 +12,7 @@ from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import ArrayType, Target
 from gpuloader._schema.structure import Node
 from gpuloader._storage.column import Column, Columns
+from gpuloader._storage.sharding import ShardedStore
 from gpuloader._storage.store import Store
 
 VERSION = 1
@@ -26,6 +27,7 @@ def state_of(store: Store) -> dict[str, Any]:
         "memory_limit": store.memory_limit,
         "closed": store.closed,
         "file": store.file,
+        "shard": isinstance(store, ShardedStore),
         "columns": {name: _plain(column) for name, column in columns.items()},
         **plain_schema(store.schema),
     }
@@ -42,7 +44,9 @@ def store_from(state: dict[str, Any]) -> Store:
     if state["file"] and not state["closed"]:
         path, identity = state["file"]
         columns = loading.mapped_again(parts.open_saved(path), identity, schema)
-    store = Store(schema, columns, state["samples"], state["memory_limit"], state["file"])
+    store = (ShardedStore if state.get("shard") else Store)(
+        schema, columns, state["samples"], state["memory_limit"], state["file"]
+    )
     store.closed = state["closed"]
     return store
 

@@ -98,22 +98,19 @@ class Column:
             shapes[:, ragged_axes(self.shape)] = self.lengths().reshape(count, -1)
         return shapes
 
-    def bounds(self, count: int) -> Ints:
-        """The element of `values` at which each of the `count` samples begins, and the end of the last."""
-        steps = np.arange(count + 1, dtype=np.int64) if self.offsets is None else self.offsets
-        return steps * abs(math.prod(self.shape))
+    def starts_at(self, indices: Ints) -> Ints:
+        """The element of `values` at which each of these samples begins. One past the last gives the end."""
+        return (indices if self.offsets is None else self.offsets[indices]) * abs(math.prod(self.shape))
 
     def addresses_at(self, indices: Ints) -> Ints:
         """Where these samples begin in memory."""
         if isinstance(self.values, Scattered):
             return self.values.addresses[indices]
-        steps = indices if self.offsets is None else self.offsets[indices]
-        return self.values.data_ptr() + steps * (abs(math.prod(self.shape)) * self.values.dtype.itemsize)
+        return self.values.data_ptr() + self.starts_at(indices) * self.values.dtype.itemsize
 
     def elements_at(self, indices: Ints) -> Ints:
         """How many elements each of these samples has."""
-        steps = np.ones_like(indices) if self.offsets is None else self.offsets[indices + 1] - self.offsets[indices]
-        return steps * abs(math.prod(self.shape))
+        return self.starts_at(indices + 1) - self.starts_at(indices)
 
     def spans(self, indices: Ints) -> list[Spans]:
         return [(self.addresses_at(indices), self.elements_at(indices) * self.values.dtype.itemsize)]

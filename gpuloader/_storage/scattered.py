@@ -11,7 +11,7 @@ import torch
 
 from gpuloader._dtypes import to_bytes
 from gpuloader._runtime import CPU
-from gpuloader._storage.pages import Spans, spans_of
+from gpuloader._storage.pages import Spans, ask_for, spans_of
 from gpuloader._types import Ints
 
 
@@ -56,6 +56,7 @@ class Scattered:
         if not len(breaks):
             return tensor[begin : begin + stop - start]
         heads, tails, size = np.append(0, breaks + 1), np.append(breaks, -1), self.dtype.itemsize
+        ask_for([(self.addresses[first:end], (ends - places) * size)])
         runs = zip(parts[heads].tolist(), (places[heads] * size).tolist(), (ends[tails] * size).tolist(), strict=True)
         return torch.frombuffer(bytearray().join([self._bytes[part][a:b] for part, a, b in runs]), dtype=self.dtype)
 
@@ -107,3 +108,22 @@ class JoinedObjects:
         owners = np.searchsorted(self.firsts, indices, side="right") - 1
         own = ((self.parts[part], indices[owners == part] - self.firsts[part]) for part in np.unique(owners).tolist())
         return [spans for each in own for spans in spans_of(*each)]
+
+
+class TakenObjects:
+    """Some of a field's `Objects`."""
+
+    def __init__(self, whole: Any, indices: Ints) -> None:
+        self._whole, self._indices = whole, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._whole[int(self._indices[index])]
+
+    def take(self, indices: Ints) -> Any:
+        return self._whole.take(self._indices[indices])
+
+    def spans(self, indices: Ints) -> list[Spans]:
+        return spans_of(self._whole, self._indices[indices])

@@ -140,9 +140,9 @@ def job(*arguments, cwd, gpus=""):
     return out
 
 
-def torchrun(*arguments, **options):
+def torchrun(*arguments, ranks=2, **options):
     rendezvous = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-    return job("-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous, *arguments, **options)
+    return job("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous, *arguments, **options)
 
 
 def loopback():

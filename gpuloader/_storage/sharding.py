@@ -1,0 +1,77 @@
+"""A store of which each rank uploads only its own samples. They become a store of their own, over the same file."""
+
+import dataclasses
+import hashlib
+import weakref
+from typing import Any
+
+import numpy as np
+
+from gpuloader._storage.column import Column, Objects
+from gpuloader._storage.scattered import TakenObjects, settled
+from gpuloader._storage.store import Store
+from gpuloader._types import Ints
+
+
+class Shard(Store):
+    """Some samples of another store. No value is read until it is uploaded, and what stays on the host stays mapped."""
+
+    def __init__(self, whole: Store, indices: Ints) -> None:
+        """`indices` rise."""
+        columns = {name: _taken(column, indices) for name, column in whole.columns().items()}
+        super().__init__(whole.schema, columns, len(indices), whole.memory_limit)
+        self.indices, self.mapped = indices, set(columns)
+
+
+class ShardedStore(Store):
+    """An ordinary store until it is `split`. From then on it stays on the host, and serves any sample from there."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.shards: weakref.WeakValueDictionary[bytes, Shard] = weakref.WeakValueDictionary()
+        """Loaders that have the same samples have the same shard."""
+        self.latest: Shard | None = None
+        """It is kept for the next loader, as frameworks make one for each stage."""
+        self._in_file = {name: column.values for name, column in self.arrays.items() if name in self.mapped}
+
+    def split(self, indices: Ints) -> Shard:
+        self.check_usable()
+        if self.latest is None and self.is_uploaded:
+            self._return_to_host()
+        key = hashlib.blake2b(indices.data).digest()
+        self.latest = self.shards[key] = self.shards.get(key) or Shard(self, indices)
+        return self.latest
+
+    def own(self, name: str) -> None:
+        super().own(name)
+        self._in_file.pop(name, None)
+
+    def close(self) -> None:
+        for shard in list(self.shards.values()):
+            shard.close()
+        self._in_file.clear()
+        super().close()
+
+    def _wish(self, name: str) -> tuple[str, str]:
+        return super()._wish(name) if self.latest is None else ("host", "only a rank's share is uploaded")
+
+    def _return_to_host(self) -> None:
+        """It gave a batch before the ranks were known."""
+        self.columns()
+        for name, column in self.arrays.items():
+            values = self._in_file[name] if name in self._in_file else column.values[:].cpu()
+            self.arrays[name] = dataclasses.replace(column, values=values, uploaded_offsets={})
+        self.mapped |= self._in_file.keys()
+        self._devices = self._plan = None
+        for reader in list(self.readers):
+            reader.release()
+
+
+def _taken(column: Column | Objects, indices: Ints) -> Column | Objects:
+    if not isinstance(column, Column):
+        return TakenObjects(column, indices)
+    if not column.values.is_cpu:  # Shared with a dataset that has uploaded it.
+        column = dataclasses.replace(column, values=column.tensor.cpu())
+    offsets = None if column.offsets is None else np.append(0, np.diff(column.offsets)[indices].cumsum())
+    sizes = None if column.sizes is None else column.sizes[indices]
+    return Column(settled(column.scattered(indices)), column.dtype, column.shape, offsets, sizes)

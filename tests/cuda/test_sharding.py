@@ -1,0 +1,44 @@
+"""What a rank's device holds under `load(shard=True)`."""
+
+import warnings
+
+import pytest
+import torch
+from torch.utils.data import DistributedSampler
+
+from gpuloader import DataLoader, Field, GPUDataset
+from tests.support import oracle
+from tests.support.parts import expected, samples, saved_in_parts
+
+pytestmark = pytest.mark.usefixtures("no_garbage")
+
+
+@pytest.mark.parametrize("peeks", [False, True])
+@pytest.mark.parametrize(("rank", "ranks"), [(0, 2), (2, 3), (5, 8)])
+def test_a_rank_holds_its_share(tmp_path, rank, ranks, peeks):
+    GPUDataset([torch.full((100 + n * 37 % 900, 8), float(n)) for n in range(301)]).save(tmp_path / "all")
+    before, share = torch.cuda.memory_allocated(), (tmp_path / "all").stat().st_size / ranks
+    data = GPUDataset.load(tmp_path / "all", shard=True, memory_limit=0.5 if peeks else int(1.05 * share))
+    if peeks:
+        data.batch([0])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(list(DataLoader(data, sampler=DistributedSampler(data, ranks, rank), max_tokens=5000))) > 3
+        assert data.batch(range(301))[:, 0, 0].tolist() == list(range(301))
+    assert torch.cuda.memory_allocated() - before == pytest.approx(share, rel=0.05)
+    assert data.plan().bytes_on(torch.device("cuda", 0)) == pytest.approx(share, rel=0.05)
+    data.close()
+    assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.parametrize("home", ["device", "pinned", "host"])
+def test_batches_and_writes_in_each_home(tmp_path, each_executor, home):
+    source, fields = samples(20), {name: Field(home=home) for name in ("mel", "ids", "grid", "vector")}
+    data = GPUDataset.load(saved_in_parts(source, tmp_path, [0, 7, 20]), fields, shard=True)
+    for batch in DataLoader(data, 3, sampler=DistributedSampler(data, 2, 1)):
+        oracle.assert_same(batch, expected(source, batch["label"].tolist()))
+        for sample in source:
+            sample["mel"] += 1
+        data.write(range(20), {"mel": expected(source, range(20))["mel"].cuda()})
+    assert data.plan().places[0].home == home
+    oracle.assert_same(data.batch(range(20)), expected(source, range(20)))
