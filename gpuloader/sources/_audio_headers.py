@@ -10,8 +10,8 @@ COPY_AGAIN = "Copy or create the file again."
 ENCODE_AGAIN = "If it is whole, encode it again, as with `ffmpeg -i FILE out.flac`."
 
 _HEAD_BYTES = 1024
-_UNKNOWN_SIZES = (0xFFFFFFFF, 0x7FFFF000)
-"""What FFmpeg and SoX put in a WAV header when they write to a pipe."""
+_UNKNOWN_SIZES = range(0x7FFF0000, 0x80000001)
+"""What SoX, LAME and others put in a WAV header when they write to a pipe. FFmpeg puts the largest size."""
 _LARGEST_OGG_PAGE = 65_307
 _SPHERE_SIZE = re.compile(rb"\n(?:sample_count|sample_n_bytes|channel_count) -\w+ (\d+)")
 _MP3_KILOBITS = {
@@ -60,7 +60,7 @@ def _check_chunks(file: IO[bytes], head: bytes, size: int) -> None:
         start += claimed + claimed % 2
     if head.startswith(b"RF64"):
         claimed = int.from_bytes(head[28:36], order)
-    elif claimed in _UNKNOWN_SIZES and whole > claimed:
+    elif (claimed in _UNKNOWN_SIZES or claimed == 0xFFFFFFFF) and whole > claimed:
         return None
     if not claimed and size > max(whole, start):
         raise DataError(f"its header claims no audio, but {size - start:,} bytes follow. {ENCODE_AGAIN}")

@@ -116,7 +116,7 @@ def test_a_header_that_claims_too_much_allocates_nothing(kind, start, claim, ord
 
 def test_wavs_as_programs_write_them():
     data = encoded(samples := noise(1000))
-    for unknown in (0xFFFFFFFF, 0x7FFFF000):
+    for unknown in (0xFFFFFFFF, 0x7FFFF000, 0x7FFFEFFF, 0x7FFFFFFF, 0x80000000):
         assert_array_equal(load(patched(patched(data, 4, min(unknown + 36, 2**32 - 1)), 40, unknown)), samples)
     assert_array_equal(load(data[:36] + b"note\3\0\0\0abc\0" + data[36:] + b"id3 \2\0\0\0ab"), samples)
     assert_array_equal(load(patched(data, 4, len(data))), samples)
