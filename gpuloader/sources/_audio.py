@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from gpuloader._dtypes import PCM_SCALE
 from gpuloader._errors import DataError, naming
-from gpuloader.sources._audio_headers import COPY_AGAIN, ENCODE_AGAIN, check_container, check_mp3
+from gpuloader.sources._audio_headers import COPY_AGAIN, ENCODE_AGAIN, check_container, check_stream
 
 Waveform = npt.NDArray[np.float32]
 Channel = int | Literal["mean"] | None
@@ -85,9 +85,10 @@ class Decoder:
         with _opened(file, label) as (sound, stream, size):
             self._check_channels(sound.channels)
             frames = _read(sound, size, segment)
-            if sound.format == "MP3" and (segment.offset is None or segment.duration is None):  # No end to check.
+            # Not for each of the many segments that a long recording may have.
+            if sound.format in ("MP3", "OGG", "FLAC") and (segment.offset is None or segment.duration is None):
                 stream.seek(0)
-                check_mp3(stream.read(), sound.frames)
+                check_stream(stream.read(), sound.format, sound.frames)
         scale = np.float32(1 / PCM_SCALE if frames.dtype == np.int16 else 1)
         if self.channel == "mean" and frames.shape[1] > 1:
             # Column by column, because numpy is slow to reduce a short last axis.

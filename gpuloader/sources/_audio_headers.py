@@ -2,6 +2,7 @@
 
 import functools
 import re
+import zlib
 from typing import IO, Literal
 
 from gpuloader._errors import DataError
@@ -9,7 +10,14 @@ from gpuloader._errors import DataError
 COPY_AGAIN = "Copy or create the file again."
 ENCODE_AGAIN = "If it is whole, encode it again, as with `ffmpeg -i FILE out.flac`."
 
+_JOINED = "it is several files joined together, and only the first would be decoded. Join them with SoX or FFmpeg."
+_HOLED = f"it is damaged, so part of its audio would be left out. {COPY_AGAIN}"
+
 _HEAD_BYTES = 1024
+_TAGS = (b"ID3", b"TAG", b"APETAGEX")
+_CHUNK_NAME = re.compile(rb"\0?(?!RIFF|FORM)[ -~]{4}")
+_FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _UNKNOWN_SIZES = range(0x7FFF0000, 0x80000001)
 """What SoX, LAME and others put in a WAV header when they write to a pipe. FFmpeg puts the largest size."""
 _LARGEST_OGG_PAGE = 65_307
@@ -64,7 +72,22 @@ def _check_chunks(file: IO[bytes], head: bytes, size: int) -> None:
         return None
     if not claimed and size > max(whole, start):
         raise DataError(f"its header claims no audio, but {size - start:,} bytes follow. {ENCODE_AGAIN}")
+    if size - max(whole, start + claimed) > _HEAD_BYTES and not head.startswith(b"RF64"):
+        _check_surplus(file, max(whole, start + claimed), size, order)
     return _check_size(claimed, size - start)
+
+
+def _check_surplus(file: IO[bytes], end: int, size: int, order: Literal["little", "big"]) -> None:
+    """Tags and zeros may follow the declared end. So does audio, if a recorder stopped before updating the header."""
+    file.seek(end)
+    rest = file.read(_HEAD_BYTES)
+    name = _CHUNK_NAME.match(rest)
+    is_chunk = name and int.from_bytes(rest[name.end() :][:4], order) < size - end
+    if any(rest) and not is_chunk and not rest.lstrip(b"\0").startswith(_TAGS):
+        raise DataError(
+            f"its header leaves out the last {size - end:,} of its {size:,} bytes, which would not be decoded. "
+            "If they are audio, mend it with `sox --ignore-length FILE out.flac`."
+        )
 
 
 def _check_sphere(head: bytes, size: int) -> None:
@@ -84,7 +107,33 @@ def _check_ogg(file: IO[bytes], size: int) -> None:
         raise DataError(f"it is truncated: its Ogg stream has no end. {COPY_AGAIN} {ENCODE_AGAIN}")
 
 
-def check_mp3(data: bytes, claimed: int) -> None:
+def check_stream(data: bytes, kind: str, claimed: int) -> None:
+    """Raise `DataError` if libsndfile would pass over some of the audio in a compressed file."""
+    if kind == "MP3":
+        _check_mp3(data, claimed)
+    elif kind == "OGG":
+        _check_pages(data)
+    elif len(_FLAC_START.findall(data)) > 1:
+        raise DataError(_JOINED)
+
+
+def _check_pages(data: bytes) -> None:
+    start, has_begun = 0, False
+    while data.startswith(b"OggS", start) and len(header := data[start : start + 27]) == 27:
+        end = start + 27 + header[26] + sum(data[start + 27 : start + 27 + header[26]])
+        # Ogg's checksum is zlib's with the bits in the other order, and without its inversions.
+        page = (header[:22] + bytes(4) + data[start + 26 : end]).translate(_REVERSED_BITS)
+        checksum = zlib.crc32(page, 0xFFFFFFFF) ^ 0xFFFFFFFF
+        if checksum.to_bytes(4, "big").translate(_REVERSED_BITS) != header[22:26]:
+            raise DataError(_HOLED)
+        if has_begun and header[5] & 2:  # It is the first page of a stream.
+            raise DataError(_JOINED)
+        start, has_begun = end, not header[5] & 2
+    if data.find(b"OggS\0", start) >= 0:
+        raise DataError(_HOLED)
+
+
+def _check_mp3(data: bytes, claimed: int) -> None:
     """Raise `DataError` unless libsndfile's length, `claimed`, takes in the file's frames, and they are all there.
 
     That length is exact if the first frame is a tag that gives it. If not, it is a guess from the file's size,
@@ -95,12 +144,29 @@ def check_mp3(data: bytes, claimed: int) -> None:
         start += 10 + sum(byte << 7 * (3 - n) for n, byte in enumerate(data[start + 6 : start + 10]))
     is_exact = any(tag in data[start : start + 44] for tag in (b"Xing", b"Info"))
     found = 0
-    while frame := _mp3_frame(data[start : start + 3]):
-        start, found = start + frame[0], found + frame[1]
+    while True:
+        while frame := _mp3_frame(data[start : start + 3]):
+            start, found = start + frame[0], found + frame[1]
+        if not found or (resumed := _next_mp3_frames(data, start)) is None:
+            break
+        if not data.startswith(_TAGS, start):  # Files that were joined have their tags between them.
+            raise DataError(_HOLED)
+        start = resumed
     if start > len(data) or (is_exact and start + 3 > len(data) and found < claimed):
         raise DataError(f"it is truncated: it ends before its last frame does. {COPY_AGAIN}")
     if found > claimed + _MP3_FRAME * (4 if is_exact else 1):  # A tag leaves out itself and the encoder's padding.
         raise DataError(f"it has {found:,} samples, but its header lets only {claimed:,} be decoded. {ENCODE_AGAIN}")
+
+
+def _next_mp3_frames(data: bytes, start: int) -> int | None:
+    """Where three frames next follow each other, which a tag's bytes do not by chance."""
+    while (start := data.find(b"\xff", start + 1)) > 0:
+        end, count = start, 0
+        while count < 3 and (frame := _mp3_frame(data[end : end + 3])):
+            end, count = end + frame[0], count + 1
+        if count == 3:
+            return start
+    return None
 
 
 @functools.lru_cache(maxsize=1024)

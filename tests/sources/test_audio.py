@@ -126,6 +126,37 @@ def test_wavs_as_programs_write_them():
         load(patched(patched(data, 4, 36), 40, 0))
 
 
+ID3V1, ID3V2 = b"TAG" + bytes(125), b"ID3\3\0\0\0\0\x10\0" + bytes(2048)
+
+
+def test_audio_beyond_the_end_that_a_wav_declares():
+    data = encoded(samples := noise(9000))
+    for surplus in (ID3V1, ID3V2, bytes(5000), b"LIST\0\x10\0\0" + bytes(4096)):
+        assert_array_equal(load(data + surplus), samples)
+    with pytest.raises(DataError, match="leaves out the last 16,000 of its 18,044 bytes"):
+        load(encoded(samples[:1000])[:44] + data[44:])
+
+
+@pytest.mark.parametrize("name", ["16.wav", "a.aiff", "a.flac", "a.ogg", "a.opus", "a.mp3"])
+@pytest.mark.parametrize("tag", [b"", ID3V1, ID3V2], ids=len)
+def test_files_that_were_joined_are_not_cut_to_the_first(name, tag):
+    first, second = (encoded(noise(length), 16000, *KINDS[name]) for length in (20_000, 9000))
+    assert len(load(first + tag, name)) == 20_000
+    if not tag or name.endswith((".flac", ".ogg", ".opus", ".mp3")):
+        with pytest.raises(DataError, match=name):
+            load(first + tag + second, name)
+
+
+@pytest.mark.parametrize("name", ["a.ogg", "a.opus", "a.mp3"])
+def test_a_hole_never_makes_a_recording_shorter(name):
+    data = encoded(noise(80_000), 16000, *KINDS[name])
+    if name == "a.mp3":
+        data = data[data.index(data[:2], 4) :]  # With no tag to give its length.
+    for start in range(1000, len(data) - 3000, 1500):
+        with pytest.raises(DataError, match=name):
+            load(data[:start] + bytes(700) + data[start + 700 :], name)
+
+
 def test_an_mp3_whose_length_is_a_guess():
     def untagged(samples):
         data = encoded(samples, kind="MP3")
