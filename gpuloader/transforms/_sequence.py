@@ -19,6 +19,8 @@ from gpuloader._schema.spec import Spec
 from gpuloader._schema.structure import BARE_NAME
 from gpuloader._types import Ints
 
+_DESCRIPTIONS = ("lengths", "mask", "cu_seqlens", "max_length", "positions")
+
 
 class SequenceField:
     """A field of floats with one ragged axis.
@@ -95,11 +97,23 @@ class SequenceField:
             raise DataError(f"{self._transform} changes lengths, which rows cannot follow. Apply it with map instead.")
         self._note(self.name, self.tensor, self.layout, self.host_lengths())
         self._note(self.name, tensor, self.layout, lengths)
-        batch = self.replaced(tensor)
-        for kind in ("lengths", "mask", "cu_seqlens", "max_length"):
-            if (name := self._name_of(kind)) is not None:
+        return self._described(self.replaced(tensor), self.layout, tensor, lengths)
+
+    def _described(self, batch: Any, layout: Layout, tensor: torch.Tensor, lengths: Ints) -> Any:
+        """With this field's lengths, mask and so on made again, for the `tensor` that takes its place."""
+        copies = self._copies()
+        for kind in _DESCRIPTIONS:
+            names = self._names_of(kind)
+            if copies and names:
+                names, shared = [f"{self.name}_{kind}"], names[0]
+                if any(_find(batch, f"{each}_{kind}") is None for each in (self.name, *copies)):
+                    raise DataError(
+                        f"{self._transform} changes the lengths of {self.name!r}, but {shared!r} also describes its "
+                        f"copy {copies[0]!r}. Give each its own in outputs: {names[0]!r} and '{copies[0]}_{kind}'."
+                    )
+            for name in names:
                 holder, key = _locate(batch, name, self._transform)
-                batch = _with(batch, holder, key, self._output(kind, holder[key], tensor, lengths))
+                batch = _with(batch, holder, key, _description(kind, holder[key], layout, tensor, lengths))
         return batch
 
     def beside(self, name: str, tensor: torch.Tensor, time_axis: int, lengths: Ints, stored_as: Field) -> Any:
@@ -120,15 +134,6 @@ class SequenceField:
     def _note(self, name: str, tensor: torch.Tensor, layout: Layout, lengths: Ints, field: Field | None = None) -> None:
         if self.context is not None:
             self.context.seen.append(Seen(name, weakref.ref(tensor), tensor.shape, layout, lengths, field))
-
-    def _output(self, kind: str, old: Any, tensor: torch.Tensor, lengths: Ints) -> Any:
-        if kind == "max_length":
-            return int(lengths.max(initial=0))
-        numbers = _runtime.send(np.append(0, lengths.cumsum()) if kind == "cu_seqlens" else lengths.copy(), old.device)
-        if kind != "mask":
-            return numbers.to(old.dtype)
-        steps = torch.arange(tensor.shape[self.layout.time_axis or 0], device=old.device)
-        return ((steps.flip(0) if self.layout.left else steps) < numbers[:, None]).to(old.dtype)
 
     # ---- Finding it ----
 
@@ -174,16 +179,31 @@ class SequenceField:
 
     def _name_of(self, kind: str) -> Any:
         """The name in the batch of the field's lengths, mask and so on, if that is there."""
+        names = self._names_of(kind)
+        if len(names) > 1 and (own := f"{self.name}_{kind}") in names and self._copies():
+            return own
+        return names[0] if names else None
+
+    def _names_of(self, kind: str) -> list[Any]:
         if self._holder is None:
-            return None
-        names = [f"{self.name}_{kind}"]
-        if self._info:
-            outputs = self._info.program.schema.delivered
-            names[:0] = [each.name for each in outputs if each.kind == kind and each.field == self.stored]
+            return []
+        names = [*self._delivered(kind), f"{self.name}_{kind}"]
         if kind == "lengths" and isinstance(self._holder, Batch | TupleBatch):
             own = self._holder._traits.layout(self._key).lengths
             names[:0] = [self.name.removesuffix(str(self._key)) + own] if own else []
-        return next((name for name in names if _find(self._batch, name) is not None), None)
+        return [name for name in dict.fromkeys(names) if _find(self._batch, name) is not None]
+
+    def _delivered(self, kind: str) -> list[str]:
+        outputs = self._info.program.schema.delivered if self._info else ()
+        return [each.name for each in outputs if each.kind == kind and each.field == self.stored]
+
+    def _copies(self) -> list[str]:
+        """The other names under which `outputs` put the field in the batch."""
+        names = self._delivered("array")
+        if not self._info and isinstance(self._holder, Batch | TupleBatch):
+            own = self._holder._traits.layout(self._key).lengths
+            names = [key for key, layout in self._holder._traits.layouts if own and layout.lengths == own]
+        return [name for name in names if self.name in names and name != self.name and _find(self._batch, name)]
 
 
 class _Rows:
@@ -205,6 +225,21 @@ class _Rows:
         rows = self._tensor.clone()
         rows.movedim(self._time_axis, 1).index_put_(self._real, packed)
         return rows
+
+
+def _description(kind: str, old: Any, layout: Layout, tensor: torch.Tensor, lengths: Ints) -> Any:
+    if kind == "max_length":
+        return int(lengths.max(initial=0))
+    old = old if isinstance(old, torch.Tensor) else torch.as_tensor(old, device="cpu")
+    bounds = np.append(0, lengths.cumsum())
+    numbers = _runtime.send(bounds if kind == "cu_seqlens" else lengths.copy(), old.device)
+    if kind == "positions":
+        firsts = (numbers.cumsum(0) - numbers).repeat_interleave(numbers, output_size=int(bounds[-1]))
+        numbers = torch.arange(len(firsts), device=old.device) - firsts
+    elif kind == "mask":
+        steps = torch.arange(tensor.shape[layout.time_axis or 0], device=old.device)
+        numbers = (steps.flip(0) if layout.left else steps) < numbers[:, None]
+    return numbers.to(old.dtype)
 
 
 def _find(batch: Any, name: Any) -> tuple[Any, Any] | None:

@@ -68,6 +68,31 @@ def test_a_packed_fields_boundaries_follow():
     assert batch.audio_cu_seqlens.dtype == torch.int32
 
 
+def test_positions_and_every_copy_of_the_lengths_follow():
+    outputs = {"audio": "audio", "at": "audio_positions", "n": "audio_lengths", "m": "audio_lengths"}
+    data = dataset([torch.ones(n) for n in (2, 0, 1)], {"layout": "packed"}, outputs=outputs)
+    (batch,) = DataLoader(data, 3, transform=SpeedPerturb(speeds=[0.5]))
+    assert (batch.at.tolist(), batch.n.tolist(), batch.m.tolist()) == ([0, 1, 2, 3, 0, 1], [4, 0, 2], [4, 0, 2])
+    plain = SpeedPerturb(speeds=[0.5])({"audio": torch.ones(2, 3), "audio_lengths": [3, 1]})
+    assert plain["audio_lengths"].tolist() == [6, 2]
+
+
+@pytest.mark.parametrize("where", ["list", "lambda", "outside"])
+def test_two_copies_of_a_field_keep_lengths_of_their_own(where):
+    slow, fast = SpeedPerturb("a", [0.5]), SpeedPerturb("b", [2])
+
+    def both(**outputs):
+        data = dataset([torch.ones(8), torch.ones(4)], outputs={"a": "audio", "b": "audio", **outputs})
+        if where == "outside":
+            return fast(slow(data.batch([0, 1])))
+        return next(iter(DataLoader(data, 2, transform=[slow, fast] if where == "list" else lambda b: fast(slow(b)))))
+
+    batch = both(a_lengths="audio_lengths", b_lengths="audio_lengths")
+    assert (batch.a_lengths.tolist(), batch.b_lengths.tolist()) == ([16, 8], [4, 2])
+    with pytest.raises(DataError, match="'n' also describes its copy 'b'"):
+        both(n="audio_lengths")
+
+
 @pytest.mark.parametrize("layout", [{}, {"pad_side": "left"}], ids=str)
 def test_outside_a_loader_it_keeps_the_padding_and_the_dtype(layout):
     batch = dataset([wave.half() for wave in WAVES], {**layout, "mask": True}).batch([4, 0])
