@@ -22,23 +22,83 @@ from gpuloader._types import Ints
 _DESCRIPTIONS = ("lengths", "mask", "cu_seqlens", "max_length", "positions")
 
 
-class SequenceField:
+class _Place:
+    """Where a field is in a batch, with the outputs that describe it.
+
+    Attributes:
+        stored, spec: Inside a loader, the dataset's name for the field, and its options.
+    """
+
+    def __init__(self, batch: Any, field: str | int, transform: str) -> None:
+        self._batch, self._transform, self.context = batch, transform, running.get()
+        self._holder, self._key = _locate(batch, field, transform)
+        self.name = str(self._key if isinstance(field, int) or self._holder is None else field)
+        self._info = self.context and self.context.info
+        self.stored = self._info and self._info.program.schema.field_of.get(self.name)
+        self.spec: Spec | None = self._info.program.schema.specs[self.stored] if self._info and self.stored else None
+
+    def described(self, batch: Any, layout: Layout, tensor: torch.Tensor, lengths: Ints) -> Any:
+        """With this field's lengths, mask and so on made again, for the `tensor` that takes its place."""
+        self._refuse_rows()
+        copies = self._copies()
+        for kind in _DESCRIPTIONS:
+            names = self._names_of(kind)
+            if copies and names:
+                names, shared = [f"{self.name}_{kind}"], names[0]
+                if any(_find(batch, f"{each}_{kind}") is None for each in (self.name, *copies)):
+                    raise DataError(
+                        f"{self._transform} changes the lengths of {self.name!r}, but {shared!r} also describes its "
+                        f"copy {copies[0]!r}. Give each its own in outputs: {names[0]!r} and '{copies[0]}_{kind}'."
+                    )
+            for name in names:
+                holder, key = _locate(batch, name, self._transform)
+                batch = _with(batch, holder, key, _description(kind, holder[key], layout, tensor, lengths))
+        return batch
+
+    def _refuse_rows(self) -> None:
+        if self.spec and self.spec.in_rows:
+            raise DataError(f"{self._transform} changes lengths, which rows cannot follow. Apply it with map instead.")
+
+    def _name_of(self, kind: str) -> Any:
+        """The name in the batch of the field's lengths, mask and so on, if that is there."""
+        names = self._names_of(kind)
+        if len(names) > 1 and (own := f"{self.name}_{kind}") in names and self._copies():
+            return own
+        return names[0] if names else None
+
+    def _names_of(self, kind: str) -> list[Any]:
+        if self._holder is None:
+            return []
+        names = [*self._delivered(kind), f"{self.name}_{kind}"]
+        if kind == "lengths" and isinstance(self._holder, Batch | TupleBatch):
+            own = self._holder._traits.layout(self._key).lengths
+            names[:0] = [self.name.removesuffix(str(self._key)) + own] if own else []
+        return [name for name in dict.fromkeys(names) if _find(self._batch, name) is not None]
+
+    def _delivered(self, kind: str) -> list[str]:
+        outputs = self._info.program.schema.delivered if self._info else ()
+        return [each.name for each in outputs if each.kind == kind and each.field == self.stored]
+
+    def _copies(self) -> list[str]:
+        """The other names under which `outputs` put the field in the batch."""
+        names = self._delivered("array")
+        if not self._info and isinstance(self._holder, Batch | TupleBatch):
+            own = self._holder._traits.layout(self._key).lengths
+            names = [key for key, layout in self._holder._traits.layouts if own and layout.lengths == own]
+        return [name for name in names if self.name in names and name != self.name and _find(self._batch, name)]
+
+
+class SequenceField(_Place):
     """A field of floats with one ragged axis.
 
     Attributes:
         lead: Each sample's left padding, if its length does not tell.
-        stored, spec: Inside a loader, the dataset's name for the field, and its options.
     """
 
     def __init__(self, batch: Any, field: str | int, transform: str, owned: bool, axis: int | None = None) -> None:
         """Until the user's code has had the batch it is `owned`. `axis` is the user's word for the time axis."""
-        self._batch, self._transform, self.context = batch, transform, running.get()
-        self._holder, self._key = _locate(batch, field, transform)
-        self.name = str(self._key if isinstance(field, int) or self._holder is None else field)
+        super().__init__(batch, field, transform)
         tensor = batch if self._holder is None else self._holder[self._key]
-        self._info = self.context and self.context.info
-        self.stored = self._info and self._info.program.schema.field_of.get(self.name)
-        self.spec: Spec | None = self._info.program.schema.specs[self.stored] if self._info and self.stored else None
         seen = self.context.latest(self.name, tensor) if self.context and self.context.seen else None
         self._rows = None
         if self._info and self.stored and self.spec and self.spec.in_rows:
@@ -93,32 +153,16 @@ class SequenceField:
 
     def resized(self, tensor: torch.Tensor, lengths: Ints) -> Any:
         """With other lengths too, in every output that tells them."""
-        if self._rows:
-            raise DataError(f"{self._transform} changes lengths, which rows cannot follow. Apply it with map instead.")
+        self._refuse_rows()
         self._note(self.name, self.tensor, self.layout, self.host_lengths())
         self._note(self.name, tensor, self.layout, lengths)
-        return self._described(self.replaced(tensor), self.layout, tensor, lengths)
-
-    def _described(self, batch: Any, layout: Layout, tensor: torch.Tensor, lengths: Ints) -> Any:
-        """With this field's lengths, mask and so on made again, for the `tensor` that takes its place."""
-        copies = self._copies()
-        for kind in _DESCRIPTIONS:
-            names = self._names_of(kind)
-            if copies and names:
-                names, shared = [f"{self.name}_{kind}"], names[0]
-                if any(_find(batch, f"{each}_{kind}") is None for each in (self.name, *copies)):
-                    raise DataError(
-                        f"{self._transform} changes the lengths of {self.name!r}, but {shared!r} also describes its "
-                        f"copy {copies[0]!r}. Give each its own in outputs: {names[0]!r} and '{copies[0]}_{kind}'."
-                    )
-            for name in names:
-                holder, key = _locate(batch, name, self._transform)
-                batch = _with(batch, holder, key, _description(kind, holder[key], layout, tensor, lengths))
-        return batch
+        return self.described(self.replaced(tensor), self.layout, tensor, lengths)
 
     def beside(self, name: str, tensor: torch.Tensor, time_axis: int, lengths: Ints, stored_as: Field) -> Any:
         """With a new sequence, padded on the right, and its held lengths. They replace any of those names."""
         batch, layout = self._batch, Layout(0, time_axis, lengths=f"{name}_lengths")
+        if self._holder is not None and name in batch.keys():  # noqa: SIM118
+            batch = _Place(batch, name, self._transform).described(batch, layout, tensor, lengths)
         self._note(name, tensor, layout, lengths, stored_as)
         if isinstance(batch, Batch | TupleBatch):
             items, traits = dict(batch._items()), batch._traits
@@ -176,34 +220,6 @@ class SequenceField:
             )
         windows = windows_of(info.measures, info.program.sequence_of[self.stored])
         return windows.length.copy(), windows.lead if layout.lengths is False else None
-
-    def _name_of(self, kind: str) -> Any:
-        """The name in the batch of the field's lengths, mask and so on, if that is there."""
-        names = self._names_of(kind)
-        if len(names) > 1 and (own := f"{self.name}_{kind}") in names and self._copies():
-            return own
-        return names[0] if names else None
-
-    def _names_of(self, kind: str) -> list[Any]:
-        if self._holder is None:
-            return []
-        names = [*self._delivered(kind), f"{self.name}_{kind}"]
-        if kind == "lengths" and isinstance(self._holder, Batch | TupleBatch):
-            own = self._holder._traits.layout(self._key).lengths
-            names[:0] = [self.name.removesuffix(str(self._key)) + own] if own else []
-        return [name for name in dict.fromkeys(names) if _find(self._batch, name) is not None]
-
-    def _delivered(self, kind: str) -> list[str]:
-        outputs = self._info.program.schema.delivered if self._info else ()
-        return [each.name for each in outputs if each.kind == kind and each.field == self.stored]
-
-    def _copies(self) -> list[str]:
-        """The other names under which `outputs` put the field in the batch."""
-        names = self._delivered("array")
-        if not self._info and isinstance(self._holder, Batch | TupleBatch):
-            own = self._holder._traits.layout(self._key).lengths
-            names = [key for key, layout in self._holder._traits.layouts if own and layout.lengths == own]
-        return [name for name in names if self.name in names and name != self.name and _find(self._batch, name)]
 
 
 class _Rows:

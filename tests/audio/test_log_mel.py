@@ -154,6 +154,18 @@ def test_tuples_bare_tensors_nested_fields_and_plain_dicts():
     oracle.assert_same(LogMel("vits", sample_rate=16_000)(plain).mel, expected.mel)
 
 
+@pytest.mark.parametrize("out", ["mel", "audio"])
+def test_the_mask_and_lengths_of_a_field_that_it_replaces_follow(out):
+    samples = [{"audio": hissing(256 * n), "mel": torch.zeros(80, 2 * n)} for n in (2, 3)]
+    data = GPUDataset(samples, {out: Field(mask="real", lengths="steps", pad_side="left")})
+    (batch,) = DataLoader(data, 2, transform=(step := LogMel("vits", sample_rate=16_000, out=out)))
+    assert batch.steps.tolist() == batch[f"{out}_lengths"].tolist() == [2, 3]
+    assert batch.real.tolist() == [[True, True, False], [True, True, True]]
+    assert data.map(step).lengths_of(out).tolist() == [2, 3]
+    with pytest.raises(DataError, match="rows cannot follow"):
+        list(DataLoader(GPUDataset(samples), row_length=999, bucket_by=out, transform=step))
+
+
 def test_waveforms_of_few_shapes_give_as_few():
     data, steps = dataset([hissing(3000 + 400 * n) for n in range(24)]), CHAIN[:2]
     loader = DataLoader(data, 3, shuffle=True, num_shapes=2, drop_last=True, transform=steps)
