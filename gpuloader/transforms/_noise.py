@@ -94,7 +94,7 @@ class AddNoise(BuiltInTransform):
         full = field.tensor.shape[field.layout.time_axis or 0]
         nothing = noise.new_full((full if field.layout.batch_axis is not None else waveforms.lengths.max(),), -0.0)
         added = Waveforms(torch.cat([noise.view(-1), nothing]), starts, waveforms.lengths)
-        return field.replaced(added.laid_out(field, full, -0.0).add_(field.tensor))
+        return field.replaced(added.laid_out(field, full, -0.0, field.lead).add_(field.tensor))
 
     def _windows(self, generator: np.random.Generator, lengths: Ints, device: torch.device) -> Waveforms:
         """The gather crops long recordings, so that only the windows are read."""

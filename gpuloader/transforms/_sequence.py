@@ -154,8 +154,9 @@ class SequenceField(_Place):
     def resized(self, tensor: torch.Tensor, lengths: Ints) -> Any:
         """With other lengths too, in every output that tells them."""
         self._refuse_rows()
-        self._note(self.name, self.tensor, self.layout, self.host_lengths())
-        self._note(self.name, tensor, self.layout, lengths)
+        flush = self.layout._replace(lengths=None)  # Padded on the left, the new one reaches the right edge.
+        self._note(self.name, self.tensor, flush if self.lead is None else self.layout, self.host_lengths())
+        self._note(self.name, tensor, flush, lengths)
         return self.described(self.replaced(tensor), self.layout, tensor, lengths)
 
     def beside(self, name: str, tensor: torch.Tensor, time_axis: int, lengths: Ints, stored_as: Field) -> Any:
@@ -207,19 +208,20 @@ class SequenceField(_Place):
     def _lengths(self, seen: Seen | None, owned: bool) -> tuple[torch.Tensor | Ints, Ints | None]:
         """Those in the batch win once the user may have changed them. Before, they may be on a GPU, or unwritten."""
         layout, info = self.layout, self._info
-        if not owned and layout.lengths is not False and (name := self._name_of("lengths")) is not None:
+        stops_short = (seen.layout if seen else layout).lengths is False
+        if not owned and not stops_short and (name := self._name_of("lengths")) is not None:
             holder, key = _locate(self._batch, name, self._transform)
             return torch.as_tensor(holder[key], device=getattr(holder[key], "device", "cpu")), None
-        if seen is not None:
+        if seen is not None and not stops_short:
             return seen.lengths, None
         if not info or self.stored not in info.program.schema.measured:
-            fix = "" if layout.lengths is False else f", or add '{self.name}_lengths' to the outputs"
+            fix = "" if stops_short else f", or add '{self.name}_lengths' to the outputs"
             raise DataError(
                 f"{self._transform} cannot tell which steps of {self.name!r} are real; "
                 f"run it as the loader's transform{fix}"
             )
         windows = windows_of(info.measures, info.program.sequence_of[self.stored])
-        return windows.length.copy(), windows.lead if layout.lengths is False else None
+        return windows.length.copy(), windows.lead if stops_short else None
 
 
 class _Rows:

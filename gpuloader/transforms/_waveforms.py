@@ -52,7 +52,7 @@ class Waveforms(NamedTuple):
         if batch_axis is None:
             return cls(tensor.reshape(-1).float(), lengths.cumsum() - lengths, lengths)
         width = tensor.shape[field.layout.time_axis or 0]
-        starts = np.arange(len(lengths)) * width + _leads(field, lengths, width)
+        starts = np.arange(len(lengths)) * width + _leads(field, lengths, width, field.lead)
         return cls(tensor.movedim(batch_axis, 0).reshape(-1).float(), starts, lengths)
 
     def chosen(self, rows: Ints) -> "Waveforms":
@@ -108,7 +108,7 @@ class Waveforms(NamedTuple):
             real ^= before_all_but.index_select(0, after_lead)
         return torch.where(real, values.unfold(0, width, 1).index_select(0, rows), pad)
 
-    def laid_out(self, like: SequenceField, width: int, pad: Any) -> torch.Tensor:
+    def laid_out(self, like: SequenceField, width: int, pad: Any, lead: Ints | None = None) -> torch.Tensor:
         """In the field's own layout and dtype. A packed one has no use for `width` and `pad`."""
         layout, lengths = like.layout, self.lengths
         shape = list(like.tensor.shape)
@@ -119,7 +119,7 @@ class Waveforms(NamedTuple):
             rows = self.values.index_select(0, steps)
         else:
             shape[layout.time_axis or 0] = width
-            rows = self.padded(width, pad, _leads(like, lengths, width)).movedim(0, layout.batch_axis)
+            rows = self.padded(width, pad, _leads(like, lengths, width, lead)).movedim(0, layout.batch_axis)
         return rows.contiguous().view(shape).to(like.tensor.dtype)
 
     @property
@@ -127,8 +127,8 @@ class Waveforms(NamedTuple):
         return self.values.device
 
 
-def _leads(field: SequenceField, lengths: Ints, width: int) -> Ints | int:
-    return 0 if not field.layout.left else width - lengths if field.lead is None else field.lead
+def _leads(field: SequenceField, lengths: Ints, width: int, lead: Ints | None) -> Ints | int:
+    return 0 if not field.layout.left else width - lengths if lead is None else lead
 
 
 def constant(make: Callable[[_T], Any], key: _T, device: torch.device) -> torch.Tensor:

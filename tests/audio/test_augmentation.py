@@ -110,6 +110,24 @@ def test_two_views_of_a_batch_without_lengths():
     assert [int((each[1] != PAD).sum()) for each in batch] == [4690, 1173, 2345]
 
 
+def test_a_left_padded_waveform_that_stops_short_of_its_leader():
+    waves = [speech(180), speech(370)]
+    samples = [{"audio": wave, "pitch": torch.ones(n)} for wave, n in zip(waves, (2, 4), strict=True)]
+    fields = {"pitch": Field(pad_side="left"), "audio": Field(aligned_with="pitch", rate=100, pad_value=PAD)}
+    slow, normalize = SpeedPerturb(speeds=[0.5]), Normalize("audio")
+
+    def views(batch):
+        return [
+            each.audio for each in (normalize(slow(slow(batch))), normalize(batch), AddNoise(hum, p=1)(batch), batch)
+        ]
+
+    hum = noise_of(torch.ones(5))
+    ((slower, same, noisy, plain),) = DataLoader(GPUDataset(samples, fields, outputs=["audio"]), 2, transform=views)
+    expected = through([slow, slow, normalize], waves=waves)
+    torch.testing.assert_close(unpadded(slower, [720, 1480], {"pad_side": "left"}), expected)
+    oracle.assert_same([same == PAD, noisy == PAD], [plain == PAD] * 2)
+
+
 def noise_of(*recordings, **options):
     return GPUDataset([{"hum": each, "path": "a.wav"} for each in recordings], {"hum": Field(axis=0, **options)})
 
