@@ -1,7 +1,7 @@
 """Finding a sequence field in a batch, with its layout and its real steps, and putting results in its place."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,10 @@ from gpuloader._batch import PLAIN, Batch, Layout, Traits, TupleBatch, batch_cla
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import Field
 from gpuloader._gather.program import BatchInfo
-from gpuloader._kernels.description import ROWS, WIDTH, size_at, windows_of
+from gpuloader._kernels.description import ROWS, TOTAL, WIDTH, size_at, windows_of
 from gpuloader._pipeline.transforming import Seen, running
 from gpuloader._schema.outputs import layout_of
-from gpuloader._schema.spec import Spec
+from gpuloader._schema.spec import RAGGED, Spec
 from gpuloader._schema.structure import BARE_NAME
 from gpuloader._types import Ints
 
@@ -109,6 +109,8 @@ class SequenceField(_Place):
         if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
             raise DataError(f"{transform} needs floats, but field {field!r} is {getattr(tensor, 'dtype', 'a list')}")
         self.tensor = tensor
+        if not owned and axis is None and not self._rows and not torch.compiler.is_compiling():
+            self._refuse_moved_axes(seen)
         self.step_shape = tuple(size for axis, size in enumerate(tensor.shape) if axis not in self.layout[:2])
 
     @property
@@ -205,6 +207,26 @@ class SequenceField(_Place):
             )
         return layout
 
+    def _refuse_moved_axes(self, seen: Seen | None) -> None:
+        """The layout goes with the name, so a field that the user's code transposed would be read the wrong way."""
+        shape, time_axis = self.tensor.shape, self.layout.time_axis or 0
+        if seen is not None:
+            before, width, lengths = list(seen.shape), seen.shape[seen.layout.time_axis or 0], seen.lengths
+        elif self._info and self.spec and self.stored in self._info.program.schema.measured and not self.spec.packed:
+            sequence = self._info.program.sequence_of[self.stored]
+            count, width = (self._info.measures[0][at] for at in (size_at(0, TOTAL), size_at(sequence, WIDTH)))
+            before = [count, *(width if size == RAGGED else size for size in self.spec.shape)]
+            lengths = windows_of(self._info.measures, sequence).length
+        else:
+            return
+        if shape[time_axis : time_axis + 1] == (width,) or _sizes(shape) != _sizes(before):
+            return
+        if (isinstance(self.lengths, np.ndarray) or self.lengths.is_cpu) and self.lengths.tolist() == lengths.tolist():
+            raise DataError(
+                f"{self._transform}: your transform moved the time axis of {self.name!r}, whose shape is now "
+                f"{list(shape)}. Put the built-in one first, or pass axis= to SpecAugment and Normalize."
+            )
+
     def _lengths(self, seen: Seen | None, owned: bool) -> tuple[torch.Tensor | Ints, Ints | None]:
         """Those in the batch win once the user may have changed them. Before, they may be on a GPU, or unwritten."""
         layout, info = self.layout, self._info
@@ -243,6 +265,10 @@ class _Rows:
         rows = self._tensor.clone()
         rows.movedim(self._time_axis, 1).index_put_(self._real, packed)
         return rows
+
+
+def _sizes(shape: Sequence[int]) -> list[int]:
+    return sorted(size for size in shape if size != 1)
 
 
 def _description(kind: str, old: Any, layout: Layout, tensor: torch.Tensor, lengths: Ints) -> Any:

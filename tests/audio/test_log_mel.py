@@ -166,6 +166,31 @@ def test_the_mask_and_lengths_of_a_field_that_it_replaces_follow(out):
         list(DataLoader(GPUDataset(samples), row_length=999, bucket_by=out, transform=step))
 
 
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("move", [lambda mel: mel.mT, lambda mel: mel[:, None]], ids=["transposed", "with a channel"])
+def test_a_time_axis_that_the_user_moved_is_not_taken_for_another(stored, move):
+    data, steps = dataset([hissing(n) for n in (900, 2000)]), CHAIN[1:2]
+    if stored:
+        data, steps = data.map(steps), []
+
+    def through(*more):
+        return next(iter(DataLoader(data, 2, transform=[*steps, *more]))).mel
+
+    def moved(batch):
+        return {**batch, "mel": move(batch.mel)}
+
+    with pytest.raises(DataError, match=r"moved the time axis of 'mel'.*axis="):
+        through(moved, Normalize("mel"))
+    torch.testing.assert_close(through(moved, Normalize("mel", axis=1)), move(through(Normalize("mel"))))
+
+
+def test_stacked_frames_are_not_taken_for_a_moved_axis():
+    def stacked(batch):
+        return {"mel": batch.mel.reshape(1, 80, 160), "mel_lengths": batch.mel_lengths // 2}
+
+    assert batch_of([CHAIN[1], stacked, Normalize("mel")], [hissing(400 + 159 * 160)]).mel.shape == (1, 80, 160)
+
+
 def test_waveforms_of_few_shapes_give_as_few():
     data, steps = dataset([hissing(3000 + 400 * n) for n in range(24)]), CHAIN[:2]
     loader = DataLoader(data, 3, shuffle=True, num_shapes=2, drop_last=True, transform=steps)
