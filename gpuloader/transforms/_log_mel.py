@@ -21,7 +21,7 @@ from gpuloader.transforms._recipes import (
     recipe_of,
     window_of,
 )
-from gpuloader.transforms._sequence import SequenceField
+from gpuloader.transforms._sequence import WaveformField
 from gpuloader.transforms._waveforms import Waveforms, constant
 
 _EMPHASIS = 0.97
@@ -68,7 +68,7 @@ class LogMel(BuiltInTransform):
         vars(self).update(state, _recipe=recipe_of(*state["_arguments"]))
 
     def _apply(self, batch: Any, owned: bool) -> Any:
-        field, recipe = SequenceField(batch, self._field, "LogMel", owned), self._recipe
+        field, recipe = WaveformField(batch, self._field, "LogMel", owned), self._recipe
         waveforms = Waveforms.of(field, "LogMel")
         counts, time_axis = recipe.counts(waveforms.lengths), 1 if recipe.time_first else 2
         with torch.autocast(waveforms.device.type, enabled=False):

@@ -21,7 +21,7 @@ from gpuloader._pipeline.transforming import BuiltInTransform, rng
 from gpuloader._schema.outputs import Output
 from gpuloader._schema.spec import RAGGED
 from gpuloader._types import Ints
-from gpuloader.transforms._sequence import SequenceField
+from gpuloader.transforms._sequence import WaveformField
 from gpuloader.transforms._waveforms import Waveforms
 
 
@@ -72,7 +72,7 @@ class AddNoise(BuiltInTransform):
         return Gatherer([self._noise._store], alone)
 
     def _apply(self, batch: Any, owned: bool) -> Any:
-        field = SequenceField(batch, self._field, "AddNoise", owned)
+        field = WaveformField(batch, self._field, "AddNoise", owned)
         waveforms, generator = Waveforms.of(field, "AddNoise"), rng()
         rows = np.flatnonzero((generator.random(len(waveforms.lengths)) < self._p) & (waveforms.lengths > 0))
         if not len(rows):

@@ -120,6 +120,11 @@ class SequenceField(_Place):
 
     def host_lengths(self) -> Ints:
         """This waits for the GPU if the lengths are there and the user's code has had them. They are checked."""
+        if isinstance(self.lengths, torch.Tensor) and self.lengths.is_floating_point():
+            raise DataError(
+                f"{self._transform}: the lengths of {self.name!r} are {self.lengths.dtype}. Give numbers of steps, as "
+                "integers. If they are shares of the padded length, multiply by that and round."
+            )
         lengths = self.lengths if isinstance(self.lengths, np.ndarray) else self.lengths.cpu().long().numpy()
         batch_axis, width = self.layout.batch_axis, self.tensor.shape[self.layout.time_axis or 0]
         if batch_axis is None:
@@ -197,8 +202,8 @@ class SequenceField(_Place):
             if not -(rank := getattr(tensor, "ndim", 0) - 1) <= axis < rank:
                 raise DataError(f"{self._transform}: axis={axis}, but a sample of {self.name!r} has {rank} axes")
             return layout._replace(time_axis=1 + axis % rank)
-        if layout.time_axis is None and getattr(tensor, "ndim", 0) == 2 and self._name_of("lengths") is not None:
-            return Layout(0, 1)
+        if layout.time_axis is None and self._is_bare(getattr(tensor, "shape", ())) and self._name_of("lengths"):
+            return Layout(0, tensor.ndim - 1)
         if layout.time_axis is None:
             raise DataError(
                 f"{self._transform} needs {self.name!r} to be a sequence with one ragged axis. Give the dataset "
@@ -206,6 +211,11 @@ class SequenceField(_Place):
                 f"put '{self.name}_lengths' beside it, and pass axis= to SpecAugment and Normalize."
             )
         return layout
+
+    @staticmethod
+    def _is_bare(shape: Sequence[int]) -> bool:
+        """Whether the shape alone tells that time is the last axis."""
+        return len(shape) == 2
 
     def _refuse_moved_axes(self, seen: Seen | None) -> None:
         """The layout goes with the name, so a field that the user's code transposed would be read the wrong way."""
@@ -244,6 +254,14 @@ class SequenceField(_Place):
             )
         windows = windows_of(info.measures, info.program.sequence_of[self.stored])
         return windows.length.copy(), windows.lead if stops_short else None
+
+
+class WaveformField(SequenceField):
+    """One that may have a channel axis before its time axis, as a vocoder's output has."""
+
+    @staticmethod
+    def _is_bare(shape: Sequence[int]) -> bool:
+        return len(shape) == 2 or (len(shape) == 3 and shape[1] == 1)
 
 
 class _Rows:

@@ -13,7 +13,7 @@ import torch
 from gpuloader._errors import DataError
 from gpuloader._pipeline.transforming import BuiltInTransform, rng
 from gpuloader._types import Ints
-from gpuloader.transforms._sequence import SequenceField
+from gpuloader.transforms._sequence import SequenceField, WaveformField
 from gpuloader.transforms._waveforms import Framing, Waveforms, constant
 
 _SLOWEST, _FASTEST, _DENOMINATOR = 0.25, 4, 1000
@@ -48,7 +48,7 @@ class SpeedPerturb(BuiltInTransform):
         object.__setattr__(self, "speeds", tuple(map(float, speeds)))
 
     def _apply(self, batch: Any, owned: bool) -> Any:
-        field = SequenceField(batch, self.field, "SpeedPerturb", owned)
+        field = WaveformField(batch, self.field, "SpeedPerturb", owned)
         if followers := field.followers():
             raise DataError(
                 f"SpeedPerturb would put {field.name!r} out of step with {followers[0]!r}, which is aligned with it. "

@@ -152,6 +152,8 @@ def test_tuples_bare_tensors_nested_fields_and_plain_dicts():
     through([{"clean": {"wave": wave}} for wave in WAVES], "clean.wave")
     plain = {"audio": expected.audio, "audio_lengths": expected.audio_lengths}
     oracle.assert_same(LogMel("vits", sample_rate=16_000)(plain).mel, expected.mel)
+    generated = plain | {"audio": expected.audio[:, None]}
+    oracle.assert_same(LogMel("vits", sample_rate=16_000)(generated).mel, expected.mel)
 
 
 @pytest.mark.parametrize("out", ["mel", "audio"])
@@ -217,6 +219,7 @@ def equally_long():
         (lambda: CHAIN[1](equally_long()), r"Field\(axis="),
         (lambda: CHAIN[1](GPUDataset([{"audio": [1]}], {"audio": Field(axis=0)}).batch([0])), "needs floats"),
         (lambda: batch_of([lambda b: {**b, "audio": b.audio[:, :9]}, CHAIN[1]]), "does not fit its lengths"),
+        (lambda: CHAIN[1]({"audio": torch.ones(2, 900), "audio_lengths": torch.tensor([1, 0.5])}), "as integers"),
     ],
 )
 def test_misuse(use, message):
