@@ -311,7 +311,7 @@ def _find(batch: Any, name: Any) -> tuple[Any, Any] | None:
     if name in batch.keys():  # noqa: SIM118
         return batch, name
     if isinstance(batch, TupleBatch) and isinstance(name, int):
-        return batch, batch.keys()[name]
+        return (batch, batch.keys()[name]) if -len(batch) <= name < len(batch) else None
     inside = batch._inside(name) if isinstance(batch, Batch | TupleBatch) else None
     return inside and _find(*inside)
 

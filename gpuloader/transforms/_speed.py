@@ -39,6 +39,8 @@ class SpeedPerturb(BuiltInTransform):
     speeds: Sequence[float] = (0.9, 1.0, 1.1)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.field, str | int):
+            raise DataError(f"SpeedPerturb: field must be a name; found {self.field!r}. Give factors as speeds=.")
         speeds = tuple(self.speeds) if isinstance(self.speeds, Sequence | np.ndarray) else ()
         if not speeds or not all(isinstance(each, numbers.Real) and _SLOWEST <= each <= _FASTEST for each in speeds):
             raise DataError(

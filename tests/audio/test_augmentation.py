@@ -180,6 +180,8 @@ def aligned():
     [
         (lambda: SpeedPerturb(speeds=(90, 100, 110)), "factors from 0.25 to 4"),
         (lambda: SpeedPerturb(speeds=1.1), "such as"),
+        (lambda: SpeedPerturb([0.9, 1.1]), "as speeds="),
+        (lambda: SpeedPerturb(2)(GPUDataset([(torch.ones(n), 0) for n in (1, 2)]).batch([0])), "unknown field 2"),
         (lambda: list(DataLoader(aligned(), transform=SpeedPerturb())), "out of step with 'pitch'"),
         (lambda: through(SpeedPerturb(speeds=[0.9]), {"pad_to": 9000}, WAVES[:1]), "10000 steps.*pad_to=9000"),
         (lambda: AddNoise([torch.ones(3)]), "must be a GPUDataset"),
