@@ -22,7 +22,7 @@ from gpuloader._ingest.chunk import FieldChunk, label_in
 from gpuloader._kernels.staging import Staging
 from gpuloader._pipeline.transforming import context_of, transformed
 from gpuloader._schema import casts, declared, leaves
-from gpuloader._schema.outputs import Outputs, by_batch_name, walk
+from gpuloader._schema.outputs import VALUES, Output, Outputs, by_batch_name, walk
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.structure import Node, join
 from gpuloader._storage.column import Column, Columns
@@ -106,7 +106,9 @@ class _Mapper:
                     raise DataError(
                         f"fn must return a mapping, as in {{'name': values}}; found {leaves.describe(result)}"
                     )
-                results = Results(flattened(result), context, self._given, lambda: self._gathered(indices))
+                results = Results(
+                    flattened(result), context, self._given, lambda: self._gathered(indices), self._builders
+                )
                 new = dict(results.changed(skipping=self._dropped))
                 if missing := [name for name in self._builders if name not in new and name not in self._old]:
                     raise DataError(f"fn gave {missing[0]!r} for earlier batches but not this one; give it for all")
@@ -210,6 +212,10 @@ def _outputs(old: Schema, new: Schema) -> Outputs:
     assert old.outputs is not None
     names = by_batch_name(old.outputs, lambda key: declared.name_of(key, old.structure))
     trees = dict(zip(names, old.tree.children, strict=True))  # type: ignore[union-attr]
-    remaining = {"", *new.fields}
-    kept = {key: name for key, name in names.items() if any(each.field in remaining for each in walk(trees[key]))}
+    sequences = {name for name, spec in new.specs.items() if spec.axes}
+
+    def remains(output: Output) -> bool:
+        return output.kind == "index" or output.field in (new.fields if output.kind in VALUES else sequences)
+
+    kept = {key: name for key, name in names.items() if any(map(remains, walk(trees[key])))}
     return kept | {each.name: each.name for each in new.delivered if each.field not in old.fields}

@@ -1,9 +1,10 @@
 """What a function given to `map` returned for one batch: which values are fields, and how each is padded."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from gpuloader._ingest.axes import declared_axes
 from gpuloader._kernels.description import TOTAL, windows_of
 from gpuloader._pipeline.transforming import Context
 from gpuloader._schema import leaves
+from gpuloader._schema.outputs import VALUES
 from gpuloader._types import Ints
 
 
@@ -27,18 +29,22 @@ class Results:
         context: Context,
         fields: Mapping[str, Field],
         gather: Callable[[], dict[Any, Any]],
+        stored: Container[str],
     ) -> None:
-        """`values` are by dotted name, and `fields` are the user's. `gather` makes the batch again, as it was."""
+        """`values` are by dotted name, and `fields` are the user's. `gather` makes the batch again, as it was.
+
+        `stored` has the fields that earlier batches gave.
+        """
         assert context.info is not None
         self._values = {str(name): value for name, value in values.items()}
         self._context, self._info, self._given, self._gather = context, context.info, fields, gather
         self._schema, self._count = context.info.program.schema, context.info.measures[0][TOTAL]
-        self._outputs = {each.name: each for each in self._schema.delivered}
+        self._outputs, self._stored = {each.name: each for each in self._schema.delivered}, stored
 
     def changed(self, skipping: Container[str]) -> Iterator[tuple[str, tuple[Field, list[Any]]]]:
         """Each field that is new or not as it was, with its options and its samples on the host."""
         for key, value in self._values.items():
-            name = self._outputs[key].field if key in self._outputs else key
+            name = self._name_of(key)
             if name in skipping or self._is_derived(key) or self._is_as_it_was(key):
                 continue
             with naming(f"field {name!r}"):
@@ -51,7 +57,10 @@ class Results:
             field = seen.field
         elif value is not None:
             spec = self._schema.specs.get(name)
-            alike = spec is not None and getattr(value, "ndim", None) == len(spec.shape) + (not spec.packed)
+            if isinstance(value, list | tuple):
+                alike = spec is not None and _rank_in(value) in (None, len(spec.shape))
+            else:
+                alike = spec is not None and getattr(value, "ndim", None) == len(spec.shape) + (not spec.packed)
             field = field if alike else Field(device=field.device, home=field.home) if spec else Field()
             if spec is not None and getattr(value, "dtype", None) != spec.dtype:
                 field = dataclasses.replace(field, dtype=None, storage_dtype=None)
@@ -73,9 +82,33 @@ class Results:
             orphan = output.kind == "lengths" and output.field not in map(self._schema.field_of.get, self._values)
             if orphan and not _equal(self._values[key], self._before[key]):
                 raise DataError(f"fn changed {key!r} without giving field {output.field!r}; return both")
-            return output.kind not in ("array", "objects")
+            return output.kind not in VALUES
         name = key.removesuffix("_lengths")
-        return name != key and name in self._values and not self._keeps_its_padding(name)
+        return name != key and name in self._values and self._beside(name) is not None
+
+    def _beside(self, key: str) -> Ints | None:
+        """The lengths that fn gave with it. Those beside text, numbers or a field that stays padded are a field."""
+        lengths_key, value = self._lengths_key(key), self._values[key]
+        if (lengths := self._values.get(lengths_key)) is None:
+            return None
+        field = self.field_of(self._name_of(key), value)
+        own = self._name_of(lengths_key) in self._schema.fields and not self._is_lengths(lengths_key)
+        if (own or self._keeps_its_padding(key)) and not declares_sequence(field):
+            return None
+        if isinstance(value, list | tuple):
+            has_steps = _rank_in(value) != 0 and lengths_key not in self._stored
+        else:
+            has_steps = getattr(value, "ndim", 0) > (field.layout != "packed")
+        return np.asarray(lengths.cpu() if isinstance(lengths, torch.Tensor) else lengths) if has_steps else None
+
+    def _name_of(self, key: str) -> str:
+        return self._outputs[key].field if key in self._outputs else key
+
+    def _is_lengths(self, key: str) -> bool:
+        return key in self._outputs and self._outputs[key].kind == "lengths"
+
+    def _has_old_lengths(self, key: str, lengths: Ints) -> bool:
+        return np.array_equal(lengths, np.asarray(self._measured(self._name_of(key))))
 
     def _keeps_its_padding(self, key: str) -> bool:
         """As Whisper's features do, since its model takes that too. Their lengths become a field."""
@@ -88,11 +121,8 @@ class Results:
         """Values are compared, since a function may have changed them in place."""
         if key not in self._outputs or self._made(key, self._values[key]) is not None:
             return False
-        return all(
-            _equal(self._values[each], self._before[each])
-            for each in (key, self._lengths_key(key))
-            if each in self._values and each in self._before
-        )
+        lengths = self._beside(key)
+        return (lengths is None or self._has_old_lengths(key, lengths)) and _equal(self._values[key], self._before[key])
 
     def _lengths_key(self, key: str) -> str:
         field = self._outputs[key].field if key in self._outputs else None
@@ -117,9 +147,11 @@ class Results:
                 )
             if declares_sequence(field) and not isinstance(value, list | tuple):
                 raise DataError(f"it is a sequence, so fn must give '{key}_lengths' beside it")
+            if isinstance(value, list | tuple):
+                field = self._of_a_list(key, field)
             return field, list(value.cpu() if isinstance(value, torch.Tensor) else value)
 
-        tensor = torch.as_tensor(value, device=getattr(value, "device", "cpu")).cpu()
+        tensor = value.cpu() if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value, order="C"))
         batch_axis = None if field.layout == "packed" else int(field.batch_first is False)
         rank = tensor.ndim - (batch_axis is not None)
         if field.axis is None and rank != 1:
@@ -134,13 +166,43 @@ class Results:
             raise DataError(
                 f"its lengths must be {self._count} integers; found {lengths.dtype} of shape {list(lengths.shape)}"
             )
+        if self._made(key, value) is None:
+            self._check_axis(key, name, tensor, axes, batch_axis, lengths)
         spans = self._spans(name, field, lengths)
         return field, samples_in(tensor, axes, lengths, batch_axis=batch_axis, spans=spans)
 
+    def _of_a_list(self, key: str, field: Field) -> Field:
+        """Its values are stored whole, so new lengths beside it must be theirs. They make it a sequence."""
+        if (lengths := self._beside(key)) is None or self._has_old_lengths(key, lengths):
+            return field
+        shapes = [_shape_of(each) for each in self._values[key]]
+        if lengths.shape[:1] != (self._count,) or not all(map(np.all, map(np.isin, lengths, shapes))):
+            raise DataError(
+                f"a list's values are stored whole, but these are not as long as {self._lengths_key(key)!r} says. "
+                "If they are padded, give them as one tensor."
+            )
+        return overridden(Field(axis=0), field) if max(map(len, shapes)) == 1 else field
+
+    def _check_axis(
+        self, key: str, name: str, tensor: torch.Tensor, axes: tuple[int, ...], batch_axis: int | None, lengths: Ints
+    ) -> None:
+        """The old lengths are often just left in the batch, beside a field that was transposed or pooled."""
+        spec, before = self._schema.specs.get(name), self._before.get(key) if key in self._outputs else None
+        if spec is None or before is None or len(axes) != 1 or batch_axis is None or spec.packed:
+            return
+        if self._given.get(name, Field()).axis is not None or not self._has_old_lengths(key, lengths):
+            return
+        width = tensor.shape[0 if batch_axis else 1 + axes[0]]
+        if width not in (lengths.max(), before.shape[1 + spec.axes[0] if spec.batch_first else 0]):
+            raise DataError(
+                f"its shape went from {list(before.shape)} to {list(tensor.shape)}, with the same lengths. Say which "
+                f"axis is padded now, as in fields={{{name!r}: Field(axis=0)}}; if none is, leave its lengths out."
+            )
+
     def _lengths(self, key: str, name: str, field: Field) -> Ints | None:
         """Those beside it, else those that a built-in left, else its leader's, else its own from before."""
-        if (beside := self._values.get(self._lengths_key(key))) is not None:
-            return np.asarray(beside.cpu() if isinstance(beside, torch.Tensor) else beside)
+        if (beside := self._beside(key)) is not None:
+            return beside
         value = self._values[key]
         if (seen := self._made(key, value)) is not None:
             return np.asarray(seen.lengths)
@@ -150,9 +212,16 @@ class Results:
             before = self._before[key]
             if value.ndim == before.ndim and all(value.shape[axis] == before.shape[axis] for axis in axes):
                 return self._measured(name)
-        elif field.aligned_with is not None and (lengths := self._measured(str(field.aligned_with))) is not None:
+        elif field.aligned_with is not None and (lengths := self._steps_of(str(field.aligned_with))) is not None:
             return lengths * (field.rate or 1)
         return None
+
+    def _steps_of(self, leader: str) -> Ints | None:
+        """Its lengths in the new dataset."""
+        key = next((key for key in self._values if self._name_of(key) == leader and not self._is_derived(key)), None)
+        if key is None or (field := self.field_of(leader, self._values[key])).aligned_with is not None:
+            return self._measured(leader)
+        return None if isinstance(self._values[key], list | tuple) else self._lengths(key, leader, field)
 
     def _measured(self, name: str) -> Ints | None:
         if name not in self._schema.measured:
@@ -175,8 +244,23 @@ class Results:
                     )
         if side != "left":
             return None
-        steps = self._measured(leader) if leader and field.rate else None
+        steps = self._steps_of(leader) if leader and field.rate else None
         return lengths if steps is None else steps * (field.rate or 1)
+
+
+def _shape_of(value: Any) -> tuple[int, ...]:
+    """Of one value in a list. Whatever is no array has no axes here."""
+    if hasattr(value, "shape"):
+        return tuple(value.shape)
+    with contextlib.suppress(leaves.BadValue):  # It is raised again, with its sample, when the value is stored.
+        if (found := leaves.as_array(value)) is not None:
+            return tuple(found.bits.shape)
+    return ()
+
+
+def _rank_in(values: Sequence[Any]) -> int | None:
+    """None if they are all empty, which does not tell."""
+    return next((len(shape) for shape in map(_shape_of, values) if shape != (0,)), None)
 
 
 def _equal(value: Any, before: Any) -> bool:

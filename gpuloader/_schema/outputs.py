@@ -64,6 +64,9 @@ Tree: TypeAlias = Output | Group
 Outputs: TypeAlias = Sequence[Any] | Mapping[str, Any]
 """What the user asks for: names or positions, perhaps each under the name that it is to have in the batch."""
 
+VALUES = ("array", "objects")
+"""The kinds of output that are a field itself. Batches derive the others."""
+
 _SAMPLE_INDEX = Output("sample_index", "index")
 _UNBATCHED = Layout(None)
 """No axis of it counts samples."""

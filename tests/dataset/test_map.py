@@ -177,6 +177,7 @@ def test_progress_and_an_error_in_the_function(capsys):
         (lambda b: {"y": b.x[:, 0], "y_lengths": b.x_lengths + 1}, {}, r"not a padded batch .* \[4, 1\]"),
         (lambda b: {"y": b.x[:, 0], "y_lengths": b.x_lengths / 2}, {}, "2 integers"),
         (lambda b: {"x": b.x[..., :1]}, {}, "fn must give 'x_lengths'"),
+        (lambda b: {"y": b.x[:, 0].tolist(), "y_lengths": b.x_lengths}, {}, "give them as one tensor"),
         (lambda b: {"x_lengths": b.x_lengths // 2}, {}, "return both"),
         (lambda b: {"y": b.label} if 3 in b.label else {}, {}, "for earlier batches but not this"),
         (lambda b: {"y": b.label} if 7 in b.label else {}, {}, "not for earlier ones"),
@@ -204,3 +205,58 @@ def test_what_could_be_silently_wrong_is_refused():
         GPUDataset([(1, 2)]).map(dict)
     with pytest.raises(DataError, match="pad_side='left'"):
         make(Field(pad_side="left")).map(lambda batch: {"y": batch.x[:, 0], "y_lengths": batch.x_lengths})
+
+
+PADDED = [{"ids": [5, 6, 0], "n": 2}, {"ids": [7, 0, 0], "n": 1}]
+
+
+@pytest.mark.parametrize("field", [Field(), Field(axis=0), Field(axis=0, lengths=False)])
+def test_new_lengths_count_beside_unchanged_values(field):
+    new = GPUDataset(PADDED, {"ids": field}, device="cpu").map(lambda batch: {"ids": batch.ids, "ids_lengths": batch.n})
+    assert [each.tolist() for each in column(new, "ids")] == [[5, 6], [7]]
+
+
+def test_lengths_that_are_a_field_cut_only_a_declared_sequence():
+    data = GPUDataset([{"ids": each["ids"], "ids_lengths": each["n"]} for each in PADDED], device="cpu")
+    assert data.map(lambda batch: {**batch, "ids": batch.ids + 1}).values_of("ids").tolist() == [[6, 7, 1], [8, 1, 1]]
+    assert data.map(dict, {"ids": Field(axis=0)}, drop="ids_lengths").lengths_of("ids").tolist() == [2, 1]
+
+
+def test_lengths_beside_text_are_a_field_and_beside_a_list_make_a_sequence():
+    def add(batch):
+        lists = {"words": [["a"] * n for n in batch.label.tolist()], "two": [[1, 2]] * len(batch.path)}
+        return {**batch, **lists, "path_lengths": batch.label, "words_lengths": batch.label, "two_lengths": [2]}
+
+    new = make().map(add, batch_size=1)
+    assert new.values_of("path_lengths").tolist() == new.values_of("words_lengths").tolist() == list(LENGTHS)
+    assert new.lengths_of("two").tolist() == [2] * 5
+
+
+def test_a_sequence_replaced_by_a_list_keeps_its_options():
+    new = make().map(lambda batch: {**batch, "x": [torch.ones(2, n + 1) for n in batch.label.tolist()]})
+    assert new.batch([1, 3]).x[0].tolist() == [[1, -1], [1, -1]]
+
+
+@pytest.mark.parametrize("outputs", [None, ["x", "x_lengths"]])
+def test_a_sequence_may_become_a_number(outputs):
+    new = make(Field(), outputs=outputs).map(lambda batch: {**batch, "x": batch.x.sum((1, 2))})
+    assert new.values_of("x").tolist() == [each["x"].sum() for each in SAMPLES]
+
+
+@pytest.mark.parametrize("change", [lambda x: x.transpose(1, 2), lambda x: x.mean(1)])
+def test_old_lengths_do_not_cut_another_axis(change):
+    data = GPUDataset([{"x": torch.ones(n, 9)} for n in (2, 3)], device="cpu")
+    with pytest.raises(DataError, match="Say which axis is padded now"):
+        data.map(lambda batch: {**batch, "x": change(batch.x)})
+    new = data.map(lambda batch: {**batch, "x": batch.x.transpose(1, 2)}, {"x": Field(axis=1)})
+    assert new[0]["x"].shape == (9, 2)
+
+
+@pytest.mark.parametrize("leader", ["x", "new"])
+def test_an_aligned_field_follows_the_lengths_that_its_leader_is_given(leader):
+    def derive(batch):
+        wide = torch.ones(len(batch.label), 16)
+        return {leader: wide[:, :8], f"{leader}_lengths": batch.label + 1, "fine": wide.numpy()[:, ::-1]}
+
+    new = make().map(derive, {"fine": Field(aligned_with=leader, rate=2)})
+    assert new.lengths_of("fine").tolist() == [2 * n + 2 for n in LENGTHS]
