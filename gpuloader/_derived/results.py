@@ -15,6 +15,7 @@ from gpuloader._dtypes import as_bits
 from gpuloader._errors import DataError, naming
 from gpuloader._field import Field, declares_sequence, overridden
 from gpuloader._ingest.axes import declared_axes
+from gpuloader._ingest.padded import padded_on_the_other_side
 from gpuloader._kernels.description import TOTAL, windows_of
 from gpuloader._pipeline.transforming import Context
 from gpuloader._schema import leaves
@@ -107,8 +108,8 @@ class Results:
     def _is_lengths(self, key: str) -> bool:
         return key in self._outputs and self._outputs[key].kind == "lengths"
 
-    def _has_old_lengths(self, key: str, lengths: Ints) -> bool:
-        return np.array_equal(lengths, np.asarray(self._measured(self._name_of(key))))
+    def _has_old_lengths(self, name: str, lengths: Ints) -> bool:
+        return np.array_equal(lengths, np.asarray(self._measured(name)))
 
     def _keeps_its_padding(self, key: str) -> bool:
         """As Whisper's features do, since its model takes that too. Their lengths become a field."""
@@ -122,7 +123,9 @@ class Results:
         if key not in self._outputs or self._made(key, self._values[key]) is not None:
             return False
         lengths = self._beside(key)
-        return (lengths is None or self._has_old_lengths(key, lengths)) and _equal(self._values[key], self._before[key])
+        return (lengths is None or self._has_old_lengths(self._name_of(key), lengths)) and _equal(
+            self._values[key], self._before[key]
+        )
 
     def _lengths_key(self, key: str) -> str:
         field = self._outputs[key].field if key in self._outputs else None
@@ -166,14 +169,17 @@ class Results:
             raise DataError(
                 f"its lengths must be {self._count} integers; found {lengths.dtype} of shape {list(lengths.shape)}"
             )
-        if self._made(key, value) is None:
+        is_the_users = self._made(key, value) is None
+        if is_the_users:
             self._check_axis(key, name, tensor, axes, batch_axis, lengths)
-        spans = self._spans(name, field, lengths)
-        return field, samples_in(tensor, axes, lengths, batch_axis=batch_axis, spans=spans)
+        samples = samples_in(tensor, axes, lengths, batch_axis=batch_axis, spans=self._spans(field, lengths))
+        if is_the_users and batch_axis is not None and field.aligned_with is None:
+            self._check_side(name, field, tensor.movedim(0, 1 + axes[0]) if batch_axis else tensor, axes, lengths)
+        return field, samples
 
     def _of_a_list(self, key: str, field: Field) -> Field:
         """Its values are stored whole, so new lengths beside it must be theirs. They make it a sequence."""
-        if (lengths := self._beside(key)) is None or self._has_old_lengths(key, lengths):
+        if (lengths := self._beside(key)) is None or self._has_old_lengths(self._name_of(key), lengths):
             return field
         shapes = [_shape_of(each) for each in self._values[key]]
         if lengths.shape[:1] != (self._count,) or not all(map(np.all, map(np.isin, lengths, shapes))):
@@ -190,13 +196,31 @@ class Results:
         spec, before = self._schema.specs.get(name), self._before.get(key) if key in self._outputs else None
         if spec is None or before is None or len(axes) != 1 or batch_axis is None or spec.packed:
             return
-        if self._given.get(name, Field()).axis is not None or not self._has_old_lengths(key, lengths):
+        if self._given.get(name, Field()).axis is not None or not self._has_old_lengths(name, lengths):
             return
         width = tensor.shape[0 if batch_axis else 1 + axes[0]]
         if width not in (lengths.max(), before.shape[1 + spec.axes[0] if spec.batch_first else 0]):
             raise DataError(
                 f"its shape went from {list(before.shape)} to {list(tensor.shape)}, with the same lengths. Say which "
                 f"axis is padded now, as in fields={{{name!r}: Field(axis=0)}}; if none is, leave its lengths out."
+            )
+
+    def _check_side(self, name: str, field: Field, tensor: torch.Tensor, axes: tuple[int, ...], lengths: Ints) -> None:
+        """A result is most likely padded as the batch was. `tensor` is batch-first."""
+        specs = self._schema.specs
+        sides = {other: specs[other].pad_side for other in self._schema.measured if not specs[other].packed}
+        twins = {other: side for other, side in sides.items() if self._has_old_lengths(other, lengths)}
+        lefts = [other for other, side in (twins or sides).items() if side == "left"]
+        if field.pad_side is None and lefts and sides.get(name) != "right":
+            raise DataError(
+                f"it may be padded on the left, as {lefts[0]!r} is. Say which side it is padded on, "
+                f"as in fields={{{name!r}: Field(pad_side='left')}}"
+            )
+        unlike_the_batch = field.pad_side == "left" and not lefts and len(axes) == 1
+        if unlike_the_batch and padded_on_the_other_side(tensor, axes[0], lengths, field.pad_value or 0, True):
+            raise DataError(
+                "fn padded it on the right, so its data would be cut: pad_side also tells how fn pads. To change "
+                f"sides, leave that out, and then call map(dict, {{{name!r}: Field(pad_side='left')}}) on the result."
             )
 
     def _lengths(self, key: str, name: str, field: Field) -> Ints | None:
@@ -231,17 +255,10 @@ class Results:
             return windows.length
         return np.stack([windows.rows // max(1, int(np.prod(spec.fixed_axes[1]))), windows.length], axis=1)
 
-    def _spans(self, name: str, field: Field, lengths: Ints) -> Ints | None:
+    def _spans(self, field: Field, lengths: Ints) -> Ints | None:
         """If it is padded on the left, how far from the end each sample begins."""
         leader = None if field.aligned_with is None else str(field.aligned_with)
         side = self.field_of(leader).pad_side if leader else field.pad_side
-        if side is None and not leader and name not in self._schema.specs:
-            for other, spec in self._schema.specs.items():
-                if spec.pad_side == "left" and np.array_equal(lengths, np.asarray(self._measured(other))):
-                    raise DataError(
-                        f"it is as long as {other!r}, which is padded on the left. Say which side it is padded on, "
-                        f"as in fields={{{name!r}: Field(pad_side='left')}}"
-                    )
         if side != "left":
             return None
         steps = self._steps_of(leader) if leader and field.rate else None

@@ -68,8 +68,12 @@ def _unpadding(name: str, array: Any, lengths: Any, field: Field, left: bool) ->
             f"field {name!r}, sample {index}: its length is {found[index]}, but the array is padded to "
             f"{', '.join(map(str, widths))}. Correct the length, or the axis."
         )
-    if len(axes) == 1:
-        _check_side(name, array, axes[0], found, field.pad_value or 0, left)
+    if len(axes) == 1 and (odd := padded_on_the_other_side(array, axes[0], found, field.pad_value or 0, left)):
+        side = "right" if left else "left"
+        raise DataError(
+            f"field {name!r} is padded on the {side}, as in sample {odd[0]}, so its data would be cut. "
+            f"Here pad_side tells how the arrays are padded too, so pass Field(pad_side={side!r})."
+        )
     return functools.partial(_unpadded_row, array, axes, sizes, left)  # Not a closure: workers may be spawned.
 
 
@@ -80,8 +84,8 @@ def _unpadded_row(array: Any, axes: tuple[int, ...], sizes: Ints, left: bool, in
     return array[(index, *spans)]
 
 
-def _check_side(name: str, array: Any, axis: int, lengths: Ints, pad_value: complex, left: bool) -> None:
-    """Refuse to cut off data where the padding is plainly at the other end."""
+def padded_on_the_other_side(array: Any, axis: int, lengths: Ints, pad_value: complex, left: bool) -> list[int]:
+    """Some samples whose data would be cut off, if the padding is plainly at the other end."""
     width, earlier_axes = array.shape[1 + axis], [slice(None)] * axis
     short = np.flatnonzero((lengths > 0) & (lengths < width))[:_SIDE_CHECKS].tolist()
     heads = [array[(index, *earlier_axes, slice(width - int(lengths[index])))] for index in short]
@@ -89,12 +93,8 @@ def _check_side(name: str, array: Any, axis: int, lengths: Ints, pad_value: comp
     dropped, other = (heads, tails) if left else (tails, heads)
     padding, lost = _only_value(other), _only_value(dropped)
     evident = lost is None and sum(math.prod(part.shape) for part in other) > 1
-    if padding is not None and (evident or (padding == pad_value and lost not in (None, pad_value))):
-        side = "right" if left else "left"
-        raise DataError(
-            f"field {name!r} is padded on the {side}, as in sample {short[0]}, so its data would be cut. "
-            f"Here pad_side tells how the arrays are padded too, so pass Field(pad_side={side!r})."
-        )
+    plain = padding is not None and (evident or (padding == pad_value and lost not in (None, pad_value)))
+    return short if plain else []
 
 
 def _only_value(parts: list[Any]) -> Any:

@@ -260,3 +260,15 @@ def test_an_aligned_field_follows_the_lengths_that_its_leader_is_given(leader):
 
     new = make().map(derive, {"fine": Field(aligned_with=leader, rate=2)})
     assert new.lengths_of("fine").tolist() == [2 * n + 2 for n in LENGTHS]
+
+
+def test_a_result_that_may_be_padded_on_the_other_side_is_refused():
+    def strided(batch):
+        return {"y": batch.x[:, 0, ::2], "y_lengths": (batch.x_lengths + 1) // 2}
+
+    left = {"y": Field(pad_side="left")}
+    with pytest.raises(DataError, match="may be padded on the left, as 'x' is"):
+        make(Field(pad_side="left")).map(strided)
+    with pytest.raises(DataError, match="fn padded it on the right"):
+        make().map(strided, left)
+    assert make().map(strided).map(dict, left).batch([3, 0]).y.tolist() == [[0, 1], [1, 3]]
