@@ -44,12 +44,22 @@ class Results:
 
     def changed(self, skipping: Container[str]) -> Iterator[tuple[str, tuple[Field, list[Any]]]]:
         """Each field that is new or not as it was, with its options and its samples on the host."""
-        for key, value in self._values.items():
-            name = self._name_of(key)
-            if name in skipping or self._is_derived(key) or self._is_as_it_was(key):
-                continue
+        keys = [key for key in self._values if self._name_of(key) not in skipping]
+        derived = set(filter(self._is_derived, keys))
+        changed = [key for key in keys if key not in derived and not self._is_as_it_was(key)]
+        names = list(map(self._name_of, changed))
+        for key in (key for key in keys if key in derived and key in self._outputs):
+            if self._name_of(key) not in names:
+                self._check_unchanged(key)
+        for key, name in zip(changed, names, strict=True):
+            copies = {each.name for each in self._outputs.values() if each.kind in VALUES and each.field == name}
+            if names.count(name) > 1 or (key in copies and len(copies) > 1):
+                raise DataError(
+                    f"{' and '.join(map(repr, sorted({*copies, key})))} are all field {name!r}, so a change to one "
+                    "would change all. Give the result a new name, or map a dataset that has the field under one name."
+                )
             with naming(f"field {name!r}"):
-                yield name, self._taken_apart(key, name, value)
+                yield name, self._taken_apart(key, name, self._values[key])
 
     def field_of(self, name: str, value: Any = None) -> Field:
         """The user's options, over those of the built-in that made `value`, or of the field that it replaces."""
@@ -79,13 +89,18 @@ class Results:
     def _is_derived(self, key: str) -> bool:
         """Whether it is a sequence's lengths, mask and so on, which batches of the new dataset will make again."""
         if key in self._outputs:
-            output = self._outputs[key]
-            orphan = output.kind == "lengths" and output.field not in map(self._schema.field_of.get, self._values)
-            if orphan and not _equal(self._values[key], self._before[key]):
-                raise DataError(f"fn changed {key!r} without giving field {output.field!r}; return both")
-            return output.kind not in VALUES
+            return self._outputs[key].kind not in VALUES
         name = key.removesuffix("_lengths")
         return name != key and name in self._values and self._beside(name) is not None
+
+    def _check_unchanged(self, key: str) -> None:
+        """Its field is as it was, so the new dataset's batches will have the old value here."""
+        value, before = (torch.as_tensor(each, device="cpu") for each in (self._values[key], self._before[key]))
+        if value.shape == before.shape and (value == before).all():
+            return
+        if self._is_lengths(key):
+            raise DataError(f"fn changed {key!r} without giving field {self._name_of(key)!r}; return both")
+        raise DataError(f"fn changed {key!r}, which is not stored but made for each batch. Give it a new name.")
 
     def _beside(self, key: str) -> Ints | None:
         """The lengths that fn gave with it. Those beside text, numbers or a field that stays padded are a field."""

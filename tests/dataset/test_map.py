@@ -207,6 +207,15 @@ def test_what_could_be_silently_wrong_is_refused():
         make(Field(pad_side="left")).map(lambda batch: {"y": batch.x[:, 0], "y_lengths": batch.x_lengths})
 
 
+def test_a_change_that_would_be_lost_or_would_spread_is_refused():
+    masked = make(Field(mask=True))
+    assert masked.map(lambda batch: {"x_mask": batch.x_mask.long()}).fields == masked.fields
+    with pytest.raises(DataError, match="changed 'x_mask', which is not stored"):
+        masked.map(lambda batch: {**batch, "x_mask": ~batch.x_mask})
+    with pytest.raises(DataError, match="'inputs' and 'labels' are all field 'x'"):
+        make(outputs={"inputs": "x", "labels": "x"}).map(lambda batch: {"labels": -batch.labels})
+
+
 PADDED = [{"ids": [5, 6, 0], "n": 2}, {"ids": [7, 0, 0], "n": 1}]
 
 
