@@ -19,6 +19,7 @@ from gpuloader._gather.request import Request
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.chunk import FieldChunk, label_in
+from gpuloader._ingest.reader import add_note
 from gpuloader._kernels.staging import Staging
 from gpuloader._pipeline.transforming import context_of, transformed
 from gpuloader._schema import casts, declared, leaves
@@ -54,13 +55,10 @@ def mapped(
     with tqdm(total=store.count, desc="Mapping", unit=" samples", disable=hidden, leave=False) as bar:
         for start in range(0, store.count, batch_size):
             bar.update(mapper.add(steps, start, min(start + batch_size, store.count)))
+            if not start:  # A wrong name should not cost the whole run.
+                mapper.declared()
 
-    options = {name: _without_leader(name, schema, dropped) for name in schema.fields if name not in dropped}
-    options |= mapper.fields
-    if not options:
-        raise DataError("map would leave no field. Drop fewer, or have fn add one.")
-    structure = _structure(schema.structure, list(options))
-    options = declared.by_name(given | options, structure)
+    structure, options = mapper.declared()
     with naming_samples(mapper.label):
         sequences = declared.sequences(options)
         columns: Columns = {
@@ -69,6 +67,8 @@ def mapped(
         new = schema_of(structure, options, columns, None, schema.device, schema)
         if schema.outputs is not None:
             new = schema_of(structure, options, columns, _outputs(schema, new), schema.device, schema)
+    if any(name.rpartition(".")[2] == "labels" for name in mapper.fields.keys() - schema.specs.keys()):
+        new.warn_of_labels_padded_with_a_class()
     result = type(store)(new, columns, store.count, store.memory_limit)
     store.share_with(result, options.keys() - mapper.fields.keys())
     return result
@@ -125,6 +125,16 @@ class _Mapper:
             self._append(name, start, samples)
         return stop - start
 
+    def declared(self) -> tuple[Node, dict[str, Field]]:
+        """The new dataset's structure and fields."""
+        schema, dropped = self._schema, self._dropped
+        options = {name: _without_leader(name, schema, dropped) for name in schema.fields if name not in dropped}
+        options |= self.fields
+        if not options:
+            raise DataError("map would leave no field. Drop fewer, or have fn add one.")
+        structure = _structure(schema.structure, list(options))
+        return structure, declared.by_name({**self._given, **options}, structure)
+
     def finish(self, name: str, is_sequence: bool) -> Any:
         builder = self._builders.pop(name)
         casts.warn_of_clipping(name, builder.clipped)
@@ -172,8 +182,8 @@ def _add_to_message(error: Exception, where: str) -> None:
     """The error keeps its class, so that the caller can still catch it, as one that runs out of memory."""
     if len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError):
         error.args = (f"{where}: {error.args[0]}",)
-    else:
-        error.args = (*error.args, where)
+    else:  # Its arguments have a meaning, and its message may not show them, as an `OSError`'s does not.
+        add_note(error, where)
 
 
 def _without_leader(name: str, schema: Schema, dropped: set[str]) -> Field:

@@ -334,7 +334,11 @@ def _blame(error: Exception, index: int) -> None:
     """Add the index to an error of the source's, keeping its type and its traceback. For want of memory, raise."""
     if (cause := exhaustion.explained(error)) is not None:
         raise NoRoom(f"sample {index}: {cause}") from error
-    note = f"raised while gpuloader was reading sample {index} of the source"
+    add_note(error, f"raised while gpuloader was reading sample {index} of the source")
+
+
+def add_note(error: Exception, note: str) -> None:
+    """Have it shown with the traceback."""
     if sys.version_info >= (3, 11):
         error.add_note(note)
     else:

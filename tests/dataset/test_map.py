@@ -1,6 +1,7 @@
 """`map`, `values_of`, and outputs that rename."""
 
 import pickle
+import traceback
 
 import pytest
 import torch
@@ -281,3 +282,27 @@ def test_a_result_that_may_be_padded_on_the_other_side_is_refused():
     with pytest.raises(DataError, match="fn padded it on the right"):
         make().map(strided, left)
     assert make().map(strided).map(dict, left).batch([3, 0]).y.tolist() == [[0, 1], [1, 3]]
+
+
+@pytest.mark.parametrize("error", [FileNotFoundError(2, "No such file", "a.wav"), KeyError("a")])
+def test_any_error_names_the_samples_and_keeps_its_arguments(error):
+    def fail(batch):
+        raise error
+
+    arguments = error.args
+    with pytest.raises(type(error)):
+        make().map(fail)
+    assert error.args == arguments
+    assert "map failed on samples 0 to 4" in "".join(traceback.format_exception(error))
+
+
+def test_a_wrong_name_is_refused_after_one_batch():
+    calls = []
+    with pytest.raises(DataError, match="Did you mean 'twice'"):
+        make().map(lambda batch: calls.append(1) or {"twice": batch.label * 2}, {"twise": Field()}, batch_size=1)
+    assert len(calls) == 1
+
+
+def test_new_labels_padded_with_a_class_draw_a_warning():
+    with pytest.warns(UserWarning, match="'labels' is padded with 0"):
+        make().map(lambda batch: {"labels": [[1] * n for n in batch.label.tolist()]})
