@@ -13,7 +13,7 @@ from gpuloader._derived.unpadding import samples_in
 from gpuloader._dtypes import as_bits
 from gpuloader._errors import DataError, naming
 from gpuloader._schema import declared, leaves
-from gpuloader._schema.outputs import layout_of
+from gpuloader._schema.outputs import VALUES, layout_of
 from gpuloader._schema.spec import Spec
 from gpuloader._schema.structure import holds_arrays, join
 from gpuloader._storage import writing
@@ -29,14 +29,9 @@ def write(store: Store, indices: Ints, values: Any) -> None:
     if not isinstance(values, Mapping | TupleBatch):
         raise DataError(f"write takes values by field, as in {{'label': labels}}; found {leaves.describe(values)}")
     schema, given, arrays, objects = store.schema, {}, {}, {}
-    lengths_of = {each.name: each.field for each in schema.delivered if each.kind == "lengths"}
     _, from_the_end = np.unique(indices[::-1], return_index=True)
     rows = len(indices) - 1 - from_the_end  # Of equal indices, the last.
-    for key, value in flattened(values, schema.fields.keys() - schema.specs.keys()).items():
-        if key in lengths_of and key not in schema.fields:
-            _check_lengths(store, lengths_of[key], indices, value)
-            continue
-        name = declared.leaf_named(key if key in schema.fields else schema.field_of.get(key, key), schema.structure)
+    for name, value in _by_field(store, indices, values).items():
         with naming(f"field {name!r}"), torch.no_grad():
             if name in schema.specs:
                 given[name], arrays[name] = value, _runs(store, name, indices, rows, value)
@@ -46,6 +41,24 @@ def write(store: Store, indices: Ints, values: Any) -> None:
         writing.write(store, arrays, objects)
         for shard in list(store.shards.values()) if isinstance(store, ShardedStore) else ():
             _write_shard(store, shard, indices, rows, given, objects)
+
+
+def _by_field(store: Store, indices: Ints, values: Any) -> dict[str, Any]:
+    """A batch's keys are the outputs' names. In any other mapping, a field's own name comes first."""
+    schema, is_batch, found = store.schema, isinstance(values, Batch | TupleBatch), dict[str, Any]()
+    outputs = {each.name: each for each in schema.delivered if is_batch or each.name not in schema.fields}
+    for key, value in flattened(values, schema.fields.keys() - schema.specs.keys()).items():
+        output = outputs.get(key)
+        if output is None or output.kind in VALUES:
+            name = declared.leaf_named(key if output is None else output.field, schema.structure)
+            if name in found:
+                raise DataError(f"write was given field {name!r} twice, the second time as {key!r}; give it once")
+            found[name] = value
+        elif output.kind == "lengths":
+            _check_lengths(store, output.field, indices, value)
+        elif not is_batch:
+            raise DataError(f"{key!r} is not stored but made for each batch, so it cannot be written; leave it out")
+    return found
 
 
 def _write_shard(

@@ -83,3 +83,19 @@ def test_bad_indices_and_a_closed_dataset():
         data.write([3], {"more.y": [0]})
     with pytest.raises(RuntimeError, match="closed"):
         data.write([0], {"more.y": [0]})
+
+
+def test_a_batch_is_written_by_the_names_of_its_outputs():
+    samples = [{"a": [n] * n, "b": 10 * n, "text": "old"} for n in (1, 2)]
+    outputs = {"b": "a", "a": "b", "words": "text", "real": "a_mask", "sample_index": "sample_index"}
+    data = GPUDataset(samples, outputs=outputs, device="cpu")
+    batch = data.batch([1, 0])
+    batch["a"] += 1
+    data.write(batch.sample_index, batch)
+    data.write([0], {"words": ["new"], "a": [[7]]})
+    assert (data.values_of("b").tolist(), data.values_of("text")) == ([11, 21], ["new", "old"])
+    assert data.batch([0, 1]).b.tolist() == [[7, 0], [2, 2]]
+    with pytest.raises(DataError, match="'text' twice"):
+        data.write([0], {"words": ["one"], "text": ["other"]})
+    with pytest.raises(DataError, match="'real' is not stored"):
+        data.write([0], {"real": batch.real})
