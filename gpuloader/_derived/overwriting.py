@@ -11,8 +11,8 @@ from gpuloader import _runtime
 from gpuloader._batch import Batch, TupleBatch
 from gpuloader._derived.unpadding import samples_in
 from gpuloader._dtypes import as_bits
-from gpuloader._errors import DataError, naming
-from gpuloader._schema import declared, leaves
+from gpuloader._errors import DataError, naming, naming_samples
+from gpuloader._schema import casts, declared, leaves
 from gpuloader._schema.outputs import VALUES, layout_of
 from gpuloader._schema.spec import Spec
 from gpuloader._schema.structure import holds_arrays, join
@@ -104,8 +104,12 @@ def _runs(store: Store, name: str, indices: Ints, rows: Ints, value: Any) -> wri
     spec, column, chosen = store.schema.specs[name], store.column(name), indices[rows]
     unit = abs(math.prod(spec.shape))
     if not spec.axes:
-        is_tensors = isinstance(value, list | tuple) and len({getattr(each, "shape", None) for each in value}) == 1
-        tensor = torch.stack(value) if is_tensors and torch.is_tensor(value[0]) else _as_tensor(value)
+        if isinstance(value, list | tuple) and any(isinstance(each, np.ndarray | torch.Tensor) for each in value):
+            samples = _samples(value, len(indices))
+            _check_shapes(spec, samples, np.empty((len(samples), 0), np.int64), indices)
+            tensor = _joined(samples, spec, indices).view(len(samples), *spec.shape)
+        else:
+            tensor = _as_tensor(list(value) if isinstance(value, tuple) else value)
         if tensor.shape != (len(indices), *spec.shape):
             raise DataError(f"expected shape {[len(indices), *spec.shape]}; found {list(tensor.shape)}")
         bits = as_bits(tensor.resolve_conj().resolve_neg().contiguous().view(-1)).view(
@@ -116,18 +120,13 @@ def _runs(store: Store, name: str, indices: Ints, rows: Ints, value: Any) -> wri
 
     assert column.offsets is not None
     if isinstance(value, list | tuple):
-        samples, sizes = list(map(_as_tensor, value)), _sizes(column, indices)
-        if len(samples) != len(indices):
-            raise DataError(f"expected {len(indices)} samples, one for each index; found {len(samples)}")
+        samples, sizes = _samples(value, len(indices)), _sizes(column, indices)
     else:
         sizes, spans = _kept(store, name, indices)
         batch_axis, spans_if_left = layout_of(spec).batch_axis, spans if spec.pad_side == "left" else None
         samples = samples_in(_as_tensor(value), spec.axes, sizes, batch_axis=batch_axis, spans=spans_if_left)
     _check_shapes(spec, samples, sizes, indices)
-    filled = [samples[row].reshape(-1) for row in rows.tolist() if samples[row].numel()]
-    if len({(each.dtype, each.device) for each in filled}) > 1 and any(map(torch.is_tensor, value)):
-        raise DataError("its samples differ in dtype or device. Give them all the same.")
-    flat = torch.cat(filled) if filled else torch.empty(0, dtype=spec.dtype, device="cpu")
+    flat = _joined([samples[row] for row in rows.tolist()], spec, chosen)
     starts, extents = column.offsets[chosen] * unit, (column.offsets[chosen + 1] - column.offsets[chosen]) * unit
     planes = math.prod(spec.fixed_axes[0])
     if spec.rate == 1 or not planes:
@@ -135,6 +134,27 @@ def _runs(store: Store, name: str, indices: Ints, rows: Ints, value: Any) -> wri
     # A batch may lack an aligned field's last few steps, in each plane. Those stay as they are.
     starts = (starts[:, None] + np.arange(planes) * (extents // planes)[:, None]).reshape(-1)
     return writing.Runs(flat, starts, (sizes[rows] * (unit // planes)).repeat(planes), chosen.repeat(planes))
+
+
+def _samples(values: Sequence[Any], count: int) -> list[torch.Tensor]:
+    if len(values) != count:
+        raise DataError(f"expected {count} samples, one for each index; found {len(values)}")
+    return list(map(_as_tensor, values))
+
+
+def _joined(samples: Sequence[torch.Tensor], spec: Spec, indices: Ints) -> torch.Tensor:
+    """End to end. `torch.cat` would give unlike ones a common dtype, which may round integers."""
+    filled = [(index, each.reshape(-1)) for index, each in zip(indices.tolist(), samples, strict=True) if each.numel()]
+    if len({(each.dtype, each.device) for _, each in filled}) > 1:
+        if not all(each.is_cpu for _, each in filled):
+            raise DataError("its samples differ in dtype or device. Give them all the same.")
+        with naming_samples(lambda index: None):
+            return torch.cat([_cast(each, spec.dtype, index) for index, each in filled])
+    return torch.cat([each for _, each in filled]) if filled else torch.empty(0, dtype=spec.dtype, device="cpu")
+
+
+def _cast(values: torch.Tensor, dtype: torch.dtype, index: int) -> torch.Tensor:
+    return casts.cast(values, dtype, option="dtype", sample_at=lambda position: index)
 
 
 def _sizes(column: Column, indices: Ints) -> Ints:

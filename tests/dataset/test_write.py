@@ -1,5 +1,6 @@
 """`write`."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -65,7 +66,8 @@ def test_the_source_earlier_batches_and_reused_addresses_are_left_alone():
         ({"x": torch.zeros(2, 2)}, r"field 'x': found shape \[2, 2\].* \[2, 3\]"),
         ({"x": [[0, 0], [0, 0]]}, r"sample 2 has shape \[3\]"),
         ({"x": [[0, 0]]}, "one for each index"),
-        ({"x": [torch.zeros(2), torch.zeros(3).long()]}, "differ in dtype"),
+        ({"x": [torch.zeros(2), torch.zeros(3, device="meta")]}, "differ in dtype or device"),
+        ({"more.y": [torch.tensor(1), 0.5]}, "field 'more.y': sample 2: the value 0.5 does not fit"),
         ({"x_lengths": [2, 2]}, "cannot change the lengths"),
         ({"text": "ab"}, "a list of 2"),
         ({"txet": ["a", "b"]}, "Did you mean 'text'"),
@@ -99,3 +101,11 @@ def test_a_batch_is_written_by_the_names_of_its_outputs():
         data.write([0], {"words": ["one"], "text": ["other"]})
     with pytest.raises(DataError, match="'real' is not stored"):
         data.write([0], {"real": batch.real})
+
+
+def test_samples_in_a_list_may_be_of_any_kind_and_are_not_rounded():
+    data, large = GPUDataset([{"x": [0] * n, "y": 0, "z": [0, 0]} for n in (1, 2)], device="cpu"), 2**60 + 1
+    values = {"x": [[large], [1.0, 2]], "y": (torch.tensor(large), np.float32(1))}
+    data.write([0, 1], values | {"z": [np.array([large, 0]), np.ones(2)]})
+    batch = data.batch([0, 1])
+    assert [batch[name].tolist() for name in "xyz"] == [[[large, 0], [1, 2]], [large, 1], [[large, 0], [1, 1]]]
