@@ -98,6 +98,7 @@ def _in_storage_dtype(name: str, runs: Runs, spec: Spec) -> tuple[torch.Tensor, 
     return values, torch.stack([any_lost.long(), first, count])
 
 
+@torch.inference_mode()  # Only there may a field that was made in inference mode be changed.
 def _put(store: Store, name: str, runs: Runs, checks: Sequence[torch.Tensor] = ()) -> None:
     column = store.column(name).tensor
     device, total = column.device, len(runs.values)

@@ -109,3 +109,11 @@ def test_samples_in_a_list_may_be_of_any_kind_and_are_not_rounded():
     data.write([0, 1], values | {"z": [np.array([large, 0]), np.ones(2)]})
     batch = data.batch([0, 1])
     assert [batch[name].tolist() for name in "xyz"] == [[[large, 0], [1, 2]], [large, 1], [[large, 0], [1, 1]]]
+
+
+def test_a_dataset_that_was_made_in_inference_mode():
+    with torch.inference_mode():
+        made, mapped = make(), make().map(lambda batch: {"more.y": batch.more.y + 1})
+    for data in (made, mapped):
+        data.write([0], {"more.y": [9]})
+        assert data[0]["more"]["y"] == 9
