@@ -173,8 +173,8 @@ class _Mapper:
 
 def _unattached(column: Any) -> Any:
     """A record of its own for the same values. Where they came from has had its say, in the old schema."""
-    if not isinstance(column, Column):
-        return column
+    if not isinstance(column, Column):  # One array in two datasets would still be one after they are pickled together.
+        return column.view() if isinstance(column, np.ndarray) else column
     return dataclasses.replace(column, origin=None, uploaded_offsets=dict(column.uploaded_offsets))
 
 

@@ -1,5 +1,7 @@
 """`write`."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -117,3 +119,10 @@ def test_a_dataset_that_was_made_in_inference_mode():
     for data in (made, mapped):
         data.write([0], {"more.y": [9]})
         assert data[0]["more"]["y"] == 9
+
+
+def test_datasets_that_were_pickled_together_share_nothing():
+    old = make()
+    old, new = pickle.loads(pickle.dumps((old, old.map(dict))))
+    old.write([0], {"text": ["new"]})
+    assert new[0]["text"] == "old"
