@@ -53,6 +53,10 @@ def no_store(source: Any) -> None:
 
 def as_rows(source: Any) -> Any:
     """The source, with each table in it made to give a row for an index, where it would give a column."""
+    if _is_stock(source, "datasets.table", "Table"):
+        return as_rows(source.table)
+    if _is_stock(source, "pyarrow", "RecordBatch"):
+        return as_rows(sys.modules["pyarrow"].Table.from_batches([source]))
     if _is_stock(source, "pyarrow", "Table"):
         from gpuloader._ingest.arrow import TableRows
 

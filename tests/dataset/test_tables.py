@@ -351,3 +351,9 @@ def test_tables_that_end_early_are_an_error():
     source._arrow_tables = lambda start, stop: iter([source._table(0, 4)])
     with pytest.raises(RuntimeError, match="should end before row 10, but they end before row 4"):
         GPUDataset(source)
+
+
+def test_arrows_other_tables_give_rows_and_not_columns():
+    table = pa.table({"a": [1, 2], "b": [3, 4]})
+    for source in (table.to_batches()[0], datasets.Dataset(table).data):
+        assert GPUDataset(source).values_of("b").tolist() == [3, 4]
