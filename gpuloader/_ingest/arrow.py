@@ -45,7 +45,7 @@ def row(table: pa.Table, index: int) -> dict[str, Any]:
 def value_at(column: pa.Array | pa.ChunkedArray, index: int) -> Any:
     one = column.slice(index, 1)
     one = _decoded(next(chunk for chunk in one.chunks if len(chunk)) if isinstance(one, pa.ChunkedArray) else one)
-    if pa.types.is_struct(one.type) and not one.null_count:
+    if pa.types.is_struct(one.type) and (not one.null_count or null_among_numbers(pa.chunked_array([one]), "struct")):
         return {field.name: value_at(child, 0) for field, child in zip(one.type, one.flatten(), strict=True)}
     if (found := numbers(one)) is not None:
         return found.values.reshape(0 if found.blank[0] else found.shapes[0])

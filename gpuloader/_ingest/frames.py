@@ -69,8 +69,8 @@ def _column(series: pd.Series) -> Any:
     if numeric:
         values[~missing] = np.fromiter(series[~missing].to_numpy(dtype), object)
         values[missing] = NULL
-    elif series.dtype != object or pd.api.types.infer_dtype(values[~missing]) in ("string", "bytes"):
-        values[missing] = None  # pandas marks missing text with NaN, which would pass for a number.
+    elif series.dtype != object or pd.api.types.infer_dtype(values[~missing]) in ("string", "bytes", "mixed"):
+        values[missing] = None  # pandas marks missing text or lists with NaN, which would pass for a number.
     return values
 
 

@@ -357,3 +357,15 @@ def test_arrows_other_tables_give_rows_and_not_columns():
     table = pa.table({"a": [1, 2], "b": [3, 4]})
     for source in (table.to_batches()[0], datasets.Dataset(table).data):
         assert GPUDataset(source).values_of("b").tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("row", [0, 1])
+def test_a_null_struct_of_numbers_is_a_null_among_numbers(row):
+    with pytest.raises(DataError, match=f"field 'x.n', sample {row}: found a null among numbers"):
+        GPUDataset(pa.table({"x": [{"n": 1}] * row + [None, {"n": 2}]}))
+
+
+def test_a_missing_list_in_a_frame_is_no_number():
+    assert GPUDataset(pd.DataFrame({"words": [["a"], np.nan]})).values_of("words") == [["a"], None]
+    with pytest.raises(DataError, match="sample 1: found None"):
+        GPUDataset(pd.DataFrame({"tokens": [[1], np.nan]}))
