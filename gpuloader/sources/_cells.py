@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gpuloader._errors import DataError
 from gpuloader._schema.leaves import inexact_in_float64
 from gpuloader.sources._arrays import is_array_file
+from gpuloader.sources._audio import is_audio_file
 
 BARE_DELIMITERS = ("|", "\t")
 """Files with these are mostly written by `join`, so their quotes are usually part of the text."""
@@ -17,7 +18,7 @@ OFFSET = "offset"
 
 _QUOTE_ADVICE = "Put the whole cell in quotes, and double each quote inside it."
 
-_OTHER_FILE = re.compile(r"\.(?:wav|flac|mp3|ogg|opus|m4a|sph|mp4|png|jpe?g|txt|lab|json|pth|pkl|h5|bin)\Z", re.I)
+_OTHER_FILE = re.compile(r"\.(?:mp4|png|jpe?g|txt|lab|json|pth|pkl|h5|bin)\Z", re.I)
 _PATH = re.compile(r"[/\\][^\s/\\]*\.[A-Za-z]\w{1,4}\Z")
 
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]*)")
@@ -158,7 +159,7 @@ def _refuse_swallowed_rows(cell: str, delimiter: str, line: int) -> None:
 
 def is_file(text: str) -> bool:
     """Of any kind. Such a cell is data, never a title or a column's name."""
-    return is_array_file(text) or bool(_OTHER_FILE.search(text[-5:]) or _PATH.search(text))
+    return is_array_file(text) or is_audio_file(text) or bool(_OTHER_FILE.search(text[-5:]) or _PATH.search(text))
 
 
 def looks_numeric(cell: str) -> bool:

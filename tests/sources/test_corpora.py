@@ -59,6 +59,11 @@ def test_a_vits_filelist_keeps_its_paths_as_text():
     assert list(found) == ["path", "speaker", "text"]
 
 
+def test_a_first_line_that_names_any_kind_of_recording_is_data():
+    Path("list.txt").write_text("a.aiff|yes\nb.aiff|no\n")
+    assert read("list.txt")[0] == {"column1": "a.aiff", "column2": "yes"}
+
+
 def test_common_voice():
     record("clips/a.mp3", CLIPS[0], 48000)
     record("clips/b.mp3", CLIPS[1], 32000)
