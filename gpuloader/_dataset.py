@@ -325,7 +325,7 @@ class GPUDataset(Dataset[Any]):
         """Overwrite these samples in this dataset and process. Every batch that is asked for afterwards sees it.
 
         Lengths never change, and of equal indices the last wins. A file, or a dataset that shares the field, is not
-        changed: the field is copied first. The host does not wait for the GPU, unless `indices` is there.
+        changed: the field is copied first. The host does not wait for the GPU, unless indices or lengths are there.
 
         Args:
             values: For each field to write, a tensor as a batch would hold it, or a list of unpadded samples.
