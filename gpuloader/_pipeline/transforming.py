@@ -44,6 +44,8 @@ class Context:
     shaping: Shaping
     generators: Iterator[np.random.Generator]
     seen: list[Seen]
+    held: dict[int, Any]
+    """Held tensors by id. They are kept, so that no new one takes an id of theirs."""
 
     def latest(self, name: str, tensor: Any) -> Seen | None:
         """Of this very tensor, since a user's transform may make several views of a batch. Else of its name."""
@@ -86,25 +88,26 @@ def rng() -> np.random.Generator:
 
 
 def context_of(info: BatchInfo | None, request: Request) -> Context:
-    return Context(info, request.shaping, map(request.generator, itertools.count(2 if request.shaping.crop else 1)), [])
+    generators = map(request.generator, itertools.count(2 if request.shaping.crop else 1))
+    return Context(info, request.shaping, generators, [], {})
 
 
 def transformed(steps: Sequence[Callable[[Any], Any]], batch: Any, context: Context) -> Any:
     token = running.set(context)
     try:
-        before, held, seen_by_user = None, dict[int, Any](), False
+        before, seen_by_user = None, False
         for together, group in itertools.groupby(steps, _applied_by):
             if together is not None:
                 batch = together(list(group), batch, context.info is not None and not seen_by_user)
                 continue
             if not seen_by_user:
-                (before, held), seen_by_user = _snapshot(batch), True
+                before, seen_by_user = _snapshot(batch, context.held), True
             for step in group:
                 if (batch := step(batch)) is None:
                     raise TypeError(f"the transform {step!r} returned None; it must return the batch")
     finally:
         running.reset(token)
-    return _as_batch(batch, before, held) if seen_by_user else batch
+    return _as_batch(batch, before, context.held) if seen_by_user else batch
 
 
 def writes_the_batch(step: Any) -> bool:
@@ -116,11 +119,10 @@ def _applied_by(step: Any) -> Any:
     return step._apply_all if type(step).__call__ is BuiltInTransform.__call__ else None
 
 
-def _snapshot(batch: Any) -> tuple[Any, dict[int, Any]]:
-    """The batch as it is now, and its held tensors by id. They are kept, so that no new one takes an id of theirs."""
-    held: dict[int, Any] = {}
+def _snapshot(batch: Any, held: dict[int, Any]) -> Any:
+    """The batch as it is now. Its held tensors are added to `held`."""
     visit(lambda name, tensor, is_held: held.setdefault(id(tensor), tensor) if is_held else tensor, None, batch, False)
-    return batch._map(lambda name, value: value) if isinstance(batch, Batch | TupleBatch) else None, held
+    return batch._map(lambda name, value: value) if isinstance(batch, Batch | TupleBatch) else None
 
 
 def _as_batch(result: Any, before: Any, held: dict[int, Any]) -> Any:
@@ -139,7 +141,7 @@ def _as_batch(result: Any, before: Any, held: dict[int, Any]) -> Any:
     if not isinstance(result, Batch | TupleBatch):
         traits = traits._replace(namedtuple=with_methods(type(result)))
     elif result._traits != Traits():
-        traits = result._traits
+        traits = result._traits._replace(held=result._traits.held | (traits.held & set(result.keys())))
     earlier = dict(before._items()) if isinstance(before, Batch | TupleBatch) else {}
     for key, value in items.items():
         was_batch = isinstance(earlier.get(key), Batch | TupleBatch)

@@ -234,3 +234,16 @@ def test_recordings_that_are_equally_long_are_still_a_sequence(tmp_path):
     for source in (clips := read(tmp_path, audio=True), torch.utils.data.Subset(clips + clips, [3, 0])):
         (batch,) = DataLoader(GPUDataset(source), max_tokens=1600, transform=CHAIN[1])
         assert batch.mel_lengths.tolist() == [3, 3]
+
+
+KALDI = LogMel("kaldi", sample_rate=16000)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [lambda batch: dict(KALDI(batch)), [dict, KALDI, dict], [dict, SpeedPerturb(), KALDI], [KALDI, dict]],
+)
+def test_lengths_stay_held_through_plain_dicts(transform):
+    data = GPUDataset([{"audio": torch.rand(n)} for n in (900, 2000)], device="cpu")
+    batch = next(iter(DataLoader(data, 2, transform=transform))).to("meta")
+    assert {name for name, value in batch.items() if value.is_cpu} == {"audio_lengths", "mel_lengths"}
