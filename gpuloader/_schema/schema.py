@@ -122,8 +122,9 @@ class Schema:
         return None
 
     def warn_of_labels_padded_with_a_class(self) -> None:
+        renamed = {output.field for output in self.delivered if output.kind == "array" and output.name == "labels"}
         for name, each in self.specs.items():
-            is_labels = name.rpartition(".")[2] == "labels" and is_integer(each.dtype)
+            is_labels = (name.rpartition(".")[2] == "labels" or name in renamed) and is_integer(each.dtype)
             if is_labels and each.axes and not each.packed and self.fields[name].pad_value is None:
                 warn(
                     f"Field {name!r} is padded with 0, which is also a class. Say which value your loss ignores, "

@@ -108,6 +108,8 @@ def test_labels_padded_with_a_class_draw_a_warning():
     with pytest.warns(UserWarning, match="'labels' is padded with 0") as caught:
         GPUDataset(samples)
     assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="'text' is padded with 0"):
+        GPUDataset([{"text": [1]}, {"text": [0, 2]}], outputs={"labels": "text"})
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         GPUDataset(samples, {"labels": Field(pad_value=0)})
