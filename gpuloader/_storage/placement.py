@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gpuloader import _runtime
-from gpuloader._errors import MemoryPlanError
+from gpuloader._errors import MemoryPlanError, warn
 from gpuloader._text import size, table
 
 WAYS_OUT = (
@@ -80,6 +80,14 @@ class MemoryPlan:
         moved = dataclasses.replace(place, home="host", reason="the device ran out of memory", spilled=True)
         return MemoryPlan(tuple(moved if each is place else each for each in self.places), self.allowances)
 
+    def unsharing(self, name: str) -> "MemoryPlan":
+        """This plan, after a shared field was copied."""
+        places = (
+            dataclasses.replace(each, reason="", shared=False) if each.shared and each.name == name else each
+            for each in self.places
+        )
+        return MemoryPlan(tuple(places), self.allowances)
+
     def spill_warning(self) -> str | None:
         spilled = [f"{each.name!r} ({size(each.nbytes)}, {each.reason})" for each in self.places if each.spilled]
         if not spilled:
@@ -112,6 +120,15 @@ def plan(wishes: Sequence[Place], limit: int | float, taken: Mapping[torch.devic
             if place.home == "device" and (room := rooms[wish.device]) is not None:
                 rooms[wish.device] = max(0, room - wish.nbytes)
     return MemoryPlan(tuple(granted[wish.name] for wish in wishes), allowances)
+
+
+def warn_of_copy(name: str, device: torch.device, limit: int | float, taken: int) -> None:
+    """`taken` is what all datasets hold on the device, now that a shared field has been copied there."""
+    if (allowed := _allowance(device, limit, 0)) is not None and taken > allowed:
+        warn(
+            f"Writing to field {name!r} copied it, as another dataset has it too. Datasets now take {size(taken)} of "
+            f"{device}, where memory_limit allows {size(allowed)}. Close the other dataset, or raise the limit."
+        )
 
 
 def _allowance(device: torch.device, limit: int | float, taken: int) -> int | None:

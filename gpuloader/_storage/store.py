@@ -140,11 +140,14 @@ class Store:
                     _runtime.keep_for_current_stream([column.tensor], values.device)
                 copy = homes.pinned(values, device) if homes.is_pinned(values) else homes.copied(values, values.device)
                 self.arrays[name] = dataclasses.replace(column, values=copy)
+            self._plan = self._plan and self._plan.unsharing(name)
             self.mapped.discard(name)
             self._sharers.pop(name, weakref.WeakSet()).discard(self)
             self.file = None
             for reader in list(self.readers):
                 reader.release()
+        if name in self.arrays and not copy.is_cpu:
+            placement.warn_of_copy(name, copy.device, self.memory_limit, _taken(besides=())[copy.device])
 
     def devices(self) -> Devices:
         """As they were fixed at upload, or would be now."""

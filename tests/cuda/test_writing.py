@@ -110,6 +110,17 @@ def test_shared_bytes_count_once_and_outlive_either(first, device, no_garbage):
     assert "memory_limit leaves only" in str(GPUDataset([torch.ones(MB)], memory_limit=9 * MB).plan())
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_write_that_copies_a_shared_field_past_the_limit_says_so(device, no_garbage):
+    parent = GPUDataset([{"x": torch.ones(MB)}], memory_limit=9 * MB).upload()
+    first, second = parent.map(dict).upload(), parent.map(dict).upload()
+    first.write([0], {"x": torch.zeros(1, MB)})
+    assert "shared" not in str(first.plan())
+    with pytest.warns(UserWarning, match="'x' copied it.*memory_limit allows"):
+        second.write([0], {"x": torch.zeros(1, MB)})
+    assert [int(each.batch([0]).x.sum()) for each in (parent, first, second)] == [MB, 0, 0]
+
+
 def test_a_dropped_field_never_takes_room_on_the_device(device, no_garbage):
     base, data = torch.cuda.memory_allocated(), GPUDataset([{"x": torch.ones(MB)}] * 8)
     torch.cuda.reset_peak_memory_stats()
