@@ -4,7 +4,7 @@ import collections
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -101,6 +101,8 @@ class ReadAhead:
 
 def spans_in(view: View, gatherer: Gatherer | None, request: Request, indices: Any, position: int) -> list[Spans]:
     """`gatherer` makes the batches, if whole samples are not made. Then only its outputs and crops are read."""
+    if not isinstance(indices, Sized):
+        return []  # To look at an iterator would use it up.
     indices, windows = view.locate(indices), dict[str, Windows]()
     if len(indices) > 1 and (np.diff(indices) == 1).all() and not request.shaping.crop:
         return []  # The kernel sees a run coming, and reads it in larger pieces than it can be asked for.

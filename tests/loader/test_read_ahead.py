@@ -129,3 +129,12 @@ def test_cold_batches_read_little_more_than_they_deliver(tmp_path):
     if pages.reads() == before:
         pytest.skip("the temporary folder is not on a disk that counts reads")
     assert 512 * (pages.reads() - before) < 2 * delivered
+
+
+@pytest.mark.parametrize("collate_fn", [None, len])
+def test_a_batch_that_is_an_iterator_is_not_used_up(data, asked, collate_fn):
+    found, wanted = (
+        list(DataLoader(data, batch_sampler=map(kind, [[5, 1], [7, 3, 9]]), collate_fn=collate_fn))
+        for kind in (iter, list)
+    )
+    oracle.assert_same(found, wanted)
