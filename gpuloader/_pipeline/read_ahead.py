@@ -109,7 +109,8 @@ def spans_in(view: View, gatherer: Gatherer | None, request: Request, indices: A
     names = set(view.schema.fields)
     if gatherer is not None:
         names &= {each.field for each in view.schema.delivered if each.kind in ("array", "objects")}
-    if gatherer is not None and request.shaping.crop and request.shaping.rows is None:
+    # Making a gatherer ready raises the error of a refused write, only once, and that is for the batch to do.
+    if gatherer is not None and request.shaping.crop and not any(store.pending for store in view.stores):
         program, bound = gatherer.ready()
         indices, measures, *_ = program.shaped(bound, indices, request._replace(key=(*request.key, position)))
         specs = {name: spec for name, spec in view.schema.specs.items() if name in names}

@@ -1,8 +1,9 @@
 """Several files as one dataset, in each home."""
 
 import pytest
+import torch
 
-from gpuloader import DataLoader, Field, GPUDataset
+from gpuloader import DataError, DataLoader, Field, GPUDataset
 from tests.support import oracle
 from tests.support.parts import expected, samples, saved_in_parts
 
@@ -18,3 +19,14 @@ def test_batches_and_writes(tmp_path, each_executor, home):
     source[7]["mel"] += 1
     data.write([7], {"mel": [source[7]["mel"].cuda()]})
     oracle.assert_same(list(loader), [expected(source, order)] * 3)
+
+
+def test_reading_ahead_does_not_swallow_a_refused_write(tmp_path):
+    fields = {"mel": Field(device="cpu"), "vector": Field(storage_dtype=torch.float16)}
+    data = GPUDataset.load(saved_in_parts(samples(20), tmp_path, [0, 7, 20]), fields)
+    batches = iter(DataLoader(data, 2, shuffle=True, crop={"mel": 2}))
+    next(batches)
+    data.write([0], {"vector": torch.full((1, 6), 1e9, device="cuda")})
+    torch.cuda.synchronize()
+    with pytest.raises(DataError, match="an earlier write was refused"):
+        next(batches)
