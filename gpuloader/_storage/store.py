@@ -128,6 +128,7 @@ class Store:
 
     def own(self, name: str) -> None:
         """Before a write, copy a field that a file or another dataset has too. It keeps its home."""
+        self.file = None  # From now on a pickle must hold the values, even of a field that was uploaded.
         if name not in self.mapped and name not in self._sharers:
             return
         with _placing, torch.inference_mode(False):
@@ -143,7 +144,6 @@ class Store:
             self._plan = self._plan and self._plan.unsharing(name)
             self.mapped.discard(name)
             self._sharers.pop(name, weakref.WeakSet()).discard(self)
-            self.file = None
             for reader in list(self.readers):
                 reader.release()
         if name in self.arrays and not copy.is_cpu:

@@ -1,5 +1,7 @@
 """Several files as one dataset, in each home."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -30,3 +32,9 @@ def test_reading_ahead_does_not_swallow_a_refused_write(tmp_path):
     torch.cuda.synchronize()
     with pytest.raises(DataError, match="an earlier write was refused"):
         next(batches)
+
+
+def test_a_pickle_has_what_was_written_after_the_upload(tmp_path):
+    data = GPUDataset.load(saved_in_parts(samples(20), tmp_path, [0, 7, 20])).upload()
+    data.write([3], {"label": [77]})
+    assert pickle.loads(pickle.dumps(data))[3]["label"] == 77
