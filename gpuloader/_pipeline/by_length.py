@@ -119,8 +119,9 @@ def _plan(
     if options.num_shapes is not None:
         boundaries = best_boundaries(widths, int(options.num_shapes), shares)
         if order.drop_last:
-            ranks = 1 if order.shares is None else len(order.shares())  # Each must fill every shape on its own.
-            boundaries = filling(boundaries, widths, lambda width: limits.batch_size(width * measure.rate) * ranks)
+            # Each share must fill every shape on its own.
+            for own in [widths] if order.shares is None else map(widths.take, order.shares()):
+                boundaries = filling(boundaries, own, lambda width: limits.batch_size(width * measure.rate))
         widths, shapes = _fixed_shapes(measure, boundaries, fields, paddings, view)
         shaping = dataclasses.replace(shaping, shapes=shapes)
     if max_tokens is not None:

@@ -183,3 +183,12 @@ def test_what_cannot_keep_to_a_share_is_refused(load, paths):
     ]:
         with pytest.raises(DataError, match=message):
             make()
+
+
+@pytest.mark.parametrize(("ranks", "batch_size"), [(2, 3), (2, 4), (3, 2), (3, 3)])
+def test_few_shapes_with_drop_last_shut_no_sample_out_for_good(load, ranks, batch_size):
+    seen = set()
+    for rank in range(ranks):
+        loader = loader_of(load(), rank, ranks, batch_size=batch_size, bucket_by="mel", num_shapes=8, drop_last=True)
+        seen.update(labels(batch for _ in range(20) for batch in loader))
+    assert len(seen) == COUNT
