@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy.typing as npt
 import torch
-from torch.utils.data import Dataset, IterableDataset, Sampler
+from torch.utils.data import BatchSampler, Dataset, IterableDataset, Sampler
 
 from gpuloader import _members
 from gpuloader._compat import lightning_epochs, lightning_wrappers, rebuilding
@@ -225,6 +225,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         """For data loaded with `shard=True`: the order to take, or None if no sampler splits it among ranks."""
         order = rebuilding.seeded_order(self)
         given = order or SamplerOrder(self.sampler, lightning_wrappers.unwrapped(self.batch_sampler))
+        if isinstance(given.sampler, BatchSampler):  # Given as `sampler`, it hides the one that has the rank.
+            given = SamplerOrder(None, given.sampler)
         draws_by_length = order is not None and order.weighted is not None and self._options.by_length
         if rank_of(given)[1] == 1 and not (draws_by_length and process_group()[1] > 1):
             return None

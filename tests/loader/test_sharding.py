@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, DistributedSampler, Subset
+from torch.utils.data import BatchSampler, ConcatDataset, DistributedSampler, Subset
 
 from gpuloader import DataError, DataLoader, GPUDataset
 from gpuloader._order.shards import deal
@@ -172,9 +172,11 @@ def test_what_cannot_keep_to_a_share_is_refused(load, paths):
             return super().__getitem__(index)
 
     joined = ConcatDataset([load(), GPUDataset(SAMPLES, FIELDS, device="cpu")])
+    lists = BatchSampler(DistributedSampler(range(COUNT), 2, 0), 4, False)
     for make, message in [
         (lambda: DataLoader(load(), sampler=Own(range(COUNT), 2, 0)), "cannot follow a Own"),
         (lambda: loader_of(load(), batch_size=None), "Give a batch_size"),
+        (lambda: DataLoader(load(), None, sampler=lists), "cannot follow a BatchSampler"),
         (lambda: loader_of(joined), "all have it"),
         (lambda: loader_of(Changing.load(paths, shard=True)), "__getitem__"),
         (lambda: loader_of(Subset(load(), [1, 2])), "2 samples cannot be shared among 3"),
