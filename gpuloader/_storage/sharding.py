@@ -36,7 +36,7 @@ class ShardedStore(Store):
 
     def split(self, indices: Ints) -> Shard:
         self.check_usable()
-        if self.latest is None and self.is_uploaded:
+        if self.latest is None:
             self._return_to_host()
         key = hashlib.blake2b(indices.data).digest()
         self.latest = self.shards[key] = self.shards.get(key) or Shard(self, indices)
@@ -56,10 +56,11 @@ class ShardedStore(Store):
         return super()._wish(name) if self.latest is None else ("host", "only a rank's share is uploaded")
 
     def _return_to_host(self) -> None:
-        """It gave a batch before the ranks were known."""
+        """It may have given a batch before the ranks were known, or share fields with a dataset that did."""
         self.columns()
         for name, column in self.arrays.items():
-            values = self._in_file[name] if name in self._in_file else column.values[:].cpu()
+            values = self._in_file.get(name, column.values)
+            values = values if values.is_cpu else column.tensor.cpu()
             self.arrays[name] = dataclasses.replace(column, values=values, uploaded_offsets={})
         self.mapped |= self._in_file.keys()
         self._devices = self._plan = None

@@ -1,5 +1,6 @@
 """What a rank's device holds under `load(shard=True)`."""
 
+import gc
 import warnings
 
 import pytest
@@ -42,3 +43,12 @@ def test_batches_and_writes_in_each_home(tmp_path, each_executor, home):
         data.write(range(20), {"mel": expected(source, range(20))["mel"].cuda()})
     assert data.plan().places[0].home == home
     oracle.assert_same(data.batch(range(20)), expected(source, range(20)))
+
+
+def test_a_map_of_uploaded_data_keeps_only_its_share(tmp_path):
+    GPUDataset([{"x": torch.ones(1000 + n, 8)} for n in range(100)]).save(tmp_path / "all")
+    before = torch.cuda.memory_allocated()
+    data = GPUDataset.load(tmp_path / "all", shard=True).upload().map(lambda batch: {"n": batch["x_lengths"]})
+    gc.collect()
+    list(DataLoader(data, 5, sampler=DistributedSampler(data, 4, 1)))
+    assert torch.cuda.memory_allocated() - before == pytest.approx(data.nbytes / 4, rel=0.05)

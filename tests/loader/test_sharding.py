@@ -194,3 +194,11 @@ def test_few_shapes_with_drop_last_shut_no_sample_out_for_good(load, ranks, batc
         loader = loader_of(load(), rank, ranks, batch_size=batch_size, bucket_by="mel", num_shapes=8, drop_last=True)
         seen.update(labels(batch for _ in range(20) for batch in loader))
     assert len(seen) == COUNT
+
+
+def test_a_mapped_dataset_that_gave_a_batch_stays_in_its_files(load):
+    data = load().map(lambda batch: {"twice": 2 * batch["label"]})
+    data.batch([0])
+    before = data._store.column("mel").values
+    loader_of(data)
+    assert data._store.column("mel").values is before
