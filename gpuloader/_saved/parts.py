@@ -41,7 +41,9 @@ def pattern_for(path: str, count: int | None = None) -> str:
 
 
 def matches(pattern: str) -> list[str]:
-    """The finished files of a glob, with 2 before 10."""
+    """The finished files of a glob, with 2 before 10. A folder that exists is no pattern, whatever its name."""
+    folder, name = os.path.split(pattern)
+    pattern = os.path.join(glob.escape(folder), name) if os.path.isdir(folder) else pattern
     found = (path for path in glob.glob(pattern, recursive=True) if not path.endswith(UNFINISHED))
     return sorted(found, key=lambda path: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path))
 

@@ -1,6 +1,7 @@
 """Several files as one dataset."""
 
 import copy
+import glob
 import pickle
 
 import numpy as np
@@ -157,3 +158,12 @@ def test_missing_and_repeated_files(paths, tmp_path):
     ]:
         with pytest.raises(DataError, match=message):
             GPUDataset.load(given)
+
+
+def test_a_glob_in_a_folder_whose_name_looks_like_one(tmp_path):
+    for n, folder in enumerate(["run1", "run[1]"]):
+        (tmp_path / folder).mkdir()
+        GPUDataset([n]).save(tmp_path / folder / "a0")
+    for folder in (tmp_path / "run[1]", glob.escape(str(tmp_path / "run[1]"))):
+        assert GPUDataset.load(f"{folder}/a*").values_of("data").tolist() == [1]
+    assert len(GPUDataset.load(tmp_path / "run*" / "a*")) == 2
