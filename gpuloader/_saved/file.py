@@ -1,5 +1,6 @@
 """`SavedFile`: a file's columns, checked so that no gather can read outside them."""
 
+import errno
 import math
 import os
 from typing import IO, Any
@@ -17,6 +18,7 @@ from gpuloader._types import Ints
 
 _MAX_EMPTY_SIZE = 2**24
 """For a count or a size that exceeds the file's own, as only those of empty arrays can."""
+_MORE_OPEN_FILES = " Each loaded part stays open, so raise the limit with `ulimit -n`, or pack fewer parts."
 
 
 class Saved:
@@ -65,7 +67,8 @@ class SavedFile(Saved):
                 with open(path, "rb") as file:
                     return cls(file, path)
             except OSError as error:
-                raise DataError(f"it cannot be read ({error.strerror}).") from None
+                fix = _MORE_OPEN_FILES * (error.errno == errno.EMFILE)
+                raise DataError(f"it cannot be read ({error.strerror}).{fix}") from None
 
     def verify(self) -> None:
         with naming(self.path):

@@ -1,6 +1,7 @@
 """Several files as one dataset."""
 
 import copy
+import errno
 import glob
 import pickle
 
@@ -167,3 +168,12 @@ def test_a_glob_in_a_folder_whose_name_looks_like_one(tmp_path):
     for folder in (tmp_path / "run[1]", glob.escape(str(tmp_path / "run[1]"))):
         assert GPUDataset.load(f"{folder}/a*").values_of("data").tolist() == [1]
     assert len(GPUDataset.load(tmp_path / "run*" / "a*")) == 2
+
+
+def test_more_parts_than_may_be_open(paths, monkeypatch):
+    def refuse(*arguments, **options):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr("mmap.mmap", refuse)
+    with pytest.raises(DataError, match=r"part0.*ulimit -n"):
+        GPUDataset.load(paths)
