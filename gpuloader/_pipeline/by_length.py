@@ -217,9 +217,14 @@ def _paddings(fields: Mapping[Any, Field], crop: Mapping[Any, int]) -> dict[Any,
 
 def _field_named(key: Any, view: View, paddings: Mapping[Any, _Padding]) -> str:
     if key is None:
-        if len(paddings) != 1:
+        if not paddings:
             raise DataError(
-                f"say which field's length to batch by, as in bucket_by={next(iter(paddings), 'mel')!r}; "
+                "no field is a sequence, so there is no length to batch by. If its arrays just happen to be equally "
+                "long, pass fields={name: Field(axis=...)} to GPUDataset, and name it in bucket_by."
+            )
+        if len(paddings) > 1:
+            raise DataError(
+                f"say which field's length to batch by, as in bucket_by={next(iter(paddings))!r}; "
                 f"the fields that are ragged on their own are {list(paddings)}"
             )
         (key,) = paddings

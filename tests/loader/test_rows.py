@@ -97,3 +97,11 @@ def test_a_hugging_face_models_loss_equals_that_of_the_samples_padded():
     padded = model(input_ids=labels.clamp(min=0), attention_mask=labels >= 0, labels=labels).loss
     torch.testing.assert_close(model(**inputs).loss, padded)
     assert abs(model(**inputs | {"position_ids": None}).loss - padded) > 0.01
+
+
+def test_equally_long_samples_need_their_axis():
+    samples = [{"x": torch.ones(4)}] * 4
+    with pytest.raises(DataError, match=r"no field is a sequence.*Field\(axis"):
+        DataLoader(GPUDataset(samples), 2, row_length=8)
+    (batch,) = DataLoader(GPUDataset(samples, {"x": Field(axis=0)}), 2, row_length=8)
+    assert batch["x"].tolist() == [[1] * 8] * 2
