@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler
 
 from gpuloader import DataError, DataLoader, GPUDataset
 from gpuloader.lightning import GPUDataModule
-from tests.frameworks.ranks import MAX_TOKENS, ROWS, Reporting, odd_ones, report, train
+from tests.frameworks.ranks import MAX_TOKENS, ROWS, OnRows, Reporting, odd_ones, report, train
 from tests.frameworks.support import Indices, Model, trainer
 
 WAYS = {"plain": {"batch_size": 6}, "length": {"max_tokens": MAX_TOKENS}}
@@ -59,7 +59,7 @@ def ddp():
         writer = Indices()
         batches = runner(callbacks=[writer]).predict(Model(), DataLoader(load(), **options))
         report(f"predicted-{name}", batches=batches, credited=writer.credited)
-    runner().fit(Reporting("module-rows"), GPUDataModule(load, **ROWS))
+    runner().fit(OnRows("module-rows"), GPUDataModule(load, **ROWS))
 
     saving = pl.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
     runner(enable_checkpointing=True, callbacks=[saving]).fit(Reporting("unbroken"), GPUDataModule(load, batch_size=4))
