@@ -38,9 +38,10 @@ def write(store: Store, indices: Ints, values: Any) -> None:
             else:
                 objects[name] = dict(zip(indices.tolist(), _objects(value, len(indices)), strict=True))
     if len(indices):
-        writing.write(store, arrays, objects)
+        verdict = writing.write(store, arrays, objects)
         for shard in list(store.shards.values()) if isinstance(store, ShardedStore) else ():
-            _write_shard(store, shard, indices, rows, given, objects)
+            if (part := _in_shard(store, shard, indices, rows, given, objects)) is not None:
+                writing.write(shard, *part, verdict)
 
 
 def _by_field(store: Store, indices: Ints, values: Any) -> dict[str, Any]:
@@ -61,13 +62,13 @@ def _by_field(store: Store, indices: Ints, values: Any) -> dict[str, Any]:
     return found
 
 
-def _write_shard(
+def _in_shard(
     store: Store, shard: Shard, indices: Ints, rows: Ints, given: Mapping[str, Any], objects: Mapping[str, Any]
-) -> None:
-    """Repeat a write for those of its samples that are in the shard."""
+) -> tuple[dict[str, writing.Runs], dict[str, Any]] | None:
+    """The arrays and objects of those of a write's samples that are in the shard, if any are."""
     places = shard.indices.searchsorted(indices).clip(max=shard.count - 1)
     if not len(rows := rows[shard.indices[places[rows]] == indices[rows]]):
-        return
+        return None
     arrays = {}
     for name, value in given.items():
         with torch.no_grad():
@@ -75,7 +76,7 @@ def _write_shard(
         here = shard.column(name).starts_at(shard.indices.searchsorted(runs.samples))
         arrays[name] = runs._replace(starts=runs.starts - store.column(name).starts_at(runs.samples) + here)
     moved = dict(zip(indices[rows].tolist(), places[rows].tolist(), strict=True))
-    writing.write(shard, arrays, {name: {moved[at]: each[at] for at in moved} for name, each in objects.items()})
+    return arrays, {name: {moved[at]: each[at] for at in moved} for name, each in objects.items()}
 
 
 def flattened(values: Any, whole: Any = (), prefix: str = "") -> dict[Any, Any]:

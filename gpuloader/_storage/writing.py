@@ -36,15 +36,43 @@ class Runs(NamedTuple):
         return lambda position: int(samples[counts.cumsum().searchsorted(position, side="right")])
 
 
-def write(store: Store, arrays: Mapping[str, Runs], objects: Mapping[str, Mapping[int, Any]]) -> None:
-    """No sample may come twice."""
+class Verdict:
+    """What a GPU finds of one write's values. Every store that takes part of the write follows it."""
+
+    def __init__(self, checks: Mapping[str, torch.Tensor], arrays: Mapping[str, Runs]) -> None:
+        self.checks = list(checks.values())
+        self._reports = {name: (_runtime.fetch(check), arrays[name].sample_finder()) for name, check in checks.items()}
+        self._is_told = False
+
+    def finish(self, on_host: Sequence[Callable[[], None]]) -> None:
+        """Once the GPU is done: write what is on the host, unless the write is refused. Only the first call tells."""
+        was_told, self._is_told = self._is_told, True
+        for name, (check, sample_at) in self._reports.items():
+            if check[0] and was_told:
+                return
+            if check[0]:
+                raise DataError(
+                    f"an earlier write was refused, and changed nothing: field {name!r}, sample "
+                    f"{sample_at(int(check[1]))} had a value that the field's dtype or storage_dtype cannot hold. "
+                    "Correct the value, or choose a wider one."
+                )
+        for put in on_host:
+            put()
+        for name, (check, _) in () if was_told else self._reports.items():
+            casts.warn_of_clipping(name, int(check[2]))
+
+
+def write(
+    store: Store, arrays: Mapping[str, Runs], objects: Mapping[str, Mapping[int, Any]], verdict: Verdict | None = None
+) -> Verdict:
+    """No sample may come twice. To repeat some of a write in another store, give the `verdict` that it returned."""
     store.settle(lambda write: False)
     stored, checks = {}, {}
     for name, runs in arrays.items():
         stored[name], check = _in_storage_dtype(name, runs, store.schema.specs[name])
         if check is not None:
             checks[name] = check
-    tensors = [*stored.values(), *(store.column(name).values for name in arrays)]
+    tensors = [*stored.values(), *(store.column(name).values for name in arrays), *(verdict.checks if verdict else ())]
     gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
     gpus |= {device for device in store.devices().values() if _runtime.is_cuda(device) and store.is_uploaded}
     if gpus:
@@ -54,27 +82,28 @@ def write(store: Store, arrays: Mapping[str, Runs], objects: Mapping[str, Mappin
     with contextlib.ExitStack() as stack:
         for device in gpus:
             stack.enter_context(_runtime.writing(device))
+        verdict = verdict or Verdict(checks, arrays)
         for name in (*arrays, *objects):
             store.own(name)
         for name, runs in arrays.items():
             if store.column(name).values.is_cpu:
                 on_host.append(functools.partial(_put, store, name, runs._replace(values=_runtime.fetch(stored[name]))))
             else:
-                _put(store, name, runs._replace(values=stored[name]), list(checks.values()))
+                _put(store, name, runs._replace(values=stored[name]), verdict.checks)
         on_host += [functools.partial(_put_objects, store, name, values) for name, values in objects.items()]
-        reports = {name: (_runtime.fetch(check), arrays[name].sample_finder()) for name, check in checks.items()}
 
     Store.writes += 1
-    if on_host or reports:
+    if on_host or verdict.checks:
         # Only kernels that read pinned memory, and copies from a GPU, can still be using the host's.
-        in_use = reports or any(
+        in_use = verdict.checks or any(
             not stored[name].is_cpu or homes.is_pinned(store.column(name).values) for name in arrays
         )
         events = [_runtime.record_event(device) for device in gpus if in_use]
-        store.pending.append(PendingWrite(events, functools.partial(_finish, reports, on_host), bool(on_host)))
+        store.pending.append(PendingWrite(events, functools.partial(verdict.finish, on_host), bool(on_host)))
         for reader in list(store.readers):
             reader.refresh()
         store.settle(lambda write: False)
+    return verdict
 
 
 def _in_storage_dtype(name: str, runs: Runs, spec: Spec) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -123,19 +152,3 @@ def _put_objects(store: Store, name: str, values: Mapping[int, Any]) -> None:
     column: Any = store.objects[name]
     for index, value in values.items():
         column[index] = value
-
-
-def _finish(
-    reports: Mapping[str, tuple[torch.Tensor, Callable[[int], int]]], on_host: Sequence[Callable[[], None]]
-) -> None:
-    for name, (check, sample_at) in reports.items():
-        if check[0]:
-            raise DataError(
-                f"an earlier write was refused, and changed nothing: field {name!r}, sample "
-                f"{sample_at(int(check[1]))} had a value that the field's dtype or storage_dtype cannot hold. "
-                "Correct the value, or choose a wider one."
-            )
-    for put in on_host:
-        put()
-    for name, (check, _) in reports.items():
-        casts.warn_of_clipping(name, int(check[2]))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DistributedSampler
 
-from gpuloader import DataLoader, Field, GPUDataset
+from gpuloader import DataError, DataLoader, Field, GPUDataset
 from tests.support import oracle
 from tests.support.parts import expected, samples, saved_in_parts
 
@@ -52,3 +52,23 @@ def test_a_map_of_uploaded_data_keeps_only_its_share(tmp_path):
     gc.collect()
     list(DataLoader(data, 5, sampler=DistributedSampler(data, 4, 1)))
     assert torch.cuda.memory_allocated() - before == pytest.approx(data.nbytes / 4, rel=0.05)
+
+
+@pytest.mark.parametrize("bad_is_own", [False, True])
+def test_a_refused_write_changes_no_share_and_is_told_once(bad_is_own, tmp_path, device):
+    samples = [{"x": torch.zeros(6), "number": number} for number in range(8)]
+    GPUDataset(samples, {"x": Field(storage_dtype=torch.float16)}).save(tmp_path / "data")
+    data = GPUDataset.load(tmp_path / "data", shard=True)
+    loader = DataLoader(data, 4, sampler=DistributedSampler(data, 2, 0))
+    own = next(iter(loader)).number.tolist()
+    bad = own[1] if bad_is_own else min(set(range(8)) - set(own))
+
+    def write_and_use():
+        data.write([own[0], bad], {"x": torch.tensor([[1.0] * 6, [1e9] * 6], device=device)})
+        torch.cuda.synchronize()
+        next(iter(loader))
+
+    with pytest.raises(DataError, match=f"refused.*sample {bad}"):
+        write_and_use()
+    assert not next(iter(loader)).x.any()
+    assert not data[own[0]]["x"].any()
