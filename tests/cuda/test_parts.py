@@ -28,10 +28,14 @@ def test_reading_ahead_does_not_swallow_a_refused_write(tmp_path):
     data = GPUDataset.load(saved_in_parts(samples(20), tmp_path, [0, 7, 20]), fields)
     batches = iter(DataLoader(data, 2, shuffle=True, crop={"mel": 2}))
     next(batches)
-    data.write([0], {"vector": torch.full((1, 6), 1e9, device="cuda")})
-    torch.cuda.synchronize()
-    with pytest.raises(DataError, match="an earlier write was refused"):
+
+    def write_and_go_on():  # The write itself raises if the GPU is done by its end.
+        data.write([0], {"vector": torch.full((1, 6), 1e9, device="cuda")})
+        torch.cuda.synchronize()
         next(batches)
+
+    with pytest.raises(DataError, match="an earlier write was refused"):
+        write_and_go_on()
 
 
 def test_a_pickle_has_what_was_written_after_the_upload(tmp_path):
