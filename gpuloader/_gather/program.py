@@ -21,6 +21,8 @@ from gpuloader._kernels import executors, host
 from gpuloader._kernels.description import (
     BOUNDS,
     CROP,
+    LONGEST,
+    PIECES,
     ROWS,
     TALLEST,
     TOTAL,
@@ -214,7 +216,8 @@ class GatherProgram:
         measure = inputs.prepared.get(program) or inputs.prepared.setdefault(
             program, measurer(program._measured, inputs)
         )
-        return program.run((inputs, measure, objects), indices, request._replace(defers_writing=False))
+        request = request._replace(defers_writing=False) if request.defers_writing else request
+        return program.run((inputs, measure, objects), indices, request)
 
     def shaped(self, bound: Bound, indices: Ints, request: Request) -> tuple[Ints, Measures, Ints | None]:
         """The indices as sorted, their measures when cropped and padded as asked, and each row's place before."""
@@ -243,11 +246,8 @@ class GatherProgram:
             indices, sorted_from, draws = indices.take(again), sorted_from.take(again), draws.take(again, axis=1)
         measures = measure(indices, limits, draws)
         if rows is not None and len(indices) and rows.field in self.schema.measured:
-            last = windows_of(measures, sequence_of[rows.field])
-            rows.check(
-                measures[0][size_at(sequence_of[rows.field], WIDTH)],
-                int(last.slot[-1] + (last.span[-1] > last.length[-1])),
-            )
+            first = size_at(sequence_of[rows.field], 0)
+            rows.check(measures[0][first + WIDTH], measures[0][first + PIECES])
         if shaping.budget is not None:
             widths = {name: measures[0][size_at(sequence_of[name], WIDTH)] for name in self.schema.measured}
             shaping.check_budget(len(indices), widths)
@@ -265,9 +265,10 @@ class GatherProgram:
             columns, whole = objects[output.field], windows_of(measures, 0)
             return [columns[part][index] for part, index in zip(whole.part.tolist(), whole.start.tolist(), strict=True)]
         if output.kind == "max_length":
-            w = windows_of(measures, self.sequence_of[output.field])
-            lengths = w.length if self.schema.specs[output.field].packed else np.maximum(w.length, w.span - w.length)
-            return int(lengths.max(initial=0))
+            sequence = self.sequence_of[output.field]
+            if self.schema.specs[output.field].packed:
+                return int(windows_of(measures, sequence).length.max(initial=0))
+            return measures[0][size_at(sequence, LONGEST)]
         assert output.kind == "index"
         known = request.sample_indices
         index = torch.from_numpy(indices.copy() if known is None else known.take(indices))

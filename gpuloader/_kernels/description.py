@@ -115,16 +115,19 @@ class Windows(NamedTuple):
 
 
 Measures: TypeAlias = tuple[tuple[int, ...], bytes, bytes, bytes | list[Windows]]
-"""A measured batch. First come six sizes for each sequence: see `size_at`. The rest is for `windows_of`, and for C."""
-CROP, TALLEST, WIDTH, TOTAL, ROWS, BOUNDS = range(6)
+"""A measured batch. First come the sizes of each sequence: see `size_at`. The rest is for `windows_of`, and for C."""
+CROP, TALLEST, WIDTH, TOTAL, ROWS, BOUNDS, PIECES, LONGEST = range(8)
 
 Run: TypeAlias = Callable[[Inputs, Measures, list[torch.Tensor], Any], None]
 """Writes an output for each of some jobs. The last argument is a `Staging`, or None."""
 
 
 def size_at(sequence: int, size: int) -> int:
-    """Sequence 0's `TOTAL` is the number of samples. `BOUNDS` is the size of the cu_seqlens of rows."""
-    return 6 * sequence + size
+    """Sequence 0's `TOTAL` is the number of samples.
+
+    In rows, `BOUNDS` is the size of cu_seqlens, `PIECES` counts samples and paddings, and `LONGEST` is the longest one.
+    """
+    return 8 * sequence + size
 
 
 def windows_of(measures: Measures, sequence: int) -> Windows:

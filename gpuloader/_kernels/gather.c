@@ -7,6 +7,7 @@ enum {
   SAMPLES_AHEAD = 8,  /* And among samples of one line, of each of which it takes the first HEAD_BYTES. */
   HEAD_BYTES = 1024,
   STEPS_AT_ONCE = 16, /* That are transposed together: a cache line of each plane. */
+  MANY_SAMPLES = 8,   /* With fewer, whole ones would make uneven slices. */
 };
 
 /* A job in one batch. The strides are those of the output, in bytes. */
@@ -123,6 +124,19 @@ WIDEST static void write_long_lines(const Task* task, const Sample* s, char* sam
   write_pad(job, dst + (lines - 1) * width + bytes, width - bytes - s->lead * step);
 }
 
+/* The same, packed or in rows, where a line is followed by another sample's and must end exactly. */
+WIDEST static void write_abutting_lines(const Task* task, const Sample* s, char* dst, const Sample* next) {
+  const Job* job = task->job;
+  const i64 step = task->step_stride, lines = job->planes, bytes = s->length * step, padding = s->span * step - bytes;
+  const i64 pitch = s->extent * step, next_pitch = next->extent * step, ahead = clamp(BYTES_AHEAD / bytes, 1, lines);
+  for (i64 line = 0, later = ahead; line < lines; line++, later++, dst += task->line_stride) {
+    const char* wanted = later < lines ? s->src + later * pitch : next->src + (later - lines) * next_pitch;
+    for (i64 at = 0; at < least(bytes, HEAD_BYTES); at += BLOCK) PREFETCH(dst + task->line_stride + at);
+    copy_blocks(dst, s->src + line * pitch, bytes, wanted);
+    write_pad(job, dst + bytes, padding);
+  }
+}
+
 /* STEPS_AT_ONCE real steps of a time-major sample with 4-byte elements, one to a step, such as a mel [80, T]. */
 WIDEST static void write_transposed(const Task* task, const Sample* s, char* dst, const char* src) {
   const Job* job = task->job;
@@ -210,16 +224,17 @@ static Task task_of(const Batch* batch, const Job* job, char* dst) {
   }
 }
 
-/* One of `slices` equal parts of a job. Parts may end inside a sample, so a batch of one is shared too. */
+/* One of `slices` parts of a job. Whole samples are the quickest, but a few are split, so that they are shared too. */
 static void write_slice(const Task* task, i64 slice, i64 slices) {
   const Batch* batch = task->batch;
   const Job* job = task->job;
   const int by_lines = job->layout != TIME_MAJOR;
-  const int plain_lines = job->layout == BATCH_FIRST && job->op == COPY && task->height == 1;
+  const int abuts = job->layout >= PACKED, plain_lines = by_lines && job->op == COPY && task->height == 1;
   const int prefetches = job->planes == 1 && task->width * job->inner * job->src_size > BLOCK;
   const i64 each = by_lines ? job->planes * task->height * task->width : task->width;
   if (!each || !job->inner || !job->planes) return;
-  const i64 from = batch->count * each * slice / slices, to = batch->count * each * (slice + 1) / slices;
+  const i64 unit = batch->count >= MANY_SAMPLES && batch->count >= slices ? each : 1, units = batch->count * each / unit;
+  const i64 from = units * slice / slices * unit, to = units * (slice + 1) / slices * unit;
   const i64 stop = divided_up(to, each);
   for (i64 b = from / each, prefetched = b; b < stop; b++) {
     /* The processor cannot guess where samples begin. Not a function: GCC drops calls to one that only prefetches. */
@@ -230,16 +245,16 @@ static void write_slice(const Task* task, i64 slice, i64 slices) {
     }
     const Sample s = sample_of(batch, job, b);
     const i64 before = job->layout == ROWS ? steps_before((u32)s.position, (u32)task->width, job->planes) : s.position;
-    char* dst = task->dst + (job->layout >= PACKED ? before * task->step_stride : b * task->sample_stride);
+    char* dst = task->dst + (abuts ? before * task->step_stride : b * task->sample_stride);
     const i64 begin = clamp(from - b * each, 0, each), end = clamp(to - b * each, 0, each);
     const int whole = plain_lines && s.rows && end - begin == each;
     if (whole && job->planes == 1) {
-      write_line(job, dst, s.src, s.lead, s.lead + s.length, 0, each);
-    } else if (whole && s.length * task->step_stride < BLOCK) {
-      write_short_lines(task, &s, dst);
-    } else if (whole) {
+      write_line(job, dst, s.src, s.lead, s.lead + s.length, 0, abuts ? s.span : each);
+    } else if (whole && s.length * task->step_stride >= BLOCK) {
       const Sample next = sample_of(batch, job, least(b + 1, batch->count - 1));
-      write_long_lines(task, &s, dst, &next);
+      (abuts ? write_abutting_lines : write_long_lines)(task, &s, dst, &next);
+    } else if (whole && !abuts) {
+      write_short_lines(task, &s, dst);
     } else {
       (by_lines ? write_lines : write_steps)(task, &s, dst, begin, end);
     }

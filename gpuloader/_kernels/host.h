@@ -33,6 +33,7 @@ typedef struct {
 /* A sequence in one batch. */
 typedef struct {
   i64 crop, tallest, width, total, rows, bounds;
+  i64 pieces, longest; /* In rows: how many samples and paddings there are, and the longest of them. */
 } Size;
 
 /* A measured batch. Sequence 0 stands for every field that is no sequence, and its `start` is the sample's index. */
@@ -76,7 +77,7 @@ static inline Sample sample_of(const Batch* batch, const Job* job, i64 b) {
 void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, const i64* indices, i64 count,
              const Limits* limits, const double* draws, Size* sizes, Window* windows);
 
-/* gather.c. Slices are equal parts of every job, so with as many as there are samples, each is one sample. */
+/* gather.c. Slices are like parts of every job, and with as many as there are samples, each is one sample. */
 typedef struct {
   const Batch* batch;
   const Job* jobs;

@@ -27,6 +27,14 @@ static i64 lay_in_rows(Window* w, i64 count, i64 width, Limits limit) {
   return rows;
 }
 
+static void count_pieces(const Window* w, i64 count, Size* size) {
+  for (i64 b = 0; b < count; b++) {
+    const i64 padding = w[b].span - w[b].length, longer = padding > w[b].length ? padding : w[b].length;
+    size->pieces += 1 + (padding > 0);
+    size->longest = longer > size->longest ? longer : size->longest;
+  }
+}
+
 void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, const i64* indices, i64 count,
              const Limits* limits, const double* draws, Size* sizes, Window* windows) {
   const Window* whole = windows;
@@ -34,7 +42,7 @@ void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, 
     const i64 part = part_of(inputs, indices[b]);
     windows[b] = (Window){part, indices[b] - inputs->firsts[part], 0, 1, 1, 0, 1, 0, b, 0, 0, 0, 0};
   }
-  sizes[0] = (Size){0, 1, 1, count, count, 0};
+  sizes[0] = (Size){0, 1, 1, count, count, 0, 0, 0};
 
   for (i64 s = 1; s < sequence_count; s++) {
     const Ragged* sequence = sequences + s;
@@ -61,12 +69,13 @@ void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, 
       w[b].position = total;
       total += w[b].length;
     }
-    sizes[s] = (Size){limit.crop, tallest, width, total, count, limit.bounds ? limit.bounds : 2 * count + 1};
+    sizes[s] = (Size){limit.crop, tallest, width, total, count, limit.bounds ? limit.bounds : 2 * count + 1, 0, 0};
     if (!sequence->in_rows) continue;
     sizes[s].rows = sequence->leader == s ? lay_in_rows(w, count, width, limit) : sizes[sequence->leader].rows;
     for (i64 b = 0; sequence->leader != s && b < count; b++) {
       w[b].place = leader[b].place * sequence->rate, w[b].span = leader[b].span * sequence->rate;
       w[b].segment = w[b].slot = 0;
     }
+    count_pieces(w, count, sizes + s);
   }
 }

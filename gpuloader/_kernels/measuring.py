@@ -71,7 +71,7 @@ def _measure(
         local = indices - firsts[part]
     unplaced = [zeros] * 4
     windows = [Windows(part, local, zeros, ones, ones, zeros, ones, zeros, zeros, *unplaced)]
-    sizes = [0, 1, 1, count, count, 0]
+    sizes = [0, 1, 1, count, count, 0, 0, 0]
     for number in range(1, len(sequences)):
         sequence, (begins, ends, two_sizes) = sequences[number], offsets[number]
         crop, tallest, width, fewest, bounds = _NO_LIMITS if limits is None else limits[number].tolist()
@@ -101,6 +101,7 @@ def _measure(
             row_count = sizes[size_at(sequence.leader, ROWS)]
         windows.append(Windows(part, start, skip, length, extent, lead, rows, top, totals - length, *places))
         sizes += [crop, tallest, width, totals.item(-1) if count else 0, row_count, bounds or 2 * count + 1]
+        sizes += _pieces(windows[-1]) if sequence.in_rows else (0, 0)
     return tuple(sizes), b"", b"", windows
 
 
@@ -117,6 +118,12 @@ def _in_rows(lengths: Ints, width: int, fewest: int) -> tuple[list[Ints], int]:
     span = np.diff(place, append=rows * width)
     padded = span > lengths
     return [place, span, np.arange(count) - bounds[row] + 1, np.arange(count) + padded.cumsum() - padded + 1], rows
+
+
+def _pieces(w: Windows) -> tuple[int, int]:
+    """How many samples and paddings the rows have, and the longest of them."""
+    padding = w.span - w.length
+    return len(padding) + int((padding > 0).sum()), int(np.maximum(w.length, padding).max(initial=0))
 
 
 def _padded(sequence: Ragged, lengths: Ints, crop: int, fixed: int) -> int:
