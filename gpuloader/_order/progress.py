@@ -43,6 +43,8 @@ class Progress:
         """Unless `drives_sampler`, a sampler's epoch changes only when it is told to, as in torch."""
         self._sampler, self._drives_sampler = sampler, drives_sampler
         self._sampler_has_epoch = isinstance(sampler, DistributedSampler)
+        self._epoch_left = getattr(sampler, "epoch", None)
+        """The sampler's `epoch` as we left it."""
         self._epoch_set: int | None = None
         self._epoch_counted = self._epoch_loaded = 0
         self.loaded: Position | None = None
@@ -111,8 +113,16 @@ class Progress:
     def _prepare_epoch(self) -> int:
         """The upcoming epoch, which a sampler that we drive is now set to."""
         if self._drives_sampler and self._told() is None:
+            self._follow_own_sampler()
             self._tell_sampler(_Counted(self._epoch_counted))
         return self._upcoming()
+
+    def _follow_own_sampler(self) -> None:
+        """If the user has set the epoch on a sampler of their own, the count goes on from there."""
+        if not self._sampler_has_epoch and callable(getattr(self._sampler, "set_epoch", None)):
+            epoch = getattr(self._sampler, "epoch", None)
+            if isinstance(epoch, int) and epoch >= 0 and epoch != self._epoch_left:
+                self._epoch_counted = int(epoch)
 
     def _count_epoch(self) -> None:
         loaded, self._epoch_loaded = self._epoch_loaded, 0
@@ -127,6 +137,7 @@ class Progress:
     def _tell_sampler(self, epoch: int) -> None:
         if callable(getattr(self._sampler, "set_epoch", None)):
             self._sampler.set_epoch(epoch)
+        self._epoch_left = getattr(self._sampler, "epoch", None)
 
 
 def position_in(state: Any, settings: Mapping[str, Any]) -> Position:

@@ -141,6 +141,32 @@ def test_epochs_advance_until_they_are_set(on_sampler):
     assert speakers(told) == epochs[1]
 
 
+class Rotating:
+    """A batch sampler whose one batch is its epoch."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = int(epoch)
+
+    def __len__(self):
+        return 1
+
+    def __iter__(self):
+        yield [self.epoch]
+
+
+def test_a_seeded_loader_counts_on_from_the_epoch_set_on_a_sampler_of_the_users():
+    sampler, seen = Rotating(), []
+    loader = DataLoader(GPUDataset(range(12)), batch_sampler=sampler, seed=0)
+    for epoch in (None, None, 5, 6, None, 2):
+        if epoch is not None:
+            sampler.set_epoch(epoch)
+        seen += [int(batch) for batch in loader]
+    assert seen == [0, 1, 5, 6, 7, 2]
+    assert loader.state_dict()["epoch"] == 3
+
+
 @pytest.mark.parametrize("way", ["seed", "workers"])
 def test_the_order_is_fixed_at_the_first_batch_not_when_the_iterator_is_made(way):
     unbroken, loader = SEEDED[way](), SEEDED[way]()
