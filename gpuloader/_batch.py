@@ -150,7 +150,8 @@ class _Named:
             borrowed = inspect.getattr_static(self._traits.namedtuple, name)
             return borrowed.__get__(self, self._traits.namedtuple) if hasattr(borrowed, "__get__") else borrowed
         # Python adds the nearest match from __dir__.
-        raise AttributeError(f"the batch has no field {name!r}{self._how_to_add(name)}")
+        names = [key for key, _ in self._items()]
+        raise AttributeError(f"the batch has no field {name!r}{self._how_to_add(name)}; it has {names}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(type(self), name) and name not in _SEQUENCE_METHODS.intersection(self._traits.names):

@@ -199,7 +199,7 @@ class GPUDataset(Dataset[Any]):
         Any old file is replaced only once the new one is whole and on the disk.
 
         Raises:
-            DataError: An object that rides along is not text, a path or a JSON value.
+            DataError: A value that is no array is not text, a path or a JSON value.
             OSError: The file cannot be written. The old one is unchanged.
         """
         saving.save(self._store, os.fspath(path))
@@ -338,7 +338,7 @@ class GPUDataset(Dataset[Any]):
 
     @property
     def nbytes(self) -> int:
-        """The bytes stored for all array fields, with their offsets. Objects that ride along are not counted."""
+        """The bytes stored for all array fields, with their offsets. Strings and other objects are not counted."""
         return self._store.nbytes
 
     def plan(self) -> placement.MemoryPlan:

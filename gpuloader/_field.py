@@ -38,7 +38,7 @@ class Field:
         batch_first: False delivers `[T, B, ...]`.
         aligned_with: The field whose padded length and side this one shares.
         rate: Steps of this field to each step of the one it is aligned with; by default 1.
-        lengths: Whether to add `<name>_lengths`, int64 `[B]`, or another name for it. On by default, but
+        lengths: Whether to add `<name>_lengths`, int64 `[B]`, or another name for it. On by default, except
             for aligned fields.
         lengths_device: Where the lengths go, or `"same"` for the field's device; by default held on the CPU.
         mask: Whether to add `<name>_mask`, bool `[B, T]` and true on real steps, or another name for it.

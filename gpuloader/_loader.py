@@ -28,13 +28,14 @@ from gpuloader._pipeline.settings import settings_of
 from gpuloader._pipeline.sharding import Sharding
 from gpuloader._pipeline.sources import BatchSource, GatherSource, SampleSource
 from gpuloader._pipeline.workers import WorkerSource
+from gpuloader._schema.schema import common_rates
 from gpuloader._types import DeviceLike
 
 _T_co = TypeVar("_T_co", covariant=True)
 
 
 class DataLoader(torch.utils.data.DataLoader[_T_co]):
-    """torch's `DataLoader`, with the same arguments, errors and order, and a fast path for resident data.
+    """torch's `DataLoader`, with the same arguments, errors and order, and a fast path for a `GPUDataset`.
 
     A `GPUDataset`, or a `Subset` or `ConcatDataset` of like ones, is served by one gather for each batch. No
     worker starts and nothing is pinned, whatever the arguments ask for. Any other dataset is left to torch,
@@ -43,7 +44,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     Args:
         device: For a streamed or ready-made batch, as on `GPUDataset`. So are `fields`, `names` and `outputs`.
         transform: A callable from batch to batch, or a list of them, run on each batch once it is on the device.
-        seed: Makes order, crops and the built-in transforms functions of seed, epoch and position alone.
+        seed: Makes order, crops and the built-in transforms functions of seed, epoch and position alone. With
+            batching by length it defaults to 0, and `torch.manual_seed` has no effect.
         bucket_by: Batch samples of similar length: a field's name, or every sample's length.
         max_tokens: A cap on batch size times that field's padded length. A `batch_size` above 1 caps the count.
         num_shapes: The most combinations of padded lengths, over all sequence fields, that batches may have.
@@ -99,7 +101,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         )
         options, collate_fn = rebuilding.recovered(options, batch_sampler, collate_fn)
         vars(self).update(vars(options))  # Frameworks rebuild a loader from attributes named as its arguments.
-        own = _resident_collate_fn(dataset, warn_if_unlike=collate_fn is None and not options.given())
+        own = _resident_collate_fn(dataset, collate_fn, options)
         self._options, self._is_resident = options, own is not None
         batched = batch_size is not None or batch_sampler is not None or options.by_length
         unchanged = own is not None and _members.is_unchanged(dataset)
@@ -285,14 +287,16 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return settings_of(self.dataset, self._view(), self._order, self._options)
 
 
-def _resident_collate_fn(dataset: Any, *, warn_if_unlike: bool) -> CollateFn | None:
+def _resident_collate_fn(dataset: Any, collate_fn: Any, options: Options) -> CollateFn | None:
     """The `collate` of a resident dataset, or None for any other."""
     found = _members.members(dataset)
     if (difference := _members.difference(found)) is None:
+        common_rates(each._store.schema.sample_rates for each in found)
         return found[0]._collate_fn if found else None
-    if warn_if_unlike:
-        warn(
-            f"These GPUDatasets cannot be gathered from together, so torch will collate them: {difference}. "
-            "Build them with the same fields and dtypes, as in GPUDataset(second, fields=first.fields)."
-        )
+    problem = "These GPUDatasets cannot be gathered from together"
+    fix = "Build them with the same fields and dtypes, as in GPUDataset(second, fields=first.fields)."
+    if options.by_length and (options.bucket_by is None or isinstance(options.bucket_by, str | int)):
+        raise DataError(f"{problem}, which batching by a field's length needs: {difference}. {fix}")
+    if collate_fn is None and not options.given():
+        warn(f"{problem}, so torch will collate them: {difference}. {fix}")
     return None

@@ -69,6 +69,7 @@ def mapped(
             new = schema_of(structure, options, columns, _outputs(schema, new), schema.device, schema)
     if any(name.rpartition(".")[2] == "labels" for name in mapper.fields.keys() - schema.specs.keys()):
         new.warn_of_labels_padded_with_a_class()
+    new = new.at_rates({name: rate for name, rate in schema.sample_rates.items() if name not in mapper.fields})
     result = type(store)(new, columns, store.count, store.memory_limit)
     store.share_with(result, options.keys() - mapper.fields.keys())
     return result

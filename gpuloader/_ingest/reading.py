@@ -1,6 +1,6 @@
 """Reading a whole source into a `Store`: its chunks go into one builder for each field."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from gpuloader._ingest.columns import StoreOf, no_store
 from gpuloader._ingest.reader import Reader, no_room_for
 from gpuloader._schema import casts, declared
 from gpuloader._schema.outputs import Outputs
+from gpuloader._schema.schema import common_rates
 from gpuloader._schema.structure import Node
 from gpuloader._storage.store import Store
 from gpuloader._text import table
@@ -68,11 +69,12 @@ def read(
     if not labels:
         return Store(schema_of(Node("", "mapping", container=dict), {}, {}, None, device), {}, 0)
 
-    sequences = declared.sequences(fields) | _waveforms_of(source)
+    rates = _sample_rates_in(source, store_of)
+    sequences = declared.sequences(fields).union(*rates)
     clipped = {name: each.clipped for name, each in builders.items()}
     with naming_samples(labels.__getitem__):
         columns = {name: builders.pop(name).finish(is_sequence=name in sequences, infer=True) for name in fields}
-        schema = schema_of(structure, fields, columns, outputs, device)
+        schema = schema_of(structure, fields, columns, outputs, device).at_rates(common_rates(rates))
     losses.warn()
     for name, count in clipped.items():
         casts.warn_of_clipping(name, count)
@@ -80,11 +82,14 @@ def read(
     return Store(schema, columns, len(labels), memory_limit)
 
 
-def _waveforms_of(source: Any) -> set[str]:
-    """The fields that `sources.read` decoded from recordings."""
+def _sample_rates_in(source: Any, store_of: StoreOf) -> list[Mapping[str, int]]:
+    """For each part of the source, the fields that `sources.read` decoded from recordings, with their rate."""
     if isinstance(source, Subset | ConcatDataset):
-        return set().union(*map(_waveforms_of, [source.dataset] if isinstance(source, Subset) else source.datasets))
-    return set(source._audio) if type(source).__module__.startswith("gpuloader.sources") else set()
+        parts = [source.dataset] if isinstance(source, Subset) else source.datasets
+        return [rates for part in parts for rates in _sample_rates_in(part, store_of)]
+    if type(source).__module__.startswith("gpuloader.sources"):
+        return [dict.fromkeys(source._audio, source.sample_rate)]
+    return [] if (store := store_of(source)) is None else [store.schema.sample_rates]
 
 
 def _out_of_memory(sizes: dict[str, int], read: int, count: int | None, cause: Exception) -> MemoryPlanError:

@@ -233,7 +233,8 @@ static void write_slice(const Task* task, i64 slice, i64 slices) {
   const int prefetches = job->planes == 1 && task->width * job->inner * job->src_size > BLOCK;
   const i64 each = by_lines ? job->planes * task->height * task->width : task->width;
   if (!each || !job->inner || !job->planes) return;
-  const i64 unit = batch->count >= MANY_SAMPLES && batch->count >= slices ? each : 1, units = batch->count * each / unit;
+  const i64 unit = batch->count >= MANY_SAMPLES && batch->count >= slices ? each : 1;
+  const i64 units = batch->count * each / unit;
   const i64 from = units * slice / slices * unit, to = units * (slice + 1) / slices * unit;
   const i64 stop = divided_up(to, each);
   for (i64 b = from / each, prefetched = b; b < stop; b++) {

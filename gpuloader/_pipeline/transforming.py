@@ -20,7 +20,7 @@ from gpuloader._gather.shaping import Shaping
 from gpuloader._schema.outputs import replacement_warning, with_methods
 from gpuloader._types import Ints
 
-_warn_once = functools.cache(warn)
+warn_once = functools.cache(warn)
 
 
 class Seen(NamedTuple):
@@ -137,7 +137,7 @@ def _as_batch(result: Any, before: Any, held: dict[int, Any]) -> Any:
     else:
         return result
     if (message := replacement_warning(result, "transform")) is not None:
-        _warn_once(message)
+        warn_once(message)
     if not isinstance(result, Batch | TupleBatch):
         traits = traits._replace(namedtuple=with_methods(type(result)))
     elif result._traits != Traits():

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import math
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -50,6 +51,7 @@ class Description(NamedTuple):
     """The other fields hold objects."""
     outputs: tuple[str, ...] | dict[str, str] | None
     part: Part | None = None
+    sample_rates: Mapping[str, int] = types.MappingProxyType({})
 
 
 def version_of(description: Description) -> int:
@@ -66,6 +68,8 @@ def encode(description: Description) -> str:
             fields[name]["options"] = {option: _encode_option(option, each) for option, each in given(field).items()}
     structure = _encode_node(description.structure)
     record = {"samples": description.samples, "structure": structure, "fields": fields, "outputs": description.outputs}
+    if description.sample_rates:
+        record["sample_rates"] = dict(description.sample_rates)
     if description.part is not None:
         record["part"] = description.part._asdict()
     return json.dumps(record, separators=(",", ":"), allow_nan=False)
@@ -118,7 +122,10 @@ def decode(text: str, largest: int) -> Description:
                 raise damaged("it is aligned with a field that is not there")
             if _item(entry, "type", str) != "objects":
                 arrays[name] = _decode_array(entry, largest)
-    return Description(samples, structure, fields, arrays, _decode_outputs(record), _decode_part(record))
+    rates = _item(record, "sample_rates", dict) if "sample_rates" in record else {}
+    if not all(type(rate) is int and rate > 0 for rate in rates.values()):
+        raise damaged("its sample rates are not valid")
+    return Description(samples, structure, fields, arrays, _decode_outputs(record), _decode_part(record), rates)
 
 
 def _decode_part(record: dict[str, Any]) -> Part | None:

@@ -45,6 +45,7 @@ def load(
                     merged[name] = _merged(merged[name], override, is_audio=is_audio)
         columns = _fitted(file, merged)
         schema = schema_of(saved.structure, merged, columns, saved.outputs if outputs is None else outputs, device)
+    schema = schema.at_rates(saved.sample_rates)
     schema.warn_of_labels_padded_with_a_class()
     return (ShardedStore if file.shard else Store)(schema, columns, saved.samples, memory_limit, file.origin)
 

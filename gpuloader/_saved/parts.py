@@ -20,6 +20,7 @@ from gpuloader._saved.description import Part
 from gpuloader._saved.file import Saved, SavedFile
 from gpuloader._saved.loading import with_dtypes
 from gpuloader._schema import leaves
+from gpuloader._schema.schema import common_rates
 from gpuloader._schema.spec import RAGGED, ragged_axes
 from gpuloader._storage.column import Column, Objects, objects_of
 from gpuloader._storage.scattered import JoinedObjects, Scattered, settled
@@ -83,6 +84,7 @@ class SavedParts(Saved):
             fields=fields,
             arrays={name: each.array_type for name, each in self.columns.items() if isinstance(each, Column)},
             part=None,
+            sample_rates=common_rates(file.description.sample_rates for file in filled),
         )
 
     def verify(self) -> None:

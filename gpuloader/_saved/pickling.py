@@ -28,6 +28,7 @@ def state_of(store: Store) -> dict[str, Any]:
         "closed": store.closed,
         "file": store.file,
         "shard": isinstance(store, ShardedStore),
+        "sample_rates": dict(store.schema.sample_rates),
         "columns": {name: _plain(column) for name, column in columns.items()},
         **plain_schema(store.schema),
     }
@@ -36,7 +37,7 @@ def state_of(store: Store) -> dict[str, Any]:
 def store_from(state: dict[str, Any]) -> Store:
     """It starts on the host again, and goes to the devices of the process that uses it."""
     check_version("pickled dataset", state["version"], VERSION)
-    schema = schema_from(state)
+    schema = schema_from(state).at_rates(state.get("sample_rates", {}))
     types = schema.types
     columns: Columns = {
         name: _column(types[name], *each) if name in types else each for name, each in state["columns"].items()

@@ -33,7 +33,9 @@ def save(
     outputs = _by_name(schema)
     streams = {f"{name}/values": blocks_of(name) for name in schema.specs} if blocks_of else {}
     with naming(f"cannot save {path}"):
-        described = description.Description(store.count, schema.structure, fields, schema.types, outputs, part)
+        described = description.Description(
+            store.count, schema.structure, fields, schema.types, outputs, part, schema.sample_rates
+        )
         text, tensors = description.encode(described), _tensors(store)
         with atomic.replacing(path, overwrite=overwrite) as file:
             container.write(file, description.version_of(described), text, tensors, streams)

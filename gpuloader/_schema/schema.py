@@ -1,8 +1,9 @@
 """`Schema`: everything about a dataset's batches that doesn't depend on which samples are in them."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,6 +34,8 @@ class Schema:
     """As given, plus each inferred axis."""
     outputs: tuple[Any, ...] | dict[str, Any] | None
     device: torch.device | None
+    sample_rates: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """Of the fields that were decoded from recordings. They serve only to warn."""
 
     @classmethod
     def of(
@@ -83,6 +86,9 @@ class Schema:
         """Every device that a field or an output names."""
         return {each.target.device for each in self.delivered} | {each.target.device for each in self.specs.values()}
 
+    def at_rates(self, sample_rates: Mapping[str, int]) -> "Schema":
+        return dataclasses.replace(self, sample_rates={k: v for k, v in sample_rates.items() if k in self.specs})
+
     def in_rows(self, name: str, length: int) -> "Schema":
         """With this field, and those that are aligned with it and padded, laid in rows of that length."""
         specs = dict(self.specs)
@@ -107,7 +113,11 @@ class Schema:
     def difference(self, other: "Schema") -> str | None:
         """In words, the first way in which the other's batches would be unlike ours."""
         if self.fields.keys() != other.fields.keys() or self.specs.keys() != other.specs.keys():
-            return f"one has the arrays {list(self.specs)} and another {list(other.specs)}, or other objects"
+            if odd := [
+                name for name in {**self.fields, **other.fields} if (name in self.fields) != (name in other.fields)
+            ]:
+                return f"only some have the fields {odd}, which data.map(dict, drop=[...]) leaves out"
+            return f"one has the arrays {list(self.specs)} and another {list(other.specs)}"
         same = outputs_.unordered(self.tree) == outputs_.unordered(other.tree)
         return self.difference_in_shared_fields(other) or (None if same else "their batches hold different outputs")
 
@@ -154,6 +164,19 @@ class Schema:
                     f"{padded[left].aligned_with or left!r})}}; else confirm with pad_side='right'."
                 )
         return suspect and not warned
+
+
+def common_rates(parts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """The sample rates of joined datasets. It warns of a field that has several, and leaves that out."""
+    found = collections.defaultdict(set)
+    for name, rate in (each for part in parts for each in part.items()):
+        found[name].add(rate)
+    for name in (name for name, rates in found.items() if len(rates) > 1):
+        warn(
+            f"Field {name!r} joins recordings at {' and '.join(f'{rate:,}' for rate in sorted(found[name]))} Hz. "
+            "Give each read(...) the same sample_rate."
+        )
+    return {name: rates.pop() for name, rates in found.items() if len(rates) == 1}
 
 
 def _with_axis(field: Field, resolved: spec.Spec | None) -> Field:

@@ -89,7 +89,7 @@ def survey(source: Source, num_workers: int, rate: int | None = None) -> Survey:
 
 
 def listen_to_file(file: Saved, scans: dict[str, FieldScan]) -> None:
-    """Add the problems of the fields that are stored as 16-bit audio. A saved dataset does not know their rate."""
+    """Add the problems of the fields that are stored as 16-bit audio."""
     for name, column in file.columns.items():
         if isinstance(column, Column) and is_pcm(column.values.dtype, column.dtype) and len(column.shape) == 1:
             for index in range(file.description.samples):

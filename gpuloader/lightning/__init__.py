@@ -21,7 +21,7 @@ _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("tes
 
 
 class GPUDataModule(DataModule):
-    """Resident datasets and their loaders. Each split is built once in a process, when it is first needed.
+    """`GPUDataset`s and their loaders. Each split is built once in a process, when it is first needed.
 
     A split is a source, a `GPUDataset` (or a `Subset` or `ConcatDataset` of them), the path of a saved one, or a
     function with no arguments that returns any of those. All splits get the training split's structure.

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from gpuloader._errors import DataError
-from gpuloader.sources._audio import WHOLE, Channel, Decoder, Recording, Segment, Waveform
+from gpuloader.sources._audio import WHOLE, Channel, Decoder, Recording, Segment, Waveform, is_audio_file
 from gpuloader.sources._cells import Table
 from gpuloader.sources._columns import Layout, segments_in
 from gpuloader.sources._paths import find, locate
@@ -44,6 +44,10 @@ class Source(Dataset[dict[str, Any]]):
 
     def _sample(self, index: int, waveforms: Mapping[str, Waveform]) -> dict[str, Any]:
         raise NotImplementedError
+
+    def _undecoded(self) -> str | None:
+        """If no file is loaded at all, a column that names recordings."""
+        return None
 
     def _file_of(self, field: str, index: int) -> str | None:
         """The file that a field came from, for those whose path is in no field."""
@@ -146,6 +150,10 @@ class Manifest(Source):
     def _file_of(self, field: str, index: int) -> str | None:
         name = next((name for name in (*self._audio, *self._arrays) if f"{field}.".startswith(f"{name}.")), None)
         return None if name is None else str(self._columns[name][index])
+
+    def _undecoded(self) -> str | None:
+        firsts = {} if self._audio or self._arrays else {name: each[0] for name, each in self._columns.items()}
+        return next((name for name, cell in firsts.items() if isinstance(cell, str) and is_audio_file(cell)), None)
 
     def _place(self, index: int) -> str:
         return f"{self._manifest}, {self._unit} {self._lines[index]}"

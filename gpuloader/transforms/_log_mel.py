@@ -69,6 +69,8 @@ class LogMel(BuiltInTransform):
 
     def _apply(self, batch: Any, owned: bool) -> Any:
         field, recipe = WaveformField(batch, self._field, "LogMel", owned), self._recipe
+        if owned:
+            field.warn_unless_at(self._arguments[1], "its sample_rate")
         waveforms = Waveforms.of(field, "LogMel")
         counts, time_axis = recipe.counts(waveforms.lengths), 1 if recipe.time_first else 2
         with torch.autocast(waveforms.device.type, enabled=False):

@@ -73,6 +73,8 @@ class AddNoise(BuiltInTransform):
 
     def _apply(self, batch: Any, owned: bool) -> Any:
         field = WaveformField(batch, self._field, "AddNoise", owned)
+        if owned:
+            field.warn_unless_at(self._noise._store.schema.sample_rates.get(self._name), "the noise's rate")
         waveforms, generator = Waveforms.of(field, "AddNoise"), rng()
         rows = np.flatnonzero((generator.random(len(waveforms.lengths)) < self._p) & (waveforms.lengths > 0))
         if not len(rows):

@@ -13,7 +13,7 @@ from gpuloader._errors import DataError
 from gpuloader._field import Field
 from gpuloader._gather.program import BatchInfo
 from gpuloader._kernels.description import ROWS, TOTAL, WIDTH, size_at, windows_of
-from gpuloader._pipeline.transforming import Seen
+from gpuloader._pipeline.transforming import Seen, warn_once
 from gpuloader._schema.outputs import layout_of
 from gpuloader._schema.spec import RAGGED, Spec
 from gpuloader._schema.structure import BARE_NAME
@@ -193,6 +193,15 @@ class SequenceField(Place):
 
 class WaveformField(SequenceField):
     """One that may have a channel axis before its time axis, as a vocoder's output has."""
+
+    def warn_unless_at(self, sample_rate: int | None, whose: str) -> None:
+        """Only for a batch that is `owned`, since the user's code may resample."""
+        own = self._info.program.schema.sample_rates.get(self.stored or "") if self._info else None
+        if own and sample_rate and own != sample_rate:
+            warn_once(
+                f"{self._transform}: field {self.name!r} was recorded at {own:,} Hz, but {whose} is {sample_rate:,}. "
+                "Make them agree, as with read(..., sample_rate=...)."
+            )
 
     @staticmethod
     def _is_bare(shape: Sequence[int]) -> bool:

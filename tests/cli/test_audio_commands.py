@@ -72,3 +72,9 @@ def test_inspect_and_bench_of_saved_pcm(run, clips):
     assert [corpus[n]["audio"].tolist() for n in range(4)] == [clip.tolist() for clip in clips]
     for arguments in (["out"], ["wavs", "--sample-rate", 4000, "--storage-dtype", "audio=int16"]):
         assert json.loads(run("bench", *arguments, "--sample", 3, "--json"))["samples"] == 3
+
+
+def test_a_manifest_whose_recordings_are_left_as_text_draws_a_hint(run, clips):
+    Path("list.csv").write_text("wav,text\nwavs/0.wav,a\nwavs/1.wav,b\n")
+    assert "Pass --audio" in run("pack", "list.csv", "text.safetensors")
+    assert "Pass --audio" not in run("pack", "list.csv", "audio.safetensors", "--audio")

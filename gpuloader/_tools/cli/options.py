@@ -12,7 +12,7 @@ import torch
 
 from gpuloader import sources
 from gpuloader._dtypes import is_pcm
-from gpuloader._errors import BadSample, DataError, unknown_name
+from gpuloader._errors import BadSample, DataError, unknown_name, warn
 from gpuloader._field import Field
 from gpuloader._saved import parts
 from gpuloader._saved.container import dtype_named, is_safetensors
@@ -91,7 +91,10 @@ def open_path(arguments: argparse.Namespace) -> Any:
     if is_safetensors(path if os.path.exists(path) else next(glob.iglob(path, recursive=True), path)):
         refuse(arguments, "to a saved dataset")
         return parts.open_saved(path)
-    return sources.read(arguments.path, **read_options(arguments))
+    source = sources.read(arguments.path, **read_options(arguments))
+    if (column := source._undecoded()) is not None:
+        warn(f"Column {column!r} names recordings, which are left as text. Pass --audio to decode them.")
+    return source
 
 
 def flags_for(message: str, arguments: argparse.Namespace) -> list[str]:
