@@ -1,3 +1,6 @@
+import multiprocessing
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -5,6 +8,8 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+if sys.platform == "linux":  # The default before Python 3.14. Many tests give workers sources that cannot be pickled.
+    multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture(autouse=True)

@@ -130,6 +130,8 @@ def _load_pt(file: IO[bytes], size: int, allow_pickle: bool) -> Any:
     except pickle.UnpicklingError as error:  # torch's message is a page long, and gives options that we don't have.
         if allow_pickle:
             raise
+        if error.__context__ is not None and bytes_refused(error.__context__):  # torch 2.4 wraps every error.
+            raise error.__context__ from None
         refused = _REFUSED_GLOBAL.search(str(error))
         cause = f"it holds a {refused[1]}," if refused else "it is damaged, or holds data"
         raise DataError(f"{cause} {_PICKLE_ADVICE}") from None

@@ -133,9 +133,11 @@ def test_answers_of_every_size_cross_from_workers_unchanged(num_workers):
 def test_a_sample_far_larger_than_memory_is_refused_before_any_is_used():
     done = processes.script(
         """
-        import resource, torch
+        import multiprocessing, resource, torch
         from gpuloader import GPUDataset, MemoryPlanError
         from tests.dataset.test_sources import Lazy
+
+        multiprocessing.set_start_method("fork")
 
         def peak():
             return max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))

@@ -15,7 +15,7 @@ from tests.support import processes
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 READING = """
-import os, signal, sys, time, torch, gpuloader, gpuloader.sources
+import multiprocessing, os, signal, sys, time, torch, gpuloader, gpuloader.sources
 from gpuloader._tools.cli import main
 
 class Stalling:
@@ -32,11 +32,13 @@ class Stalling:
             time.sleep(600)
         return {"x": torch.zeros(3 << 20)}
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
-gpuloader.sources.read = lambda path: Stalling()
-if sys.argv[1:]:
-    sys.exit(main([*sys.argv[1:], "--workers", "4"]))
-gpuloader.GPUDataset(Stalling(), num_workers=4, allow_random=True)
+if __name__ == "__main__":
+    multiprocessing.set_start_method(sys.argv[1])
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    gpuloader.sources.read = lambda path: Stalling()
+    if sys.argv[2:]:
+        sys.exit(main([*sys.argv[2:], "--workers", "4"]))
+    gpuloader.GPUDataset(Stalling(), num_workers=4, allow_random=True)
 """
 
 
@@ -47,21 +49,28 @@ def is_alive(pid):
         return False
 
 
+def family_of(pid):
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return [pid, *(each for child in children for each in family_of(child))]
+
+
 @pytest.mark.parametrize(
     ("command", "send", "number"),
     [
-        ([], os.kill, signal.SIGKILL),
-        ([], os.killpg, signal.SIGINT),
-        ([], os.kill, signal.SIGINT),
-        (["pack", "in", "out"], os.killpg, signal.SIGINT),
-        (["inspect", "in"], os.kill, signal.SIGTERM),
+        (["fork"], os.kill, signal.SIGKILL),
+        (["forkserver"], os.kill, signal.SIGKILL),
+        (["fork"], os.killpg, signal.SIGINT),
+        (["fork"], os.kill, signal.SIGINT),
+        (["fork", "pack", "in", "out"], os.killpg, signal.SIGINT),
+        (["fork", "inspect", "in"], os.kill, signal.SIGTERM),
     ],
-    ids=["killed", "terminal", "notebook", "pack", "inspect"],
+    ids=["killed", "fork server", "terminal", "notebook", "pack", "inspect"],
 )
 def test_the_workers_end(command, send, number, tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(processes.ROOT)}
+    (script := tmp_path / "reading.py").write_text(READING)
     with subprocess.Popen(
-        [sys.executable, "-c", READING, *command],
+        [sys.executable, "-B", script, *command],
         cwd=tmp_path,
         env=environment,
         stdout=subprocess.PIPE,
@@ -69,7 +78,7 @@ def test_the_workers_end(command, send, number, tmp_path):
     ) as parent:
         try:
             assert parent.stdout.readline() == b"stalled\n"
-            family = [parent.pid, *Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split()]
+            family = family_of(parent.pid)
             assert len(family) >= 5
             send(parent.pid, number)
             deadline = time.monotonic() + 15  # Waiting out torch's timeout for each worker would take 20 s.
@@ -79,4 +88,4 @@ def test_the_workers_end(command, send, number, tmp_path):
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(parent.pid, signal.SIGKILL)
-    assert not list(tmp_path.iterdir())
+    assert list(tmp_path.iterdir()) == [script]

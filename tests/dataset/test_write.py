@@ -22,7 +22,9 @@ def test_any_history(history, tmp_path_factory):
 @settings(max_examples=150)
 @given(case=cases())
 def test_writing_a_batch_into_zeros_gives_that_batch(case):
-    zeros = [{name: torch.zeros_like(value) for name, value in sample.items()} for sample in case.samples]
+    zeros = [
+        {name: torch.zeros(value.shape).to(value.dtype) for name, value in sample.items()} for sample in case.samples
+    ]
     data = GPUDataset(zeros, case.fields, device="cpu")
     data.write(case.indices, {name: case.expected[name] for name in case.fields})
     oracle.assert_same(data.batch(case.indices), case.expected)
