@@ -23,6 +23,9 @@ class Stalling:
 
     sample_rate = None
 
+    def _undecoded(self):
+        return None
+
     def __len__(self):
         return 1000
 
