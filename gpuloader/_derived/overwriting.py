@@ -113,9 +113,9 @@ def _runs(store: Store, name: str, indices: Ints, rows: Ints, value: Any) -> wri
             tensor = _as_tensor(list(value) if isinstance(value, tuple) else value)
         if tensor.shape != (len(indices), *spec.shape):
             raise DataError(f"expected shape {[len(indices), *spec.shape]}; found {list(tensor.shape)}")
-        bits = as_bits(tensor.resolve_conj().resolve_neg().contiguous().view(-1)).view(
-            len(tensor), -1 if tensor.numel() else 0
-        )
+        # One element is contiguous at any stride, but can be seen as narrower bits only at a stride of 1.
+        flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
+        bits = as_bits(flat).view(len(tensor), -1 if tensor.numel() else 0)
         flat = bits.index_select(0, _runtime.send(rows, tensor.device)).view(-1).view(tensor.dtype)
         return writing.Runs(flat, chosen * unit, np.full_like(chosen, unit), chosen)
 

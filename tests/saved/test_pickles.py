@@ -26,6 +26,8 @@ def beside_the_saved_file(monkeypatch):
 def old(name, suffix="pickle"):
     with zipfile.ZipFile(ARCHIVE) as archive:
         contents = archive.read(f"{name}.{suffix}")
+    if b"numpy._core" in contents:
+        pytest.importorskip("numpy._core", reason="numpy before 1.26 cannot read what numpy 2 pickled")
     return pickle.loads(contents) if suffix == "pickle" else torch.load(io.BytesIO(contents), weights_only=False)
 
 

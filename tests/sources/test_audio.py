@@ -141,7 +141,8 @@ def test_audio_beyond_the_end_that_a_wav_declares():
 @pytest.mark.parametrize("tag", [b"", ID3V1, ID3V2], ids=len)
 def test_files_that_were_joined_are_not_cut_to_the_first(name, tag):
     first, second = (encoded(noise(length), 16000, *KINDS[name]) for length in (20_000, 9000))
-    assert len(load(first + tag, name)) == 20_000
+    if not name.endswith((".ogg", ".opus")) or soundfile.__libsndfile_version__ != "1.2.0":  # It refuses their tags.
+        assert len(load(first + tag, name)) == 20_000
     if not tag or name.endswith((".flac", ".ogg", ".opus", ".mp3")):
         with pytest.raises(DataError, match=name):
             load(first + tag + second, name)
