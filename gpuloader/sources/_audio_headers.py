@@ -16,7 +16,7 @@ _HOLED = f"it is damaged, so part of its audio would be left out. {COPY_AGAIN}"
 _HEAD_BYTES = 1024
 _TAGS = (b"ID3", b"TAG", b"APETAGEX")
 _CHUNK_NAME = re.compile(rb"\0?(?!RIFF|FORM)[ -~]{4}")
-_FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
+_FLAC_STARTS = (b"fLaC\0\0\0\x22", b"fLaC\x80\0\0\x22")
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _UNKNOWN_SIZES = range(0x7FFF0000, 0x80000001)
 """What SoX, LAME and others put in a WAV header when they write to a pipe. FFmpeg puts the largest size."""
@@ -113,7 +113,7 @@ def check_stream(data: bytes, kind: str, claimed: int) -> None:
         _check_mp3(data, claimed)
     elif kind == "OGG":
         _check_pages(data)
-    elif len(_FLAC_START.findall(data)) > 1:
+    elif sum(map(data.count, _FLAC_STARTS)) > 1:
         raise DataError(_JOINED)
 
 
