@@ -68,8 +68,13 @@ class Progress:
         """Whether the epoch was set, or a state loaded, since `position` was prepared."""
         return self._told() not in (None, position.epoch) or (self.current is None and self.loaded is not None)
 
+    def note_sampler(self) -> None:
+        """Whatever epoch it has now is not the user's choice. Some samplers count on each time they are started."""
+        self._epoch_left = getattr(self._sampler, "epoch", None)
+
     def begin(self, position: Position) -> None:
         position.begun, self.loaded = True, None
+        self.note_sampler()
         self._count_epoch()
 
     def begin_untracked(self) -> int:
@@ -137,7 +142,7 @@ class Progress:
     def _tell_sampler(self, epoch: int) -> None:
         if callable(getattr(self._sampler, "set_epoch", None)):
             self._sampler.set_epoch(epoch)
-        self._epoch_left = getattr(self._sampler, "epoch", None)
+        self.note_sampler()
 
 
 def position_in(state: Any, settings: Mapping[str, Any]) -> Position:

@@ -86,6 +86,7 @@ class BatchIterator(Iterator[Any]):
         self._position = self._progress.next_pass()
         start = functools.partial(_rest_of_epoch, self._order, self._position, self._position.batch)
         self._fetched = self._source.fetch(self._loader, start)
+        self._progress.note_sampler()
 
     def _begin(self) -> None:
         """Fix the order only now: the epoch may be set, or a state loaded, after the iterator was made."""

@@ -167,6 +167,20 @@ def test_a_seeded_loader_counts_on_from_the_epoch_set_on_a_sampler_of_the_users(
     assert loader.state_dict()["epoch"] == 3
 
 
+class Counting(Rotating):
+    def __iter__(self):
+        self.epoch += 1
+        return iter([[self.epoch - 1]])
+
+
+@pytest.mark.parametrize(("num_workers", "expected"), [(0, [0, 1, 2]), (1, [1, 2, 3])])
+def test_a_samplers_own_counting_is_not_taken_for_the_users(num_workers, expected):
+    """With workers, torch starts a sampler twice."""
+    loader = DataLoader(GPUDataset(range(12)), batch_sampler=Counting(), seed=0, num_workers=num_workers)
+    iter(loader)
+    assert [int(batch) for _ in range(3) for batch in loader] == expected
+
+
 @pytest.mark.parametrize("way", ["seed", "workers"])
 def test_the_order_is_fixed_at_the_first_batch_not_when_the_iterator_is_made(way):
     unbroken, loader = SEEDED[way](), SEEDED[way]()
