@@ -25,17 +25,32 @@ _SEQUENCE_METHODS = frozenset({"count", "index"})
 
 
 class Layout(NamedTuple):
-    """How to read a tensor of a batch."""
+    """How to read a value of a batch, and what it is to the others. A transform needs nothing else to be told."""
 
     batch_axis: int | None = 0
     """None if it is packed or in rows."""
     time_axis: int | None = None
     """For a field with one ragged axis."""
     left: bool = False
-    lengths: Any = None
-    """The key of its lengths, if they are in the same batch."""
+    field: Any = None
+    """The sequence that it holds or describes. Values that belong together have the same one."""
     surplus: int = 0
     """How many more entries it has than there are samples."""
+    kind: str = "array"
+    """Or what it tells of the sequence: "lengths", "mask", "cu_seqlens", "max_length", "positions" or "segments"."""
+    name: str = ""
+    """Its dotted name in the batch that it was made for, which may since have been put inside another."""
+    leader: Any = None
+    """The sequence that `field` is aligned with, or else itself."""
+    rate: int = 1
+    in_rows: bool = False
+    step_shape: tuple[int, ...] | None = None
+    pad_value: str | None = None
+    """Of floats. It is text, since NaN would equal nothing."""
+    pad_to: int | None = None
+    pad_to_multiple: int = 1
+    few_widths: bool = False
+    """Whether a crop or `num_shapes` holds its padded length to a few values."""
 
 
 PLAIN = Layout()
@@ -165,17 +180,22 @@ class _Named:
         return self._map(lambda _, value: value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Version 1 of a pickled batch, which names no class but the public one."""
+        """Version 2 of a pickled batch, which names no class but the public one."""
         cls = type(self)
         if "_traits" not in vars(cls):
             return cls, (self._values.copy(),)
         names, held, layouts, _ = self._traits
         plain = {"names": names, "held": list(held), "layouts": [(key, *layout) for key, layout in layouts]}
-        return cls.__base__, (), {"version": 1, "values": self._values.copy(), **plain}
+        return cls.__base__, (), {"version": 2, "values": self._values.copy(), **plain}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_version("pickled batch", state["version"], 1)
-        layouts = tuple((key, Layout(*layout)) for key, *layout in state["layouts"])
+        layouts = (
+            tuple((key, Layout(*layout)) for key, *layout in state["layouts"]) if state["version"] in (1, 2) else ()
+        )
+        if state["version"] == 1:
+            layouts = migrated(layouts)
+        else:
+            check_version("pickled batch", state["version"], 2)
         traits = Traits(state["names"], frozenset(state["held"]), layouts)
         object.__setattr__(self, "__class__", batch_class(cast(Any, type(self)), traits))
         object.__setattr__(self, "_values", state["values"])
@@ -359,6 +379,20 @@ def batch_class(base: type[_Named], traits: Traits) -> Any:
         )
     _register(cls)
     return cls
+
+
+def migrated(layouts: tuple[tuple[Any, Layout], ...]) -> tuple[tuple[Any, Layout], ...]:
+    """The layouts of a batch pickled before version 2.
+
+    In place of `field` they have the key of their lengths, or False if those do not tell where a sample begins.
+    """
+    found = dict(layouts)
+    for key, old in layouts:
+        if old.time_axis is not None:
+            field = str(old.field or key)
+            found[key] = old._replace(field=field, leader=field, rate=2 if old.field is False else 1)
+            found |= {old.field: Layout(field=field, kind="lengths", leader=field)} if old.field else {}
+    return tuple(found.items())
 
 
 @functools.lru_cache(maxsize=64)

@@ -16,10 +16,11 @@ from gpuloader._errors import DataError, warn
 from gpuloader._field import Field
 from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.view import View
+from gpuloader._ops import planning
 from gpuloader._order.plan import Order
 from gpuloader._order.progress import Position, Progress, position_in
 from gpuloader._order.sampled import SamplerOrder, WorkerDraws
-from gpuloader._order.seeded import SeededOrder, process_group, rank_of
+from gpuloader._order.seeded import SeededOrder, drawn_by, process_group, rank_of
 from gpuloader._pipeline.by_length import LengthPlanner
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options, is_whole
@@ -27,6 +28,7 @@ from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.settings import settings_of
 from gpuloader._pipeline.sharding import Sharding
 from gpuloader._pipeline.sources import BatchSource, GatherSource, SampleSource
+from gpuloader._pipeline.transforming import leading_ops
 from gpuloader._pipeline.workers import WorkerSource
 from gpuloader._schema.schema import common_rates
 from gpuloader._types import DeviceLike
@@ -144,6 +146,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._prefetcher = Prefetcher()
         self._buffers = ReusedBuffers() if options.reuse_buffers else None
         self._check_reuse()
+        self._plan_transforms()
         if self._is_resident:
             self.multiprocessing_context = None
             # Written directly, since torch forbids changing `persistent_workers`.
@@ -254,6 +257,15 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         gathers = batched and unchanged and collation is not None and collation.serves(schema)
         view_of = _members.view_of if self._sharding is None else self._sharding.view_of
         return (GatherSource if gathers else SampleSource)(collation, view_of, self._worker_draws, unchanged)
+
+    def _plan_transforms(self) -> None:
+        """Refuse now what the built-in transforms would refuse at some batch, as far as the stored data tells."""
+        collation = self._source.collation
+        ops = (
+            [] if collation is None or not isinstance(self._source, GatherSource) else leading_ops(collation.transforms)
+        )
+        if collation is not None and ops and (view := _members.view_of(self.dataset)).count:
+            planning.plan(ops, view, collation.request(()).shaping, drawn_by(self._order.sampler, view.count))
 
     def _check_reuse(self) -> None:
         if self._buffers is not None and not isinstance(self._source, GatherSource):

@@ -355,7 +355,7 @@ def has_same_address_on_device(address: int, device: torch.device) -> bool:
 def load_kernel(source: str, name: str, device: torch.device) -> bytes:
     """Have CuPy compile a kernel for `device`, and return the addresses that C needs to launch it.
 
-    They are the driver's launch and its two calls on contexts, then the device's context and the kernel.
+    They are the driver's launch, its two calls on contexts and its upload, then the device's context and the kernel.
     """
     import cupy
 
@@ -365,9 +365,18 @@ def load_kernel(source: str, name: str, device: torch.device) -> bytes:
         kernel = cupy.RawKernel(source, name, options=("--std=c++17",)).kernel
         driver.cuCtxGetCurrent(ctypes.byref(context))
     _loaded_kernels.append(kernel)
-    calls = (driver.cuLaunchKernel, driver.cuCtxGetCurrent, driver.cuCtxSetCurrent)
+    calls = (driver.cuLaunchKernel, driver.cuCtxGetCurrent, driver.cuCtxSetCurrent, driver.cuMemcpyHtoDAsync_v2)
     addresses = [ctypes.cast(call, ctypes.c_void_p).value for call in calls]
-    return struct.pack("5P", *addresses, context.value, kernel.ptr)
+    return struct.pack("6P", *addresses, context.value, kernel.ptr)
+
+
+def borrow(nbytes: int, device: torch.device, stream: int) -> int:
+    """The address of memory from torch's cache, for work that is queued on `stream` before `give_back`."""
+    return int(torch.cuda.caching_allocator_alloc(nbytes, device, stream))
+
+
+def give_back(address: int) -> None:
+    torch.cuda.caching_allocator_delete(address)
 
 
 def driver_error(status: int) -> str:

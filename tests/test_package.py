@@ -85,7 +85,19 @@ def test_one_wheel_serves_every_python_and_holds_only_the_package(built):
 
 LAYERS = [
     *("_types", "_text", "_dtypes", "_errors", "_runtime", "_field", "_batch"),
-    *("_schema", "_storage", "_ingest", "_saved", "_order", "_kernels", "_gather", "_pipeline", "_derived", "_compat"),
+    *(
+        "_schema",
+        "_storage",
+        "_ingest",
+        "_saved",
+        "_order",
+        "_kernels",
+        "_gather",
+        "_ops",
+        "_pipeline",
+        "_derived",
+        "_compat",
+    ),
     *("_dataset", "_members", "_loader", "sources", "transforms", "lightning", "__init__", "_tools", "__main__"),
 ]
 

@@ -107,7 +107,10 @@ def test_a_left_padded_field_that_stops_short_of_its_leader():
     fields = {"mel": Field(pad_side="left"), "audio": Field(aligned_with="mel", rate=2, pad_value=9, lengths=True)}
     (batch,) = DataLoader(GPUDataset(samples, fields), 2, transform=Normalize("audio", eps=0))
     assert batch.audio.tolist() == [[9, 9, -1, 1, 9, 9], [-1, 1, -1, 1, 9, 9]]
-    with pytest.raises(DataError, match="run it as the loader's transform"):
+    batch = GPUDataset(samples, fields).batch([0, 1])
+    assert Normalize("audio", eps=0)(batch).audio.tolist() == [[9, 9, -1, 1, 9, 9], [-1, 1, -1, 1, 9, 9]]
+    del batch["mel_lengths"]
+    with pytest.raises(DataError, match="add 'audio_mask' to the outputs"):
         Normalize("audio")(batch)
 
 

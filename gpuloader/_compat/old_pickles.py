@@ -7,7 +7,7 @@ import sys
 import types
 from typing import Any
 
-from gpuloader._batch import batch_class
+from gpuloader._batch import Traits, batch_class, migrated
 from gpuloader._compat.rebuilding import CollateFn
 from gpuloader._errors import DataError
 from gpuloader._pipeline.collation import Collation
@@ -63,13 +63,17 @@ def _become(record: Any, new: Any) -> None:
     record.__dict__, record.__class__ = vars(new), type(new)
 
 
+def _old_batch(base: Any, traits: Traits, values: Any) -> Any:
+    return batch_class(base, traits._replace(layouts=migrated(traits.layouts)))(values)
+
+
 def install() -> None:
     """Put the old names where pickle looks for them."""
     for module, names in _RECORDS.items():
         _names_in(module).update(dict.fromkeys(names.split(), _Record))
     _names_in("_store.store")["Store"] = _names_in("_saved.loading")["MappedStore"] = _OldStore
     _names_in("_collate.collate")["Collate"] = _OldCollate
-    _names_in("_batch")["_restore"] = lambda base, traits, values: batch_class(base, traits)(values)
+    _names_in("_batch")["_restore"] = _old_batch
 
 
 def _names_in(module: str) -> dict[str, Any]:

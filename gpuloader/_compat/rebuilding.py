@@ -18,12 +18,13 @@ from gpuloader._compat.lazy_samples import LazySamples
 from gpuloader._compat.lightning_epochs import EpochListener
 from gpuloader._errors import DataError
 from gpuloader._gather.program import BatchInfo
+from gpuloader._ops.context import context_of
 from gpuloader._order.progress import Progress
 from gpuloader._order.seeded import SeededOrder
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options
 from gpuloader._pipeline.sources import as_list
-from gpuloader._pipeline.transforming import context_of, transformed
+from gpuloader._pipeline.transforming import transformed
 
 
 class SeededBatchSampler:

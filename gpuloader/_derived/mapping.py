@@ -21,7 +21,8 @@ from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.chunk import FieldChunk, label_in
 from gpuloader._ingest.reader import add_note
 from gpuloader._kernels.staging import Staging
-from gpuloader._pipeline.transforming import context_of, transformed
+from gpuloader._ops.context import context_of
+from gpuloader._pipeline.transforming import transformed
 from gpuloader._schema import casts, declared, leaves
 from gpuloader._schema.outputs import VALUES, Output, Outputs, by_batch_name, walk
 from gpuloader._schema.schema import Schema
@@ -96,7 +97,7 @@ class _Mapper:
         request = Request(key=(self._seed, start), staging=self._staging)
         with torch.inference_mode(False), torch.no_grad():
             batch, info = self._program.run(self._bound, indices, request)
-            context = context_of(info, request)
+            context = context_of(info, request, indices)
             try:
                 result = transformed(steps, batch, context)
             except Exception as error:

@@ -13,7 +13,7 @@ from gpuloader._derived.unpadding import samples_in
 from gpuloader._dtypes import as_bits
 from gpuloader._errors import DataError, naming, naming_samples
 from gpuloader._schema import casts, declared, leaves
-from gpuloader._schema.outputs import VALUES, layout_of
+from gpuloader._schema.outputs import VALUES
 from gpuloader._schema.spec import Spec
 from gpuloader._schema.structure import holds_arrays, join
 from gpuloader._storage import writing
@@ -124,7 +124,7 @@ def _runs(store: Store, name: str, indices: Ints, rows: Ints, value: Any) -> wri
         samples, sizes = _samples(value, len(indices)), _sizes(column, indices)
     else:
         sizes, spans = _kept(store, name, indices)
-        batch_axis, spans_if_left = layout_of(spec).batch_axis, spans if spec.pad_side == "left" else None
+        batch_axis, spans_if_left = spec.batch_axis, spans if spec.pad_side == "left" else None
         samples = samples_in(_as_tensor(value), spec.axes, sizes, batch_axis=batch_axis, spans=spans_if_left)
     _check_shapes(spec, samples, sizes, indices)
     flat = _joined([samples[row] for row in rows.tolist()], spec, chosen)

@@ -17,7 +17,7 @@ from gpuloader._field import Field, declares_sequence, overridden
 from gpuloader._ingest.axes import declared_axes
 from gpuloader._ingest.padded import padded_on_the_other_side
 from gpuloader._kernels.description import TOTAL, windows_of
-from gpuloader._pipeline.transforming import Context
+from gpuloader._ops.context import Context
 from gpuloader._schema import leaves
 from gpuloader._schema.outputs import VALUES
 from gpuloader._types import Ints

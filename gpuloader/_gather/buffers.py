@@ -59,8 +59,10 @@ class Recycler:
             if lease() is None and nbytes <= len(block) <= 2 * nbytes:  # A batch that is kept holds its whole block.
                 del self._lent[position]
                 return block
+        kept = [each for each in self._lent if each[1]() is not None or not nbytes // 2 <= len(each[0]) < nbytes]
+        self._lent = collections.deque(kept, _BLOCKS)  # The new block will serve for those that were a little short.
         # With room to spare, which costs nothing until it is touched, so that longer batches fit too.
-        fresh = np.empty(nbytes + nbytes // 4 + _CACHE_LINE, np.uint8)
+        fresh = np.empty(nbytes + nbytes // 8 + _CACHE_LINE, np.uint8)
         return fresh[-fresh.ctypes.data % _CACHE_LINE :]
 
 

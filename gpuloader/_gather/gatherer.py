@@ -64,7 +64,7 @@ class Gatherer:
             for store in self.stores
         )
         for other in others:
-            for name in (name for name in first if first[name] != other[name]):
+            for name in (name for name in first if first[name] != other.get(name, first[name])):
                 raise DataError(
                     f"field {name!r} is on {first[name]} in one of the joined datasets and on {other[name]} in "
                     "another; give them the same device"

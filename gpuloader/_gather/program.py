@@ -16,7 +16,8 @@ from gpuloader import _runtime
 from gpuloader._errors import DataError
 from gpuloader._gather.buffers import Allocation, Recycler
 from gpuloader._gather.request import Request
-from gpuloader._gather.shaping import UNSHAPED, Rows
+from gpuloader._gather.shaping import UNSHAPED
+from gpuloader._gather.windows import ColumnWindows, are_within_reach, is_waveform
 from gpuloader._kernels import executors, host
 from gpuloader._kernels.description import (
     BOUNDS,
@@ -36,7 +37,7 @@ from gpuloader._kernels.description import (
     windows_of,
 )
 from gpuloader._kernels.measuring import LIMITS, measurer
-from gpuloader._schema.outputs import Output, assembler
+from gpuloader._schema.outputs import Output, assembler, output_at
 from gpuloader._schema.schema import Devices, Schema
 from gpuloader._storage.column import Columns
 from gpuloader._types import Ints
@@ -70,7 +71,8 @@ class BatchInfo:
 class GatherProgram:
     """All that is fixed for a schema on given devices, as a table of sequences and one of jobs. It holds no data."""
 
-    def __init__(self, schema: Schema, devices: Devices) -> None:
+    def __init__(self, schema: Schema, devices: Devices, unwritten: tuple[Output, ...] = ()) -> None:
+        """The `unwritten` outputs come as `ColumnWindows`."""
         self.schema, self.devices = schema, devices
         self._columns = {name: number for number, name in enumerate(schema.specs)}
         self.sequence_of, self._sequences = _sequences(schema, self._columns)
@@ -79,7 +81,7 @@ class GatherProgram:
         # Outputs that one executor writes lie together. Those that are made in Python come last.
         groups: dict[tuple[Any, torch.device], list[tuple[Output, Job]]] = {}
         self._others = [each for each in schema.delivered if each.kind not in ("array", *_DTYPES)]
-        for output in (each for each in schema.delivered if each not in self._others):
+        for output in (each for each in schema.delivered if each.kind in ("array", *_DTYPES) and each not in unwritten):
             job, device = self._job(output), devices[output.target.device]
             groups.setdefault((executors.executor_of(job, device).for_jobs, device), []).append((output, job))
         self._constants: tuple[int, ...] = ()
@@ -90,13 +92,14 @@ class GatherProgram:
             self._executors.append((run, slice(len(made), len(made) + len(group))))
             self._allocations += [self._allocation(output, job, device) for output, job in group]
             made += [output for output, _ in group]
+        self._unwritten = [(each, self._allocation(each, self._job(each), _runtime.CPU)[1]) for each in unwritten]
         places = tuple(range(size_at(len(self._measured), 0) + len(self._constants)))
         used = {at for _, shape_of in self._allocations for at in shape_of(places)}
         self._shapes_key = operator.itemgetter(TOTAL, *sorted(used & {*places}))
         self._cu_seqlens = [(at, each.field) for at, each in enumerate(made) if each.kind == "cu_seqlens"]
         self._in_rows = [number for number, each in enumerate(self._measured) if each.in_rows]
-        self._for_rows: dict[tuple[str, int], GatherProgram] = {}
-        self._assemble = assembler(schema.tree, made + self._others)
+        self._variants: dict[Any, GatherProgram] = {}
+        self._assemble = assembler(schema.tree, [*made, *self._others, *unwritten])
         on_host = groups.get((host.for_jobs, _runtime.CPU)) if len(groups) == 1 else None
         self._host_jobs = None if on_host is None else pack_jobs([job for _, job in on_host])
         self.uses_cuda = any(_runtime.is_cuda(device) for _, device in groups)
@@ -121,11 +124,15 @@ class GatherProgram:
 
     def run(self, bound: Bound, indices: Ints, request: Request) -> tuple[Any, BatchInfo]:
         """The batch of `indices`, which are contiguous, in range and not negative. No graph may be in capture."""
+        if request.shaping is not UNSHAPED or request.left_in_columns:
+            program, bound = self._variant_for(request, bound)
+            return program._run(bound, indices, request)
+        return self._run(bound, indices, request)
+
+    def _run(self, bound: Bound, indices: Ints, request: Request) -> tuple[Any, BatchInfo]:
         inputs, measure, objects = bound
         if request.shaping is UNSHAPED:
             measures, sorted_from = measure(indices), None
-        elif (rows := request.shaping.rows) is not None and not self.schema.specs[rows.field].in_rows:
-            return self._run_in_rows(rows, bound, indices, request)
         else:
             indices, measures, sorted_from = self.shaped(bound, indices, request)
 
@@ -151,6 +158,9 @@ class GatherProgram:
                 values.append(columns[0].take(indices).tolist())
             else:
                 values.append(self._other(output, objects, indices, measures, request))
+        for output, shape_of in self._unwritten:
+            where = inputs, self._columns[output.field], measures, self.sequence_of[output.field]
+            values.append(ColumnWindows(shape_of(sizes), self.devices[output.target.device], *where))
         return self._assemble(values), BatchInfo(self, measures, sorted_from, pending)
 
     # ---- The table ----
@@ -207,17 +217,30 @@ class GatherProgram:
 
     # ---- A batch ----
 
-    def _run_in_rows(self, rows: Rows, bound: Bound, indices: Ints, request: Request) -> tuple[Any, BatchInfo]:
-        """Rows have other outputs, and so a program of their own, over the same columns."""
-        (inputs, _, objects), key = bound, (rows.field, rows.length)
-        program = self._for_rows.get(key) or self._for_rows.setdefault(
-            key, GatherProgram(self.schema.in_rows(*key), self.devices)
+    def _variant_for(self, request: Request, bound: Bound) -> tuple["GatherProgram", Bound]:
+        """Shaping and `ColumnWindows` change the outputs, and so have a program of their own, over the same columns."""
+        (inputs, _, objects), key = bound, (request.shaping.look, request.left_in_columns)
+        if (found := inputs.prepared.get((self, key))) is None:
+            shaped = self._variants.get(key[0]) or self._variants.setdefault(
+                key[0], GatherProgram(request.shaping.applied_to(self.schema), self.devices)
+            )
+            program = shaped._leaving(request.left_in_columns, inputs)
+            found = inputs.prepared[self, key] = program, measurer(program._measured, inputs)
+        return found[0], (inputs, found[1], objects)
+
+    def _leaving(self, names: Sequence[str | int], inputs: Inputs) -> "GatherProgram":
+        """The program that leaves those of these outputs in their columns which the audio kernels can read there."""
+        outputs = dict.fromkeys(each for name in names if (each := output_at(self.schema.tree, name)) is not None)
+        unwritten = tuple(
+            each
+            for each in outputs
+            if each.kind == "array"
+            and is_waveform(self.schema.specs[each.field])
+            and are_within_reach(inputs, self._columns[each.field], self.devices[each.target.device])
         )
-        measure = inputs.prepared.get(program) or inputs.prepared.setdefault(
-            program, measurer(program._measured, inputs)
-        )
-        request = request._replace(defers_writing=False) if request.defers_writing else request
-        return program.run((inputs, measure, objects), indices, request)
+        if unwritten and unwritten not in self._variants:
+            self._variants[unwritten] = GatherProgram(self.schema, self.devices, unwritten)
+        return self._variants.get(unwritten, self)
 
     def shaped(self, bound: Bound, indices: Ints, request: Request) -> tuple[Ints, Measures, Ints | None]:
         """The indices as sorted, their measures when cropped and padded as asked, and each row's place before."""

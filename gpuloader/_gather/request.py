@@ -21,6 +21,8 @@ class Request(NamedTuple):
     """Where the outputs go, if not into new tensors."""
     defers_writing: bool = False
     """Whether the first transform can write the outputs itself, and so take each sample while it is in the cache."""
+    left_in_columns: tuple[str | int, ...] = ()
+    """The outputs, by name or position, that may come as `ColumnWindows`."""
 
     def generator(self, number: int) -> np.random.Generator:
         """Random numbers that depend on nothing but the key and `number`. A crop takes number 1."""

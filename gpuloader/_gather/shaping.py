@@ -1,11 +1,13 @@
 """What a loader asks of each batch beyond the dataset's own options."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from gpuloader._errors import DataError
 from gpuloader._schema import declared
+from gpuloader._schema.outputs import with_few_widths
 from gpuloader._schema.schema import Schema
 from gpuloader._types import Ints
 
@@ -83,6 +85,18 @@ class Shaping:
             self.budget and (tuple(map(name, self.budget[0])), self.budget[1]),
             self.rows,
         )
+
+    @functools.cached_property
+    def look(self) -> tuple[Any, ...]:
+        """All that `applied_to` depends on."""
+        return self.rows and (self.rows.field, self.rows.length), tuple(self.crop), self.shapes is not None
+
+    def applied_to(self, schema: Schema) -> Schema:
+        """The schema of the batches that are shaped so."""
+        if self.rows is not None:
+            schema = schema.in_rows(self.rows.field, self.rows.length)
+        few = self.crop if self.shapes is None else schema.specs
+        return dataclasses.replace(schema, tree=with_few_widths(schema.tree, few))
 
     def check_budget(self, count: int, widths: Mapping[str, int]) -> None:
         names, max_tokens = self.budget or ((), 0)

@@ -6,8 +6,13 @@ from gpuloader._kernels.description import Measures
 from gpuloader._types import Ints
 
 _DeviceInputs = tuple[bytes, bytes, int]
-_Utterances = tuple[bytes, Ints, Ints, Any, tuple[int, int, int]]
-"""A `Transform`, each sample's offset and length, and the draws and bounds of the masks."""
+_Stage = tuple[Any, ...]
+"""It begins with the kind, the header and the rows."""
+
+ROOM_FOR_ROWS: int
+"""The bytes of a stage's rows that fit a CUDA kernel's arguments."""
+STAGE_THREADS: int
+HAS_AVX2: int
 
 def address(array: Any, /) -> int:
     """Of a contiguous numpy array."""
@@ -37,16 +42,21 @@ def launch_gather(
 ) -> int:
     """Returns CUDA's status, or -1 if a sample is too large for the kernel."""
 
-def transform(
-    utterances: _Utterances,
+def utterances(header: bytes, offsets: Ints, lengths: Ints, draws: Any, bounds: tuple[int, int, int], /) -> bytes:
+    """The rows of a FEATURES stage, with the masks that the draws pick."""
+
+def run_stages(
+    stages: list[Any],
+    samples: int,
+    nbytes: int,
     threads: int,
-    copied: int,
+    portable: bool,
     measures: Measures = ...,
     jobs: bytes = ...,
     outs: list[torch.Tensor] = ...,
     /,
 ) -> None:
-    """Each sample is first copied from the address `copied` if that is not 0, or gathered if there are `jobs`."""
+    """Each sample is first gathered, if there are `jobs`. `nbytes` tells how many threads the stages are worth."""
 
-def launch_transform(kernel: bytes, stream: int, utterances: _Utterances, /) -> int:
-    """Returns CUDA's status."""
+def launch_stage(kernel: bytes, stream: int, stage: _Stage, samples: int, blocks: int, uploaded: int, /) -> int:
+    """Returns CUDA's status. Rows that do not fit the arguments need room at the device's address `uploaded`."""

@@ -2,10 +2,11 @@
 #ifndef GPULOADER_HOST_H
 #define GPULOADER_HOST_H
 
+#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
-#include "job.h"
+#include "stage.h"
 
 /* These three are packed by description.py and cuda.py. */
 
@@ -21,6 +22,7 @@ typedef struct {
 typedef struct {
   int (*launch)(void* kernel, u32, u32, u32, u32, u32, u32, u32, void* stream, void** arguments, void**);
   int (*get_context)(void**), (*set_context)(void*);
+  int (*upload)(u64 to, const void* from, size_t bytes, void* stream);
   void *context, *kernel;
 } Kernel;
 
@@ -88,15 +90,35 @@ typedef struct {
 i64 gathered_bytes(const Gather* gather);
 void gather_slice(const void* gather, i64 slice, i64 slices);
 
-/* transform.c */
-typedef struct {
-  const Transform* transform;
-  char* table; /* An `Utterance` for each sample, with its masks. */
-  i64 count;
-} Utterances;
+/* features.c */
+void draw_masks(const Features* t, Utterance* u, const i64* widths, const i64* firsts, const i64 bounds[3]);
+void transform_features(const Features* t, const Utterance* u);
 
-void draw_masks(const Transform* t, Utterance* u, const i64* widths, const i64* firsts, const i64 bounds[3]);
-void transform(const Utterances* all, const float* copied, const Gather* pending, int threads);
+/* audio.c. `scratch_for` counts floats. RESAMPLE and LOG_MEL can do one of several parts of a sample. */
+typedef struct {
+  int kind;
+  Header header;
+  const char* rows;
+  i64 row_bytes;
+} Stage;
+
+typedef struct {
+  i64 (*scratch_for)(const Stage* stage, const void* row);
+  void (*run)(const Stage* stage, const void* row, i64 part, i64 parts, float* scratch);
+} AudioKernels;
+
+extern const AudioKernels portable_audio;
+const AudioKernels* widest_audio(void);
+
+/* stages.c. The gather that is `pending` comes first. It returns 0 if memory ran out. */
+typedef struct {
+  const Stage* stages;
+  i64 count, samples;
+  const Gather* pending;
+  const AudioKernels* audio;
+} Stages;
+
+int run_stages(const Stages* all, i64 bytes, int threads);
 
 /* launch.c. A launch returns CUDA's status, or TOO_LARGE for a sample that the gather cannot count through. */
 enum Reach { ON_DEVICE, PINNED, STAGED };
@@ -112,7 +134,8 @@ typedef struct {
 i64 stage(const Batch* batch, const Job* jobs, i64 job_count, const DeviceInputs* device, char* buffer, int threads);
 int launch_gather(const Kernel* kernel, void* stream, const Batch* batch, const Job* jobs, char* const* outs,
                   i64 job_count, const DeviceInputs* device);
-int launch_transform(const Kernel* kernel, void* stream, const Utterances* all);
+/* Rows that do not fit the arguments are copied to `uploaded`, on the device. `blocks` is for each sample. */
+int launch_stage(const Kernel* kernel, void* stream, const Stage* stage, i64 samples, i64 blocks, char* uploaded);
 
 /* threads.c. It returns how many threads ran. */
 typedef void Work(const void* context, i64 slice, i64 slices);

@@ -16,7 +16,10 @@ except ImportError:
 else:
     BUILT = True
 
-__all__ = ["BUILT", "Pending", "extension", "for_jobs", "table_of"]
+PORTABLE = not (BUILT and extension.HAS_AVX2)
+"""Whether the audio kernels run in the form that serves any processor."""
+
+__all__ = ["BUILT", "PORTABLE", "Pending", "extension", "for_jobs", "table_of"]
 
 
 class Pending(NamedTuple):

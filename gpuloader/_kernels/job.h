@@ -98,41 +98,4 @@ SHARED u64 widen(u64 bits, int op, int size) {
   }
 }
 
-/* ---- Transforms ---- */
-
-enum Statistics { NO_STATISTICS, OWN_STATISTICS, GIVEN_STATISTICS };
-
-/* Normalising and then masking one float32 field, in place. Each sample is `planes` planes of steps of `inner`
- * elements, and its feature `plane * inner + element` is in frequency bin `feature % bins`. */
-typedef struct {
-  float* values;
-  const float *mean, *scale; /* For each feature, if they are given. */
-  i64 planes, inner, bins, plane_stride, step_stride;
-  int statistics, time_masks, freq_masks;
-  float eps, masked_value;
-  int unused;
-} Transform;
-
-typedef struct {
-  int first, end;
-} Span;
-
-/* One sample of a transform. Its time masks follow it in memory, and then its frequency masks. */
-typedef struct {
-  i64 offset; /* Of its first real step in `values`. */
-  int length, unused;
-} Utterance;
-
-SHARED i64 utterance_bytes(const Transform* t) {
-  return sizeof(Utterance) + (t->time_masks + t->freq_masks) * sizeof(Span);
-}
-
-SHARED const Span* spans_of(const Utterance* u) { return (const Span*)(u + 1); }
-
-SHARED int covers(const Span* spans, int count, int at) {
-  int covered = 0;
-  for (int k = 0; k < count; k++) covered |= spans[k].first <= at && at < spans[k].end;
-  return covered;
-}
-
 #endif

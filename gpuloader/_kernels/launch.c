@@ -8,16 +8,25 @@ enum {
   PINNED_GRID = 64,    /* Enough to keep the bus busy. More would hold the GPU while they wait for it. */
   JOB_WORDS = sizeof(DeviceJob) / 8,
   STAGED_ALIGNMENT = 16,
+  UPLOAD_BYTES = 64 << 10, /* The driver takes so much pageable memory at once, and the host does not wait. */
 };
 
-typedef char arguments_fit[sizeof(GatherArgs) == ARGUMENT_BYTES && sizeof(TransformArgs) == ARGUMENT_BYTES ? 1 : -1];
+typedef char arguments_fit[sizeof(GatherArgs) == ARGUMENT_BYTES && sizeof(StageArgs) == ARGUMENT_BYTES ? 1 : -1];
+
+typedef struct {
+  char* to;
+  const char* from;
+  i64 bytes;
+} Upload;
 
 /* The calling thread may have another GPU's context, or none at all. */
-static int launch(const Kernel* k, void* stream, i64 x, i64 y, u32 threads, void* args) {
+static int launch(const Kernel* k, void* stream, i64 x, i64 y, u32 threads, void* args, Upload first) {
   void* usual;
   int status = k->get_context(&usual);
   if (status || (usual != k->context && (status = k->set_context(k->context)))) return status;
-  status = k->launch(k->kernel, (u32)x, (u32)y, 1, threads, 1, 1, 0, stream, &args, NULL);
+  for (i64 at = 0; at < first.bytes && !status; at += UPLOAD_BYTES)
+    status = k->upload((uintptr_t)(first.to + at), first.from + at, (size_t)least(first.bytes - at, UPLOAD_BYTES), stream);
+  if (!status) status = k->launch(k->kernel, (u32)x, (u32)y, 1, threads, 1, 1, 0, stream, &args, NULL);
   if (usual != k->context) k->set_context(usual);
   return status;
 }
@@ -196,7 +205,7 @@ static int launch_group(const Kernel* kernel, void* stream, const Batch* batch, 
       args->halves[args->indices + b] = (u32)batch->windows[first + b].start;
       if (joined) args->halves[args->parts + b] = (u32)batch->windows[first + b].part;
     }
-    const int status = launch(kernel, stream, blocks, samples_at_once, GATHER_THREADS, args);
+    const int status = launch(kernel, stream, blocks, samples_at_once, GATHER_THREADS, args, (Upload){0});
     if (status) return status;
   }
   group->count = 0;
@@ -233,18 +242,12 @@ int launch_gather(const Kernel* kernel, void* stream, const Batch* batch, const 
 
 /* ---- The transforms ---- */
 
-int launch_transform(const Kernel* kernel, void* stream, const Utterances* all) {
-  const Transform* t = all->transform;
-  const i64 count = all->count;
-  TransformArgs args;
-  const i64 each = utterance_bytes(t), room = (i64)sizeof args.words / each, features = t->planes * t->inner;
-  int status = 0;
-  args.transform = *t, args.features_log2 = 0;
-  while (1 << args.features_log2 < least(features, MOST_FEATURES)) args.features_log2++;
-  for (i64 first = 0; first < count && !status; first += room) {
-    memcpy(args.words, all->table + first * each, (size_t)(least(room, count - first) * each));
-    status = launch(kernel, stream, divided_up(features, (i64)1 << args.features_log2), least(room, count - first),
-                    TRANSFORM_THREADS, &args);
-  }
-  return status;
+int launch_stage(const Kernel* kernel, void* stream, const Stage* stage, i64 samples, i64 blocks, char* uploaded) {
+  const i64 bytes = samples * stage->row_bytes;
+  StageArgs args;
+  args.header = stage->header, args.uploaded = uploaded;
+  args.blocks = (u32)blocks, args.row_bytes = (u32)stage->row_bytes;
+  if (!uploaded) memcpy(args.rows, stage->rows, (size_t)bytes);
+  const Upload rows = {uploaded, stage->rows, uploaded ? bytes : 0};
+  return launch(kernel, stream, samples * blocks, 1, STAGE_THREADS, &args, rows);
 }

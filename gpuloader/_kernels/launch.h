@@ -1,8 +1,8 @@
-/* The CUDA kernels' arguments, which launch.c fills in. A whole batch travels in them, so it costs no copy. */
+/* The CUDA kernels' arguments, which launch.c fills in. A usual batch travels in them, so it costs no copy. */
 #ifndef GPULOADER_LAUNCH_H
 #define GPULOADER_LAUNCH_H
 
-#include "job.h"
+#include "stage.h"
 
 enum {
   ARGUMENT_BYTES = 4096,
@@ -10,8 +10,7 @@ enum {
   GATHER_THREADS = 128,
   LOADS = 8,   /* That each thread has in flight. Of 16-byte units it has half as many. */
   SQUARE = 32, /* The side of a tile that is transposed. */
-  TRANSFORM_THREADS = 256,
-  MOST_FEATURES = 8, /* To a block of the transform. */
+  STAGE_THREADS = 256,
 };
 
 /* How a sample lies in the output. In each case it is `sheets` rectangles of `lines` by `columns` units. */
@@ -55,10 +54,12 @@ typedef struct {
   };
 } GatherArgs;
 
+/* Each sample has `blocks` blocks in a row. */
 typedef struct {
-  Transform transform;
-  u32 features_log2, unused;                               /* To a block. */
-  i64 words[(ARGUMENT_BYTES - sizeof(Transform)) / 8 - 1]; /* The utterances. */
-} TransformArgs;
+  Header header;
+  const char* uploaded; /* Set if the rows do not fit here. */
+  u32 blocks, row_bytes;
+  i64 rows[(ARGUMENT_BYTES - sizeof(Header)) / 8 - 2];
+} StageArgs;
 
 #endif

@@ -105,6 +105,12 @@ def _measure(
     return tuple(sizes), b"", b"", windows
 
 
+def places_in_rows(lengths: Ints, width: int, fewest: int) -> tuple[Ints, Ints, int]:
+    """Where a gather puts samples of these lengths in rows, each one's number in its row, and the rows taken."""
+    (places, _, segments, _), rows = _in_rows(lengths, width, fewest)
+    return places, segments, rows
+
+
 def _in_rows(lengths: Ints, width: int, fewest: int) -> tuple[list[Ints], int]:
     """Each sample's place, span, segment and slot, and the number of rows."""
     count, ends, firsts = len(lengths), lengths.cumsum(), [0]

@@ -4,6 +4,7 @@
 #include <Python.h>
 
 #include "host.h"
+#include "launch.h"
 
 enum {
   SIZE_WORDS = sizeof(Size) / sizeof(i64),
@@ -209,64 +210,83 @@ static PyObject* py_launch_gather(PyObject* module, PyObject* args) {
   return PyLong_FromLong(status);
 }
 
-/* Draws the masks. The table is to be freed with PyMem_Free. */
-static int parse_utterances(PyObject* tuple, Utterances* all) {
+static PyObject* py_utterances(PyObject* module, PyObject* args) {
+  const Features* features;
   const i64 *offsets, *lengths, *draws;
   i64 bounds[3];
   Py_ssize_t bytes, ignored;
-  if (!PyArg_ParseTuple(tuple, "y#y#y#y#(LLL)", TABLE(all->transform), (const char**)&offsets, &bytes, TABLE(lengths),
+  (void)module;
+  if (!PyArg_ParseTuple(args, "y#y#y#y#(LLL)", TABLE(features), (const char**)&offsets, &bytes, TABLE(lengths),
                         TABLE(draws), bounds, bounds + 1, bounds + 2))
-    return 0;
-  const Transform* t = all->transform;
-  const i64 each = utterance_bytes(t), masks = t->time_masks + t->freq_masks,
-            count = all->count = bytes / (i64)sizeof(i64);
-  if (!(all->table = PyMem_Malloc((size_t)(count * each)))) return PyErr_NoMemory(), 0;
-  for (i64 b = 0; b < count; b++) {
-    Utterance* u = (Utterance*)(all->table + b * each);
+    return NULL;
+  const i64 masks = (i64)features->time_masks + features->freq_masks, count = bytes / (i64)sizeof(i64);
+  const i64 each = (i64)sizeof(Utterance) + masks * (i64)sizeof(Span);
+  PyObject* rows = PyBytes_FromStringAndSize(NULL, count * each);
+  for (i64 b = 0; rows && b < count; b++) {
+    Utterance* u = (Utterance*)(PyBytes_AsString(rows) + b * each);
     *u = (Utterance){offsets[b], (int)lengths[b], 0};
-    draw_masks(t, u, draws + b * masks, draws + (count + b) * masks, bounds);
+    draw_masks(features, u, draws + b * masks, draws + (count + b) * masks, bounds);
   }
+  return rows;
+}
+
+/* From a tuple that begins with the kind, the header and the rows. `samples` is not 0. */
+static int parse_stage(PyObject* tuple, i64 samples, Stage* stage) {
+  char *header, *rows;
+  Py_ssize_t header_bytes, bytes;
+  if (PyBytes_AsStringAndSize(PyTuple_GetItem(tuple, 1), &header, &header_bytes) ||
+      PyBytes_AsStringAndSize(PyTuple_GetItem(tuple, 2), &rows, &bytes))
+    return 0;
+  *stage = (Stage){.kind = (int)PyLong_AsLong(PyTuple_GetItem(tuple, 0)), .rows = rows, .row_bytes = bytes / samples};
+  memcpy(&stage->header, header, (size_t)header_bytes);
   return 1;
 }
 
-static PyObject* py_transform(PyObject* module, PyObject* args) {
-  PyObject *tuple, *tensors = NULL;
-  Utterances all;
+static PyObject* py_run_stages(PyObject* module, PyObject* args) {
+  PyObject *list, *tensors = NULL;
   Batch batch;
   const Job* jobs = NULL;
-  Py_ssize_t bytes = 0;
-  unsigned long long copied;
+  Py_ssize_t job_bytes = 0;
+  i64 samples, bytes;
   char** outs = NULL;
-  int threads;
+  int threads, portable, ok;
   (void)module;
-  if (!PyArg_ParseTuple(args, "OiK|O&y#O", &tuple, &threads, &copied, parse_batch, &batch, (const char**)&jobs, &bytes,
-                        &tensors) ||
-      !parse_utterances(tuple, &all))
+  if (!PyArg_ParseTuple(args, "O!LLip|O&y#O", &PyList_Type, &list, &samples, &bytes, &threads, &portable, parse_batch,
+                        &batch, (const char**)&jobs, &job_bytes, &tensors))
     return NULL;
-  if (!tensors || (outs = addresses_of(tensors))) {
-    const Gather pending = {&batch, jobs, outs, bytes / (Py_ssize_t)sizeof(Job)};
+  const Py_ssize_t count = PyList_Size(list);
+  Stage* stages = PyMem_Malloc((size_t)count * sizeof *stages);
+  if (!stages) return PyErr_NoMemory();
+  ok = !tensors || (outs = addresses_of(tensors));
+  for (Py_ssize_t at = 0; ok && at < count; at++) ok = parse_stage(PyList_GetItem(list, at), samples, stages + at);
+  if (ok) {
+    const Gather pending = {&batch, jobs, outs, job_bytes / (Py_ssize_t)sizeof(Job)};
+    const Stages all = {stages, count, samples, &pending, portable ? &portable_audio : widest_audio()};
     Py_BEGIN_ALLOW_THREADS
-    transform(&all, (const float*)(uintptr_t)copied, &pending, threads);
+    ok = run_stages(&all, bytes, threads);
     Py_END_ALLOW_THREADS
+    if (!ok) PyErr_NoMemory();
   }
   PyMem_Free(outs);
-  PyMem_Free(all.table);
-  return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+  PyMem_Free(stages);
+  return ok ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject* py_launch_transform(PyObject* module, PyObject* args) {
+static PyObject* py_launch_stage(PyObject* module, PyObject* args) {
   PyObject* tuple;
-  Utterances all;
+  Stage stage;
   const Kernel* kernel;
   Py_ssize_t ignored;
-  unsigned long long stream;
+  unsigned long long stream, uploaded;
+  i64 samples, blocks;
   int status;
   (void)module;
-  if (!PyArg_ParseTuple(args, "y#KO", TABLE(kernel), &stream, &tuple) || !parse_utterances(tuple, &all)) return NULL;
+  if (!PyArg_ParseTuple(args, "y#KO!LLK", TABLE(kernel), &stream, &PyTuple_Type, &tuple, &samples, &blocks, &uploaded) ||
+      !parse_stage(tuple, samples, &stage))
+    return NULL;
   Py_BEGIN_ALLOW_THREADS
-  status = launch_transform(kernel, (void*)(uintptr_t)stream, &all);
+  status = launch_stage(kernel, (void*)(uintptr_t)stream, &stage, samples, blocks, (char*)(uintptr_t)uploaded);
   Py_END_ALLOW_THREADS
-  PyMem_Free(all.table);
   return PyLong_FromLong(status);
 }
 
@@ -278,8 +298,9 @@ static PyMethodDef methods[] = {
     {"gather", py_gather, METH_VARARGS, NULL},
     {"stage", py_stage, METH_VARARGS, NULL},
     {"launch_gather", py_launch_gather, METH_VARARGS, NULL},
-    {"transform", py_transform, METH_VARARGS, NULL},
-    {"launch_transform", py_launch_transform, METH_VARARGS, NULL},
+    {"utterances", py_utterances, METH_VARARGS, NULL},
+    {"run_stages", py_run_stages, METH_VARARGS, NULL},
+    {"launch_stage", py_launch_stage, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -289,5 +310,10 @@ PyMODINIT_FUNC PyInit__host(void) {
   for (int at = 0; at < NAMES; at++)
     if (!(names[at] = PyUnicode_InternFromString(spellings[at]))) return NULL;
   find_threads();
-  return PyModule_Create(&definition);
+  PyObject* module = PyModule_Create(&definition);
+  if (module && (PyModule_AddIntConstant(module, "ROOM_FOR_ROWS", sizeof((StageArgs*)0)->rows) ||
+                 PyModule_AddIntConstant(module, "STAGE_THREADS", STAGE_THREADS) ||
+                 PyModule_AddIntConstant(module, "HAS_AVX2", widest_audio() != &portable_audio)))
+    Py_CLEAR(module);
+  return module;
 }

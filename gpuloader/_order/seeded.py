@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from gpuloader._order.plan import Draws, EpochPlan, Order, Planner, Share
 from gpuloader._order.sampled import is_default
@@ -25,6 +32,19 @@ def share_of(sampler: Any) -> Share | None:
     if type(sampler) is DistributedSampler:
         return Share(sampler.shuffle, sampler.rank, sampler.num_replicas)
     return None
+
+
+def drawn_by(sampler: Any, count: int) -> Ints | None:
+    """The samples that a sampler is known to give, sooner or later, or None for all `count` of them."""
+    drawn = np.empty(0, np.int64)
+    if type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
+        covered = len(sampler.dataset if isinstance(sampler, DistributedSampler) else sampler.data_source)
+        return None if covered == count else np.arange(min(covered, count))
+    if type(sampler) is WeightedRandomSampler:
+        drawn = np.flatnonzero(sampler.weights.cpu().numpy())
+    elif type(sampler) is SubsetRandomSampler:
+        drawn = np.asarray(sampler.indices, np.int64)
+    return drawn[(drawn >= 0) & (drawn < count)]
 
 
 def reseeded(sampler: Any, generator: np.random.Generator) -> Any:

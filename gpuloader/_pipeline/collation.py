@@ -9,7 +9,7 @@ import torch
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED, Shaping
-from gpuloader._pipeline.transforming import writes_the_batch
+from gpuloader._pipeline.transforming import leading_ops
 from gpuloader._schema.declared import Fields
 from gpuloader._schema.schema import Schema
 
@@ -51,7 +51,10 @@ class Collation:
 
     def request(self, key: tuple[int, ...]) -> Request:
         shaping = self.shaping if self.planned_shaping is None else self.planned_shaping()
-        return Request(shaping, key, defers_writing=bool(self.transforms) and writes_the_batch(self.transforms[0]))
+        ops = leading_ops(self.transforms)
+        # An output that is left in its column has no buffer to reuse.
+        waveforms = () if self.reuses_buffers else tuple(dict.fromkeys(op._field for op in ops if op._takes_waveforms))
+        return Request(shaping, key, defers_writing=bool(ops), left_in_columns=waveforms)
 
     @property
     def is_random(self) -> bool:

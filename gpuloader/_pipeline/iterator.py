@@ -12,6 +12,7 @@ from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import PLAIN_REQUEST, Request
 from gpuloader._kernels.staging import Staging
+from gpuloader._ops.context import context_of
 from gpuloader._order.plan import Order, known_length
 from gpuloader._order.progress import Position, Progress
 from gpuloader._order.sampled import peek_seed
@@ -19,7 +20,7 @@ from gpuloader._order.seeded import rank_of
 from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.read_ahead import is_foreseeable
 from gpuloader._pipeline.sources import BatchSource, GatherSource, as_list
-from gpuloader._pipeline.transforming import context_of, transformed
+from gpuloader._pipeline.transforming import transformed
 from gpuloader._storage.store import Store
 
 _Delivery: TypeAlias = tuple[Any, Request, tuple[Any, BatchInfo | None], Any]
@@ -73,7 +74,7 @@ class BatchIterator(Iterator[Any]):
         if event is not None and self._gpu is not None:
             self._prefetcher.hand_over(batch, event, self._gpu)
         if self._transforms:
-            batch = transformed(self._transforms, batch, context_of(info, request))
+            batch = transformed(self._transforms, batch, context_of(info, request, indices))
         if self._record is not None:
             indices = list(as_list(indices) or ())
             rows = None if info is None else info.sorted_from

@@ -1,128 +1,46 @@
-"""Running a loader's transforms: built-in ones learn about the batch, and held fields stay held."""
+"""Running a loader's transforms: built-in ones run together, and held fields stay held."""
 
-import contextvars
-import dataclasses
 import functools
 import itertools
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
-import torch
-
-from gpuloader._batch import Batch, Layout, Traits, TupleBatch, batch_class, tensors_in, visit
+from gpuloader._batch import Batch, Traits, TupleBatch, batch_class, tensors_in, visit
 from gpuloader._errors import warn
-from gpuloader._field import Field
-from gpuloader._gather.program import BatchInfo
-from gpuloader._gather.request import Request
-from gpuloader._gather.shaping import Shaping
+from gpuloader._ops.context import Context, running
+from gpuloader._ops.op import Op, is_op, run
 from gpuloader._schema.outputs import replacement_warning, with_methods
-from gpuloader._types import Ints
 
 warn_once = functools.cache(warn)
 
 
-class Seen(NamedTuple):
-    """A sequence as a built-in transform found or left it. The batch may not hold its lengths, or not on the host."""
-
-    name: str
-    tensor: weakref.ref[torch.Tensor]
-    shape: torch.Size
-    layout: Layout
-    lengths: Ints
-    field: Field | None = None
-    """For one that the transform made, how a dataset would store it and give the same batches."""
-
-
-@dataclasses.dataclass(slots=True)
-class Context:
-    """What built-in transforms can learn while a loader runs them on one batch."""
-
-    info: BatchInfo | None
-    """None if the batch was not gathered."""
-    shaping: Shaping
-    generators: Iterator[np.random.Generator]
-    seen: list[Seen]
-    held: dict[int, Any]
-    """Held tensors by id. They are kept, so that no new one takes an id of theirs."""
-
-    def latest(self, name: str, tensor: Any) -> Seen | None:
-        """Of this very tensor, since a user's transform may make several views of a batch. Else of its name."""
-        named = [each for each in reversed(self.seen) if each.name == name]
-        return next((each for each in named if each.tensor() is tensor), named[0] if named else None)
-
-
-running: contextvars.ContextVar[Context | None] = contextvars.ContextVar("gpuloader_transform", default=None)
-
-
-class BuiltInTransform:
-    """Those that follow each other in a loader's list are applied together, and so can be fused and work in place."""
-
-    _writes_pending: ClassVar[bool] = False
-    """Whether, as a loader's first transform, it carries out `BatchInfo.pending`."""
-
-    def __call__(self, batch: Any) -> Any:
-        return self._apply_all([self], batch, False)
-
-    @staticmethod
-    def _apply_all(steps: Sequence[Any], batch: Any, owned: bool) -> Any:
-        """If the batch is `owned`, it comes from a gather, and only built-in transforms have seen it."""
-        for step in steps:
-            batch = step._apply(batch, owned)
-        return batch
-
-    def _apply(self, batch: Any, owned: bool) -> Any:
-        raise NotImplementedError
-
-
-def rng() -> np.random.Generator:
-    """A numpy generator for your own transform. Each call gives a new one.
-
-    Inside a loader's transform it follows from the seed, the epoch, the batch's position and the rank, so a resumed
-    run draws the same numbers. Elsewhere it is seeded from torch's random state.
-    """
-    if (context := running.get()) is not None:
-        return next(context.generators)
-    return np.random.default_rng(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
-
-
-def context_of(info: BatchInfo | None, request: Request) -> Context:
-    generators = map(request.generator, itertools.count(2 if request.shaping.crop else 1))
-    return Context(info, request.shaping, generators, [], {})
+def leading_ops(steps: Sequence[Any]) -> list[Op]:
+    """The built-in transforms that come before any of the user's."""
+    return list(itertools.takewhile(is_op, steps))
 
 
 def transformed(steps: Sequence[Callable[[Any], Any]], batch: Any, context: Context) -> Any:
     token = running.set(context)
     try:
-        before, seen_by_user = None, False
-        for together, group in itertools.groupby(steps, _applied_by):
-            if together is not None:
-                batch = together(list(group), batch, context.info is not None and not seen_by_user)
+        seen_by_user = False
+        for are_ops, group in itertools.groupby(steps, is_op):
+            if are_ops:
+                batch = run(list(group), batch, context, is_untouched=context.info is not None and not seen_by_user)  # type: ignore[arg-type]
                 continue
             if not seen_by_user:
-                before, seen_by_user = _snapshot(batch, context.held), True
+                context.delivered, seen_by_user = _snapshot(batch, context.held), True
             for step in group:
                 if (batch := step(batch)) is None:
                     raise TypeError(f"the transform {step!r} returned None; it must return the batch")
     finally:
         running.reset(token)
-    return _as_batch(batch, before, context.held) if seen_by_user else batch
-
-
-def writes_the_batch(step: Any) -> bool:
-    return _applied_by(step) is not None and bool(step._writes_pending)
-
-
-def _applied_by(step: Any) -> Any:
-    """A subclass with a `__call__` of its own is the user's transform."""
-    return step._apply_all if type(step).__call__ is BuiltInTransform.__call__ else None
+    return _as_batch(batch, context.delivered, context.held) if seen_by_user else batch
 
 
 def _snapshot(batch: Any, held: dict[int, Any]) -> Any:
     """The batch as it is now. Its held tensors are added to `held`."""
     visit(lambda name, tensor, is_held: held.setdefault(id(tensor), tensor) if is_held else tensor, None, batch, False)
-    return batch._map(lambda name, value: value) if isinstance(batch, Batch | TupleBatch) else None
+    return batch._map(lambda name, value: value) if isinstance(batch, Batch | TupleBatch) else batch
 
 
 def _as_batch(result: Any, before: Any, held: dict[int, Any]) -> Any:

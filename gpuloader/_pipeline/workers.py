@@ -52,8 +52,9 @@ class WorkerSource(BatchSource):
     def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
         if self.collation is None:
             return fetched, None
-        defers = request.defers_writing and not self._pins_batches  # Pinning copies the outputs.
-        request = request._replace(sample_indices=_underlying(self._dataset, indices), defers_writing=defers)
+        request = request._replace(sample_indices=_underlying(self._dataset, indices))
+        if self._pins_batches:  # Pinning copies the outputs, so they must be written.
+            request = request._replace(defers_writing=False, left_in_columns=())
         batch, info = self.collation.collator.finish(fetched, request)
         return batch.pin_memory() if self._pins_batches and hasattr(batch, "pin_memory") else batch, info
 

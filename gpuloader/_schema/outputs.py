@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from torch.utils.data import get_worker_info
@@ -13,7 +13,7 @@ from gpuloader._batch import PLAIN, Batch, Layout, Traits, TupleBatch, added_nam
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import Field
 from gpuloader._schema.declared import name_of
-from gpuloader._schema.spec import HELD, Spec, Target
+from gpuloader._schema.spec import HELD, RAGGED, Spec, Target
 from gpuloader._schema.structure import Node
 
 
@@ -42,18 +42,10 @@ class Group:
     def batch_class(self) -> Any:
         """The class of its batches."""
         outputs = {key: each for key, each in zip(self.keys, self.children, strict=True) if isinstance(each, Output)}
-        tensors = {key: each for key, each in outputs.items() if each.kind not in ("objects", "max_length")}
-        lengths = {each.field: key for key, each in tensors.items() if each.kind == "lengths"}
-        layouts = {
-            key: each.layout._replace(lengths=lengths[each.field])
-            if each.kind == "array" and each.field in lengths and each.layout.lengths is None
-            else each.layout
-            for key, each in tensors.items()
-        }
         traits = Traits(
             self.keys if self.kind == "tuple" else (),
-            frozenset(key for key, each in tensors.items() if each.target.held),
-            tuple((key, layout) for key, layout in layouts.items() if layout != PLAIN),
+            frozenset(key for key, each in outputs.items() if each.target.held and each.kind not in _NOT_TENSORS),
+            tuple((key, each.layout) for key, each in outputs.items() if each.layout != PLAIN),
             self.namedtuple,
         )
         return batch_class(TupleBatch if self.kind == "tuple" else Batch, traits)
@@ -68,8 +60,7 @@ VALUES = ("array", "objects")
 """The kinds of output that are a field itself. Batches derive the others."""
 
 _SAMPLE_INDEX = Output("sample_index", "index")
-_UNBATCHED = Layout(None)
-"""No axis of it counts samples."""
+_NOT_TENSORS = ("objects", "max_length")
 
 
 def walk(tree: Tree) -> Iterator[Output]:
@@ -78,6 +69,15 @@ def walk(tree: Tree) -> Iterator[Output]:
     else:
         for child in tree.children:
             yield from walk(child)
+
+
+def output_at(tree: Tree, key: str | int) -> Output | None:
+    """The output that a transform finds under this name or position, if it is one. A bare one has every name."""
+    if isinstance(tree, Output):
+        return tree
+    if tree.kind == "tuple" and isinstance(key, int) and -len(tree.keys) <= key < len(tree.keys):
+        key = tree.keys[key]
+    return next((output for output in walk(tree) if output.name == str(key)), None)
 
 
 def with_methods(cls: Any) -> type | None:
@@ -161,8 +161,17 @@ def check_outputs(outputs: Any) -> None:
 
 def _renamed(tree: Tree, old: str, new: str) -> Tree:
     if isinstance(tree, Output):
-        return dataclasses.replace(tree, name=new + tree.name.removeprefix(old))
+        name = new + tree.name.removeprefix(old)
+        return dataclasses.replace(tree, name=name, layout=tree.layout._replace(name=tree.layout.name and name))
     return dataclasses.replace(tree, children=tuple(_renamed(child, old, new) for child in tree.children))
+
+
+def with_few_widths(tree: Tree, fields: Container[str]) -> Tree:
+    """The tree of a loader that holds the padded lengths of these fields, and of their followers, to a few values."""
+    if isinstance(tree, Group):
+        return dataclasses.replace(tree, children=tuple(with_few_widths(child, fields) for child in tree.children))
+    is_held = tree.kind == "array" and tree.layout.leader in fields
+    return dataclasses.replace(tree, layout=tree.layout._replace(few_widths=True)) if is_held else tree
 
 
 def unordered(tree: Tree) -> Any:
@@ -179,8 +188,9 @@ def _default(node: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec])
         name, spec = node.name, specs.get(node.name)
         if spec is None:
             return Output(name, "objects", name), []
-        added = [output for output, wanted in _additions(name, fields[name], spec) if wanted]
-        return Output(name, "array", name, spec.target, layout_of(spec)), added
+        layout = layout_of(name, fields[name], specs)
+        added = [output for output, wanted in _additions(name, fields[name], spec, layout) if wanted]
+        return Output(name, "array", name, spec.target, layout), added
     trees = [_default(child, fields, specs) for child in node.children]
     children, added = tuple(tree for tree, _ in trees), [each for _, more in trees for each in more]
     if node.kind == "tuple":
@@ -196,7 +206,7 @@ def _selected(
     present = [(node.name, _default(node, fields, specs)[0]) for node in _nodes(structure) if node.name in names]
     spare: dict[str, Tree] = {_SAMPLE_INDEX.name: _SAMPLE_INDEX}
     for name, spec in specs.items():
-        for output, wanted in _additions(name, fields[name], spec):
+        for output, wanted in _additions(name, fields[name], spec, layout_of(name, fields[name], specs)):
             if wanted:
                 present.append((output.name, output))
             else:
@@ -209,44 +219,61 @@ def _selected(
     return tuple(choices[name] for name in names)
 
 
-def _additions(name: str, field: Field, spec: Spec) -> Iterator[tuple[Output, bool]]:
+def _additions(name: str, field: Field, spec: Spec, layout: Layout) -> Iterator[tuple[Output, bool]]:
     """What a field can add, and whether it does so unasked."""
+
+    def output(kind: Any, target: Target = spec.target, option: bool | str | None = None) -> Output:
+        own = option if isinstance(option, str) else f"{name}_{kind}"
+        return Output(own, kind, name, target, description_layout(kind, own, layout))
+
     if not spec.axes:
         return
     lengths = field.lengths
     if lengths is None:
         lengths = field.aligned_with is None or field.lengths_device is not None
-    yield Output(_added(name, "lengths", lengths), "lengths", name, spec.lengths_target), bool(lengths)
+    yield output("lengths", spec.lengths_target, lengths), bool(lengths)
     if spec.packed:
-        yield Output(f"{name}_cu_seqlens", "cu_seqlens", name, spec.target, Layout(surplus=1)), True
-        yield Output(f"{name}_max_length", "max_length", name), True
-        yield Output(f"{name}_positions", "positions", name, spec.target, _UNBATCHED), False
+        yield output("cu_seqlens"), True
+        yield output("max_length", HELD), True
+        yield output("positions"), False
     elif len(spec.axes) == 1:
-        layout = _UNBATCHED if spec.in_rows else PLAIN
-        yield Output(_added(name, "mask", field.mask), "mask", name, spec.target, layout), bool(field.mask)
+        yield output("mask", option=field.mask), bool(field.mask)
         if spec.batch_first and spec.pad_side == "right" and spec.rate == 1:
             unasked = spec.in_rows and spec.aligned_with is None
-            yield Output(f"{name}_positions", "positions", name, spec.target, layout), unasked
-            yield Output(f"{name}_segments", "segments", name, spec.target, layout), unasked
-            yield Output(f"{name}_cu_seqlens", "cu_seqlens", name, spec.target, _UNBATCHED), unasked
-            yield Output(f"{name}_max_length", "max_length", name), unasked
+            yield from ((output(kind), unasked) for kind in ("positions", "segments", "cu_seqlens"))
+            yield output("max_length", HELD), unasked
 
 
-def layout_of(spec: Spec) -> Layout:
+def layout_of(name: str, field: Field, specs: Mapping[str, Spec]) -> Layout:
+    """Of a field's own values."""
+    spec = specs[name]
     if len(spec.axes) != 1:
         return PLAIN
-    if spec.in_rows:
-        return _UNBATCHED
-    if spec.packed:
-        return Layout(None, spec.axes[0])
-    batch_axis, time_axis = (0, 1 + spec.axes[0]) if spec.batch_first else (1, 0)
-    left = spec.pad_side == "left"
-    # Aligned at a rate, a field may stop short of the right edge, so its length does not tell where it begins.
-    return Layout(batch_axis, time_axis, left, lengths=False if left and spec.rate > 1 else None)
+    leader = spec.aligned_with or name
+    padded_as = specs[leader] if spec.rate == 1 else spec
+    return Layout(
+        batch_axis=None if spec.in_rows else spec.batch_axis,
+        time_axis=spec.axes[0] + (not spec.packed) if spec.batch_first else 0,
+        left=spec.pad_side == "left" and not spec.packed,
+        field=name,
+        name=name,
+        leader=leader,
+        rate=spec.rate,
+        in_rows=spec.in_rows,
+        step_shape=tuple(size for size in spec.shape if size != RAGGED),
+        pad_value=repr(float((field.pad_value or 0).real)) if spec.dtype.is_floating_point else None,
+        pad_to=padded_as.pad_to,
+        pad_to_multiple=padded_as.pad_to_multiple,
+    )
 
 
-def _added(name: str, suffix: str, option: bool | str | None) -> str:
-    return option if isinstance(option, str) else f"{name}_{suffix}"
+def description_layout(kind: str, name: str, of: Layout) -> Layout:
+    """Of the lengths, mask and so on of a field that has the layout `of`."""
+    if of.field is None:
+        return PLAIN
+    bounds_samples = kind == "cu_seqlens" and of.batch_axis is None and not of.in_rows
+    by_sample = kind == "lengths" or bounds_samples or (kind != "cu_seqlens" and of.batch_axis is not None)
+    return Layout(0 if by_sample else None, None, False, of.field, int(bounds_samples), kind, name, of.leader, of.rate)
 
 
 def _nodes(node: Node) -> Iterator[Node]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from gpuloader import _runtime
+from gpuloader._batch import Layout
 from gpuloader._dtypes import is_integer
 from gpuloader._errors import DataError, warn
 from gpuloader._field import Field
@@ -69,10 +70,9 @@ class Schema:
         return {output.field for output in self.delivered if output.kind == "array"}
 
     @functools.cached_property
-    def field_of(self) -> dict[str, str]:
-        """By its name in a batch, each array's name in the samples."""
-        renamed = {output.name: output.field for output in self.delivered if output.kind == "array"}
-        return {name: name for name in self.specs} | renamed
+    def layouts(self) -> dict[str, Layout]:
+        """By its name in a batch, that of each sequence and of each output that describes one."""
+        return {output.name: output.layout for output in self.delivered if output.layout.field is not None}
 
     @functools.cached_property
     def measured(self) -> list[str]:

@@ -76,6 +76,10 @@ class Spec:
         return ragged_axes(self.shape)
 
     @property
+    def batch_axis(self) -> int | None:
+        return None if self.packed else int(not self.batch_first)
+
+    @property
     def fixed_axes(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         """The sizes before the ragged axes, between two of them, and after them or where there are none."""
         axes, shape = self.axes, self.shape

@@ -106,6 +106,8 @@ class Column:
         """Where these samples begin in memory."""
         if isinstance(self.values, Scattered):
             return self.values.addresses[indices]
+        if self.addresses is not None:
+            return self.addresses[indices]
         return self.values.data_ptr() + self.starts_at(indices) * self.values.dtype.itemsize
 
     def elements_at(self, indices: Ints) -> Ints:

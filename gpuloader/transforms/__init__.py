@@ -4,10 +4,11 @@ Each is a callable from batch to batch, for `DataLoader(transform=[...])`. It wo
 ragged axis, leaves padding and the batch it was given as they were, and never makes the host wait.
 """
 
-from gpuloader._pipeline.transforming import rng
-from gpuloader.transforms._features import Normalize, SpecAugment
+from gpuloader._ops.context import rng
 from gpuloader.transforms._log_mel import LogMel
 from gpuloader.transforms._noise import AddNoise
+from gpuloader.transforms._normalize import Normalize
+from gpuloader.transforms._spec_augment import SpecAugment
 from gpuloader.transforms._speed import SpeedPerturb
 
 __all__ = ["AddNoise", "LogMel", "Normalize", "SpecAugment", "SpeedPerturb", "rng"]

@@ -1,5 +1,6 @@
 """`LogMel`: one implementation of every recipe."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,9 +8,15 @@ import numpy as np
 import torch
 
 from gpuloader import _runtime
+from gpuloader._batch import Layout
 from gpuloader._errors import DataError, naming
 from gpuloader._field import Field
-from gpuloader._pipeline.transforming import BuiltInTransform
+from gpuloader._kernels import audio
+from gpuloader._kernels.features import UNBIASED_STATISTICS, Features, Statistics
+from gpuloader._kernels.stages import Queue
+from gpuloader._ops import waves
+from gpuloader._ops.op import Op
+from gpuloader._ops.seq import Seq, SeqSpec
 from gpuloader._types import Ints
 from gpuloader.transforms._recipes import (
     TINY,
@@ -19,15 +26,16 @@ from gpuloader.transforms._recipes import (
     bands_of,
     filters_of,
     recipe_of,
+    spectrum_of,
     window_of,
 )
-from gpuloader.transforms._sequence import WaveformField
 from gpuloader.transforms._waveforms import Waveforms, constant
 
+_NEMO_EPS = 1e-5
 _EMPHASIS = 0.97
 
 
-class LogMel(BuiltInTransform):
+class LogMel(Op):
     """Adds a log-mel spectrogram and its lengths. Each utterance's frames equal those of that utterance alone.
 
     The result is float32, padded on the right: `[B, T, n_mels]` for Kaldi's and Lhotse's recipes, and else
@@ -43,6 +51,7 @@ class LogMel(BuiltInTransform):
     """
 
     __module__ = "gpuloader.transforms"
+    _takes_waveforms = True
 
     def __init__(
         self,
@@ -57,37 +66,69 @@ class LogMel(BuiltInTransform):
         self._arguments = recipe, sample_rate, sizes
         self._field, self._out, self._pad_value = field, out, float(pad_value)
         with naming("LogMel"):
-            self._recipe = recipe_of(*self._arguments)
+            recipe_of(*self._arguments)
             if not (isinstance(out, str) and out):
                 raise DataError(f"out must be a name for the spectrogram; found {out!r}")
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_recipe"}
+    @functools.cached_property
+    def _recipe(self) -> Recipe:
+        return recipe_of(*self._arguments)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _recipe=recipe_of(*state["_arguments"]))
+    @functools.cached_property
+    def _stored_as(self) -> Field:  # type: ignore[override]
+        """Whisper's model takes the padding too, so that is stored."""
+        axis = int(not self._recipe.time_first)
+        return Field() if self._recipe.scaling == "whisper" else Field(axis=axis, pad_value=self._pad_value)
 
-    def _apply(self, batch: Any, owned: bool) -> Any:
-        field, recipe = WaveformField(batch, self._field, "LogMel", owned), self._recipe
-        if owned:
-            field.warn_unless_at(self._arguments[1], "its sample_rate")
-        waveforms = Waveforms.of(field, "LogMel")
-        counts, time_axis = recipe.counts(waveforms.lengths), 1 if recipe.time_first else 2
-        with torch.autocast(waveforms.device.type, enabled=False):
+    def _plan(self, spec: SeqSpec) -> SeqSpec:
+        recipe = self._recipe
+        if spec.sample_rate and spec.sample_rate != recipe.sample_rate:
+            raise DataError(
+                f"field {spec.name!r} was recorded at {spec.sample_rate:,} Hz, but its sample_rate is "
+                f"{recipe.sample_rate:,}. Make them agree, as with read(..., sample_rate={recipe.sample_rate})."
+            )
+        if recipe.scaling == "whisper" and spec.longest > WHISPER_STEPS:
+            raise DataError(
+                f"{spec.longest_sample()} lasts {spec.longest / WHISPER_RATE:.2f} s in field {spec.name!r}, but "
+                "Whisper takes at most 30. Split the clip, crop it, or leave it out with a Subset."
+            )
+        return spec._replace(layout=self._layout(spec.layout), sample_rate=None, longest=recipe.count(spec.longest))
+
+    def _layout(self, source: Layout) -> Layout:
+        recipe, few_widths = self._recipe, source.few_widths or source.pad_to is not None
+        options: dict[str, Any] = {"step_shape": (recipe.n_mels,), "pad_value": repr(self._pad_value)}
+        return Layout(0, 1 if recipe.time_first else 2, few_widths=few_widths, **options)
+
+    def _apply(self, seq: Seq, draws: Any, queue: Queue) -> Seq:
+        recipe, lengths, device, layout = self._recipe, seq.host_lengths, seq.values.device, self._layout(seq.layout)
+        counts = computed = recipe.counts(lengths)
+        # From the padded length, so that waveforms of few shapes give spectrograms of as few.
+        width = recipe.count(int(lengths.max(initial=0)) if seq.layout.batch_axis is None else seq.width)
+        if recipe.scaling == "whisper":  # Only the frames that touch a waveform are computed, as the rest are silent.
+            width = WHISPER_STEPS // recipe.hop_length
+            computed = np.minimum(-((recipe.framing.first - lengths) // recipe.hop_length), width) * (lengths > 0)
+
+        if waves.suits_kernels(seq) and audio.has_fft(recipe.n_fft, device) and 0 < width * recipe.n_mels < 2**31:
+            shape = (width, recipe.n_mels) if recipe.time_first else (recipe.n_mels, width)
+            mels = self._empty((len(lengths), *shape), device)
+            pad = math.log(recipe.floor) if recipe.scaling == "whisper" else self._pad_value
+            audio.log_mel(queue, waves.waves_of(seq, queue), spectrum_of(recipe), mels, computed, pad)
+            if recipe.scaling == "each bin":
+                Features(mels, layout, counts, None, Statistics(UNBIASED_STATISTICS, _NEMO_EPS)).add_to(queue)
+            return Seq(mels, counts, layout, is_owned=True)
+
+        waveforms = Waveforms.of(seq, queue, self._empty)
+        with torch.autocast(device.type, enabled=False):
             if recipe.scaling == "whisper":
-                mels, stored_as = _as_whisper_does(recipe, waveforms, field.name), Field()
+                mels = _as_whisper_does(recipe, waveforms, computed, width).mT
+            elif recipe.scaling == "each bin":
+                mels = _standardised(_log_mels(recipe, waveforms, counts, width, 0), counts, self._pad_value)
             else:
-                # From the padded length, so that waveforms of few shapes give spectrograms of as few.
-                packed = field.layout.batch_axis is None
-                steps = waveforms.lengths.max(initial=0) if packed else field.tensor.shape[field.layout.time_axis or 0]
-                width = int(recipe.counts(np.array(steps)))
-                if recipe.scaling == "each bin":
-                    mels = _standardised(_log_mels(recipe, waveforms, counts, width, 0), counts, self._pad_value)
-                else:
-                    mels = _log_mels(recipe, waveforms, counts, width, self._pad_value)
-                mels = mels.movedim(1, time_axis).contiguous()
-                stored_as = Field(axis=time_axis - 1, pad_value=self._pad_value)
-        return field.beside(self._out, mels, time_axis, counts, stored_as)
+                mels = _log_mels(recipe, waveforms, counts, width, self._pad_value)
+        return Seq(mels.movedim(1, layout.time_axis or 0).contiguous(), counts, layout, is_owned=True)
+
+
+# ---- The torch form ----
 
 
 def _log_mels(recipe: Recipe, waveforms: Waveforms, counts: Ints, width: int, pad: float) -> torch.Tensor:
@@ -112,11 +153,9 @@ def _log_mels(recipe: Recipe, waveforms: Waveforms, counts: Ints, width: int, pa
 
 
 def _fft(frames: torch.Tensor) -> torch.Tensor:
-    """cuFFT makes a plan for each number of frames, slowly, so on a GPU that is rounded up to one of few."""
     count = len(frames)
     if frames.is_cuda:
-        more = -count % (1 << max(count.bit_length() - 4, 6))
-        frames = torch.nn.functional.pad(frames, (0, 0, 0, more))
+        frames = torch.nn.functional.pad(frames, (0, 0, 0, audio.few_sizes(count) - count))
     spectra: torch.Tensor = torch.fft.rfft(frames)
     return spectra[:count]
 
@@ -135,19 +174,12 @@ def _standardised(mels: torch.Tensor, counts: Ints, pad: float) -> torch.Tensor:
     real = torch.arange(mels.shape[1], device=mels.device)[:, None] < count
     centred = mels.addcmul(mels.sum(1, keepdim=True) / count.clamp(min=1), real.float(), value=-1)
     variance = centred.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)
-    standardised = centred / ((variance + TINY).sqrt() + 1e-5)
+    standardised = centred / ((variance + TINY).sqrt() + _NEMO_EPS)
     return standardised.masked_fill_(~real, pad) if pad else standardised
 
 
-def _as_whisper_does(recipe: Recipe, waveforms: Waveforms, name: str) -> torch.Tensor:
-    """`[B, n_mels, 3000]`. Only the frames that touch a waveform are computed, as the rest are silent."""
-    lengths, framing, width = waveforms.lengths, recipe.framing, WHISPER_STEPS // recipe.hop_length
-    if lengths.max(initial=0) > WHISPER_STEPS:
-        raise DataError(
-            f"LogMel: row {lengths.argmax()} of field {name!r} lasts {lengths.max() / WHISPER_RATE:.2f} s, but Whisper "
-            "takes at most 30. Split the clip, or leave it out with a Subset."
-        )
-    touching = np.minimum(-((framing.first - lengths) // framing.hop), width) * (lengths > 0)
+def _as_whisper_does(recipe: Recipe, waveforms: Waveforms, touching: Ints, width: int) -> torch.Tensor:
+    """`[B, n_mels, width]`. The frames past those `touching` a waveform are silent."""
     heard = _log_mels(recipe, waveforms, touching, int(touching.max(initial=1)), math.log(recipe.floor))
     heard = heard.div_(math.log(10)).mT
     lowest = (heard.amax((1, 2), keepdim=True) - 8).clamp(min=math.log10(recipe.floor))

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from gpuloader._errors import DataError, unknown_name
+from gpuloader._kernels.audio import Spectrum
 from gpuloader._types import Ints
 from gpuloader.transforms._waveforms import Edges, Framing
 
@@ -61,6 +62,13 @@ class Recipe:
 
     def counts(self, lengths: Ints) -> Ints:
         """The frames in waveforms of these lengths."""
+        return np.maximum((lengths + self._surplus) // self.hop_length, 0) * (lengths > 0)
+
+    def count(self, length: int) -> int:
+        return max((length + self._surplus) // int(self.hop_length), 0) if length else 0
+
+    @functools.cached_property
+    def _surplus(self) -> int:
         hop, n_fft = self.hop_length, self.n_fft
         more = {
             "centred": hop - n_fft % 2,
@@ -69,7 +77,7 @@ class Recipe:
             "inside": hop - self.win_length,
             "nearest": hop // 2,
         }[self.frames]
-        return np.where(lengths > 0, np.maximum((lengths + more) // hop, 0), 0)
+        return int(more)
 
 
 _KALDI = Recipe(
@@ -136,7 +144,8 @@ def _check(recipe: Recipe) -> None:
             f"the filters run from {recipe.f_min:g} to {recipe.f_max:g} Hz, but audio at {recipe.sample_rate} Hz has "
             f"nothing above {recipe.sample_rate / 2:g}. Pass an f_max up to that, and above f_min."
         )
-    if empty := int((~filters_of(recipe).any(0)).sum()):
+    # Kaldi's makers allow empty filters, and AST and BEATs were trained with one.
+    if recipe.filters != "kaldi" and (empty := int((~filters_of(recipe).any(0)).sum())):
         raise DataError(
             f"{empty} of the {recipe.n_mels} filters fall between the bins of an FFT of {recipe.n_fft}, and would be "
             "empty. Pass a lower n_mels, or a higher n_fft."
@@ -167,8 +176,29 @@ def bands_of(recipe: Recipe) -> list[tuple[slice, slice]]:
     """Runs of filters, after the bins that each run covers. Multiplying only these skips most of the zeros."""
     filters, size = filters_of(recipe), -(-recipe.n_mels // _BANDS)
     runs = [slice(first, first + size) for first in range(0, recipe.n_mels, size)]
-    covered = [np.flatnonzero(filters[:, run].any(1)).tolist() for run in runs]
+    covered = [np.flatnonzero(filters[:, run].any(1)).tolist() or [0] for run in runs]
     return [(slice(bins[0], bins[-1] + 1), run) for bins, run in zip(covered, runs, strict=True)]
+
+
+@functools.lru_cache(maxsize=64)
+def spectrum_of(recipe: Recipe) -> Spectrum:
+    """The recipe as the kernels take it. Their frames keep the first step that pre-emphasis uses up."""
+    _, hop, first, edges, extent = recipe.framing
+    return Spectrum(
+        window=np.roll(window_of(recipe), recipe.emphasis == "frame"),
+        filters=filters_of(recipe),
+        size=recipe.win_length,
+        hop=hop,
+        first=first,
+        edges=edges,
+        extent=extent or 0,
+        emphasis=recipe.emphasis,
+        under_root=recipe.under_root,
+        floor=recipe.floor,
+        offset=recipe.offset,
+        time_first=recipe.time_first,
+        as_whisper=recipe.scaling == "whisper",
+    )
 
 
 # Slaney's scale is linear up to 1 kHz, which is 15 mels, and then takes 27 mels to rise 6.4 times.

@@ -1,6 +1,7 @@
-"""`SpeedPerturb`: resampling by a windowed sinc, as one matrix product for each speed."""
+"""`SpeedPerturb`: resampling by a windowed sinc."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Sequence
@@ -11,9 +12,12 @@ import numpy as np
 import torch
 
 from gpuloader._errors import DataError
-from gpuloader._pipeline.transforming import BuiltInTransform, rng
+from gpuloader._kernels import audio, stages
+from gpuloader._kernels.stages import Queue
+from gpuloader._ops import waves
+from gpuloader._ops.op import Op
+from gpuloader._ops.seq import Seq, SeqSpec
 from gpuloader._types import Ints
-from gpuloader.transforms._sequence import SequenceField, WaveformField
 from gpuloader.transforms._waveforms import Framing, Waveforms, constant
 
 _SLOWEST, _FASTEST, _DENOMINATOR = 0.25, 4, 1000
@@ -24,8 +28,10 @@ _REACH, _CUT_OFF, _KAISER_BETA = 64, 0.955, 8.0
 
 
 @dataclasses.dataclass(frozen=True)
-class SpeedPerturb(BuiltInTransform):
-    """Plays each waveform at a speed drawn for it, which changes its length and its pitch. Lengths and masks follow.
+class SpeedPerturb(Op):
+    """Plays each waveform at a speed drawn for it, which changes its length and its pitch.
+
+    Its lengths and mask follow, and so does any waveform that is aligned with it step by step.
 
     Attributes:
         field: The field's name, or its position.
@@ -34,6 +40,7 @@ class SpeedPerturb(BuiltInTransform):
     """
 
     __module__ = "gpuloader.transforms"
+    _is_random = _takes_waveforms = _changes_lengths = True
 
     field: str | int = "audio"
     speeds: Sequence[float] = (0.9, 1.0, 1.1)
@@ -49,20 +56,78 @@ class SpeedPerturb(BuiltInTransform):
             )
         object.__setattr__(self, "speeds", tuple(map(float, speeds)))
 
-    def _apply(self, batch: Any, owned: bool) -> Any:
-        field = WaveformField(batch, self.field, "SpeedPerturb", owned)
-        if followers := field.followers():
+    _field = property(lambda self: self.field)  # type: ignore[assignment]
+
+    @functools.cached_property
+    def _fractions(self) -> list[Fraction]:
+        return [Fraction(each).limit_denominator(_DENOMINATOR) for each in self.speeds]
+
+    @functools.cached_property
+    def _slowest(self) -> Fraction:
+        return min(self._fractions)
+
+    def _plan(self, spec: SeqSpec) -> SeqSpec:
+        longest, pad_to = _length(spec.longest, *self._slowest.as_integer_ratio()), spec.layout.pad_to
+
+        def slowed() -> str:
+            return f"{spec.longest_sample()}, played at a speed of {float(self._slowest):g},"
+
+        if pad_to is not None and longest > pad_to:
             raise DataError(
-                f"SpeedPerturb would put {field.name!r} out of step with {followers[0]!r}, which is aligned with it. "
-                "Leave that field out of the outputs, and compute it afterwards, as LogMel does."
+                f"{slowed()} has {longest} steps in field {spec.name!r}, which exceeds pad_to={pad_to}. "
+                f"Raise pad_to to {longest}."
             )
-        waveforms = Waveforms.of(field, "SpeedPerturb")
-        speeds = [Fraction(each).limit_denominator(_DENOMINATOR) for each in self.speeds]
-        drawn = rng().integers(len(speeds), size=len(waveforms.lengths))
-        with torch.autocast(waveforms.device.type, enabled=False):
+        return spec._replace(longest=longest, longest_sample=slowed)
+
+    def _apply(self, seq: Seq, draws: np.random.Generator, queue: Queue) -> Seq:
+        speeds, ratios = self._fractions, [each.as_integer_ratio() for each in self._fractions]
+        drawn = draws.integers(len(speeds), size=len(seq.lengths))
+        result = seq._replace(lengths=_length(seq.host_lengths, *np.array(ratios)[drawn].T), starts=None)
+        width, device = self._width(seq, result.host_lengths), seq.values.device
+        if waves.suits_kernels(seq):
+            filters = [None if each == (1, 1) else stages.constant(_filter, each, device) for each in ratios]
+            return waves.resampled(seq, result, width, queue, self._empty, filters, drawn)
+        waveforms = Waveforms.of(seq, queue, self._empty)
+        with torch.autocast(device.type, enabled=False):
             played = _played(waveforms, speeds, drawn)
-        width = _width(field, int(played.lengths.max(initial=0)), min(speeds))
-        return field.resized(played.laid_out(field, width, _pad_value(field, waveforms)), played.lengths)
+        if seq.layout.batch_axis is None:
+            flat = played.values.index_select(0, played.steps())
+        else:
+            pad = waves.pad_of(seq, waveforms.values)
+            flat = played.padded(width, pad, width - played.lengths if seq.layout.left else 0).reshape(-1)
+        return result._replace(values=waves.laid_out(flat, seq, width), is_owned=True)
+
+    def _width(self, seq: Seq, lengths: Ints) -> int:
+        """The new size of the time axis. Where the old one was fixed or one of few, so is this."""
+        layout = seq.layout
+        if layout.batch_axis is None or layout.pad_to is not None:
+            return layout.pad_to if layout.batch_axis is not None and layout.pad_to else int(lengths.sum())
+        longest = _length(seq.width, *self._slowest.as_integer_ratio()) if layout.few_widths else lengths.max(initial=0)
+        return int(longest + -longest % layout.pad_to_multiple)
+
+
+def _length(length: Any, numerator: Any, denominator: Any) -> Any:
+    """At a speed that is this fraction. It is rounded half up, as by sox."""
+    return (2 * length * denominator + numerator) // (2 * numerator)
+
+
+def _reach(speed: float) -> int:
+    return math.ceil(_REACH * max(speed, 1))
+
+
+def _response(speed: float, distance: Any) -> Any:
+    """The weight of an old step at this distance from a new one."""
+    band, reach = _CUT_OFF / max(speed, 1), _reach(speed)
+    window = np.i0(_KAISER_BETA * np.sqrt((1 - (distance / reach) ** 2).clip(0))) / np.i0(_KAISER_BETA)
+    return band * np.sinc(band * distance) * window * (np.abs(distance) < reach)
+
+
+def _filter(ratio: tuple[int, int]) -> Any:
+    speed = ratio[0] / ratio[1]
+    return audio.filter_table(*ratio, _reach(speed), functools.partial(_response, speed))
+
+
+# ---- The torch form: one matrix product for each speed ----
 
 
 def _played(waveforms: Waveforms, speeds: list[Fraction], drawn: Ints) -> Waveforms:
@@ -70,7 +135,7 @@ def _played(waveforms: Waveforms, speeds: list[Fraction], drawn: Ints) -> Wavefo
     for number in np.unique(drawn):
         rows, speed = np.flatnonzero(drawn == number), speeds[number]
         size = int(_framing(speed).hop / speed)  # Of what a frame becomes.
-        lengths[rows] = _length(waveforms.lengths[rows], speed)
+        lengths[rows] = _length(waveforms.lengths[rows], *speed.as_integer_ratio())
         counts = -(-lengths[rows] // size)
         starts[rows] = total + (counts.cumsum() - counts) * size
         passes.append((rows, speed, counts, total, size))
@@ -83,50 +148,13 @@ def _played(waveforms: Waveforms, speeds: list[Fraction], drawn: Ints) -> Wavefo
     return Waveforms(values, starts, lengths)
 
 
-def _length(length: Any, speed: Fraction) -> Any:
-    """Rounded half up, as by sox."""
-    return (2 * length * speed.denominator + speed.numerator) // (2 * speed.numerator)
-
-
 def _framing(speed: Fraction) -> Framing:
     """Each frame gives a whole number of new steps, so that all frames share a matrix."""
-    hop, reach = (
-        speed.numerator * max(1, _HOP // speed.numerator),
-        0 if speed == 1 else math.ceil(_REACH * max(float(speed), 1)),
-    )
+    hop, reach = speed.numerator * max(1, _HOP // speed.numerator), 0 if speed == 1 else _reach(float(speed))
     return Framing(hop + 2 * reach, hop, -reach)
 
 
 def _matrix(speed: Fraction) -> Any:
     """From a frame's steps to the new ones."""
     size, hop, first, *_ = _framing(speed)
-    distance = np.arange(first, first + size)[:, None] - np.arange(int(hop / speed)) * float(speed)
-    band = _CUT_OFF / max(float(speed), 1)
-    window = np.i0(_KAISER_BETA * np.sqrt((1 - (distance / first) ** 2).clip(0))) / np.i0(_KAISER_BETA)
-    return band * np.sinc(band * distance) * window * (np.abs(distance) < -first)
-
-
-def _width(field: SequenceField, longest: int, slowest: Fraction) -> int:
-    """The new padded length. Where the old one was fixed or one of few, so is this."""
-    spec, context = field.spec, field.context
-    if spec is None or context is None or field.layout.batch_axis is None:
-        return longest
-    if spec.pad_to is not None:
-        if longest > spec.pad_to:
-            raise DataError(
-                f"SpeedPerturb: a sample of field {field.name!r} grew to {longest} steps, which exceeds "
-                f"pad_to={spec.pad_to}. Raise pad_to to the longest sample's length over {float(slowest):g}."
-            )
-        return spec.pad_to
-    if context.shaping.shapes is not None or field.stored in context.shaping.crop:
-        longest = _length(field.tensor.shape[field.layout.time_axis or 0], slowest)
-    return longest + -longest % spec.pad_to_multiple
-
-
-def _pad_value(field: SequenceField, waveforms: Waveforms) -> Any:
-    """Outside a loader, what the batch is padded with, if it has any padding to tell by."""
-    values, starts, lengths = waveforms
-    if field.spec is not None:
-        return torch.frombuffer(bytearray(field.spec.pad_value), dtype=field.spec.dtype).item()
-    gaps = np.flatnonzero(np.append(starts, len(values)) > np.append(0, starts + lengths))
-    return values[np.append(0, starts + lengths)[gaps[0]]] if len(gaps) else 0.0
+    return _response(float(speed), np.arange(first, first + size)[:, None] - np.arange(int(hop / speed)) * float(speed))

@@ -1,22 +1,38 @@
-"""The built-in transforms as torch operations: for other devices and dtypes, and for tensors that require grad."""
+"""`Normalize` and `SpecAugment` as torch operations: for other devices and dtypes, and for gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuloader import _runtime
-from gpuloader._kernels.transform import Masks
-from gpuloader.transforms._sequence import SequenceField
+from gpuloader._batch import Layout
+from gpuloader._kernels.features import Masks
+from gpuloader._kernels.stages import Queue
+from gpuloader._ops.seq import Seq
 
 
-def normalized(
-    tensor: torch.Tensor, field: SequenceField, given: Sequence[torch.Tensor] | None, eps: float
-) -> torch.Tensor:
-    steps = _BatchFirst(tensor, field)
+def applied(form: Callable[..., torch.Tensor], seq: Seq, queue: Queue, *arguments: Any) -> Seq:
+    """The field after `form(tensor, seq, *arguments)`. A form sees a field in rows packed, as `[total, ...]`."""
+    queue.flush()
+    tensor, time_axis = seq.values, seq.layout.time_axis or 0
+    assert isinstance(tensor, torch.Tensor)
+    if not seq.layout.in_rows:
+        return seq._replace(values=form(tensor, seq, *arguments), is_owned=True)
+    lengths, starts = seq.host_lengths, seq.host_starts()
+    steps = (starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(lengths.sum())  # type: ignore[operator]
+    real = tuple(_runtime.send(np.stack(np.divmod(steps, seq.width)), tensor.device))
+    packed, rows = tensor.movedim(time_axis, 1)[real], tensor.clone()
+    rows.movedim(time_axis, 1).index_put_(real, form(packed, Seq(packed, lengths, Layout(None, 0)), *arguments))
+    return seq._replace(values=rows, is_owned=True)
+
+
+def normalized(tensor: torch.Tensor, seq: Seq, given: Sequence[torch.Tensor], eps: float) -> torch.Tensor:
+    steps = _BatchFirst(tensor, seq)
     values = steps.values.to(torch.promote_types(tensor.dtype, torch.float32))
     if given:
-        mean, std = (_runtime.move(each.to(values.dtype), values.device) for each in given)
+        mean, std = (_on_device(each.to(values.dtype), values.device) for each in given)
         result = (values - mean) / std
     else:
         count = steps.per_step(steps.lengths.clamp(min=1)[:, None])[:, 0]
@@ -25,8 +41,17 @@ def normalized(
     return steps.laid_out(torch.where(steps.real, result.to(tensor.dtype), steps.values))
 
 
-def masked(tensor: torch.Tensor, field: SequenceField, masks: Masks) -> torch.Tensor:
-    steps = _BatchFirst(tensor, field)
+def _on_device(statistic: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A CUDA graph must not read host memory that will be gone, so in a capture the numbers go as arguments."""
+    if not _runtime.is_cuda(device) or torch.compiler.is_compiling() or not _runtime.is_capturing():
+        return _runtime.move(statistic, device)
+    numbers = torch.zeros(statistic.numel(), dtype=statistic.dtype, device=device)
+    torch._foreach_add_(numbers.split(1), statistic.ravel().tolist())
+    return numbers.view(statistic.shape)
+
+
+def masked(tensor: torch.Tensor, seq: Seq, masks: Masks) -> torch.Tensor:
+    steps = _BatchFirst(tensor, seq)
     values, lengths, (freq_width, time_width, time_share) = steps.values, steps.lengths, masks.bounds
     time_draws, freq_draws = _runtime.send(masks.draws, values.device).split([masks.time_masks, masks.freq_masks], -1)
     widest = (lengths * time_share >> 20).clamp(max=time_width)
@@ -51,18 +76,20 @@ def _covers(first: torch.Tensor, last: torch.Tensor, places: torch.Tensor) -> to
     return ((first <= places[..., None]) & (places[..., None] < last)).any(-1)
 
 
+def _moved(numbers: Any, device: torch.device) -> torch.Tensor:
+    return _runtime.move(numbers if isinstance(numbers, torch.Tensor) else torch.from_numpy(numbers.copy()), device)
+
+
 class _BatchFirst:
     """A sequence field, seen as `[B, T, ...]` if it is padded and as `[1, total, ...]` if it is packed."""
 
-    def __init__(self, tensor: torch.Tensor, field: SequenceField) -> None:
-        layout, lengths, lead = field.layout, field.lengths, field.lead
+    def __init__(self, tensor: torch.Tensor, seq: Seq) -> None:
+        layout = seq.layout
         self.packed = layout.batch_axis is None
         time_axis = layout.time_axis or 0
         self._axes = (0, time_axis + 1) if layout.batch_axis is None else (layout.batch_axis, time_axis)
         self.values = (tensor[None] if self.packed else tensor).movedim(self._axes, (0, 1))
-        self.lengths = _runtime.move(
-            lengths if isinstance(lengths, torch.Tensor) else torch.from_numpy(lengths), tensor.device
-        )
+        self.lengths = _moved(seq.lengths, tensor.device)
         """int64 `[B]`, on the field's device."""
         width = self.values.shape[1]
         self.step = torch.arange(width, device=tensor.device)[None]
@@ -70,10 +97,10 @@ class _BatchFirst:
         if self.packed:
             self._owner = torch.repeat_interleave(self.lengths, output_size=width)
             self.step = self.step - self.spread(self.lengths.cumsum(0) - self.lengths)
+        elif seq.starts is not None:
+            self.step = self.step - self.spread(_moved(seq.starts, tensor.device))
         elif layout.left:
-            self.step = self.step - self.spread(
-                width - self.lengths if lead is None else _runtime.send(lead.copy(), tensor.device)
-            )
+            self.step = self.step - self.spread(width - self.lengths)
         self.real = self.per_step((self.step >= 0) & (self.step < self.spread(self.lengths)))
 
     def spread(self, per_sample: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,5 @@
-"""A batch's waveforms as runs of one flat tensor, whatever their layout, and cutting them into frames."""
+"""For the torch forms: a batch's waveforms as runs of one flat tensor, and cutting them into frames."""
 
-import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -9,9 +7,11 @@ import numpy as np
 import torch
 
 from gpuloader import _runtime
-from gpuloader._errors import DataError
+from gpuloader._kernels import stages
+from gpuloader._kernels.stages import Queue
+from gpuloader._ops import waves
+from gpuloader._ops.seq import Seq
 from gpuloader._types import Ints
-from gpuloader.transforms._sequence import SequenceField
 
 _T = TypeVar("_T")
 _CACHED_ELEMENTS = 1 << 19
@@ -40,20 +40,12 @@ class Waveforms(NamedTuple):
     lengths: Ints
 
     @classmethod
-    def of(cls, field: SequenceField, transform: str) -> "Waveforms":
+    def of(cls, seq: Seq, queue: Queue, empty: waves.Empty) -> "Waveforms":
         """In float32. For a contiguous float32 field that is not time-major, nothing is copied."""
-        if math.prod(field.step_shape) != 1:
-            raise DataError(
-                f"{transform} needs one channel, but each step of field {field.name!r} has shape "
-                f"{list(field.step_shape)}. Name a waveform, and pick or mix its channels when it is read."
-            )
-        field.refuse_capture()
-        tensor, lengths, batch_axis = field.tensor, field.host_lengths(), field.layout.batch_axis
-        if batch_axis is None:
-            return cls(tensor.reshape(-1).float(), lengths.cumsum() - lengths, lengths)
-        width = tensor.shape[field.layout.time_axis or 0]
-        starts = np.arange(len(lengths)) * width + _leads(field, lengths, width, field.lead)
-        return cls(tensor.movedim(batch_axis, 0).reshape(-1).float(), starts, lengths)
+        tensor = waves.written(seq, queue, empty).values
+        assert isinstance(tensor, torch.Tensor)
+        queue.flush()
+        return cls(waves.flattened(tensor, seq).contiguous(), waves.flat_starts(seq), seq.host_lengths)
 
     def chosen(self, rows: Ints) -> "Waveforms":
         return Waveforms(self.values, self.starts[rows], self.lengths[rows])
@@ -108,35 +100,21 @@ class Waveforms(NamedTuple):
             real ^= before_all_but.index_select(0, after_lead)
         return torch.where(real, values.unfold(0, width, 1).index_select(0, rows), pad)
 
-    def laid_out(self, like: SequenceField, width: int, pad: Any, lead: Ints | None = None) -> torch.Tensor:
-        """In the field's own layout and dtype. A packed one has no use for `width` and `pad`."""
-        layout, lengths = like.layout, self.lengths
-        shape = list(like.tensor.shape)
-        if layout.batch_axis is None:
-            shape[layout.time_axis or 0] = total = int(lengths.sum())
-            shifts, counts = _runtime.send(np.stack([self.starts - lengths.cumsum() + lengths, lengths]), self.device)
-            steps = shifts.repeat_interleave(counts, output_size=total) + torch.arange(total, device=self.device)
-            rows = self.values.index_select(0, steps)
-        else:
-            shape[layout.time_axis or 0] = width
-            rows = self.padded(width, pad, _leads(like, lengths, width, lead)).movedim(0, layout.batch_axis)
-        return rows.contiguous().view(shape).to(like.tensor.dtype)
+    def steps(self) -> torch.Tensor:
+        """Where each real step is in `values`, one waveform after another."""
+        lengths, total = self.lengths, int(self.lengths.sum())
+        shifts, counts = _runtime.send(np.stack([self.starts - lengths.cumsum() + lengths, lengths]), self.device)
+        return shifts.repeat_interleave(counts, output_size=total) + torch.arange(total, device=self.device)
 
     @property
     def device(self) -> torch.device:
         return self.values.device
 
 
-def _leads(field: SequenceField, lengths: Ints, width: int, lead: Ints | None) -> Ints | int:
-    return 0 if not field.layout.left else width - lengths if lead is None else lead
-
-
 def constant(make: Callable[[_T], Any], key: _T, device: torch.device) -> torch.Tensor:
-    """The array that `make(key)` gives, in float32 on `device`. Each stream has its own copy, and so need not wait."""
-    return _constant(make, key, device, _runtime.stream_reader(device)() if _runtime.is_cuda(device) else 0)
+    """The array that `make(key)` gives, in float32 on `device`."""
+    return stages.constant(_in_float32, (make, key), device)
 
 
-@functools.lru_cache(maxsize=256)
-def _constant(make: Callable[[Any], Any], key: Any, device: torch.device, stream: int) -> torch.Tensor:
-    with torch.inference_mode(False):  # It may serve a later call that needs gradients.
-        return _runtime.send(np.ascontiguousarray(make(key), np.float32), device)
+def _in_float32(call: tuple[Callable[[Any], Any], Any]) -> Any:
+    return np.ascontiguousarray(call[0](call[1]), np.float32)

@@ -63,7 +63,7 @@ def test_a_clip_shorter_than_its_margin_is_reflected_again(recipe, lengths):
 
 def test_whisper_on_silence_and_up_to_30_seconds():
     assert_matches("whisper", 16_000, [hissing(480_000), hissing(479_900), torch.zeros(900), hissing(100)], {}, {})
-    with pytest.raises(DataError, match=r"row 1 of field 'audio' lasts 30\.01 s"):
+    with pytest.raises(DataError, match=r"sample 1 lasts 30\.01 s in field 'audio'"):
         batch_of(LogMel("whisper", sample_rate=16_000), [hissing(9), hissing(480_160)])
 
 

@@ -45,10 +45,10 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_log_mel_warns_of_another_rate(way):
+def test_log_mel_refuses_another_rate(way):
     data = WAYS[way](at(8000))
     first(data, LogMel("kaldi", sample_rate=8000, n_mels=23))
-    with pytest.warns(UserWarning, match="'audio' was recorded at 8,000 Hz, but its sample_rate is 16,000"):
+    with pytest.raises(DataError, match="'audio' was recorded at 8,000 Hz, but its sample_rate is 16,000"):
         first(data, SpeedPerturb(), LogMel("kaldi", sample_rate=16000))
 
 
@@ -60,9 +60,9 @@ def test_the_users_code_may_resample():
     assert first(at(8000), doubled, log_mel).mel.shape == first(at(8000).map(doubled), log_mel).mel.shape == (2, 48, 80)
 
 
-def test_add_noise_warns_of_another_rate():
+def test_add_noise_refuses_another_rate():
     first(at(8000), AddNoise(at(8000)))
-    with pytest.warns(UserWarning, match="the noise's rate is 16,000"):
+    with pytest.raises(DataError, match="the noise at 16,000"):
         first(at(8000), AddNoise(at(16000)))
 
 

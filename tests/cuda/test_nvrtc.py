@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from gpuloader._kernels import cuda
+from gpuloader._kernels import cuda, stages
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_120"])
-@pytest.mark.parametrize("name", ["gather", "transform"])
+@pytest.mark.parametrize("name", ["gather", *(kind for kind in stages.KINDS if kind != "log_mel")])
 def test_it_compiles_to_few_registers_and_no_local_memory(name, architecture, monkeypatch):
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
     nvrtc = pytest.importorskip("cupy.cuda").nvrtc

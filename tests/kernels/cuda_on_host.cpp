@@ -5,11 +5,17 @@ static void check_access(const void*, unsigned long, bool) {}
 
 extern "C" {
 
-// A kernel is 1 for the gather, and 0 for the transform.
-int launch(long kernel, unsigned x, unsigned y, unsigned, unsigned threads, unsigned, unsigned, unsigned, void*,
+const on_host::Kernel* kernel_named(const char* name) { return on_host::kernel_named(name); }
+
+int upload(void* to, const void* from, size_t size, void*) {
+  memcpy(to, from, size);
+  return 0;
+}
+
+int launch(const on_host::Kernel* kernel, unsigned x, unsigned y, unsigned, unsigned threads, unsigned, unsigned, unsigned, void*,
            void** arguments, void**) {
   if (!x || !y || y > 65535) return 1;
-  on_host::run_grid(*(const on_host::Args*)*arguments, kernel, x, y, threads);
+  on_host::run_grid(kernel, *(const on_host::Args*)*arguments, x, y, threads);
   return 0;
 }
 

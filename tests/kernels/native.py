@@ -25,6 +25,8 @@ KERNELS = Path(cuda.__file__).parent
 SANITIZED = "GPULOADER_TESTS_SANITIZED" in os.environ
 _FLAGS = ["-O1", "-g", "-fPIC", "-shared", "-Wall", "-Wextra", "-Werror", "-Wno-unknown-pragmas"]
 _SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+_LIBC = ctypes.CDLL(None)
+_LIBC.malloc.restype, _LIBC.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
 
 
 def _require_compiler():
@@ -61,8 +63,16 @@ def _cuda_kernels():
     library = ctypes.CDLL(
         _build(["g++", "-std=c++17", "-fno-strict-aliasing", f"-I{KERNELS}", source], "cuda_on_host.so")
     )
-    calls = [ctypes.cast(call, ctypes.c_void_p).value for call in (library.launch, library.get_context)]
-    return {name: struct.pack("5P", *calls, 0, 0, name == "gather") for name in ("gather", "transform")}
+    library.kernel_named.restype = ctypes.c_void_p
+    launch, context, upload = (
+        ctypes.cast(call, ctypes.c_void_p).value for call in (library.launch, library.get_context, library.upload)
+    )
+    return {
+        path.stem: struct.pack(
+            "6P", launch, context, 0, upload, 0, library.kernel_named(f"gpuloader_{path.stem}".encode())
+        )
+        for path in KERNELS.glob("*.cu")
+    }
 
 
 @functools.cache
@@ -80,7 +90,7 @@ def _extension():
 def in_charge(name):
     """Have one way of gathering serve the CPU. "cuda" and "staged" are the real launcher before the kernels' source.
 
-    With "staged" that "device" can reach nothing, and "torch" is a machine on which nothing was compiled.
+    "portable" is "host" without AVX2. With "staged" that "device" can reach nothing, and "torch" is a machine on which nothing was compiled.
     """
     with contextlib.ExitStack() as stack:
 
@@ -92,12 +102,15 @@ def in_charge(name):
             patch(host, "BUILT", False)
         else:
             patch(host, "extension", _extension())
+            patch(host, "PORTABLE", host.PORTABLE or name == "portable")
         if name in ("cuda", "staged"):
             kernels = _cuda_kernels()
             executors._chosen[torch.device("cpu")] = executors.Executor("cuda", cuda.CudaGather, "")
             patch(cuda, "kernel", lambda kernel, device: kernels[kernel])
             patch(cuda, "_source", _reachable if name == "cuda" else lambda column, device: (None, None, None))
             patch(_runtime, "stream_reader", lambda device: int)
+            patch(_runtime, "borrow", lambda nbytes, device, stream: _LIBC.malloc(nbytes))
+            patch(_runtime, "give_back", _LIBC.free)
             patch(_runtime, "keep_for_current_stream", lambda tensors, device: None)
             patch(_runtime, "record_event", lambda *arguments: SimpleNamespace(query=lambda: True))
             patch(_runtime, "staging_bytes", lambda nbytes, device: torch.empty(nbytes, dtype=torch.uint8))

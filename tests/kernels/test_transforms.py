@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from gpuloader import DataLoader, Field, GPUDataset
+from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader.transforms import Normalize, SpecAugment
 from tests.kernels import native
 from tests.support import transform_cases
@@ -55,6 +55,5 @@ def test_a_constant_feature_becomes_zero_and_a_nan_stays_in_its_own(executor, ax
 def test_lengths_that_the_user_spoilt_never_reach_a_kernel(executor, lengths):
     batch = GPUDataset([{"x": torch.randn(n, 2)} for n in (3, 2)], device="cpu").batch([0, 1])
     batch.x_lengths = torch.tensor(lengths)
-    with native.in_charge(executor):
-        found = Normalize("x")(batch).x
-    torch.testing.assert_close(found, Normalize("x")(batch.to(torch.float64)).x.float())
+    with native.in_charge(executor), pytest.raises(DataError, match="does not fit its lengths"):
+        Normalize("x")(batch)

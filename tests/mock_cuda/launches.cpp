@@ -1,28 +1,32 @@
 // Launches. gpuloader's kernels run on the host, with every access checked. No other kernel can run.
+#include <algorithm>
+
 #include "state.h"
 
 // ---- gpuloader's kernels ----
 
 static int running_on;
-static Range recent[2];  // Of the last load, and of the last store.
+static Range recent[4];  // Those that were accessed last.
+static unsigned oldest;
 
 // An access must be aligned, and inside this device's memory or pinned memory.
 static void check_access(const void* at, size_t size, bool is_store) {
-  Range& range = recent[is_store];
-  if (at < range.begin || at >= range.end) {
-    range = range_at(at) ? *range_at(at) : Range{};
-    g.calls["kernel reads of pinned memory"].count += range.device == HOST;
+  Range* found = std::find_if(recent, std::end(recent), [at](const Range& r) { return at >= r.begin && at < r.end; });
+  if (found == std::end(recent)) {
+    *(found = recent + oldest++ % std::size(recent)) = range_at(at) ? *range_at(at) : Range{};
+    g.calls["kernel reads of pinned memory"].count += found->device == HOST && !is_store;
   }
+  const Range& range = *found;
   const bool reachable = range.device == HOST || range.device == running_on;
   if ((const char*)at + size > range.end || (uintptr_t)at % size || !reachable) throw at;
 }
 
 #include "on_host.h"
 
-static void run(const on_host::Args& args, bool is_gather, unsigned x, unsigned y, unsigned threads, int device) try {
+static void run(const on_host::Args& args, const on_host::Kernel* kernel, unsigned x, unsigned y, unsigned threads, int device) try {
   running_on = device;
-  recent[0] = recent[1] = {};
-  on_host::run_grid(args, is_gather, x, y, threads);
+  std::fill(recent, std::end(recent), Range{});
+  on_host::run_grid(kernel, args, x, y, threads);
 } catch (const void*) {
   g.calls["illegal accesses"].count++;
   if (!g.calls["illegal accesses"].ignored)
@@ -124,6 +128,10 @@ Error cuModuleGetFunction(Function** out, intptr_t module, const char* name) {
   return OK;
 }
 
+Error cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t size, cudaStream_t stream) {
+  return cudaMemcpyAsync(to, from, size, cudaMemcpyHostToDevice, stream);
+}
+
 Error cuLaunchKernel(const Function* function, unsigned x, unsigned y, unsigned, unsigned threads, unsigned,
                      unsigned, unsigned, cudaStream_t stream, void** parameters) {
   ENTER;
@@ -131,12 +139,12 @@ Error cuLaunchKernel(const Function* function, unsigned x, unsigned y, unsigned,
   if (device != current_device || device != resolve(stream)->device)
     return complain(cudaErrorInvalidResourceHandle, "kernel, context and stream are of different devices");
   if (!x || !y || y > 65535) return fail(cudaErrorInvalidValue);
-  if (function->name.rfind("gpuloader_", 0) != 0) return launch_other(nullptr, stream);
+  const on_host::Kernel* kernel = on_host::kernel_named(function->name.c_str());
+  if (!kernel) return launch_other(nullptr, stream);
   if (g.idle) return OK;
   g.launches += std::to_string(device) + " " + std::to_string((uintptr_t)stream) + " " + std::to_string(x * y) + "\n";
   const auto args = *(const on_host::Args*)*parameters;
-  const bool is_gather = function->name == "gpuloader_gather";
-  enqueue(stream, {[=] { run(args, is_gather, x, y, threads, device); }, {}, false});
+  enqueue(stream, {[=] { run(args, kernel, x, y, threads, device); }, {}, false});
   return OK;
 }
 

@@ -12,6 +12,10 @@ struct alignas(16) ulonglong2 {  // Aligned as on a GPU, so that a misaligned wi
   unsigned long long x, y;
 };
 
+struct alignas(8) float2 {
+  float x, y;
+};
+
 // One grid runs at a time.
 static struct {
   unsigned x, y;
@@ -82,26 +86,56 @@ static void run_block(unsigned threads, bool has_barriers) {
 #define __fdividef(a, b) ((a) / (b))
 #define rsqrtf(x) (1 / std::sqrt(x))
 
+#include "features.cu"
+#include "filters.cu"
+#include "frames.cu"
 #include "gather.cu"
-#include "transform.cu"
+#include "mix.cu"
+#include "resample.cu"
+#include "whisper.cu"
 
 union Args {
   GatherArgs gather;
-  TransformArgs transform;
+  StageArgs stage;
 };
 
-static bool has_barriers(const Args& args, bool is_gather) {
-  if (!is_gather) return args.transform.transform.statistics == OWN_STATISTICS;
+// `has_barriers` is asked about each block.
+struct Kernel {
+  const char* name;
+  void (*run)(const Args&);
+  bool (*has_barriers)(const Args&);
+};
+
+static bool transposes(const Args& args) {
   const DeviceJob* job = args.gather.jobs;
   for (u32 block = blockIdx.x; block >= job->blocks;) block -= job++->blocks;
   return job->path == TRANSPOSED;
 }
 
-static void run_grid(const Args& args, bool is_gather, unsigned x, unsigned y, unsigned threads) {
-  kernel = [&] { is_gather ? gpuloader_gather(args.gather) : gpuloader_transform(args.transform); };
+#define STAGE(name, barriers) \
+  {"gpuloader_" #name, [](const Args& a) { gpuloader_##name(a.stage); }, []([[maybe_unused]] const Args& a) { return barriers; }}
+
+static const Kernel kernels[] = {
+    {"gpuloader_gather", [](const Args& a) { gpuloader_gather(a.gather); }, transposes},
+    STAGE(features, a.stage.header.features.statistics >= OWN_STATISTICS),
+    STAGE(filters, false),
+    STAGE(frames, a.stage.header.recipe.emphasis == FRAME_EMPHASIS),
+    STAGE(mix, true),
+    STAGE(resample, false),
+    STAGE(whisper, true),
+};
+
+static const Kernel* kernel_named(const char* name) {
+  for (const Kernel& each : kernels)
+    if (!strcmp(each.name, name)) return &each;
+  return nullptr;
+}
+
+static void run_grid(const Kernel* chosen, const Args& args, unsigned x, unsigned y, unsigned threads) {
+  kernel = [&] { chosen->run(args); };
   gridDim = {x, y};
   for (blockIdx.y = y; blockIdx.y--;)
-    for (blockIdx.x = x; blockIdx.x--;) run_block(threads, has_barriers(args, is_gather));
+    for (blockIdx.x = x; blockIdx.x--;) run_block(threads, chosen->has_barriers(args));
 }
 
 }  // namespace on_host

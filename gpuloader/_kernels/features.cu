@@ -1,6 +1,6 @@
 // Normalize and SpecAugment on the GPU, in place. A block takes a few features of one sample, and its threads share
 // their steps. Which threads are neighbours follows the layout, so that they read neighbouring addresses.
-#include "launch.h"
+#include "block.h"
 
 // One thread's share of a feature: steps `first`, `first + stride` and so on, below `length`.
 struct Steps {
@@ -26,7 +26,7 @@ SHARED void for_each(const Steps& s, Use use) {
 
 // The sum of `mine` over the threads that share a feature, in a fixed order. They are `apart` from each other.
 SHARED float sum_over_feature(float mine, const Steps& s, u32 apart) {
-  __shared__ float sums[TRANSFORM_THREADS];
+  __shared__ float sums[STAGE_THREADS];
   const u32 first_thread = threadIdx.x - s.first * apart;
   sums[threadIdx.x] = mine;
   __syncthreads();
@@ -37,28 +37,31 @@ SHARED float sum_over_feature(float mine, const Steps& s, u32 apart) {
   return total;
 }
 
-extern "C" __global__ void __launch_bounds__(TRANSFORM_THREADS)
-    gpuloader_transform(const __grid_constant__ TransformArgs args) {
-  const Transform& t = args.transform;
-  const Utterance& u = *(const Utterance*)((const char*)args.words + blockIdx.y * utterance_bytes(&t));
-  const u32 features = 1u << args.features_log2, sharing = TRANSFORM_THREADS >> args.features_log2;
+extern "C" __global__ void __launch_bounds__(STAGE_THREADS)
+    gpuloader_features(const __grid_constant__ StageArgs args) {
+  const Features& t = args.header.features;
+  const Utterance& u = row_of<Utterance>(args);
+  const u32 all = (u32)(t.planes * t.inner), features_log2 = (all > 1) + (all > 2) + (all > 4);  // Up to eight.
+  const u32 features = 1u << features_log2, sharing = STAGE_THREADS >> features_log2;
   const bool along_lines = t.step_stride == 1;
-  const u32 feature = blockIdx.x * features + (along_lines ? threadIdx.x / sharing : threadIdx.x & (features - 1));
+  const u32 feature = block_of(args) * features + (along_lines ? threadIdx.x / sharing : threadIdx.x & (features - 1));
   const u32 plane = feature / (u32)t.inner, apart = along_lines ? 1 : features;
   const bool exists = plane < t.planes;
   const Steps steps = {t.values + (exists ? u.offset + plane * t.plane_stride + (feature - plane * (u32)t.inner) : 0),
-                       t.step_stride, along_lines ? threadIdx.x & (sharing - 1) : threadIdx.x >> args.features_log2,
+                       t.step_stride, along_lines ? threadIdx.x & (sharing - 1) : threadIdx.x >> features_log2,
                        sharing, exists ? (u32)u.length : 0};
 
   float mean = 0, scale = 1;
-  if (t.statistics == OWN_STATISTICS) {
+  if (t.statistics >= OWN_STATISTICS) {
     // Measured from the first step, a constant feature has exactly its own value as its mean.
     float sum = 0, squares = 0;
     if (steps.length) mean = __ldca(steps.values);
     for_each(steps, [&](u32, float x) { sum += x - mean; });
     mean += __fdividef(sum_over_feature(sum, steps, apart), (float)u.length);
     for_each(steps, [&](u32, float x) { squares += (x - mean) * (x - mean); });
-    scale = rsqrtf(__fdividef(sum_over_feature(squares, steps, apart), (float)u.length) + t.eps);
+    squares = sum_over_feature(squares, steps, apart);
+    if (t.statistics == OWN_STATISTICS) scale = rsqrtf(__fdividef(squares, (float)u.length) + t.eps);
+    else scale = __fdividef(1, root_of(__fdividef(squares, (float)(u.length - (u.length > 1)))) + t.eps);
   } else if (t.statistics == GIVEN_STATISTICS && exists) {
     mean = __ldg(t.mean + feature), scale = __ldg(t.scale + feature);
   }

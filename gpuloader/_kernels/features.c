@@ -13,13 +13,13 @@
 
 enum {
   LANES = 16,        /* Sums kept apart, so that the additions are vectorised and overlap. */
-  FEATURES = 128,    /* That are taken together when a step's features are contiguous. */
+  TOGETHER = 128,    /* That are taken together when a step's features are contiguous. */
   MOST_ADDED = 1024, /* To a float32 sum, before it goes to a double. */
 };
 
 /* `bounds` is the most bins in a band, the most steps in a stretch, and a stretch's largest share, in 2^-20ths.
  * transforms/_torch_forms.py makes the same masks of the same draws. */
-void draw_masks(const Transform* t, Utterance* u, const i64* widths, const i64* firsts, const i64 bounds[3]) {
+void draw_masks(const Features* t, Utterance* u, const i64* widths, const i64* firsts, const i64 bounds[3]) {
   Span* spans = (Span*)(u + 1);
   for (int k = 0; k < t->time_masks + t->freq_masks; k++) {
     const int is_time = k < t->time_masks;
@@ -30,7 +30,7 @@ void draw_masks(const Transform* t, Utterance* u, const i64* widths, const i64* 
   }
 }
 
-static inline int is_masked(const Transform* t, const Utterance* u, i64 feature) {
+static inline int is_masked(const Features* t, const Utterance* u, i64 feature) {
   return covers(spans_of(u) + t->time_masks, t->freq_masks, (int)((u32)feature % (u32)t->bins));
 }
 
@@ -58,10 +58,12 @@ typedef struct {
 } Moments;
 
 /* Moves `mean`, which was the pivot, to the mean. Returns 0 if that was so far that the variance has lost precision. */
-static inline int conclude(const Transform* t, Moments m, i64 n, float* mean, float* scale) {
+static inline int conclude(const Features* t, Moments m, i64 n, float* mean, float* scale) {
   const double share = 1 / (double)n, shift = m.sum * share, variance = m.squares * share - shift * shift;
   *mean += (float)shift;
-  *scale = 1 / sqrtf((float)(variance < 0 ? 0 : variance) + t->eps);
+  const float spread = (float)(variance < 0 ? 0 : variance);
+  if (t->statistics == OWN_STATISTICS) *scale = 1 / sqrtf(spread + t->eps);
+  else *scale = 1 / (sqrtf(spread * (float)n / (float)(n > 1 ? n - 1 : 1)) + t->eps);
   return !(shift * shift > 25 * variance);
 }
 
@@ -95,7 +97,7 @@ static inline Moments moments_of_line(const float* x, i64 n, float pivot) {
   return m;
 }
 
-WIDEST_ARITHMETIC static void transform_lines(const Transform* t, const Utterance* u) {
+WIDEST_ARITHMETIC static void transform_lines(const Features* t, const Utterance* u) {
   const i64 n = u->length;
   for (i64 feature = 0; feature < t->planes; feature++) {
     float *x = t->values + u->offset + feature * t->plane_stride, mean = x[n / 2], scale = 1;
@@ -104,7 +106,7 @@ WIDEST_ARITHMETIC static void transform_lines(const Transform* t, const Utteranc
       continue;
     }
     if (t->statistics == GIVEN_STATISTICS) mean = t->mean[feature], scale = t->scale[feature];
-    for (int pass = 0; t->statistics == OWN_STATISTICS && pass < 2; pass++)
+    for (int pass = 0; t->statistics >= OWN_STATISTICS && pass < 2; pass++)
       if (conclude(t, moments_of_line(x, n, mean), n, &mean, &scale)) break;
     for (i64 i = 0; t->statistics != NO_STATISTICS && i < n; i++) x[i] = (x[i] - mean) * scale;
     for (const Span* span = spans_of(u); span < spans_of(u) + t->time_masks; span++)
@@ -119,7 +121,7 @@ static inline void moments_of_steps(Moments* m, const float* restrict x, i64 n, 
                                     const float* restrict pivot) {
   memset(m, 0, (size_t)count * sizeof *m);
   for (i64 i = 0; i < n;) {
-    float sums[FEATURES] = {0}, squares[FEATURES] = {0};
+    float sums[TOGETHER] = {0}, squares[TOGETHER] = {0};
     const i64 stop = least(n, i + MOST_ADDED);
     for (; i + 4 <= stop; i += 4, x += 4 * stride) {
       for (i64 k = 0; k < count; k++) {
@@ -135,15 +137,15 @@ static inline void moments_of_steps(Moments* m, const float* restrict x, i64 n, 
 }
 
 /* `count` features from `first`, of which the first is at `x` in the first step. */
-WIDEST_ARITHMETIC static void transform_steps(const Transform* t, const Utterance* u, float* x, i64 first, i64 count) {
+WIDEST_ARITHMETIC static void transform_steps(const Features* t, const Utterance* u, float* x, i64 first, i64 count) {
   const i64 n = u->length, stride = t->step_stride;
   const size_t bytes = (size_t)count * sizeof *x;
-  float mean[FEATURES], scale[FEATURES];
-  u32 kept[FEATURES], filled[FEATURES];
+  float mean[TOGETHER], scale[TOGETHER];
+  u32 kept[TOGETHER], filled[TOGETHER];
   if (t->statistics == GIVEN_STATISTICS) memcpy(mean, t->mean + first, bytes), memcpy(scale, t->scale + first, bytes);
   else memcpy(mean, x + n / 2 * stride, bytes);
-  for (int pass = 0, precise = t->statistics != OWN_STATISTICS; !precise && pass < 2; pass++) {
-    Moments moments[FEATURES];
+  for (int pass = 0, precise = t->statistics < OWN_STATISTICS; !precise && pass < 2; pass++) {
+    Moments moments[TOGETHER];
     moments_of_steps(moments, x, n, stride, count, mean);
     precise = 1;
     for (i64 k = 0; k < count; k++) precise &= conclude(t, moments[k], n, mean + k, scale + k);
@@ -161,34 +163,10 @@ WIDEST_ARITHMETIC static void transform_steps(const Transform* t, const Utteranc
   }
 }
 
-typedef struct {
-  const Utterances* all;
-  const float* copied;
-  const Gather* pending;
-} Pass;
-
-static void transform_slice(const void* context, i64 slice, i64 slices) {
-  const Pass* pass = context;
-  const Transform* t = pass->all->transform;
-  const i64 count = pass->all->count, padded = t->planes * t->plane_stride;
-  for (i64 b = count * slice / slices; b < count * (slice + 1) / slices; b++) {
-    const Utterance* u = (const Utterance*)(pass->all->table + b * utterance_bytes(t));
-    if (pass->copied) memcpy(t->values + b * padded, pass->copied + b * padded, (size_t)padded * sizeof(float));
-    gather_slice(pass->pending, b, count);
-    if (u->length && t->step_stride == 1) transform_lines(t, u);
-    for (i64 plane = 0; u->length && t->step_stride != 1 && plane < t->planes; plane++)
-      for (i64 at = 0; at < t->inner; at += FEATURES)
-        transform_steps(t, u, t->values + u->offset + plane * t->plane_stride + at, plane * t->inner + at,
-                        least(FEATURES, t->inner - at));
-  }
-}
-
-/* Each sample is first copied from a batch-first `copied`, or written by the jobs that are `pending`. */
-void transform(const Utterances* all, const float* copied, const Gather* pending, int threads) {
-  const Pass pass = {all, copied, pending};
-  const Transform* t = all->transform;
-  i64 steps = 0;
-  for (i64 b = 0; b < all->count; b++) steps += ((const Utterance*)(all->table + b * utterance_bytes(t)))->length;
-  const i64 bytes = steps * t->planes * t->inner * (i64)sizeof(float);
-  run_in_slices(transform_slice, &pass, bytes + (pending->job_count ? gathered_bytes(pending) : 0), threads);
+void transform_features(const Features* t, const Utterance* u) {
+  if (u->length && t->step_stride == 1) transform_lines(t, u);
+  for (i64 plane = 0; u->length && t->step_stride != 1 && plane < t->planes; plane++)
+    for (i64 at = 0; at < t->inner; at += TOGETHER)
+      transform_steps(t, u, t->values + u->offset + plane * t->plane_stride + at, plane * t->inner + at,
+                      least(TOGETHER, t->inner - at));
 }

@@ -1,0 +1,83 @@
+"""The stage that normalises and masks a float32 field in place, by features.c or features.cu."""
+
+import math
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gpuloader._batch import Layout
+from gpuloader._kernels import host
+from gpuloader._kernels.stages import FEATURES, Queue, Stage
+from gpuloader._types import Ints
+
+_HEADER = struct.Struct("=3Q5q3i2f4x")
+_TO_A_BLOCK = 8
+NO_STATISTICS, GIVEN_STATISTICS, OWN_STATISTICS, UNBIASED_STATISTICS = range(4)
+
+
+class Statistics(NamedTuple):
+    kind: int = NO_STATISTICS
+    eps: float = 0.0
+    given: torch.Tensor | None = None
+    """`[2, features]`: each one's mean and scale."""
+
+
+class Masks(NamedTuple):
+    time_masks: int = 0
+    freq_masks: int = 0
+    bounds: tuple[int, int, int] = (0, 0, 0)
+    """The most bins in a band, the most steps in a stretch, and a stretch's largest share of its sample in 2^-20ths."""
+    value: float = 0.0
+    draws: Any = b""
+    """`[2, samples, masks]`: whole numbers that pick each mask's width, and then its place."""
+
+
+_UNNORMALISED, _UNMASKED = Statistics(), Masks()
+
+
+class Features(NamedTuple):
+    """The work on one contiguous tensor. Its lengths and starts have been checked."""
+
+    tensor: torch.Tensor
+    layout: Layout
+    lengths: Ints
+    starts: Ints | None
+    """Of each sample along the time axis, or None for 0s."""
+    statistics: Statistics = _UNNORMALISED
+    masks: Masks = _UNMASKED
+
+    def add_to(self, queue: Queue) -> None:
+        """Masks that come straight after a normalisation share its pass."""
+        last = queue.work[-1] if queue.work and self.statistics is _UNNORMALISED else None
+        if isinstance(last, Features) and last.masks is _UNMASKED and self._has_the_steps_of(last):
+            queue.work[-1] = Features(*last[:5], self.masks)
+        else:
+            queue.add(self, len(self.lengths), self.tensor.device)
+
+    def packed(self) -> Stage:
+        tensor, layout, lengths, _, (kind, eps, given), masks = self
+        shape, steps = tensor.shape, layout.step_shape or ()
+        width, step_stride = shape[layout.time_axis or 0], math.prod(shape[(layout.time_axis or 0) + 1 :])
+        features = math.prod(steps)
+        inner = features if layout.batch_axis == 1 else step_stride
+        mean = 0 if given is None else given.data_ptr()
+        addresses = tensor.data_ptr(), mean, mean and mean + 4 * features
+        geometry = features // inner, inner, steps[-1] if steps else 1, width * step_stride, step_stride
+        header = _HEADER.pack(*addresses, *geometry, kind, masks.time_masks, masks.freq_masks, eps, masks.value)
+        offsets = self._offsets(width, step_stride, features if layout.batch_axis == 1 else features * width)
+        rows = host.extension.utterances(header, offsets, lengths, masks.draws, masks.bounds)
+        return Stage(FEATURES, header, rows, -(-features // _TO_A_BLOCK), tensor.nbytes, self)
+
+    def _has_the_steps_of(self, other: "Features") -> bool:
+        return self.tensor is other.tensor and self.lengths is other.lengths and self.layout == other.layout
+
+    def _offsets(self, width: int, step_stride: int, sample_stride: int) -> Ints:
+        """Of each sample's first real step."""
+        if self.layout.batch_axis is not None:
+            offsets = np.arange(0, len(self.lengths) * sample_stride, sample_stride, dtype=np.int64)
+            return offsets if self.starts is None else offsets + self.starts * step_stride
+        assert self.starts is not None
+        row, column = np.divmod(self.starts, width)
+        return row * sample_stride + column * step_stride

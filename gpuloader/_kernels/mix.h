@@ -1,0 +1,39 @@
+/* The host's mixing of noise: one pass for the two powers, and one to add. */
+#include "waves.h"
+
+enum { MIXED_STEPS = 2048 }; /* At a time. No more are added up in float32. */
+
+static float power_of(const float* x, i64 count) {
+  Vector sums[4] = {splat(0), splat(0), splat(0), splat(0)};
+  float rest = 0;
+  i64 i = 0;
+  for (; i + 4 * LANES <= count; i += 4 * LANES)
+    UNROLLED for (int k = 0; k < 4; k++) sums[k] += load(x + i + k * LANES) * load(x + i + k * LANES);
+  for (; i < count; i++) rest += x[i] * x[i];
+  return sum_of((sums[0] + sums[1]) + (sums[2] + sums[3])) + rest;
+}
+
+/* The noise for `count` steps from `at`. */
+static const float* noise_at(float* scratch, const Mixed* m, i64 at, i64 count) {
+  i64 first = (m->first + at) % m->noise.length;
+  if (first + count <= m->noise.length) return steps_of(scratch, &m->noise, first, count, ZEROS, 0);
+  for (i64 done = 0; done < count; done += m->noise.length - first, first = 0)
+    read_steps(scratch + done, &m->noise, first, least(count - done, m->noise.length - first));
+  return scratch;
+}
+
+static void mix(const Mixed* m, float* scratch) {
+  double signal = 0, noise = 0;
+  for (i64 at = 0; at < m->length; at += MIXED_STEPS) {
+    const i64 count = least(MIXED_STEPS, m->length - at);
+    signal += power_of(m->at + at, count), noise += power_of(noise_at(scratch, m, at, count), count);
+  }
+  if (signal == 0 || noise == 0) return;
+  const float gain = (float)(m->level * sqrt(signal / noise));
+  for (i64 at = 0; at < m->length; at += MIXED_STEPS) {
+    const i64 count = least(MIXED_STEPS, m->length - at);
+    const float* restrict added = noise_at(scratch, m, at, count);
+    float* restrict x = m->at + at;
+    for (i64 i = 0; i < count; i++) x[i] += gain * added[i];
+  }
+}

@@ -1,0 +1,160 @@
+"""`Contents`: a batch as values with dotted names, and which of them belong together."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from gpuloader._batch import PLAIN, Batch, Layout, Traits, TupleBatch, batch_class
+from gpuloader._errors import DataError, unknown_name
+from gpuloader._schema.structure import BARE_NAME
+
+DESCRIPTIONS = ("lengths", "mask", "cu_seqlens", "max_length", "positions", "segments")
+"""The kinds of value that describe a sequence."""
+_CONTAINERS = (Batch, TupleBatch, dict)
+
+
+class _UnknownField(DataError, KeyError):
+    __str__ = DataError.__str__
+
+
+class Contents:
+    """Changes are made here, and the batch that was given stays as it was.
+
+    Attributes:
+        layouts: Of the sequences and of the values that describe them.
+    """
+
+    def __init__(self, batch: Any, layouts: Mapping[str, Layout]) -> None:
+        """`layouts` are for the values whose container has none for them."""
+        self._batch, self._is_bare = batch, not isinstance(batch, Mapping | TupleBatch)
+        self.values: dict[str, Any] = {}
+        self.layouts: dict[str, Layout] = {}
+        self.new_layouts: dict[str, Layout] = {}
+        self._changed: set[str] = set()
+        self._added: list[str] = []
+        if not self._is_bare:
+            self._read(batch, "", layouts)
+        elif hasattr(batch, "device"):
+            self.values[BARE_NAME], self.layouts[BARE_NAME] = batch, layouts.get(BARE_NAME, PLAIN)
+        else:
+            raise DataError(f"it needs a batch whose fields have names, such as a dict; found {type(batch)}")
+
+    def _read(self, holder: Any, prefix: str, fallback: Mapping[str, Layout]) -> None:
+        own = dict(holder._traits.layouts) if isinstance(holder, Batch | TupleBatch) else {}
+        for key, value in _items(holder):
+            name = f"{prefix}{key}"
+            if isinstance(value, _CONTAINERS):
+                self._read(value, f"{name}.", fallback)
+                continue
+            self.values[name] = value
+            if (layout := own.get(key) or fallback.get(name)) is not None and layout.field is not None:
+                # Two batches in one, such as two views of it, have the same fields but their own lengths.
+                scope = name.removesuffix(layout.name) if name.endswith(f".{layout.name}") else ""
+                if scope:
+                    layout = layout._replace(field=scope + layout.field, leader=scope + layout.leader, name=name)
+                self.layouts[name] = layout
+
+    def name_of(self, key: str | int) -> str:
+        """The name of the value that a transform was given by name or position."""
+        batch = self._batch
+        if self._is_bare and str(key) not in self.values:
+            return BARE_NAME
+        if isinstance(batch, TupleBatch) and isinstance(key, int) and -len(batch) <= key < len(batch):
+            key = batch.keys()[key]
+        if (name := str(key)) in self.values:
+            return name
+        inside = [each for each in self.values if each.startswith(f"{name}.")]
+        if arrays := [each for each in inside if getattr(self.values[each], "ndim", 0) > 1] or inside:
+            raise DataError(f"{name!r} holds several fields. Name the one that is meant, as in field={arrays[0]!r}.")
+        raise _UnknownField(unknown_name("field", key, self.values))
+
+    # ---- What belongs together ----
+
+    def descriptions(self, name: str) -> list[tuple[str, str]]:
+        """The name and kind of each value that describes this sequence. The batch's own come before those by name."""
+        field = self.layouts.get(name, PLAIN).field
+        found = [
+            (other, each.kind) for other, each in self.layouts.items() if each.field == field and each.kind != "array"
+        ]
+        named = ((f"{name}_{kind}", kind) for kind in DESCRIPTIONS)
+        if copies := self.copies(name):
+            taken = {f"{copy}_{kind}" for copy in copies for kind in DESCRIPTIONS if f"{name}_{kind}" in self.values}
+            found = sorted(
+                (each for each in found if each[0] not in taken), key=lambda each: each[0] != f"{name}_{each[1]}"
+            )
+        return found + [each for each in named if each[0] in self.values and each[0] not in self.layouts]
+
+    def copies(self, name: str) -> list[str]:
+        """The other names under which `outputs` put this sequence in the batch."""
+        field = self.layouts.get(name, PLAIN).field
+        return [
+            other
+            for other, each in self.layouts.items()
+            if each.field == field and each.kind == "array" and other != name
+        ]
+
+    def aligned(self, name: str) -> dict[str, Layout]:
+        """The other sequences whose steps go with this one's, and the values that describe those."""
+        own = self.layouts.get(name, PLAIN)
+        return {
+            other: each for other, each in self.layouts.items() if each.leader == own.leader and each.field != own.field
+        }
+
+    # ---- Changes ----
+
+    def set(self, name: str, value: Any, layout: Layout | None = None) -> None:
+        """A new value goes at the top of the batch. New lengths are held."""
+        if name not in self.values:
+            self._added.append(name)
+        if value is not self.values.get(name):
+            self.values[name] = value
+            self._changed.add(name)
+        if layout is not None and layout != self.layouts.get(name):
+            self.layouts[name] = self.new_layouts[name] = layout
+            self._changed.add(name)
+
+    def batch(self) -> Any:
+        """A batch like the one given, with the changes."""
+        if self._is_bare and not self._added:
+            return self.values[BARE_NAME]
+        if not self._changed:
+            return self._batch
+        batch = {BARE_NAME: None} if self._is_bare else self._batch
+        return self._rebuilt(batch, "", [*self._added, *[BARE_NAME] * self._is_bare])
+
+    def _rebuilt(self, holder: Any, prefix: str, added: list[str]) -> Any:
+        items = {}
+        for key, value in [*_items(holder), *((name, None) for name in added)]:
+            name = f"{prefix}{key}"
+            if not isinstance(value, _CONTAINERS):
+                value = self.values[name]
+            elif any(each.startswith(f"{name}.") for each in self._changed):
+                value = self._rebuilt(value, f"{name}.", [])
+            items[key] = value
+        is_ours = isinstance(holder, Batch | TupleBatch)
+        layouts = {key: self.new_layouts[name] for key in items if (name := f"{prefix}{key}") in self.new_layouts}
+        if not (added or (is_ours and layouts)):
+            return type(holder)(items.values() if isinstance(holder, TupleBatch) else items) if is_ours else items
+        traits = holder._traits if is_ours else Traits()
+        if not is_ours:
+            layouts = {key: self.layouts[key] for key in items if key in self.layouts}
+        held = traits.held - {
+            key for key, each in layouts.items() if each.kind == "array" and _is_off_the_cpu(items[key])
+        }
+        held |= {key for key, each in layouts.items() if each.kind == "lengths" and key in added}
+        layouts = dict(traits.layouts) | layouts
+        if isinstance(holder, TupleBatch):
+            namedtuple = None if added else traits.namedtuple
+            return batch_class(TupleBatch, Traits(tuple(items), held, tuple(layouts.items()), namedtuple))(
+                items.values()
+            )
+        return batch_class(Batch, Traits((), held, tuple(layouts.items())))(items)
+
+
+def _items(holder: Any) -> Iterable[tuple[Any, Any]]:
+    return holder._items() if isinstance(holder, TupleBatch) else holder.items()  # type: ignore[no-any-return]
+
+
+def _is_off_the_cpu(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_cpu

@@ -1,0 +1,97 @@
+"""Asking the ops about a whole dataset, so that what would fail on some batch is refused when the loader is built."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gpuloader._errors import DataError
+from gpuloader._gather.shaping import Shaping
+from gpuloader._gather.view import View
+from gpuloader._ingest.chunk import label_in
+from gpuloader._ops.contents import Contents
+from gpuloader._ops.op import Op, blamed, followers_of, in_the_way, refuse_to_replace
+from gpuloader._ops.seq import SeqSpec
+from gpuloader._ops.taking import layout_in
+from gpuloader._schema.outputs import Output, assembler, description_layout
+from gpuloader._schema.schema import Schema
+from gpuloader._schema.spec import RAGGED
+from gpuloader._types import Ints
+
+
+def plan(ops: Sequence[Op], view: View, shaping: Shaping, drawn: Ints | None) -> None:
+    """`ops` are a loader's first transforms. `drawn` has the samples that its batches may hold, or is None for all."""
+    schema = shaping.applied_to(view.schema)
+    stand_ins = [_stand_in(output, schema) for output in schema.delivered]
+    contents = Contents(assembler(schema.tree, schema.delivered)(stand_ins), schema.layouts)
+    specs: dict[str, SeqSpec] = {}
+
+    def spec_of(name: str) -> SeqSpec:
+        if name not in specs:
+            specs[name] = _stored(name, contents, view, shaping, drawn)
+        return specs[name]
+
+    for op in ops:
+        try:
+            name = contents.name_of(op._field)
+            layout = layout_in(contents, name, op._axis, is_waveform=op._takes_waveforms)
+            result = op._plan(spec_of(name)._replace(layout=layout))
+            for other in followers_of(contents, name, layout) if op._changes_lengths else ():
+                specs[other] = op._plan(spec_of(other))
+            if op._out is None:
+                specs[name] = result
+                continue
+            aligned = in_the_way(contents, op._out, name) if op._out in contents.values else []
+            if aligned and result.longest != spec_of(op._out).longest:
+                refuse_to_replace(op._out, aligned)
+            _add(contents, op._out, result)
+            specs[op._out] = result._replace(name=op._out)
+        except DataError as error:
+            raise blamed(op, error) from None
+
+
+def _stand_in(output: Output, schema: Schema) -> Any:
+    """A value with the output's dtype and axes, and no data."""
+    if output.kind != "array":
+        return None
+    spec = schema.specs[output.field]
+    shape = [1 if size == RAGGED else size for size in spec.shape]
+    if not spec.batch_first:
+        shape = [1, 1, *(size for size in spec.shape if size != RAGGED)]
+    elif not spec.packed:
+        shape = [1, *shape]
+    return torch.empty(shape, dtype=spec.dtype, device="meta")
+
+
+def _stored(name: str, contents: Contents, view: View, shaping: Shaping, drawn: Ints | None) -> SeqSpec:
+    layout = contents.layouts.get(name)
+    if layout is None or layout.field is None:
+        return SeqSpec(name, layout_in(contents, name, 0, is_waveform=False), None, 0, str)
+    lengths = view.lengths(layout.field) if drawn is None else view.subset(drawn).lengths(layout.field)
+    rate, longest = view.schema.sample_rates.get(layout.field), int(lengths.max(initial=0))
+    if not longest:
+        return SeqSpec(name, layout, rate, 0, str)
+    index = int(lengths.argmax() if drawn is None else drawn[lengths.argmax()])
+    longest = min(longest, shaping.crop.get(layout.leader, longest) * layout.rate)
+    return SeqSpec(name, layout, rate, longest, functools.partial(_named, view, index))
+
+
+def _named(view: View, index: int) -> str:
+    number = int(view.locate([index])[0])
+    for store in view.stores:
+        if number < store.count:
+            break
+        number -= store.count
+    label = label_in({name: objects[number] for name, objects in store.objects.items()})
+    return f"sample {index}" + ("" if label is None else f" ({label})")
+
+
+def _add(contents: Contents, name: str, spec: SeqSpec) -> None:
+    old = contents.layouts.get(name)
+    field = f"{name} planned" if old is None else old.field
+    layout = spec.layout._replace(field=field, leader=field, name=name)
+    shape = [1, *(layout.step_shape or ())]
+    shape.insert(layout.time_axis or 0, 1)
+    contents.set(name, torch.empty(shape, dtype=torch.float32, device="meta"), layout)
+    contents.set(f"{name}_lengths", None, description_layout("lengths", f"{name}_lengths", layout))

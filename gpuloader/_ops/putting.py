@@ -1,0 +1,87 @@
+"""Putting a `Seq` back in a batch. Its lengths, mask and so on are made again, by the gather's own code."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuloader import _runtime
+from gpuloader._batch import Layout
+from gpuloader._errors import DataError
+from gpuloader._gather.program import GatherProgram
+from gpuloader._gather.request import Request
+from gpuloader._gather.shaping import Shapes, Shaping
+from gpuloader._ops.contents import Contents
+from gpuloader._ops.seq import Seq
+from gpuloader._schema.outputs import Group, Output, description_layout
+from gpuloader._schema.schema import Schema
+from gpuloader._schema.spec import HELD, RAGGED, Spec, Target
+from gpuloader._schema.structure import Node
+from gpuloader._storage.column import Column
+
+_NO_VALUES = torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def put(contents: Contents, name: str, seq: Seq, descriptions: Sequence[tuple[str, str]]) -> None:
+    """`descriptions` has the name and kind of each value that is to be made again, in its dtype and on its device."""
+    contents.set(name, seq.values, seq.layout if seq.layout.field is not None else None)
+    old = {
+        key: torch.as_tensor(contents.values[key], device=getattr(contents.values[key], "device", "cpu"))
+        for key, kind in descriptions
+        if kind != "max_length" and key in contents.values
+    }
+    wanted = {(kind, old[key].device) for key, kind in descriptions if kind not in ("lengths", "max_length")}
+    gathered = _gathered(seq, tuple(sorted(wanted, key=str))) if wanted else {}
+    for key, kind in descriptions:
+        value: Any
+        if kind == "max_length":
+            value = int(seq.host_lengths.max(initial=0) if seq.layout.batch_axis is None else _longest_piece(seq))
+        elif kind == "lengths":
+            value = _runtime.send(seq.host_lengths.copy(), old[key].device if key in old else _runtime.CPU)
+        else:
+            value = gathered[kind, old[key].device]
+            value = value.clone() if any(value is each for each in contents.values.values()) else value
+        if key in old and value.dtype != old[key].dtype:
+            value = value.to(old[key].dtype)
+        layout = description_layout(kind, key, seq.layout) if seq.layout.field is not None else None
+        contents.set(key, value, layout)
+
+
+def check_new_lengths(contents: Contents, name: str, layout: Layout) -> None:
+    """Refuse to give a field other lengths where the batch could not tell them."""
+    if layout.in_rows:
+        raise DataError("it changes lengths, which rows cannot follow. Apply it with map instead.")
+    for copy in contents.copies(name):
+        theirs = contents.descriptions(copy)
+        for key, kind in (each for each in contents.descriptions(name) if each in theirs):
+            raise DataError(
+                f"it changes the lengths of {name!r}, but {key!r} also describes its copy {copy!r}. "
+                f"Give each its own in outputs: '{name}_{kind}' and '{copy}_{kind}'."
+            )
+
+
+def _longest_piece(seq: Seq) -> int:
+    """A padded field's `cu_seqlens` counts each sample's padding as a sequence too."""
+    return int(np.maximum(seq.host_lengths, seq.width - seq.host_lengths).max(initial=0))
+
+
+def _gathered(seq: Seq, wanted: tuple[tuple[str, torch.device], ...]) -> Mapping[Any, torch.Tensor]:
+    """What a gather makes of samples that have these lengths and no values."""
+    lengths, is_packed = seq.host_lengths, seq.layout.batch_axis is None
+    program = _program(is_packed, seq.layout.left, wanted)
+    column = Column(_NO_VALUES, torch.float32, (RAGGED,), np.append(0, lengths.cumsum()))
+    shaping = Shaping(shapes=None if is_packed else Shapes("x", {"x": np.array([[seq.width]])}))
+    bound = program.bind([{"x": column}], [len(lengths)])
+    return dict(zip(wanted, program.run(bound, np.arange(len(lengths)), Request(shaping))[0], strict=True))
+
+
+@functools.lru_cache(maxsize=64)
+def _program(is_packed: bool, left: bool, wanted: tuple[tuple[Any, torch.device], ...]) -> GatherProgram:
+    side = "left" if left else "right"
+    spec = Spec(torch.float32, torch.float32, (RAGGED,), HELD, HELD, bytes(4), 1, None, side, True, None, 1, is_packed)
+    outputs = tuple(Output(str(at), kind, "x", Target(device)) for at, (kind, device) in enumerate(wanted))
+    tree = Group("tuple", tuple(each.name for each in outputs), outputs)
+    schema = Schema(Node("x"), {"x": spec}, tree, {}, None, None)
+    return GatherProgram(schema, {device: device for _, device in wanted})

@@ -1,0 +1,197 @@
+"""Taking a `Seq` from a batch. It trusts only what the batch holds now, or the very tensor whose lengths are known."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuloader._batch import PLAIN, Layout
+from gpuloader._errors import DataError
+from gpuloader._kernels.measuring import places_in_rows
+from gpuloader._kernels.stages import is_ordinary
+from gpuloader._ops.contents import Contents
+from gpuloader._ops.context import Context, Steps
+from gpuloader._ops.seq import Seq
+
+
+def take(contents: Contents, name: str, layout: Layout, context: Context | None) -> Seq:
+    """The sequence of this name, in a batch that the user's code may have changed. `layout` is from `layout_in`."""
+    values = contents.values[name]
+    known = None if context is None else _known(values, name, layout, context)
+    steps = known if layout.in_rows and known else _from_batch(contents, name, layout, known) or known
+    if steps is None:
+        wanted = [f"{name}_segments" if layout.in_rows else f"{name}_mask" if _stops_short(layout) else None]
+        wanted = [f"{name}_lengths"] * (layout.in_rows or not wanted[0]) + [each for each in wanted if each]
+        raise DataError(
+            f"it cannot tell which steps of {name!r} are real, since the batch does not say. Run it as the loader's "
+            f"transform, before your own, or add {' and '.join(map(repr, wanted))} to the outputs."
+        )
+    seq = Seq(values, steps.lengths, layout, known and known.sample_rate, steps.starts)
+    lengths = seq.lengths
+    if isinstance(lengths, np.ndarray) or (lengths.is_cpu and is_ordinary(lengths)):
+        return seq.on_host(name)
+    return seq
+
+
+def layout_in(contents: Contents, name: str, axis: int | None, *, is_waveform: bool) -> Layout:
+    """How to read a field, once it is shown to be one that a transform can take. `axis` is the user's time axis."""
+    values, layout = contents.values[name], contents.layouts.get(name, PLAIN)
+    shape = getattr(values, "shape", ())
+    if axis is not None:
+        if layout.batch_axis != 0:
+            raise DataError(
+                f"axis= is for a field with the batch axis first, but {name!r} is time-major or packed. "
+                "Drop axis, or give the field that your transform makes a name of its own."
+            )
+        if not -(rank := len(shape) - 1) <= axis < rank:
+            raise DataError(f"axis={axis}, but a sample of {name!r} has {rank} axes")
+        layout = layout._replace(time_axis=1 + axis % rank, step_shape=None)
+    elif layout.time_axis is None:
+        time_is_last = len(shape) == 2 or (is_waveform and len(shape) == 3 and shape[1] == 1)
+        if not (time_is_last and contents.descriptions(name)):
+            raise DataError(
+                f"it needs {name!r} to be a sequence with one ragged axis. Give the dataset "
+                f"fields={{{name!r}: Field(axis=...)}}, and use no collate_fn. If your own code made the field, "
+                f"put '{name}_lengths' beside it, and pass axis= to SpecAugment and Normalize."
+            )
+        layout = Layout(0, len(shape) - 1)
+    if not getattr(getattr(values, "dtype", None), "is_floating_point", False):
+        raise DataError(f"it needs floats, but field {name!r} is {getattr(values, 'dtype', 'a list')}")
+    step_shape = _step_shape(shape, layout, layout.time_axis or 0)
+    if step_shape != layout.step_shape or len(shape) <= (layout.time_axis or layout.batch_axis or 0):
+        _refuse_moved_axes(contents, name, layout)
+        layout = layout._replace(step_shape=step_shape)
+    if is_waveform and math.prod(step_shape) != 1:
+        raise DataError(
+            f"it needs one channel, but each step of field {name!r} has shape {list(step_shape)}. "
+            "Name a waveform, and pick or mix its channels when it is read."
+        )
+    return layout
+
+
+def _step_shape(shape: Any, layout: Layout, time_axis: int) -> tuple[int, ...]:
+    others = time_axis, 0 if layout.in_rows else layout.batch_axis
+    return tuple(size for axis, size in enumerate(shape) if axis not in others)
+
+
+def _refuse_moved_axes(contents: Contents, name: str, layout: Layout) -> None:
+    """The layout goes with the name, so a field that the user's code transposed would be read the wrong way.
+
+    The steps have changed their shape. That is a move if they would have the old one with time on another axis.
+    """
+    shape, time_axis = contents.values[name].shape, layout.time_axis or 0
+    if layout.step_shape is None and len(shape) > time_axis:
+        return
+
+    def sizes(step_shape: Any) -> list[int]:
+        return sorted(size for size in step_shape or () if size != 1)
+
+    fitting = [
+        axis for axis in range(len(shape)) if sizes(_step_shape(shape, layout, axis)) == sizes(layout.step_shape)
+    ]
+    if len(shape) > max(time_axis, layout.batch_axis or 0):
+        if time_axis in fitting or not set(fitting) - {layout.batch_axis}:
+            return
+        lengths = next((contents.values[key] for key, kind in contents.descriptions(name) if kind == "lengths"), None)
+        is_exact = not (layout.few_widths or layout.pad_to) and layout.pad_to_multiple == 1
+        if is_exact and getattr(lengths, "is_cpu", False) and max(lengths.tolist(), default=0) == shape[time_axis]:  # type: ignore[union-attr]
+            return  # As when frames were stacked.
+    raise DataError(
+        f"your transform moved the time axis of {name!r}, whose shape is now {list(shape)}. "
+        "Put the built-in one first, or pass axis= to SpecAugment and Normalize."
+    )
+
+
+def _known(values: Any, name: str, layout: Layout, context: Context) -> Steps | None:
+    """If a built-in transform or the gather made this very tensor."""
+    for result, steps in reversed(context.results):
+        if result() is values:
+            return steps
+    if context.info is None or context.delivered is None:
+        return None
+    delivered = Contents(context.delivered, context.info.program.schema.layouts)
+    own = next((delivered.layouts.get(key) for key, each in delivered.values.items() if each is values), None)
+    return context.gathered(own) if own is not None and own.time_axis == layout.time_axis else None
+
+
+def _from_batch(contents: Contents, name: str, layout: Layout, known: Steps | None) -> Steps | None:
+    """By the field's own lengths, mask and so on, or else by those of a field with which it is in step."""
+    width, aligned = contents.values[name].shape[layout.time_axis or 0], contents.aligned(name)
+    arrays = {each.field: contents.values[key] for key, each in aligned.items() if each.kind == "array"}
+    widths = {
+        each.field: arrays[each.field].shape[each.time_axis or 0]
+        for each in aligned.values()
+        if each.kind == "array" and each.batch_axis is not None and arrays[each.field].ndim > (each.time_axis or 0)
+    }
+    in_step = {
+        key: each
+        for key, each in aligned.items()
+        if layout.batch_axis is None or widths.get(each.field, width // layout.rate) * layout.rate == width
+    }
+    leaders = {each.kind: contents.values[key] for key, each in in_step.items() if each.rate == 1}
+    own = {kind: contents.values[key] for key, kind in reversed(contents.descriptions(name))}
+    for found in (own, leaders | own) if layout.rate == 1 else (own,):
+        lengths = _integers(found["lengths"], name) if "lengths" in found else None
+        if layout.in_rows:
+            steps = _in_rows(contents.values[name], name, layout, lengths, (leaders | own), leaders)
+        elif lengths is not None and not _stops_short(layout):
+            steps = Steps(lengths, None, None)
+        elif layout.batch_axis is None:
+            steps = Steps(_integers(found["cu_seqlens"], name).diff(), None, None) if "cu_seqlens" in found else None
+        elif "mask" in found:
+            steps = _from_mask(found["mask"], contents.values[name], name, layout)
+        elif lengths is not None and "lengths" in leaders:
+            steps = Steps(lengths, width - _integers(leaders["lengths"], name).to(lengths.device) * layout.rate, None)
+        else:
+            steps = None
+        if steps is not None:
+            return steps
+    return None
+
+
+def _stops_short(layout: Layout) -> bool:
+    """Aligned at a rate, a field may stop short of the right edge, so its length does not tell where it begins."""
+    return layout.left and layout.rate > 1
+
+
+def _integers(value: Any, name: str) -> torch.Tensor:
+    tensor = torch.as_tensor(value, device=getattr(value, "device", "cpu"))
+    if tensor.is_floating_point():
+        raise DataError(
+            f"the lengths of {name!r} are {tensor.dtype}. Give numbers of steps, as integers. "
+            "If they are shares of the padded length, multiply by that and round."
+        )
+    return tensor.long()
+
+
+def _from_mask(mask: Any, values: torch.Tensor, name: str, layout: Layout) -> Steps:
+    """A sample runs from its mask's first true step to its last."""
+    shape = [values.shape[layout.batch_axis or 0], values.shape[layout.time_axis or 0]]
+    if list(getattr(mask, "shape", ())) != shape:
+        raise DataError(
+            f"field {name!r} has shape {list(values.shape)}, which does not fit its mask, and the batch does not hold "
+            f"its lengths. A transform that changes one must change both, so that the mask is {shape}."
+        )
+    real = torch.as_tensor(mask) != 0
+    begun, unfinished = real.cumsum(1) > 0, real.flip(1).cumsum(1).flip(1) > 0
+    lengths = (begun & unfinished).sum(1)
+    return Steps(lengths, (~begun).sum(1) * (lengths > 0), None)
+
+
+def _in_rows(
+    values: torch.Tensor, name: str, layout: Layout, lengths: Any, found: dict[str, Any], leaders: dict[str, Any]
+) -> Steps | None:
+    """Samples lie where the gather would put them. The segments show whether the user's code has moved them since."""
+    spans = lengths if layout.rate == 1 else leaders.get("lengths")
+    if lengths is None or spans is None or "segments" not in found:
+        return None
+    spans, width = spans.cpu().numpy(), values.shape[layout.time_axis or 0] // layout.rate
+    starts, numbers, rows = places_in_rows(spans, width, len(values))
+    segments = np.zeros(max(rows * width, int((starts + spans).max(initial=0))), np.int64)
+    segments[(starts - spans.cumsum() + spans).repeat(spans) + np.arange(spans.sum())] = numbers.repeat(spans)
+    if rows != len(values) or not np.array_equal(segments, found["segments"].cpu().numpy().ravel()):
+        raise DataError(
+            f"field {name!r} is in rows, which no longer fit its lengths and segments. Put built-in transforms first."
+        )
+    return Steps(lengths.cpu(), starts * layout.rate, None)
