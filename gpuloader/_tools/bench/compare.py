@@ -12,7 +12,7 @@ from gpuloader import _runtime
 from gpuloader._dtypes import as_bits
 from gpuloader._errors import DataError
 from gpuloader._kernels.executors import executor_for
-from gpuloader._tools.bench import augmentation, contenders, measures
+from gpuloader._tools.bench import augmentation, contenders, failures, measures
 from gpuloader._tools.bench.contenders import Contender
 from gpuloader._tools.bench.report import Report, Result
 from gpuloader._tools.bench.workloads import InMemory
@@ -44,16 +44,19 @@ def compare(
         notes.append(f"Masks are random, so batches were compared outside them, to within {augmentation.TOLERANCE}.")
     if len(sizes) < _FEWEST_BATCHES:
         notes.append("An epoch has so few batches that these rates show little but the cost of starting one.")
-    best_torch, tried = _best_torch(*setting, seconds * _SHARE_TO_CHOOSE_WORKERS, notes)
+    best_torch, tried = _best_torch(*setting, sizes, seconds * _SHARE_TO_CHOOSE_WORKERS, notes)
     loaders = [(loader, ours), best_torch]
     for name, make in contenders.PEERS.items():
-        try:
-            loader, result = _set_up(name, device, make, *setting)
-        except RuntimeError as error:  # A peer's own limits, NotImplementedError included, are no reason to give up.
-            notes.append(f"Skipped {name}: {_last_line(error)}.")
-        else:
-            _check(name, loader, *setting)
-            loaders.append((loader, result))
+        with failures.blamed_on(name):
+            try:
+                loader, result = _set_up(name, device, make, *setting)
+            except RuntimeError as error:
+                if not failures.is_a_limit(error):
+                    raise
+                notes.append(f"Skipped {name}: {failures.last_line(error)}.")
+            else:
+                _check(name, loader, *setting)
+                loaders.append((loader, result))
     copy, limit = _set_up("plain copy", device, contenders.plain_copy, corpus.nbytes, sizes, device)
 
     for number in range(ROUNDS):
@@ -61,12 +64,14 @@ def compare(
             notes.append(f"There was time for only {number} rounds; --all-rounds runs all {ROUNDS}.")
             break
         for loader, result in (*loaders, (copy, limit)):
-            result.rates.append(measures.rate(loader, device))
+            with failures.blamed_on(result.name):
+                result.rates.append(measures.rate(loader, device))
     if training and sequence is not None:
         # All get the same shapes, for which the first pass builds the convolutions.
         for loader, result in (loaders[0], *loaders):
             loader.generator.manual_seed(0)
-            result.waiting_share = measures.waiting_share(loader, *sequence, device)
+            with failures.blamed_on(result.name):
+                result.waiting_share = measures.waiting_share(loader, *sequence, device)
 
     executor = executor_for(device)
     return Report(
@@ -127,7 +132,7 @@ def _equal(found: Any, expected: Any, device: torch.device, rounded: bool) -> bo
 
 
 def _best_torch(
-    corpus: InMemory, batch_size: int, device: torch.device, seconds: float, notes: list[str]
+    corpus: InMemory, batch_size: int, device: torch.device, sizes: list[int], seconds: float, notes: list[str]
 ) -> tuple[tuple[Contender, Result], dict[int, float]]:
     """torch's loader at its fastest worker count, and the rate at each count tried."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -137,20 +142,12 @@ def _best_torch(
         if len(tried) > 1 and time.perf_counter() > deadline:
             notes.append(f"There was no time to try torch with {workers} workers or more.")
             break
-        try:
-            candidate = _set_up(
-                f"torch, {workers} workers", device, contenders.torch_loader, corpus, batch_size, device, workers
-            )
-            tried[workers] = measures.rate(candidate[0], device)
-        except RuntimeError as error:  # Most often, too little shared memory in a container.
-            if not workers:
-                raise
-            notes.append(f"torch failed with {workers} workers: {_last_line(error)}")
+        if shortage := failures.shared_memory_shortage(workers, sizes):
+            notes.append(f"torch was not tried with {workers} workers or more: {shortage}.")
             break
+        with failures.blamed_on(name := f"torch, {workers} workers"):
+            candidate = _set_up(name, device, contenders.torch_loader, corpus, batch_size, device, workers)
+            tried[workers] = measures.rate(candidate[0], device)
         if workers == max(tried, key=tried.__getitem__):
             best = candidate
     return best, tried
-
-
-def _last_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1]
