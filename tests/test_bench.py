@@ -26,7 +26,8 @@ def test_every_workload_is_checked_and_measured(workload, capsys):
     assert report["ratio"] == report["gpuloader"]["batches_per_second"] / report["torch"]["batches_per_second"]
     tried = report["torch_workers_tried"]
     assert str(report["torch_workers"]) == max(tried, key=tried.get)
-    assert FLAT in [peer["name"] for peer in report["peers"]], report["notes"]
+    assert (FLAT in [peer["name"] for peer in report["peers"]]) == (not WORKLOADS[workload].chain), report["notes"]
+    assert len(tried) > 1, report["notes"]
 
 
 def test_the_default_corpus_is_shaped_like_ljspeech(capsys):
@@ -141,7 +142,7 @@ def report_of(ours, theirs=(10, 11), flat=(90, 100)):
         "plain copy": (900, 999),
     }
     first, second, *peers, limit = (Result(name, 1, None, 0, rates=list(each)) for name, each in rates.items())
-    return Report("cpu", "host", "a reason", 1, {0: 10}, first, second, peers, limit, [])
+    return Report("cpu", "host", "a reason", 1, {0: 10}, first, second, peers, limit, [], "Nothing was checked.")
 
 
 @pytest.mark.parametrize(

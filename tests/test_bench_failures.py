@@ -32,6 +32,7 @@ def test_a_crashed_worker_fails_the_benchmark(fault, after_rounds_begin):
         from gpuloader._tools.bench import compare, contenders, measures, workloads
         from gpuloader._tools.cli import main
 
+        torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.1
         multiprocessing.set_start_method("fork")
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         armed = multiprocessing.RawValue("b", {not after_rounds_begin})

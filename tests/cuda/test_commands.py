@@ -1,6 +1,7 @@
 """`doctor` and the benchmarks on a machine with a GPU."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -95,7 +96,8 @@ def test_bench_on_a_named_device_starts_cuda_itself():
         from gpuloader._tools.bench import compare
         from gpuloader._tools.cli import main
         compare.ROUNDS = 1
-        main(["bench", "--device", "cuda:0", "--workload", "tokens", "--samples", "5", "--batch-size", "2", "--json"])
+        options = ["--device", "cuda:0", "--workload", "tokens", "--samples", "5", "--batch-size", "2", "--json"]
+        raise SystemExit(main(["bench", *options]))
         """
     )
     report = json.loads(done.stdout)
@@ -117,6 +119,20 @@ def test_peers_augment_and_crop_on_the_gpu(workload, peers, monkeypatch, capsys)
     monkeypatch.setattr(compare, "ROUNDS", 1)
     assert main(["bench", "--workload", workload, "--samples", "3", "--batch-size", "2", "--json"]) == 0
     assert len(json.loads(capsys.readouterr().out)["peers"]) == peers
+
+
+@pytest.mark.parametrize("workload", ["speech", "log-mel"])
+def test_audio_workloads_deliver_to_the_gpu(workload, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(compare, "ROUNDS", 1)
+    monkeypatch.setitem(sys.modules, "soxr", None)
+    pipelines = dali.install(monkeypatch)
+    (path := tmp_path / "lengths.txt").write_text("30\n9\n21\n")
+    assert main(["bench", "--workload", workload, "--lengths", str(path), "--batch-size", "2", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["device"].startswith("cuda")
+    assert [peer["name"] for peer in report["peers"]] == ["DALI"]
+    assert len(report["torch_workers_tried"]) > 1, report["notes"]
+    assert set(pipelines[0].streams) == {torch.cuda.current_stream(0)}
 
 
 def test_the_bandwidth_benchmark_gathers_from_every_home(mock, monkeypatch, capsys):

@@ -24,13 +24,28 @@ def transform() -> list[Callable[[Any], Any]]:
 
 def one_sample(mel: torch.Tensor) -> torch.Tensor:
     """For torch's loader. Over time, `layer_norm` is this normalisation in one operation."""
-    bins, steps = mel.shape
-    mel = layer_norm(mel, (steps,), eps=_EPS)
-    for _ in range(_MASKS.freq_masks):
-        mel[_span(_MASKS.freq_width, bins)] = 0
-    for _ in range(_MASKS.time_masks):
-        mel[:, _span(_longest_stretch(steps), steps)] = 0
+    mel = layer_norm(mel, mel.shape[1:], eps=_EPS)
+    mask(mel)
     return mel
+
+
+def mask(mel: torch.Tensor) -> None:
+    bands, stretches = spans(*mel.shape)
+    for band in bands:
+        mel[band] = 0
+    for stretch in stretches:
+        mel[:, stretch] = 0
+
+
+def spans(bins: int, steps: int) -> tuple[list[slice], list[slice]]:
+    """Random bands of bins, and stretches of steps."""
+    bands = [_span(_MASKS.freq_width, bins) for _ in range(_MASKS.freq_masks)]
+    return bands, [_span(_longest_stretch(steps), steps) for _ in range(_MASKS.time_masks)]
+
+
+def most_masked(steps: int) -> tuple[int, int]:
+    """How many bins, and how many of these steps, the masks can cover."""
+    return _MASKS.freq_masks * _MASKS.freq_width, _MASKS.time_masks * _longest_stretch(steps)
 
 
 def _span(widest: int, size: int) -> slice:
@@ -74,9 +89,10 @@ def expected(mels: Sequence[torch.Tensor], found: Mapping[str, Any]) -> list[tor
         zeros = delivered[:, : mel.shape[1]] == 0
         if zeros.shape == mel.shape:
             bands, stretches = zeros.all(1), zeros.all(0)
-            if bands.sum() <= _MASKS.freq_masks * _MASKS.freq_width:
+            most_bins, most_steps = most_masked(mel.shape[1])
+            if bands.sum() <= most_bins:
                 result[bands] = 0
-            if stretches.sum() <= _MASKS.time_masks * _longest_stretch(mel.shape[1]):
+            if stretches.sum() <= most_steps:
                 result[:, stretches] = 0
         results.append(result)
     return results

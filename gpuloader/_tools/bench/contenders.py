@@ -4,20 +4,18 @@ Each is set up by a function. One that cannot serve a corpus raises NotImplement
 """
 
 import dataclasses
-import importlib.util
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.dlpack import from_dlpack
 
 from gpuloader import _runtime
 from gpuloader._dataset import GPUDataset
 from gpuloader._loader import DataLoader
 from gpuloader._order.sampled import draw_seed
-from gpuloader._tools.bench import augmentation
+from gpuloader._tools.bench import augmentation, dali
 from gpuloader._tools.bench.workloads import InMemory, Sample
 
 Order = tuple[torch.Tensor, ...]
@@ -231,11 +229,8 @@ def _windows(values: torch.Tensor, starts: torch.Tensor, width: int) -> torch.Te
 
 
 def dali_pipeline(corpus: InMemory, batch_size: int, device: torch.device) -> Contender:
-    """An external source that does not copy, then `fn.pad`, with DALI's own prefetching and no copy out."""
-    if not (importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")):
-        raise NotImplementedError("it is not installed; the package is nvidia-dali-cuda130")
-    if not (device.type == "cpu" or _runtime.is_cuda(device)):
-        raise NotImplementedError("it runs on the CPU and on CUDA")
+    """An external source that does not copy, then `fn.pad`."""
+    fn = dali.imported(device).fn
     if corpus.augmented:  # It has operators of its own for that, so torch's would misrepresent it.
         raise NotImplementedError("it is set up for padding only")
     pads = _pad_values(corpus)
@@ -243,8 +238,6 @@ def dali_pipeline(corpus: InMemory, batch_size: int, device: torch.device) -> Co
         corpus[0][name].dtype not in _DALI_DTYPES or 0 in each for name, each in _lengths(corpus).items()
     ):
         raise NotImplementedError("it is set up for sequences that are not empty, of float32, int32 or int64")
-    from nvidia import dali
-
     batches: Iterator[list[int]] = iter(())
     arrays = [[tensor.numpy() for tensor in corpus.column(name)] for name in pads]
 
@@ -252,24 +245,18 @@ def dali_pipeline(corpus: InMemory, batch_size: int, device: torch.device) -> Co
         indices = next(batches)
         return [[each[index] for index in indices] for each in arrays]
 
-    pipeline = dali.Pipeline(batch_size, torch.get_num_threads(), device.index)
-    with pipeline:
-        inputs = dali.fn.external_source(source=feed, num_outputs=len(arrays), no_copy=True)
+    def graph() -> tuple[Any, ...]:
+        inputs = fn.external_source(source=feed, num_outputs=len(arrays), no_copy=True)
         placed = zip((each if device.type == "cpu" else each.gpu() for each in inputs), pads.values(), strict=True)
-        pipeline.set_outputs(*(dali.fn.pad(each, fill_value=float(value)) for each, value in placed))
-    pipeline.build()
+        return tuple(fn.pad(each, fill_value=float(value)) for each, value in placed)
+
+    pipeline = dali.built(graph, batch_size, device)
 
     def padded(order: Order, moved: Order) -> Iterator[Sample]:
         nonlocal batches
         batches = map(torch.Tensor.tolist, order)
-        # With no stream, DALI would make the host wait for each batch.
-        stream = [_runtime.current_stream(device)] if _runtime.is_cuda(device) else []
-        try:
-            while True:
-                outputs = zip(pads, pipeline.run(*stream), strict=True)
-                yield {name: from_dlpack(output.as_tensor()) for name, output in outputs}
-        except StopIteration:
-            pipeline.reset()
+        for outputs in dali.epoch(pipeline, device):
+            yield dict(zip(pads, outputs, strict=True))
 
     return _peer(corpus, batch_size, device, padded, corpus.nbytes)
 

@@ -27,7 +27,7 @@ _PROBES = 16
 
 def of_source(source: Any, fields: Fields, count: int | None, num_workers: int) -> InMemory:
     def mean_bytes() -> float:
-        probes = _spread(len(source), _PROBES)
+        probes = evenly_spaced(len(source), _PROBES)
         return sum(chunk.nbytes for chunk in Reader(Subset(source, probes), None).in_order(len(probes))) / len(probes)
 
     store = reading.read(
@@ -52,11 +52,11 @@ def of_file(file: Saved, count: int | None) -> InMemory:
 
 
 def _chosen(total: int, count: int | None, mean_bytes: Callable[[], float]) -> list[int]:
-    return _spread(total, count or max(1, min(MOST_SAMPLES, int(MOST_BYTES / max(mean_bytes(), 1)))))
+    return evenly_spaced(total, count or max(1, min(MOST_SAMPLES, int(MOST_BYTES / max(mean_bytes(), 1)))))
 
 
-def _spread(total: int, count: int) -> list[int]:
-    """Evenly spaced, since sorted files are often grouped by speaker or by length."""
+def evenly_spaced(total: int, count: int) -> list[int]:
+    """Not the first ones, since sorted files are often grouped by speaker or by length."""
     count = min(total, count)
     return [int(index) for index in np.arange(count) * total // count]
 

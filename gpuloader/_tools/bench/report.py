@@ -45,6 +45,8 @@ class Report:
     peers: list[Result]
     limit: Result
     notes: list[str]
+    checked: str
+    """What the loaders' batches were shown to have in common."""
 
     @property
     def results(self) -> list[Result]:
@@ -96,7 +98,7 @@ class Report:
         rows = [
             (
                 each.name,
-                *(f"{rate:,.0f}" for rate in (max(each.rates), statistics.median(each.rates), min(each.rates))),
+                *(rounded(rate) for rate in (max(each.rates), statistics.median(each.rates), min(each.rates))),
                 f"{self.ratio(each):.2f}x",
                 size(each.data_bytes),
                 "" if each.peak_bytes is None else size(each.peak_bytes),
@@ -105,11 +107,11 @@ class Report:
             )
             for each in self.results
         ]
-        tried = ", ".join(f"{rate:,.0f} with {workers}" for workers, rate in self.torch_workers_tried.items())
+        tried = ", ".join(f"{rounded(rate)} with {workers}" for workers, rate in self.torch_workers_tried.items())
         ratio = self.ratio(self.torch)
         lines = [
             f"device {self.device}, {self.threads} threads; executor {self.executor} ({self.executor_reason})",
-            "The loaders gave equal batches for a whole epoch.",
+            self.checked,
             "",
             table(header + ["waiting"] * training, rows),
             "",
@@ -123,6 +125,10 @@ class Report:
         return "\n".join(lines)
 
 
+def rounded(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}"
+
+
 def plot(reports: dict[str, Report], path: str) -> None:
     """A panel for each report, under its title. Bars reach the best epoch, and whiskers go back to the worst."""
     figure, grid = panels(list(reports), min(2, len(reports)), (7, 3))
@@ -133,7 +139,7 @@ def plot(reports: dict[str, Report], path: str) -> None:
         colours = ["tab:orange" if each is report.fastest_peer else "darkgray" for each in results]
         colours[0], colours[-1] = "tab:blue", "gainsboro"
         bars = axes.barh([each.name for each in results], best, xerr=[spread, [0] * len(best)], color=colours)
-        axes.bar_label(bars, [f"{rate:,.0f}" for rate in best], padding=3)
+        axes.bar_label(bars, [rounded(rate) for rate in best], padding=3)
         verdict = "too much spread to tell" if report.verdict == "unclear" else report.verdict
         summary = f"gpuloader is at {report.ratio(report.fastest_peer):.2f}x the fastest peer: {verdict}"
         axes.set(xlabel=f"batches a second on {report.device}\n{summary}", xlim=(0, 1.15 * max(best)))

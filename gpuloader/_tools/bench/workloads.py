@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 
 from gpuloader._field import Field
 from gpuloader._tools.bench import augmentation
+from gpuloader._tools.bench.audio.chain import FIELDS, Augmentation, Chain
 
 Sample = dict[str, Any]
 SILENCE = -11.5
@@ -51,6 +52,8 @@ class Workload:
     crop: dict[str, int] | None = None
     augmented: bool = False
     """Whether `x` is normalised and then masked."""
+    chain: Chain | None = None
+    """What turns `audio` into the log-mels that are delivered."""
 
 
 class InMemory(Dataset[Sample]):
@@ -58,6 +61,7 @@ class InMemory(Dataset[Sample]):
 
     crop: dict[str, int] | None = None
     augmented = False
+    chain: Chain | None = None
 
     def __init__(
         self, samples: list[Sample], fields: dict[str, Field], collate: Callable[[Sequence[Sample]], Sample]
@@ -109,7 +113,7 @@ class Corpus(InMemory):
             samples = [workload.sample(index, length) for index, length in enumerate(lengths)]
         own_collate = _collate_crops if workload.crop else _collate_augmented if workload.augmented else None
         super().__init__(samples, workload.fields, own_collate or partial(collate, workload.fields))
-        self.crop, self.augmented = workload.crop, workload.augmented
+        self.crop, self.augmented, self.chain = workload.crop, workload.augmented, workload.chain
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker can make these itself."""
@@ -205,6 +209,10 @@ def _tokens(index: int, length: int) -> Sample:
     return {"x": torch.randint(1, 148, (length,))}
 
 
+def _audio(description: str, chain: Chain) -> Workload:
+    return Workload(description, _FRAMES, 320, 32, chain.clip, FIELDS, chain=chain)
+
+
 _FRAMES = Spread(96, 583, 870, (1.9, 1.15))
 _DIGITS = Spread(15, 42, 229, (2.0, 14.0))
 _TEXT = Spread(12, 102, 188, (2.0, 2.4))
@@ -232,4 +240,6 @@ WORKLOADS = {
     ),
     "vocoder": Workload(_CLIP_NAMES, _FRAMES, 1024, 16, _clip, _CLIP, {"mel": _WINDOW}),
     "augmented": Workload("float32 [80, T], normalised and masked", _FRAMES, 2048, 32, _mel, _LAST, augmented=True),
+    "speech": _audio("16 kHz audio to augmented Kaldi log-mels", Chain("kaldi", 16_000, Augmentation())),
+    "log-mel": _audio("22,050 Hz audio to Tacotron2's log-mels", Chain("tacotron2", 22_050)),
 }
