@@ -26,10 +26,10 @@ ROUNDS = 15
 Pair = tuple[str, Iterable[Any], Iterable[Any]]
 
 
-def best_microseconds(*loaders: Iterable[Any]) -> list[float]:
+def best_microseconds(*loaders: Iterable[Any], rounds: int | None = None) -> list[float]:
     """For each batch, in each loader's best epoch."""
     best = [float("inf")] * len(loaders)
-    for _ in range(ROUNDS):
+    for _ in range(rounds or ROUNDS):
         for number in random.sample(range(len(loaders)), len(loaders)):
             began = time.perf_counter()
             count = sum(1 for _ in loaders[number])

@@ -12,16 +12,21 @@ from pathlib import Path
 from gpuloader import _runtime
 from gpuloader._text import table
 from gpuloader._tools.bench.compare import compare
-from gpuloader._tools.bench.report import Report, plot
+from gpuloader._tools.bench.own import evenly_spaced
+from gpuloader._tools.bench.report import Report, plot, rounded
 from gpuloader._tools.bench.workloads import WORKLOADS, Corpus
 
-FILES = {"tts": "ljspeech_frames", "asr": "ljspeech_frames", "keywords": "digits_frames", "tokens": "ljspeech_tokens"}
+FILES = dict.fromkeys(("speech", "log-mel", "tts", "asr"), "ljspeech_frames")
+FILES |= {"keywords": "digits_frames", "tokens": "ljspeech_tokens"}
 
 
 def lengths_of(name: str, folder: str | None) -> list[int]:
-    if folder and name in FILES:
-        return [int(line) for line in Path(folder, f"{FILES[name]}.txt").read_text().split()]
-    return WORKLOADS[name].spread.lengths(WORKLOADS[name].samples)
+    """Waveforms are large, so their workloads take only as many real lengths as usual, evenly spaced."""
+    workload = WORKLOADS[name]
+    if not (folder and name in FILES):
+        return workload.spread.lengths(workload.samples)
+    lengths = [int(line) for line in Path(folder, f"{FILES[name]}.txt").read_text().split()]
+    return [lengths[index] for index in evenly_spaced(len(lengths), workload.samples)] if workload.chain else lengths
 
 
 def measure(name: str, folder: str | None) -> Report:
@@ -37,7 +42,7 @@ def summary(reports: dict[str, Report]) -> str:
     rows = []
     for name, report in reports.items():
         peer = report.fastest_peer
-        rates = (f"{max(each.rates):,.0f}" for each in (report.gpuloader, peer))
+        rates = (rounded(max(each.rates)) for each in (report.gpuloader, peer))
         verdict = "too much spread to tell" if report.verdict == "unclear" else report.verdict
         rows.append((name, peer.name, *rates, f"{report.ratio(peer):.2f}x", verdict))
     return table(("workload", "fastest peer", "our batches/s", "its batches/s", "ours is", "verdict"), rows)
