@@ -59,6 +59,15 @@ def test_a_sanitizer_that_refuses_the_device_did_not_run(line, status, check):
     assert (passed, report["steps"][0]["status"]) == (status == "not run", status)
 
 
+@pytest.mark.parametrize("code", [0, 255])
+@pytest.mark.parametrize(
+    "line", ["Target application terminated before first instrumented API call", "Unable to launch target application"]
+)
+def test_a_sanitizer_that_saw_no_cuda_call_failed(line, code, check):
+    passed, report = check({"compute-sanitizer": f"echo '========= Error: {line}'; exit {code}"})
+    assert (passed, report["passed"], report["steps"][0]["status"]) == (False, False, "failed")
+
+
 def test_with_no_gpu_it_stops(check):
     passed, report = check({"find-gpu": "false", "tests": "true"})
     assert (passed, report["left"]) == (False, ["tests"])
