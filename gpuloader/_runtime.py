@@ -168,10 +168,24 @@ if hasattr(os, "register_at_fork"):
 
 # ---- Streams ----
 
+
+class Event:
+    """Owns one of torch's events, to take its weak references: on torch 2.11, freeing one leaves them dangling."""
+
+    __slots__ = ("__weakref__", "owned")
+
+    def __init__(self) -> None:
+        self.owned = torch.cuda.Event()
+        _never_free_in_a_child(self)
+
+    def query(self) -> bool:
+        return self.owned.query()
+
+
 _streams: dict[tuple[int, int], Any] = {}
 """Each stream that has been used, by device and handle. torch would make its object anew at each call."""
-_latest_write: dict[int, Any] = {}
-"""For each device, an event."""
+_latest_write: dict[int, Event] = {}
+"""By device."""
 
 
 def is_capturing() -> bool:
@@ -224,7 +238,7 @@ def current_stream(device: torch.device) -> Any:
     if (stream := _streams.get(key)) is None:
         stream = _streams[key] = torch.cuda.current_stream(device.index)
         if device.index in _latest_write:
-            stream.wait_event(_latest_write[device.index])
+            stream.wait_event(_latest_write[device.index].owned)
     return stream
 
 
@@ -243,7 +257,7 @@ def writing(device: torch.device) -> Iterator[None]:
     finally:
         _latest_write[device.index] = written = record_event(device)
         for stream in others:
-            stream.wait_event(written)
+            stream.wait_event(written.owned)
 
 
 def fetch(tensor: torch.Tensor) -> torch.Tensor:
@@ -284,22 +298,20 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device.index)
 
 
-def record_event(device: torch.device, spent: Any = None) -> Any:
+def record_event(device: torch.device, spent: Event | None = None) -> Event:
     """An event that completes once the work now queued on the current stream has. A `spent` one is used again."""
-    event = spent or torch.cuda.Event()
-    event.record(current_stream(device))
-    if spent is None:
-        _never_free_in_a_child(event)
+    event = spent or Event()
+    event.owned.record(current_stream(device))
     return event
 
 
-def wait_on_device(event: Any, device: torch.device) -> None:
-    current_stream(device).wait_event(event)
+def wait_on_device(event: Event, device: torch.device) -> None:
+    event.owned.wait(current_stream(device))
 
 
-def wait_on_host(event: Any) -> None:
+def wait_on_host(event: Event) -> None:
     if not event.query():
-        event.synchronize()
+        event.owned.synchronize()
 
 
 # ---- CuPy ----

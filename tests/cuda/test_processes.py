@@ -115,6 +115,19 @@ def test_a_forked_child_may_collect_close_and_exit_with_our_tensors_alive():
 
 
 @forking
+def test_streaming_workers_are_forked_again_after_events_were_freed():
+    processes.script(
+        """
+        import torch
+        from gpuloader import DataLoader
+
+        loader = DataLoader([torch.ones(4)] * 40, 4, num_workers=2, device="cuda", multiprocessing_context="fork")
+        assert [sum(batch.is_cuda for batch in loader) for _ in range(3)] == [10] * 3
+        """
+    )
+
+
+@forking
 def test_a_forked_rank_may_upload_what_its_parent_built():
     processes.script(
         """
@@ -129,6 +142,14 @@ def test_a_forked_rank_may_upload_what_its_parent_built():
         assert os.wait()[1] == 0
         """
     )
+
+
+def test_an_event_that_is_freed_is_forgotten(monkeypatch, device):
+    monkeypatch.setattr(_runtime, "_calling_cuda_when_freed", watched := set())
+    event = _runtime.record_event(device)
+    assert len(watched) == 1
+    del event
+    assert len(watched) == 0
 
 
 def test_what_a_child_inherits_is_never_freed(monkeypatch, device):
