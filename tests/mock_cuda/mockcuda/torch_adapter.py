@@ -27,6 +27,12 @@ _thread = threading.local()
 
 def adapt(_):
     global _overrides  # They last as long as this object does.
+    wanted = os.environ["MOCKCUDA_TORCH"]
+    if torch.__version__.partition("+")[0] != wanted or not torch.version.cuda:
+        raise RuntimeError(
+            f"the mock was asked for the CUDA build of torch {wanted}, but {torch.__file__} is {torch.__version__}. "
+            "Set MOCKCUDA_TORCH before scripts/mock-cuda, and use the `python` that it puts on the PATH."
+        )
     torch.backends.cudnn.enabled = False
     torch.distributed.init_process_group = functools.partial(_over_gloo, torch.distributed.init_process_group)
     if os.environ.get("MOCKCUDA_IDLE", "0") != "0":
