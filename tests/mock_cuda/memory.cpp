@@ -1,9 +1,19 @@
 // Memory and copies. Fresh device memory starts with poison, and a forked child cannot see it.
+#include <dlfcn.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
 
 #include "state.h"
 
 constexpr size_t POISONED_BYTES = 32 << 20;
+
+// What cudaHostRegister was given, and in which process. munmap may be called at any time, so it has its own lock.
+static auto& registered = *new std::map<const char*, const char*>;
+static std::atomic<pid_t> registered_by;
+static std::mutex registered_lock;
 
 const Range* range_at(const void* address) {
   auto above = g.ranges.upper_bound((const char*)address);
@@ -61,11 +71,16 @@ static Error copy(void* to, const void* from, size_t size, cudaStream_t stream) 
   g.calls["bytes " + route].count += size;
   if ((target && (char*)to + size > target->end) || (source && (char*)from + size > source->end))
     return complain(cudaErrorInvalidValue, "a copy overruns its allocation");
+  if (resolve(stream)->capture) g.calls["captured copies " + route].count++;
   if (!target) {  // The host waits for a copy to pageable memory.
     if (Error error = finish(stream)) return error;
     memcpy(to, from, size);
   } else if (source) {
-    enqueue(stream, {[=] { memmove(to, from, size); }, {}, false});
+    const auto move = [=] {
+      if (!range_at(to) || !range_at(from)) return illegal_access("a queued copy met memory that is no longer pinned");
+      memmove(to, from, size);
+    };
+    enqueue(stream, {move, {}, false});
   } else if (g.idle) {
     memcpy(to, from, size);
   } else {  // The driver reads pageable memory at once.
@@ -78,34 +93,54 @@ static Error copy(void* to, const void* from, size_t size, cudaStream_t stream) 
 extern "C" {
 
 Error cudaMalloc(void** out, size_t size) {
-  ENTER;
+  ENTER_UNSAFE;
   return allocate(out, size, current_device);
 }
 
 Error cudaFree(void* at) {
-  ENTER;
+  ENTER_UNSAFE;
   g.context[current_device] = true;
   return release(at, true);
 }
 
 Error cudaHostAlloc(void** out, size_t size, unsigned) {
-  ENTER;
+  ENTER_UNSAFE;
   return allocate(out, size, HOST);
 }
 
 Error cudaFreeHost(void* at) {
-  ENTER;
+  ENTER_UNSAFE;
   return release(at, true);
 }
 
 Error cudaHostRegister(void* at, size_t size, unsigned) {
-  ENTER;
-  return range_at(at) ? fail(cudaErrorHostMemoryAlreadyRegistered) : claim(at, size, HOST);
+  ENTER_UNSAFE;
+  if (Error error = range_at(at) ? fail(cudaErrorHostMemoryAlreadyRegistered) : claim(at, size, HOST)) return error;
+  std::lock_guard<std::mutex> also(registered_lock);
+  registered[(char*)at] = (char*)at + size;
+  registered_by = getpid();
+  return OK;
 }
 
 Error cudaHostUnregister(void* at) {
-  ENTER;
-  return release(at, false);
+  ENTER_UNSAFE;
+  std::lock_guard<std::mutex> also(registered_lock);
+  return registered.erase((char*)at) ? release(at, false) : fail(cudaErrorHostMemoryNotRegistered);
+}
+
+// CUDA would go on taking the address for pinned, whatever is mapped there next. At exit that does no harm.
+int munmap(void* at, size_t size) {
+  if (registered_by && registered_by == getpid()) {
+    std::unique_lock<std::mutex> also(registered_lock);
+    auto above = registered.lower_bound((char*)at + size);
+    const bool overlaps = above != registered.begin() && (--above)->second > at;
+    also.unlock();
+    if (overlaps && ((int (*)())dlsym(RTLD_DEFAULT, "Py_IsInitialized"))()) {
+      std::lock_guard<std::mutex> guard(g.lock);
+      illegal_access("memory was unmapped while it was registered");
+    }
+  }
+  return syscall(SYS_munmap, at, size);
 }
 
 Error cudaMemGetInfo(size_t* available, size_t* total) {
@@ -122,7 +157,7 @@ Error cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind, c
 }
 
 Error cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind) {
-  ENTER;
+  ENTER_UNSAFE;
   if (Error error = copy(to, from, size, nullptr)) return error;
   return finish(nullptr);
 }

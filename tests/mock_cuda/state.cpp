@@ -44,6 +44,12 @@ Error complain(Error error, const std::string& message) {
   return fail(error);
 }
 
+void illegal_access(const std::string& message) {
+  Calls& accesses = g.calls["illegal accesses"];
+  accesses.count++;
+  if (!accesses.ignored) g.sticky = complain(cudaErrorIllegalAddress, message);
+}
+
 extern "C" {
 
 Error cudaGetLastError() { return std::exchange(last_error, g.sticky); }

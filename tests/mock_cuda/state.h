@@ -8,8 +8,10 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <unordered_map>
 #include <vector>
 
@@ -17,10 +19,17 @@ using Error = cudaError_t;
 constexpr Error OK = cudaSuccess;
 constexpr int MOST_DEVICES = 2, HOST = -1;
 
+struct Capture {
+  cudaStreamCaptureMode mode;
+  std::thread::id thread;
+  bool invalid = false, ended = false;
+};
+
 struct CUevent_st {
   CUstream_st* stream;
   size_t mark;  // It is complete once its stream has done this much work.
   double milliseconds;
+  std::shared_ptr<Capture> capture;  // The one that it was last recorded in.
 };
 
 struct Work {
@@ -33,7 +42,7 @@ struct CUstream_st {
   int device;
   size_t done = 0;
   std::deque<Work> queue = {};
-  bool capturing = false;
+  std::shared_ptr<Capture> capture = {};
 };
 
 // An allocation on a device, or pinned memory if `device` is HOST.
@@ -74,8 +83,10 @@ Error complain(Error error, const std::string& message);
 cudaStream_t resolve(cudaStream_t stream);
 void enqueue(cudaStream_t stream, Work work);
 Error finish(cudaStream_t stream);
-Error finish_device(int device);
+void finish_device(int device);
+Error refuse_if_unsafe(const char* call);
 const Range* range_at(const void* address);
+void illegal_access(const std::string& message);
 
 // Begins every call that reaches a GPU: takes the lock, counts the call, and fails as CUDA would.
 #define ENTER                                              \
@@ -86,3 +97,8 @@ const Range* range_at(const void* address);
   if (g.forked) return fail(cudaErrorInitializationError); \
   if (g.sticky) return fail(g.sticky);                     \
   if (calls.ignored) return OK
+
+// Begins a call that CUDA holds "potentially unsafe" beside a capture.
+#define ENTER_UNSAFE \
+  ENTER;             \
+  if (Error error = refuse_if_unsafe(__func__)) return error
