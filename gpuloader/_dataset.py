@@ -355,7 +355,7 @@ class GPUDataset(Dataset[Any]):
         return self
 
     def close(self) -> None:
-        """Wait for work in flight, and free the data. Batches stay valid; any other use raises `RuntimeError`."""
+        """Wait for the current stream, and free the data. Batches stay valid; any other use raises `RuntimeError`."""
         self._store.close()
 
     def __enter__(self: _Self) -> _Self:

@@ -4,11 +4,12 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
+import mmap
 import os
 import struct
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy.typing as npt
 import torch
@@ -18,6 +19,7 @@ from gpuloader._types import DeviceLike
 
 CPU = torch.device("cpu")
 _PORTABLE_AND_MAPPED = 0b11
+_RELAXED_CAPTURE_MODE = 2
 
 # ---- Devices ----
 
@@ -81,6 +83,15 @@ def synchronize(device: torch.device) -> None:
         backend.synchronize()
 
 
+def wait_before_closing(device: torch.device) -> None:
+    """Waiting for a whole GPU would break any thread's capture. `keep_for_current_stream` covers its other streams."""
+    if is_cuda(device):
+        _wait_unless_capturing([current_stream(device)])
+        _unlock_unwanted()
+    else:
+        synchronize(device)
+
+
 def device_name(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if is_cuda(device) else str(device)
 
@@ -129,11 +140,26 @@ def staging_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
     return buffer
 
 
-def page_lock(address: int, nbytes: int, device: torch.device) -> str | None:
-    """Page-lock memory and map it for every GPU. Returns CUDA's reason if it refuses."""
+class _Locked(NamedTuple):
+    pages: mmap.mmap
+    """They must stay mapped until they are unlocked."""
+    device: torch.device
+    readers: set[Any]
+    """The streams, of any GPU, that have been given work which reads them."""
+
+
+_locked: dict[int, _Locked] = {}
+_unwanted: dict[int, bool] = {}
+"""The addresses that are yet to be unlocked. Whichever thread or finaliser pops one sees to it."""
+
+
+def page_lock(pages: mmap.mmap, address: int, device: torch.device) -> str | None:
+    """Page-lock the memory at `address` and map it for every GPU. Returns CUDA's reason if it refuses."""
+    _unlock_unwanted()
     with torch.cuda.device(device):
-        status = torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE_AND_MAPPED)
+        status = torch.cuda.cudart().cudaHostRegister(address, len(pages), _PORTABLE_AND_MAPPED)
         if int(status) == 0:
+            _locked[address] = _Locked(pages, device, set())
             return None
         # CUDA keeps the error for the next kernel launch to report, so let one of ours collect it.
         with contextlib.suppress(RuntimeError):
@@ -141,10 +167,22 @@ def page_lock(address: int, nbytes: int, device: torch.device) -> str | None:
         return str(torch.cuda.cudart().cudaGetErrorString(status))
 
 
-def page_unlock(address: int, device: torch.device) -> None:
-    with torch.cuda.device(device):
-        torch.cuda.synchronize(device)  # Nothing else protects a kernel's reads of host memory.
-        torch.cuda.cudart().cudaHostUnregister(address)
+def page_unlock(address: int) -> None:
+    """Safe in a finaliser. If a capture is in the way, the next lock, unlock or close outside one does it."""
+    _unwanted[address] = True
+    _unlock_unwanted()
+
+
+def _unlock_unwanted() -> None:
+    for address in list(_unwanted):
+        if not is_capturing() and _unwanted.pop(address, False):
+            # Nothing else protects a kernel's reads of host memory.
+            if _wait_unless_capturing(list(_locked[address].readers)):
+                with on_device(_locked[address].device), _beside_captures():
+                    torch.cuda.cudart().cudaHostUnregister(address)
+                del _locked[address]
+            else:
+                _unwanted[address] = True
 
 
 # ---- Forks ----
@@ -179,7 +217,7 @@ class Event:
         _never_free_in_a_child(self)
 
     def query(self) -> bool:
-        return self.owned.query()
+        return bool(self.owned.query())
 
 
 _streams: dict[tuple[int, int], Any] = {}
@@ -195,12 +233,43 @@ def is_capturing() -> bool:
 def refuse_capture(
     what: str = "a batch was taken",
     fix: str = "Take the batch before the capture. With reuse_buffers=True, later batches arrive in the same tensors.",
+    harm: str = "every replay would use the same samples",
 ) -> None:
     """A graph keeps the arguments of the launches that it captured, and those are one batch's indices."""
     if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            f"{what} while a CUDA graph was being captured, so every replay would use the same samples. {fix}"
-        )
+        raise RuntimeError(f"{what} while a CUDA graph was being captured, so {harm}. {fix}")
+
+
+def _captures(stream: Any) -> bool:
+    with on_device(stream.device), torch.cuda.stream(stream):
+        return is_capturing()
+
+
+@contextlib.contextmanager
+def _beside_captures() -> Iterator[None]:
+    """Let this thread wait for work that is not being captured. As a rule, that breaks a capture on any thread."""
+    mode, exchange = ctypes.c_int(_RELAXED_CAPTURE_MODE), _capture_mode_exchanger()
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))
+
+
+@functools.cache
+def _capture_mode_exchanger() -> Callable[[Any], Any]:
+    """torch does not offer it. ROCm has no such driver, and keeps its mode."""
+    return _driver().cuThreadExchangeStreamCaptureMode if torch.version.hip is None else lambda mode: None
+
+
+def _wait_unless_capturing(streams: list[Any]) -> bool:
+    """Whether the host has waited for them all. It cannot, even for earlier work, while one is being captured."""
+    if any(map(_captures, streams)):
+        return False
+    with _beside_captures():
+        for stream in streams:
+            stream.record_event().synchronize()
+    return True
 
 
 def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -236,9 +305,13 @@ def stream_reader(device: torch.device) -> Callable[[], int]:
 def current_stream(device: torch.device) -> Any:
     key = device.index, torch._C._cuda_getCurrentRawStream(device.index)
     if (stream := _streams.get(key)) is None:
-        stream = _streams[key] = torch.cuda.current_stream(device.index)
-        if device.index in _latest_write:
-            stream.wait_event(_latest_write[device.index].owned)
+        stream, written = torch.cuda.current_stream(device.index), _latest_write.get(device.index)
+        if _captures(stream):  # It reads nothing yet, and may wait for no event from outside the capture.
+            have_completed([written] if written else [], wait=True)
+        else:
+            _streams[key] = stream
+            if written:
+                stream.wait_event(written.owned)
     return stream
 
 
@@ -250,6 +323,11 @@ def writing(device: torch.device) -> Iterator[None]:
     """
     own = current_stream(device)
     others = [stream for (index, _), stream in list(_streams.items()) if index == device.index and stream is not own]
+    if any(map(_captures, others)):  # Waiting for it would make the write a part of its graph.
+        raise RuntimeError(
+            "a dataset was written to while a CUDA graph was being captured on a stream that has read data, so the "
+            "write cannot wait for those reads. Write outside the capture."
+        )
     for stream in others:
         own.wait_stream(stream)
     try:
@@ -269,12 +347,14 @@ def fetch(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def keep_for_current_stream(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
-    """Stop torch from reusing the memory of those on `device` before its current stream is done with them."""
+    """Keep those on `device` from being reused, and page-locked fields locked, until its current stream is done."""
     stream = current_stream(device)
     for tensor in tensors:
         if tensor.device == device:
             tensor.record_stream(stream)
             _never_free_in_a_child(tensor.untyped_storage())
+        elif _locked and (locked := _locked.get(tensor.data_ptr())):
+            locked.readers.add(stream)
 
 
 def new_stream(device: torch.device) -> Any:
@@ -312,6 +392,14 @@ def wait_on_device(event: Event, device: torch.device) -> None:
 def wait_on_host(event: Event) -> None:
     if not event.query():
         event.owned.synchronize()
+
+
+def have_completed(events: list[Event], *, wait: bool) -> bool:
+    """Unlike `wait_on_host`, this may be called during a capture, for events from outside it."""
+    with _beside_captures() if events else contextlib.nullcontext():
+        for event in events if wait else ():
+            wait_on_host(event)
+        return wait or all(event.query() for event in events)
 
 
 # ---- CuPy ----

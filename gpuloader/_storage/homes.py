@@ -54,10 +54,10 @@ def pinned(values: Values, device: torch.device) -> torch.Tensor:
         raise MemoryError(error) from error
     home = _filled(torch.frombuffer(pages, dtype=values.dtype), values)
     address = home.data_ptr()
-    if (refusal := _runtime.page_lock(address, values.nbytes, device)) is not None:
+    if (refusal := _runtime.page_lock(pages, address, device)) is not None:
         raise MemoryError(f"CUDA could not pin {values.nbytes:,} bytes ({refusal})")
     _readable[address] = None
-    weakref.finalize(home, _unpin, pages, address, device, os.getpid()).atexit = False
+    weakref.finalize(home, _unpin, address, os.getpid()).atexit = False
     return home
 
 
@@ -73,8 +73,7 @@ def kernel_can_read(values: Values, device: torch.device) -> bool:
     return bool(_readable.get(address))
 
 
-def _unpin(pages: mmap.mmap, address: int, device: torch.device, owner: int) -> None:
-    """`pages` is passed to keep the memory mapped until it is unlocked."""
+def _unpin(address: int, owner: int) -> None:
     del _readable[address]
     if os.getpid() == owner:  # CUDA is unusable in a forked child.
-        _runtime.page_unlock(address, device)
+        _runtime.page_unlock(address)

@@ -22,6 +22,7 @@ from gpuloader._storage.column import Column, Columns
 from gpuloader._storage.placement import MemoryPlan, Place
 
 DEFAULT_MEMORY_LIMIT = 0.5
+_BREAKS_CAPTURE = "waiting for the copy would break the capture"
 
 _uploaded: "weakref.WeakSet[Store]" = weakref.WeakSet()
 _placing = threading.RLock()
@@ -40,7 +41,7 @@ if hasattr(os, "register_at_fork"):
 class PendingWrite(NamedTuple):
     """What is left of a write for the host to do, once the GPUs have reached `events`."""
 
-    events: list[Any]
+    events: list[_runtime.Event]
     finish: Callable[[], None]
     changes_host: bool
     """If not, it only reports whether the values fitted, and a gather need not wait for it."""
@@ -112,11 +113,9 @@ class Store:
         if not self.pending:
             return
         with _placing:
-            while self.pending and (
-                any(map(must_wait, self.pending)) or all(event.query() for event in self.pending[0].events)
+            while self.pending and _runtime.have_completed(
+                self.pending[0].events, wait=any(map(must_wait, self.pending))
             ):
-                for event in self.pending[0].events:
-                    _runtime.wait_on_host(event)
                 self.pending.popleft().finish()
 
     def share_with(self, other: "Store", names: Iterable[str]) -> None:
@@ -172,6 +171,9 @@ class Store:
         self.check_usable()
         if self._devices is not None:
             return
+        if any(map(_runtime.is_cuda, self.devices().values())):
+            fix = "Upload it, and take the batch, before the capture."
+            _runtime.refuse_capture("a dataset had to be uploaded", fix, _BREAKS_CAPTURE)
         # Lightning's first batch is in inference mode, which must not mark the store.
         with _placing, torch.inference_mode(False):
             plan = self.plan()
@@ -196,6 +198,9 @@ class Store:
         for name, column in self.columns().items():
             if isinstance(column, Column):
                 device = devices[self.schema.specs[name].target.device]
+                if column.values.is_cpu and _runtime.is_cuda(device):
+                    what = f"field {name!r} had to be copied from the host"
+                    _runtime.refuse_capture(what, "Read the sample before the capture.", _BREAKS_CAPTURE)
                 values[name] = [from_storage(column.sample(index).to(device, copy=True), column.dtype)]
             else:
                 values[name] = [column[index]]
@@ -207,7 +212,7 @@ class Store:
             was_open, self.closed = not self.closed, True
             if was_open and self._pid == os.getpid():
                 for device in set((self._devices or {}).values()):
-                    _runtime.synchronize(device)
+                    _runtime.wait_before_closing(device)
             self.arrays, self.objects = {}, {}
             self.pending.clear()
             _uploaded.discard(self)

@@ -184,10 +184,26 @@ def test_a_pinned_field_is_unlocked_only_once_its_gathers_are_done(waits, mock):
     data = corpora.homed("pinned").upload()
     with mock.setting("lag", 1000), mock.ignoring("illegal accesses"), mock.counting() as calls:
         data.batch([0])
-        with contextlib.nullcontext() if waits else mock.ignoring("cudaDeviceSynchronize"):
+        with contextlib.nullcontext() if waits else mock.ignoring("cudaEventSynchronize"):
             del data
         torch.cuda.synchronize()
     assert (calls["cudaHostUnregister"], calls["illegal accesses"]) == (1, not waits)
+
+
+@pytest.mark.usefixtures("no_garbage")
+@pytest.mark.parametrize("end", ["dropped", "closed"])
+def test_a_pinned_field_that_two_gpus_share_is_unlocked_once_both_are_done(end, second, mock):
+    with mock.setting("lag", 1000), mock.ignoring("illegal accesses"), mock.counting() as calls:
+        held = [GPUDataset([{"x": torch.ones(4)}] * 2, {"x": Field(home="pinned")}).upload()]
+        held.append(held[0].map(dict))
+        with torch.cuda.device(second), torch.cuda.stream(torch.cuda.Stream()):
+            batches = [data.batch([0, 1]).x for data in held]
+        for _ in range(2):
+            held.pop().close() if end == "closed" else held.pop()
+        for index in range(2):
+            torch.cuda.synchronize(index)
+    assert (calls["cudaHostRegister"], calls["cudaHostUnregister"], calls["illegal accesses"]) == (1, 1, 0)
+    assert [(batch.device.index, batch.sum().item()) for batch in batches] == [(0, 8), (1, 8)]
 
 
 @pytest.mark.parametrize("way", ["device", "pinned", "host", "streaming"])
