@@ -51,3 +51,22 @@ def test_with_lengths_on_the_gpu_only_masks_are_refused(device):
         Normalize("mel")(batch)
         with pytest.raises(RuntimeError, match="every replay"):
             SpecAugment("mel")(batch)
+
+
+def test_given_statistics_are_captured_with_no_warm_up_and_no_copy_from_the_host(mock):
+    """Older releases of torch cannot pin in a capture, or lend the pinned memory out again before a replay reads it."""
+    mels = [torch.randn(80, length) for length in (5, 9, 7)]
+    batch = GPUDataset([{"mel": mel} for mel in mels], {"mel": Field(axis=1, lengths_device="same")}).batch(range(3))
+    mean, std, graph = torch.linspace(-3, 3, 80), torch.linspace(0.5, 2, 80), torch.cuda.CUDAGraph()
+    normalize = Normalize("mel", mean=mean, std=std)
+    with mock.counting() as calls, torch.cuda.graph(graph):
+        result = normalize(batch).mel
+    assert (calls["captured copies pinned to device"], calls["captured copies pageable to device"]) == (0, 0)
+    for lengths in ([5, 9, 7], [9, 2, 4]):
+        expected = torch.randn(3, 80, 9)
+        batch.mel.copy_(expected)
+        batch.mel_lengths.copy_(torch.tensor(lengths))
+        graph.replay()
+        for row, length in zip(expected, lengths, strict=True):
+            row[:, :length] = (row[:, :length] - mean[:, None]) / std[:, None]
+        torch.testing.assert_close(result.cpu(), expected)
