@@ -120,7 +120,8 @@ def free_memory(device: torch.device) -> int | None:
     if not is_cuda(device):
         return None
     free, total = torch.cuda.mem_get_info(device)
-    fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)(device)  # Since torch 2.6.
+    with torch.cuda.device(device):  # torch has had this since 2.6, and on 2.9 it makes the device current.
+        fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)(device)
     reachable = min(free + torch.cuda.memory_reserved(device), int(fraction * total))
     return max(0, reachable - torch.cuda.memory_allocated(device))
 
@@ -197,7 +198,10 @@ def _never_free_in_a_child(resource: Any) -> None:
 
 def _leak_inherited() -> None:
     for reference in list(_calling_cuda_when_freed):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(reference()))  # A list of them would be freed at exit.
+        resource: Any = reference()
+        if hasattr(resource, "_fix_weakref"):  # On torch 2.9, only this makes a storage's object keep the memory.
+            resource._fix_weakref()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))  # A list of them would be freed at exit.
     _calling_cuda_when_freed.clear()
 
 
