@@ -25,24 +25,33 @@ static struct {
 // Switching stacks is slow, and most blocks have no barrier: those run as plain calls.
 struct Fiber {
   ucontext_t context;
-  bool done;
+  void* paused[5];
+  bool started, done;
   alignas(64) char stack[64 << 10];
 };
 static Fiber fibers[256];
-static ucontext_t scheduler;
+static void* scheduler[5];
 static std::function<void()> kernel;
 static const void* illegal_address;
 static bool failed;
 
-static void __syncthreads() { swapcontext(&fibers[threadIdx.x].context, &scheduler); }
+// swapcontext makes a system call each time, and these do not. So a context only starts a fiber.
+[[gnu::noipa, gnu::no_sanitize_address]] static void jump(void** to) { __builtin_longjmp(to, 1); }
+[[gnu::noipa, gnu::no_sanitize_address]] static void leave(void** from, void** to, ucontext_t* start) {
+  if (!__builtin_setjmp(from)) start ? (void)setcontext(start) : jump(to);
+}
+
+static void __syncthreads() { leave(fibers[threadIdx.x].paused, scheduler, nullptr); }
 
 static void run_thread() {
-  try {
-    kernel();
-  } catch (const void* at) {
-    illegal_address = at, failed = true;
+  for (fibers[threadIdx.x].started = true;; __syncthreads()) {  // One turn for each block.
+    try {
+      kernel();
+    } catch (const void* at) {
+      illegal_address = at, failed = true;
+    }
+    fibers[threadIdx.x].done = true;
   }
-  fibers[threadIdx.x].done = true;
 }
 
 // Threads run backwards, so that one that writes past its share spoils what another has written.
@@ -53,16 +62,18 @@ static void run_block(unsigned threads, bool has_barriers) {
   }
   for (unsigned thread = 0; thread < threads; thread++) {
     Fiber& fiber = fibers[thread];
+    fiber.started = fiber.done, fiber.done = failed = false;  // One that a failure left midway starts anew.
+    if (fiber.started) continue;
     getcontext(&fiber.context);
     fiber.context.uc_stack.ss_sp = fiber.stack, fiber.context.uc_stack.ss_size = sizeof fiber.stack;
-    fiber.context.uc_link = &scheduler, fiber.done = failed = false;
     makecontext(&fiber.context, run_thread, 0);
   }
   for (unsigned waiting = threads; waiting;) {
     waiting = 0;
     for (threadIdx.x = threads; threadIdx.x--;) {
-      swapcontext(&scheduler, &fibers[threadIdx.x].context);
-      waiting += !fibers[threadIdx.x].done;
+      Fiber& fiber = fibers[threadIdx.x];
+      leave(scheduler, fiber.paused, fiber.started ? nullptr : &fiber.context);
+      waiting += !fiber.done;
     }
     if (failed || (waiting && waiting != threads)) throw illegal_address;  // A barrier is for all threads or none.
   }
