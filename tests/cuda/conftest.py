@@ -1,7 +1,7 @@
 """Tests for a GPU, real or under `scripts/mock-cuda`. With neither they are skipped."""
 
 import gc
-import os
+import importlib.util
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from gpuloader._kernels import executors
 @pytest.fixture(scope="session", autouse=True)
 def device():
     if not torch.cuda.is_available():
-        assert "MOCKCUDA_TORCH" not in os.environ, "torch finds no device under the mock, so nothing would be tested"
+        assert not importlib.util.find_spec("mockcuda"), "torch finds no device under the mock: nothing would be tested"
         pytest.skip("needs a CUDA GPU, or scripts/mock-cuda")
     return torch.device("cuda", 0)
 

@@ -1,6 +1,7 @@
 """What may happen to a dataset while a CUDA graph is being captured. None of it may break the capture."""
 
 import contextlib
+import gc
 import weakref
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from gpuloader import Field, GPUDataset
 from tests.cuda.test_mock import on_another_thread
+from tests.cuda.test_streams import EXPECTED, loader_for
 from tests.cuda.test_writing import HOMES, queued, zeros
 
 
@@ -51,6 +53,17 @@ def test_a_dataset_may_end_while_its_gather_is_queued(home, end, is_reader, plac
         assert values() is None
     reader.synchronize()
     assert batch.sum().item() == 8
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("way", [*HOMES, "streaming", "ready-made"])
+def test_a_loader_may_be_dropped_in_mid_epoch(way, place):
+    held = [iter(loader_for(way))]
+    batch, loader = next(held[0]), weakref.ref(held[0]._loader)
+    with capturing():
+        PLACES[place](lambda: (held.clear(), gc.collect()))
+        assert loader() is None
+    assert torch.equal(batch.mel.cpu(), EXPECTED[0])
 
 
 @pytest.mark.usefixtures("no_garbage")

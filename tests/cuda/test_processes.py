@@ -152,6 +152,16 @@ def test_an_event_that_is_freed_is_forgotten(monkeypatch, device):
     assert len(watched) == 0
 
 
+def test_memory_that_a_child_inherits_outlives_its_tensor(monkeypatch, device):
+    monkeypatch.setattr(_runtime, "_calling_cuda_when_freed", set())
+    tensor = torch.ones(1, device=device)
+    _runtime.keep_for_current_stream([tensor], device)
+    _runtime._leak_inherited()
+    before = torch.cuda.memory_allocated(device)
+    del tensor
+    assert torch.cuda.memory_allocated(device) == before
+
+
 def test_what_a_child_inherits_is_never_freed(monkeypatch, device):
     monkeypatch.setattr(_runtime, "_calling_cuda_when_freed", set())
     event = weakref.ref(_runtime.record_event(device))
