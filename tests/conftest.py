@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import sys
 
@@ -10,6 +11,12 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 if sys.platform == "linux":  # The default before Python 3.14. Many tests give workers sources that cannot be pickled.
     multiprocessing.set_start_method("fork", force=True)
+
+
+def pytest_collection_finish():
+    """Each later collection of garbage would walk through all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
