@@ -5,7 +5,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -13,6 +13,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from gpuloader._dtypes import short_name
+from gpuloader._kernels import host
 from gpuloader._runtime import CPU
 
 _WORTH_RECYCLING = 128 << 10
@@ -33,41 +34,66 @@ class Recycler:
     """
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype, self._fewest = dtype, _WORTH_RECYCLING // dtype.itemsize
-        known = dtype.itemsize > 2 and dtype != torch.complex32  # numpy lacks most of the narrow floats.
-        self._numpy_dtype = np.dtype(short_name(dtype) if known else f"i{dtype.itemsize}")
+        self._dtype, self._itemsize = dtype, dtype.itemsize
+        self._is_known = dtype.itemsize > 2 and dtype != torch.complex32  # numpy lacks most of the narrow floats.
+        self._numpy_dtype = np.dtype(short_name(dtype) if self._is_known else f"i{dtype.itemsize}")
         self._new_empty = torch.empty(0, dtype=dtype, device=CPU).new_empty
-        self._lent: collections.deque[tuple[npt.NDArray[np.uint8], weakref.ref[Any]]]
-        self._lent = collections.deque(maxlen=_BLOCKS)
+        self._lent: list[list[Any]] = []
+        """Each block, and a function that gives its lease or None."""
         self._lock = threading.Lock()
 
     def empty(self, *size: int) -> torch.Tensor:
         # Never wait: after a fork, the thread that holds the lock may not exist.
-        if (elements := math.prod(size)) < self._fewest or not self._lock.acquire(False):
+        if (nbytes := math.prod(size) * self._itemsize) < _WORTH_RECYCLING or not self._lock.acquire(False):
             return self._new_empty(*size)
         try:
-            block = self._take(elements * self._dtype.itemsize)
-            lease = np.ndarray(size, self._numpy_dtype, block)
-            self._lent.append((block, weakref.ref(lease)))
+            for entry in self._lent:  # A batch that is kept holds its whole block, so none is far too large.
+                if entry[1]() is None and nbytes <= len(entry[0]) <= 2 * nbytes:
+                    break
+            else:
+                entry = self._fresh(nbytes)
+            lease = np.ndarray(size, self._numpy_dtype, entry[0])
+            entry[1] = weakref.ref(lease)
         finally:
             self._lock.release()
-        tensor = torch.from_numpy(lease)
-        return tensor if tensor.dtype is self._dtype else tensor.view(self._dtype)
+        return torch.from_numpy(lease) if self._is_known else torch.from_numpy(lease).view(self._dtype)
 
-    def _take(self, nbytes: int) -> npt.NDArray[np.uint8]:
-        for position, (block, lease) in enumerate(self._lent):
-            if lease() is None and nbytes <= len(block) <= 2 * nbytes:  # A batch that is kept holds its whole block.
-                del self._lent[position]
-                return block
+    def _fresh(self, nbytes: int) -> list[Any]:
+        """A new block, which also takes the place of the idle ones that were a little too short."""
         kept = [each for each in self._lent if each[1]() is not None or not nbytes // 2 <= len(each[0]) < nbytes]
-        self._lent = collections.deque(kept, _BLOCKS)  # The new block will serve for those that were a little short.
         # With room to spare, which costs nothing until it is touched, so that longer batches fit too.
         fresh = np.empty(nbytes + nbytes // 8 + _CACHE_LINE, np.uint8)
-        return fresh[-fresh.ctypes.data % _CACHE_LINE :]
+        self._lent = [*kept[1 - _BLOCKS :], [fresh[-fresh.ctypes.data % _CACHE_LINE :], type(None)]]
+        return self._lent[-1]
 
 
-Allocation = tuple[Callable[..., torch.Tensor], Callable[[tuple[int, ...]], tuple[int, ...]]]
-"""For one output: what makes an empty tensor of a shape, and what picks that shape from a batch's sizes."""
+class Allocation(NamedTuple):
+    """How one output's tensor is made. module.c reads it too."""
+
+    places: tuple[int, ...]
+    """Where its shape is among a batch's sizes."""
+    small: Callable[..., torch.Tensor]
+    """Makes an empty tensor of a shape."""
+    large: Callable[..., torch.Tensor]
+    fewest: float
+    """The elements from which a tensor is large."""
+
+    @classmethod
+    def of(cls, places: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Allocation":
+        small = torch.empty(0, dtype=dtype, device=device).new_empty  # It costs less than torch.empty.
+        large = Recycler(dtype).empty if device == CPU and len(places) > 1 else small
+        return cls(tuple(places), small, large, _WORTH_RECYCLING / dtype.itemsize)
+
+    def shape(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(map(sizes.__getitem__, self.places))
+
+
+def _allocate(allocations: list[Allocation], sizes: tuple[int, ...]) -> list[Any]:
+    return [each.large(*each.shape(sizes)) for each in allocations]
+
+
+allocate = host.extension.allocate if host.BUILT else _allocate
+"""A tensor for each output of a batch that has these sizes."""
 
 
 def _mark_each(tensors: list[torch.Tensor]) -> None:
@@ -103,7 +129,7 @@ class ReusedBuffers:
         if (views := self._recent.get(key)) is None:
             if len(self._recent) == _MOST_REMEMBERED:
                 self._recent.clear()
-            views = self._recent[key] = [self._view(at, each[1](sizes)) for at, each in enumerate(allocations)]
+            views = self._recent[key] = [self._view(at, each.shape(sizes)) for at, each in enumerate(allocations)]
         _mark_overwritten(views)  # So that a backward pass through an earlier batch raises.
         # Aliases, so that what is done to a batch's shapes or flags does not reach the next one.
         return list(map(torch.Tensor.detach, views))
@@ -119,5 +145,5 @@ class ReusedBuffers:
         blocks, elements = self._blocks.setdefault(output, []), math.prod(shape)
         with torch.inference_mode(False):
             if not blocks or blocks[-1].numel() < elements:
-                blocks.append(self._allocations[output][0](max(elements, 2 * blocks[-1].numel() if blocks else 0)))
+                blocks.append(self._allocations[output].large(max(elements, 2 * blocks[-1].numel() if blocks else 0)))
             return next(block for block in blocks if block.numel() >= elements)[:elements].view(shape)

@@ -12,6 +12,18 @@ from gpuloader._schema.schema import Schema
 from gpuloader._storage.store import Store
 from gpuloader._types import Ints
 
+_forks = 0
+"""How many forks lie behind this process. To ask for its id would be a system call in each batch."""
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_count_fork)
+
 
 class Gatherer:
     """Uploads its stores at the first batch, and lets go of their columns when one is closed."""
@@ -22,7 +34,7 @@ class Gatherer:
         self._program: GatherProgram | None = None
         self._bound: Bound | None = None
         self._ready: tuple[GatherProgram, Bound] | None = None
-        self._pid = os.getpid()
+        self._forks = _forks
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Gatherer, (self.stores, self._schema)
@@ -36,7 +48,7 @@ class Gatherer:
 
     def ready(self) -> tuple[GatherProgram, Bound]:
         ready = self._ready  # Read once: another thread may close a store at any moment.
-        if ready is None or self._pid != os.getpid():
+        if ready is None or self._forks != _forks:
             for store in self.stores:
                 store.upload()
                 store.readers.add(self)
@@ -46,7 +58,7 @@ class Gatherer:
             parts = [store.columns(for_gather=True) for store in self.stores]
             bound = self._bound = self._bound or self._program.bind(parts, [store.count for store in self.stores])
             ready = self._program, bound
-            self._ready, self._pid = None if any(store.pending for store in self.stores) else ready, os.getpid()
+            self._ready, self._forks = None if any(store.pending for store in self.stores) else ready, _forks
             if any(store.closed for store in self.stores):
                 self.release()
         return ready

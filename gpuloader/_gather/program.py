@@ -14,9 +14,9 @@ import torch
 
 from gpuloader import _runtime
 from gpuloader._errors import DataError
-from gpuloader._gather.buffers import Allocation, Recycler
+from gpuloader._gather.buffers import Allocation, allocate
 from gpuloader._gather.request import Request
-from gpuloader._gather.shaping import UNSHAPED
+from gpuloader._gather.shaping import UNSHAPED, Shaping
 from gpuloader._gather.windows import ColumnWindows, are_within_reach, is_waveform
 from gpuloader._kernels import executors, host
 from gpuloader._kernels.description import (
@@ -92,12 +92,11 @@ class GatherProgram:
             self._executors.append((run, slice(len(made), len(made) + len(group))))
             self._allocations += [self._allocation(output, job, device) for output, job in group]
             made += [output for output, _ in group]
-        self._unwritten = [(each, self._allocation(each, self._job(each), _runtime.CPU)[1]) for each in unwritten]
-        places = tuple(range(size_at(len(self._measured), 0) + len(self._constants)))
-        used = {at for _, shape_of in self._allocations for at in shape_of(places)}
-        self._shapes_key = operator.itemgetter(TOTAL, *sorted(used & {*places}))
+        self._unwritten = [(each, self._allocation(each, self._job(each), _runtime.CPU).shape) for each in unwritten]
+        self._shapes_key = operator.itemgetter(TOTAL, *sorted({at for each in self._allocations for at in each.places}))
         self._cu_seqlens = [(at, each.field) for at, each in enumerate(made) if each.kind == "cu_seqlens"]
         self._in_rows = [number for number, each in enumerate(self._measured) if each.in_rows]
+        self._limits = UNSHAPED, self._limits_of(UNSHAPED)
         self._variants: dict[Any, GatherProgram] = {}
         self._assemble = assembler(schema.tree, [*made, *self._others, *unwritten])
         on_host = groups.get((host.for_jobs, _runtime.CPU)) if len(groups) == 1 else None
@@ -125,11 +124,9 @@ class GatherProgram:
     def run(self, bound: Bound, indices: Ints, request: Request) -> tuple[Any, BatchInfo]:
         """The batch of `indices`, which are contiguous, in range and not negative. No graph may be in capture."""
         if request.shaping is not UNSHAPED or request.left_in_columns:
-            program, bound = self._variant_for(request, bound)
-            return program._run(bound, indices, request)
-        return self._run(bound, indices, request)
-
-    def _run(self, bound: Bound, indices: Ints, request: Request) -> tuple[Any, BatchInfo]:
+            key = self, request.shaping.look, request.left_in_columns
+            self, measure = bound[0].prepared.get(key) or bound[0].prepared.setdefault(key, self._variant(request, bound[0]))
+            bound = bound[0], measure, bound[2]
         inputs, measure, objects = bound
         if request.shaping is UNSHAPED:
             measures, sorted_from = measure(indices), None
@@ -141,7 +138,7 @@ class GatherProgram:
             if (total := sizes[size_at(number, ROWS)] * sizes[size_at(number, WIDTH)]) >= 2**31:
                 raise DataError(f"a batch's rows have {total} steps, too many for int32; use smaller batches")
         if request.buffers is None:
-            values: list[Any] = [empty(*shape_of(sizes)) for empty, shape_of in self._allocations]
+            values = allocate(self._allocations, sizes)
         else:
             values = request.buffers.outputs(self._allocations, sizes, self._shapes_key(sizes))
         for at, name in self._cu_seqlens:
@@ -185,7 +182,7 @@ class GatherProgram:
         two_axes = len(self.schema.specs[output.field].axes) == 2
         if job.kind in ("lengths", "cu_seqlens"):
             shape = [
-                size_at(job.sequence, BOUNDS) if job.layout == "rows" else count,
+                count if job.kind == "lengths" else size_at(job.sequence if job.layout == "rows" else 0, BOUNDS),
                 *self._constant_sizes([2] * two_axes),
             ]
         elif job.kind != "array":
@@ -202,12 +199,7 @@ class GatherProgram:
                 *([width] if job.sequence else []),
                 *after,
             ]
-        shape_of = operator.itemgetter(*shape) if len(shape) > 1 else operator.itemgetter(slice(shape[0], shape[0] + 1))
-        if job.kind == "cu_seqlens" and job.layout == "packed":
-            shape_of = _one_more_than_the_samples  # type: ignore[assignment]
-        if device == _runtime.CPU and job.kind in ("array", "positions", "segments") and len(shape) > 1:
-            return Recycler(job.dtype).empty, shape_of
-        return torch.empty(0, dtype=job.dtype, device=device).new_empty, shape_of  # It costs less than torch.empty.
+        return Allocation.of(shape, job.dtype, device)
 
     def _constant_sizes(self, sizes: Sequence[int]) -> list[int]:
         """Where these will be, after a batch's own sizes."""
@@ -217,16 +209,12 @@ class GatherProgram:
 
     # ---- A batch ----
 
-    def _variant_for(self, request: Request, bound: Bound) -> tuple["GatherProgram", Bound]:
+    def _variant(self, request: Request, inputs: Inputs) -> tuple["GatherProgram", Callable[..., Measures]]:
         """Shaping and `ColumnWindows` change the outputs, and so have a program of their own, over the same columns."""
-        (inputs, _, objects), key = bound, (request.shaping.look, request.left_in_columns)
-        if (found := inputs.prepared.get((self, key))) is None:
-            shaped = self._variants.get(key[0]) or self._variants.setdefault(
-                key[0], GatherProgram(request.shaping.applied_to(self.schema), self.devices)
-            )
-            program = shaped._leaving(request.left_in_columns, inputs)
-            found = inputs.prepared[self, key] = program, measurer(program._measured, inputs)
-        return found[0], (inputs, found[1], objects)
+        if (look := request.shaping.look) not in self._variants:
+            self._variants[look] = GatherProgram(request.shaping.applied_to(self.schema), self.devices)
+        program = self._variants[look]._leaving(request.left_in_columns, inputs)
+        return program, measurer(program._measured, inputs)
 
     def _leaving(self, names: Sequence[str | int], inputs: Inputs) -> "GatherProgram":
         """The program that leaves those of these outputs in their columns which the audio kernels can read there."""
@@ -245,7 +233,9 @@ class GatherProgram:
     def shaped(self, bound: Bound, indices: Ints, request: Request) -> tuple[Ints, Measures, Ints | None]:
         """The indices as sorted, their measures when cropped and padded as asked, and each row's place before."""
         (inputs, measure, _), shaping, sequence_of = bound, request.shaping, self.sequence_of
-        limits, sorted_from = np.zeros((len(self._sequences), LIMITS), np.int64), None
+        (known, limits), sorted_from = self._limits, None
+        if known is not shaping:
+            self._limits = shaping, (limits := self._limits_of(shaping))
         if shaping.sort_by is not None or shaping.shapes is not None:
             measure_all = measure if self._measured == self._sequences else measurer(self._sequences, inputs)
             whole = measure_all(indices)
@@ -253,20 +243,17 @@ class GatherProgram:
                 sorted_from = np.argsort(-windows_of(whole, sequence_of[shaping.sort_by]).length, kind="stable")
                 indices = indices.take(sorted_from)
             if shaping.shapes is not None:
-                name = shaping.shapes.field
+                name, limits = shaping.shapes.field, limits.copy()
                 longest = int(windows_of(whole, sequence_of[name]).length.max(initial=0))
                 for each, sizes in shaping.shapes.sizes_for(min(longest, shaping.crop.get(name, longest))).items():
                     limits[sequence_of[each], WIDTH + 1 - len(sizes) : WIDTH + 1] = sizes
-        for name, window in shaping.crop.items():
-            limits[sequence_of[name], CROP] = window
-        if (rows := shaping.rows) is not None:
-            limits[sequence_of[rows.field], WIDTH:] = rows.length, rows.count or 0, rows.most_sequences + 1
-        draws = request.generator(1).random((len(shaping.crop), len(indices))) if shaping.crop else np.empty(0)
+        draws, rows = request.uniform(1, len(shaping.crop) * len(indices)), shaping.rows
         if sorted_from is not None and shaping.crop and self.schema.specs[shaping.sort_by].rate > 1:
             # Cropping keeps other lengths in order, but an aligned field may stop short of its leader's window.
             lengths = windows_of(measure_all(indices, limits, draws), sequence_of[shaping.sort_by]).length
             again = np.argsort(-lengths, kind="stable")
-            indices, sorted_from, draws = indices.take(again), sorted_from.take(again), draws.take(again, axis=1)
+            indices, sorted_from = indices.take(again), sorted_from.take(again)
+            draws = np.frombuffer(draws).reshape(len(shaping.crop), -1).take(again, axis=1).tobytes()
         measures = measure(indices, limits, draws)
         if rows is not None and len(indices) and rows.field in self.schema.measured:
             first = size_at(sequence_of[rows.field], 0)
@@ -275,6 +262,15 @@ class GatherProgram:
             widths = {name: measures[0][size_at(sequence_of[name], WIDTH)] for name in self.schema.measured}
             shaping.check_budget(len(indices), widths)
         return indices, measures, sorted_from
+
+    def _limits_of(self, shaping: Shaping) -> Ints:
+        """Those that are the same for every batch."""
+        limits = np.zeros((len(self._sequences), LIMITS), np.int64)
+        for name, window in shaping.crop.items():
+            limits[self.sequence_of[name], CROP] = window
+        if (rows := shaping.rows) is not None:
+            limits[self.sequence_of[rows.field], WIDTH:] = rows.length, rows.count or 0, rows.most_sequences + 1
+        return limits
 
     def _checked_cu_seqlens(self, out: torch.Tensor, name: str, sizes: tuple[int, ...]) -> torch.Tensor:
         if (total := sizes[size_at(self.sequence_of[name], TOTAL)]) >= 2**31:
@@ -316,7 +312,3 @@ def _sequences(schema: Schema, columns: dict[str, int]) -> tuple[dict[str, int],
         padding = spec.pad_side == "left", spec.pad_to or 0, spec.pad_to_multiple, name in in_rows
         table.append(Ragged(columns[name], leader, spec.rate, between, *padding))
     return numbers, tuple(table)
-
-
-def _one_more_than_the_samples(sizes: tuple[int, ...]) -> tuple[int, ...]:
-    return (sizes[TOTAL] + 1,)

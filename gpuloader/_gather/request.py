@@ -6,6 +6,7 @@ import numpy as np
 
 from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.shaping import UNSHAPED, Shaping
+from gpuloader._kernels import host
 from gpuloader._kernels.staging import Staging
 from gpuloader._types import Ints
 
@@ -24,11 +25,20 @@ class Request(NamedTuple):
     left_in_columns: tuple[str | int, ...] = ()
     """The outputs, by name or position, that may come as `ColumnWindows`."""
 
+    def at(self, position: int) -> "Request":
+        """For the batch at this position in the epoch."""
+        return tuple.__new__(Request, (self[0], (*self[1], position), *self[2:]))  # `_replace` is thrice as slow.
+
     def generator(self, number: int) -> np.random.Generator:
         """Random numbers that depend on nothing but the key and `number`. A crop takes number 1."""
         words = number, *self.key
         # numpy makes the same seed of an array of 32-bit words as of a list of them, in half the time.
         return np.random.Generator(np.random.PCG64(np.array(words, np.uint32) if max(words) < 2**32 else words))
+
+    def uniform(self, number: int, count: int) -> bytes:
+        """What `generator(number).random(count)` gives, in far less time."""
+        quick = b"" if not count else host.extension.uniform((number, *self.key), count) if host.BUILT else None
+        return self.generator(number).random(count).tobytes() if quick is None else quick
 
 
 PLAIN_REQUEST = Request()

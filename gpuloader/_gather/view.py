@@ -45,8 +45,10 @@ class View:
 
     def locate(self, indices: Any) -> Ints:
         """The stores' own numbers for these samples."""
-        checked = checked_indices(indices, self.count)
-        return checked if self.mapping is None else self.mapping.take(checked)
+        is_usual = type(indices) is np.ndarray and indices.dtype is _INT64 and indices.strides == (8,)
+        if not (is_usual and all_below(indices, self.count)):
+            indices = checked_indices(indices, self.count)
+        return indices if self.mapping is None else self.mapping.take(indices)  # type: ignore[no-any-return]
 
     def lengths(self, name: str) -> Ints:
         """Every sample's stored length in a sequence field. Nothing is uploaded."""

@@ -201,11 +201,11 @@ def _radices(points: int) -> tuple[int, ...]:
 
 
 def _fft_tables(points: int) -> list[Any]:
-    """The radices, each point's place among the floats, and the twiddles, as fft.h reads them."""
+    """The radices, each step's place, and the twiddles, as fft.h reads them."""
     places, turns = np.zeros(1, np.int64), []
     for radix in _radices(points):
         done = len(places)
         turns.append(np.outer(np.arange(1, done), np.arange(1, radix)).ravel() / (done * radix))
         places = (places[:, None] + done * np.arange(radix)).ravel()
     twiddles = np.exp(-2j * np.pi * np.concatenate([*turns, np.arange(points // 2 + 1) / (2 * points)]))
-    return [np.array([*_radices(points), 0]), 2 * places, twiddles.view(np.float64)]
+    return [np.array([*_radices(points), 0]), (8 * places[:, None] + [0, 4]).ravel(), twiddles.view(np.float64)]

@@ -45,7 +45,7 @@ static inline void copy_blocks(char* dst, const char* src, int64_t bytes, const 
     PREFETCH(wanted + at);
     copy_block(dst + at, src + at);
   }
-  PREFETCH(wanted + bytes - 1);
+  PREFETCH(wanted + bytes - BLOCK), PREFETCH(wanted + bytes - 1);
   copy_block(dst + bytes - BLOCK, src + bytes - BLOCK);
 }
 

@@ -123,7 +123,7 @@ Run: TypeAlias = Callable[[Inputs, Measures, list[torch.Tensor], Any], None]
 
 
 def size_at(sequence: int, size: int) -> int:
-    """Sequence 0's `TOTAL` is the number of samples.
+    """Sequence 0's `TOTAL` is the number of samples, and its `BOUNDS` is one more.
 
     In rows, `BOUNDS` is the size of cu_seqlens, `PIECES` counts samples and paddings, and `LONGEST` is the longest one.
     """

@@ -49,9 +49,10 @@ INLINE void butterfly_8(Complex* x) {
   UNROLLED for (int k = 0; k < 4; k++) x[k] = plus(even[k], odd[k]), x[k + 4] = minus(even[k], odd[k]);
 }
 
-INLINE void butterfly(Complex* z, i64 stride, const int radix, const float* twiddles) {
+INLINE void butterfly(Complex* z, i64 stride, const int radix, const int is_twiddled, const float* twiddles) {
   Complex x[8];
-  UNROLLED for (int k = 0; k < radix; k++) x[k] = k && twiddles ? times(z[k * stride], twiddles + 2 * k - 2) : z[k * stride];
+  x[0] = z[0];
+  UNROLLED for (int k = 1; k < radix; k++) x[k] = is_twiddled ? times(z[k * stride], twiddles + 2 * k - 2) : z[k * stride];
   if (radix == 2) butterfly_2(x);
   if (radix == 3) butterfly_3(x);
   if (radix == 4) butterfly_4(x);
@@ -62,31 +63,43 @@ INLINE void butterfly(Complex* z, i64 stride, const int radix, const float* twid
 
 /* Joins every `radix` transforms of `done` points into one. */
 INLINE void fft_pass(Complex* z, i64 points, i64 done, const int radix, const float* twiddles) {
-  for (Complex* block = z; block < z + points; block += done * radix) {
-    butterfly(block, done, radix, NULL);
-    for (i64 j = 1; j < done; j++) {
-      const float* own = twiddles + 2 * (j - 1) * (radix - 1);
-      if (own) butterfly(block + j, done, radix, own);
-    }
+  for (Complex* block = z; done == 1 && block < z + points; block += radix) butterfly(block, 1, radix, 0, NULL);
+  for (Complex* block = z; done > 1 && block < z + points; block += done * radix) {
+    butterfly(block, done, radix, 0, NULL);
+    for (i64 j = 1; j < done; j++) butterfly(block + j, done, radix, 1, twiddles + 2 * (j - 1) * (radix - 1));
   }
 }
 
-/* `z` holds a real signal of twice `points` steps, two to a point, each point at its place. The power of bin `k` comes
- * in `z[k].re`, four times too large, for `k` up to `points` itself. */
-static void power_spectrum(Complex* z, i64 points, const int* radices, const float* twiddles) {
-  for (i64 done = 1; *radices; twiddles += 2 * (done - 1) * (*radices - 1), done *= *radices++) {
-    if (*radices == 8) fft_pass(z, points, done, 8, twiddles);
-    else if (*radices == 5) fft_pass(z, points, done, 5, twiddles);
-    else if (*radices == 4) fft_pass(z, points, done, 4, twiddles);
-    else if (*radices == 3) fft_pass(z, points, done, 3, twiddles);
+/* The transforms of the even and of the odd steps are taken apart, and give a bin and its mirror image. The roots are
+ * taken here, where the divider works beside the rest. */
+INLINE void to_bins(Complex* z, i64 points, i64 bins, const float* twiddles, const int rooted, Vector under_root) {
+  z[points] = z[0];
+  for (Complex *low = z, *high = z + points; low <= high; low++, high--, twiddles += 2) {
+    const Complex a = *low, b = {high->re, -high->im};
+    const Complex even = plus(a, b), odd = times(turned(minus(a, b)), twiddles);
+    const Complex sum = plus(even, odd), difference = minus(even, odd);
+    const Vector power = sum.re * sum.re + (sum.im * sum.im + under_root);
+    if (high < z + bins) {
+      const Vector mirrored = difference.re * difference.re + (difference.im * difference.im + under_root);
+      high->re = rooted ? root_of(mirrored) : mirrored;
+    }
+    low->re = rooted ? root_of(power) : power;
+  }
+}
+
+/* `z` holds half of a real signal's value at each of its `n_fft` steps, two steps to a point, each point at its place.
+ * What the filters take of bin `k` comes in `z[k].re`. */
+static void spectrum(Complex* z, const Recipe* r) {
+  const i64 points = r->n_fft / 2;
+  const float* twiddles = r->twiddles;
+  const int* radix = r->radices;
+  for (i64 done = 1; *radix; twiddles += 2 * (done - 1) * (*radix - 1), done *= *radix++) {
+    if (*radix == 8) fft_pass(z, points, done, 8, twiddles);
+    else if (*radix == 5) fft_pass(z, points, done, 5, twiddles);
+    else if (*radix == 4) fft_pass(z, points, done, 4, twiddles);
+    else if (*radix == 3) fft_pass(z, points, done, 3, twiddles);
     else fft_pass(z, points, done, 2, twiddles);
   }
-  /* The transforms of the even and of the odd steps are taken apart, and give a bin and its mirror image. */
-  z[points] = z[0];
-  for (i64 k = 0; k <= points / 2; k++) {
-    const Complex a = z[k], b = {z[points - k].re, -z[points - k].im};
-    const Complex even = plus(a, b), odd = times(turned(minus(a, b)), twiddles + 2 * k);
-    const Complex low = plus(even, odd), high = minus(even, odd);
-    z[k].re = low.re * low.re + low.im * low.im, z[points - k].re = high.re * high.re + high.im * high.im;
-  }
+  if (r->under_root >= 0) to_bins(z, points, r->bins, twiddles, 1, splat(r->under_root));
+  else to_bins(z, points, r->bins, twiddles, 0, splat(0));
 }

@@ -6,7 +6,8 @@ enum {
   BYTES_AHEAD = 4096, /* How far prefetching leads, in a sample of many lines. */
   SAMPLES_AHEAD = 8,  /* And among samples of one line, of each of which it takes the first HEAD_BYTES. */
   HEAD_BYTES = 1024,
-  STEPS_AT_ONCE = 16, /* That are transposed together: a cache line of each plane. */
+  PLANES_AT_ONCE = 16, /* That are transposed together. */
+  WIDENED_STEPS = 128, /* Of each, at a time. */
   MANY_SAMPLES = 8,   /* With fewer, whole ones would make uneven slices. */
 };
 
@@ -137,25 +138,44 @@ WIDEST static void write_abutting_lines(const Task* task, const Sample* s, char*
   }
 }
 
-/* STEPS_AT_ONCE real steps of a time-major sample with 4-byte elements, one to a step, such as a mel [80, T]. */
-WIDEST static void write_transposed(const Task* task, const Sample* s, char* dst, const char* src) {
+/* Eight or more real steps of a time-major sample with 4-byte elements, one to a step, such as a mel [80, T].
+ * It goes along a few planes at a time. The processor can follow that many, and they fill a line of the output. */
+WIDEST static void write_transposed(const Task* task, const Sample* s, char* dst, const char* src, i64 steps) {
   const Job* job = task->job;
   const i64 pitch = s->extent * job->src_size, stride = task->step_stride;
-  uint32_t widened[8][STEPS_AT_ONCE];
-  for (i64 plane = 0; plane < job->planes; plane += 8) {
-    plane = least(plane, job->planes - 8); /* The last eight may overlap those before. */
-    const char* from = src + plane * pitch;
-    i64 from_pitch = pitch;
-    for (int k = 0; k < 8; k++) PREFETCH_FAR(from + k * pitch + 3 * BLOCK);
-    if (job->op != COPY) {
-      for (int k = 0; k < 8; k++) write_widened(job, (char*)widened[k], from + k * pitch, STEPS_AT_ONCE);
-      from = (const char*)widened, from_pitch = sizeof widened[0];
+  const i64 planes = job->planes < PLANES_AT_ONCE ? 8 : PLANES_AT_ONCE;
+  const i64 chunk = job->op == COPY ? steps : least(steps, WIDENED_STEPS);
+  uint32_t widened[PLANES_AT_ONCE][WIDENED_STEPS];
+  /* In each loop, the last turn may overlap the one before. */
+  for (i64 plane = 0; plane < job->planes; plane += planes) {
+    plane = least(plane, job->planes - planes);
+    for (i64 first = 0; first < steps; first += chunk) {
+      first = least(first, steps - chunk);
+      const char* from = src + plane * pitch + first * job->src_size;
+      i64 from_pitch = pitch;
+      if (job->op != COPY) {
+        for (i64 k = 0; k < planes; k++) write_widened(job, (char*)widened[k], from + k * pitch, chunk);
+        from = (const char*)widened, from_pitch = sizeof widened[0];
+      }
+      for (i64 t = 0; t < chunk; t += 8) {
+        t = least(t, chunk - 8);
+        for (i64 k = 0; k < planes; k += 8)
+          transpose_8_by_8(dst + (first + t) * stride + (plane + k) * 4, stride, from + k * from_pitch + t * 4, from_pitch);
+      }
     }
-    for (int t = 0; t < STEPS_AT_ONCE; t += 8) {
-      if (plane % 16 == 0)
-        for (int k = 0; k < 8; k++) PREFETCH(dst + (STEPS_AT_ONCE + t + k) * stride + plane * 4);
-      transpose_8_by_8(dst + t * stride + plane * 4, stride, from + t * 4, from_pitch);
-    }
+  }
+}
+
+/* Steps [from, to) of a time-major sample's padding. A call for each would cost more than its stores. */
+WIDEST static void pad_steps(const Task* task, char* dst, i64 from, i64 to) {
+  const Job* job = task->job;
+  const i64 bytes = job->planes * job->inner * job->dst_size, stride = task->step_stride;
+  u64 pad[BLOCK / sizeof(u64)];
+  for (size_t i = 0; i < BLOCK / sizeof(u64); i++) pad[i] = job->pad[i % 2];
+  for (i64 t = from; t < to; t++) {
+    if (bytes < BLOCK) write_pad(job, dst + t * stride, bytes);
+    for (i64 at = 0; bytes >= BLOCK && at < bytes; at += BLOCK)
+      copy_block(dst + t * stride + least(at, bytes - BLOCK), (const char*)pad);
   }
 }
 
@@ -164,22 +184,16 @@ static void write_steps(const Task* task, const Sample* s, char* dst, i64 from, 
   const Job* job = task->job;
   const i64 dst_step = job->inner * job->dst_size, src_step = job->inner * job->src_size;
   const i64 first = clamp(s->lead, from, to), last = clamp(s->lead + s->length, first, to);
-  const int transposes = dst_step == 4 && job->inner == 1 && job->planes >= 8 && last - first >= STEPS_AT_ONCE;
-  for (i64 t = from; t < to; t++) {
-    if (t < first || t >= last) {
-      for (i64 at = 0; at < least(job->planes * dst_step, HEAD_BYTES); at += BLOCK)
-        PREFETCH(dst + (t + 8) * task->step_stride + at);
-      write_pad(job, dst + t * task->step_stride, job->planes * dst_step);
-    } else if (transposes) {
-      t = least(t, last - STEPS_AT_ONCE);
-      write_transposed(task, s, dst + t * task->step_stride, s->src + (t - s->lead) * src_step);
-      t += STEPS_AT_ONCE - 1;
-    } else {
+  pad_steps(task, dst, from, first);
+  if (dst_step == 4 && job->inner == 1 && job->planes >= 8 && last - first >= 8) {
+    write_transposed(task, s, dst + first * task->step_stride, s->src + (first - s->lead) * src_step, last - first);
+  } else {
+    for (i64 t = first; t < last; t++)
       for (i64 plane = 0; plane < job->planes; plane++)
         write_real(job, dst + t * task->step_stride + plane * dst_step,
                    s->src + (plane * s->extent + t - s->lead) * src_step, job->inner);
-    }
   }
+  pad_steps(task, dst, last, to);
 }
 
 /* ---- Jobs ---- */

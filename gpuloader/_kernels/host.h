@@ -79,6 +79,9 @@ static inline Sample sample_of(const Batch* batch, const Job* job, i64 b) {
 void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, const i64* indices, i64 count,
              const Limits* limits, const double* draws, Size* sizes, Window* windows);
 
+/* draws.c */
+void draw_uniform(const u32* words, i64 word_count, double* draws, i64 count);
+
 /* gather.c. Slices are like parts of every job, and with as many as there are samples, each is one sample. */
 typedef struct {
   const Batch* batch;

@@ -33,23 +33,22 @@ static Vector means_of(const float* steps, i64 pitch, i64 size) {
  * A frame's pre-emphasis has no step before its first, but the window is 0 there. */
 INLINE void place_frames(Vector* z, const Recipe* r, const float* steps, i64 pitch, const int emphasised) {
   const Vector offset = emphasised ? means_of(steps, pitch, r->size) * (1 - EMPHASIS) : splat(0);
-  const float* window = r->window;
-  const int* places = r->places;
-  const i64 size = whole_vectors(r->size), n_fft = r->n_fft;
+  const float *window = r->window, *end = steps + whole_vectors(r->size);
+  const int *places = r->places, *last = places + r->n_fft;
   Vector before = splat(0), x[LANES];
-  for (i64 n = 0; n < size; n += LANES) {
-    load_columns(x, steps + n, pitch);
+  for (; steps < end; steps += LANES, window += LANES, places += LANES) {
+    load_columns(x, steps, pitch);
     UNROLLED for (int k = 0; k < LANES; k++) {
-      z[places[(n + k) >> 1] + ((LANES > 1 ? k : n) & 1)] = (emphasised ? x[k] - EMPHASIS * before - offset : x[k]) * window[n + k];
+      Vector* point = (Vector*)((char*)z + (i64)places[k & ~1] * LANES);
+      point[k & 1] = (emphasised ? x[k] - EMPHASIS * before - offset : x[k]) * window[k];
       before = x[k];
     }
   }
-  for (i64 n = size; n < n_fft; n++) z[places[n >> 1] + (n & 1)] = splat(0);
+  for (; places < last; places++) *(Vector*)((char*)z + (i64)*places * LANES) = splat(0);
 }
 
-static void filter(Vector* restrict mels, Complex* restrict z, const Recipe* r) {
-  const Vector under_root = splat(r->under_root), floor = splat(r->floor), offset = splat(r->offset);
-  for (i64 k = 0, bins = r->under_root >= 0 ? r->bins : 0; k < bins; k++) z[k].re = root_of(z[k].re + under_root);
+static void filter(Vector* restrict mels, const Complex* restrict z, const Recipe* r) {
+  const Vector floor = splat(r->floor), offset = splat(r->offset);
   for (i64 mel = 0; mel < r->n_mels; mel++) {
     const Band band = r->bands[mel];
     const Complex* bins = z + band.first;
@@ -86,7 +85,8 @@ static void log_mel(const Recipe* r, const Framed* f, i64 part, i64 parts, float
       memmove(copy + k * size, heard(copy + k * size, r, &f->from, first + k * r->hop, size), (size_t)size * sizeof *copy);
     if (r->emphasis == FRAME_EMPHASIS) place_frames(z, r, steps, pitch, 1);
     else place_frames(z, r, steps, pitch, 0);
-    power_spectrum((Complex*)z, r->n_fft / 2, r->radices, r->twiddles);
+    prefetch_steps(&f->from, first + (LANES - 1) * pitch + size, LANES * pitch);
+    spectrum((Complex*)z, r);
     filter(mels, (Complex*)z, r);
     write_frames(f->to, mels, r, t, least(LANES, f->frames - t));
   }

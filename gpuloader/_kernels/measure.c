@@ -42,7 +42,7 @@ void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, 
     const i64 part = part_of(inputs, indices[b]);
     windows[b] = (Window){part, indices[b] - inputs->firsts[part], 0, 1, 1, 0, 1, 0, b, 0, 0, 0, 0};
   }
-  sizes[0] = (Size){0, 1, 1, count, count, 0, 0, 0};
+  sizes[0] = (Size){0, 1, 1, count, count, count + 1, 0, 0};
 
   for (i64 s = 1; s < sequence_count; s++) {
     const Ragged* sequence = sequences + s;

@@ -18,8 +18,8 @@ def measurer(sequences: Sequence[Ragged], inputs: Inputs) -> Callable[..., Measu
     """A function of `indices`, which are contiguous and in range, and optionally of `limits` and `draws`.
 
     `limits` has a row for each sequence: its crop, the padded sizes of its two ragged axes, the fewest rows, and the
-    size of cu_seqlens, or 0s. Samples share rows only if the last is set. `draws` has a row for each cropped sequence,
-    with a number in `[0, 1)` for each sample.
+    size of cu_seqlens, or 0s. Samples share rows only if the last is set. `draws` has, for each cropped sequence,
+    a float64 in `[0, 1)` for each sample.
     """
     if host.BUILT:
         return functools.partial(host.extension.measure, _packed(tuple(sequences)), host.table_of(inputs))
@@ -60,10 +60,10 @@ def _offsets(inputs: Inputs, sequence: Ragged) -> tuple[Ints, Ints, Ints | None]
 
 
 def _measure(
-    sequences: Sequence[Ragged], offsets: list[Any], firsts: Ints, indices: Ints, limits: Any = None, draws: Any = ()
+    sequences: Sequence[Ragged], offsets: list[Any], firsts: Ints, indices: Ints, limits: Any = None, draws: bytes = b""
 ) -> Measures:
     """What measure.c does, for where it was not built."""
-    count, draws = len(indices), iter(draws)
+    count, numbers = len(indices), np.frombuffer(draws)
     zeros = part = np.zeros(count, np.int64)
     ones, local = zeros + 1, indices
     if len(firsts) > 1:
@@ -71,7 +71,7 @@ def _measure(
         local = indices - firsts[part]
     unplaced = [zeros] * 4
     windows = [Windows(part, local, zeros, ones, ones, zeros, ones, zeros, zeros, *unplaced)]
-    sizes = [0, 1, 1, count, count, 0, 0, 0]
+    sizes = [0, 1, 1, count, count, count + 1, 0, 0]
     for number in range(1, len(sequences)):
         sequence, (begins, ends, two_sizes) = sequences[number], offsets[number]
         crop, tallest, width, fewest, bounds = _NO_LIMITS if limits is None else limits[number].tolist()
@@ -90,7 +90,7 @@ def _measure(
         else:
             if crop:
                 span = length = np.minimum(extent, crop)
-                skip = (next(draws) * (extent - length + 1)).astype(np.int64)
+                skip, numbers = (numbers[:count] * (extent - length + 1)).astype(np.int64), numbers[count:]
             width = _padded(sequence, length, crop, width)
         lead, top = (width - span, tallest * sequence.between - rows) if sequence.left else (zeros, zeros)
         totals, places, row_count = length.cumsum(), unplaced, count

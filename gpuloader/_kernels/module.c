@@ -139,6 +139,52 @@ static PyObject* py_measure(PyObject* module, PyObject* args) {
   return result;
 }
 
+static PyObject* py_uniform(PyObject* module, PyObject* args) {
+  enum { MOST_NUMBERS = 8 };
+  PyObject* key;
+  Py_ssize_t count, used = 0;
+  u32 words[2 * MOST_NUMBERS];
+  (void)module;
+  if (!PyArg_ParseTuple(args, "O!n", &PyTuple_Type, &key, &count)) return NULL;
+  if (PyTuple_Size(key) > MOST_NUMBERS) Py_RETURN_NONE;
+  for (Py_ssize_t at = 0; at < PyTuple_Size(key); at++) {
+    const u64 number = PyLong_AsUnsignedLongLong(PyTuple_GetItem(key, at));
+    if (PyErr_Occurred()) return PyErr_Clear(), Py_NewRef(Py_None);
+    words[used++] = (u32)number;
+    if (number >> 32) words[used++] = (u32)(number >> 32);
+  }
+  PyObject* draws = PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(double));
+  if (draws) draw_uniform(words, used, (double*)PyBytes_AsString(draws), count);
+  return draws;
+}
+
+/* An `Allocation` in buffers.py. */
+static PyObject* allocated(PyObject* allocation, PyObject* sizes) {
+  PyObject *places = PyTuple_GetItem(allocation, 0), *shape = PyTuple_New(PyTuple_Size(places));
+  double elements = 1;
+  if (!shape) return NULL;
+  for (Py_ssize_t axis = 0; axis < PyTuple_Size(places); axis++) {
+    PyObject* size = PyTuple_GetItem(sizes, PyLong_AsSsize_t(PyTuple_GetItem(places, axis)));
+    elements *= PyLong_AsDouble(size);
+    PyTuple_SetItem(shape, axis, Py_NewRef(size));
+  }
+  const int is_large = elements >= PyFloat_AsDouble(PyTuple_GetItem(allocation, 3));
+  PyObject* tensor = PyObject_Call(PyTuple_GetItem(allocation, 1 + is_large), shape, NULL);
+  Py_DECREF(shape);
+  return tensor;
+}
+
+static PyObject* py_allocate(PyObject* module, PyObject* const* args, Py_ssize_t count) {
+  PyObject* tensors = count == 2 ? PyList_New(PyList_Size(args[0])) : PyErr_Format(PyExc_TypeError, "two arguments");
+  (void)module;
+  for (Py_ssize_t at = 0; tensors && at < PyList_Size(tensors); at++) {
+    PyObject* tensor = allocated(PyList_GetItem(args[0], at), args[1]);
+    if (tensor) PyList_SetItem(tensors, at, tensor);
+    else Py_CLEAR(tensors);
+  }
+  return tensors;
+}
+
 static PyObject* py_gather(PyObject* module, PyObject* args) {
   Batch batch;
   const Job* jobs;
@@ -295,6 +341,8 @@ static PyMethodDef methods[] = {
     {"all_below", py_all_below, METH_VARARGS, NULL},
     {"scan", py_scan, METH_VARARGS, NULL},
     {"measure", py_measure, METH_VARARGS, NULL},
+    {"uniform", py_uniform, METH_VARARGS, NULL},
+    {"allocate", (PyCFunction)(void (*)(void))py_allocate, METH_FASTCALL, NULL},
     {"gather", py_gather, METH_VARARGS, NULL},
     {"stage", py_stage, METH_VARARGS, NULL},
     {"launch_gather", py_launch_gather, METH_VARARGS, NULL},

@@ -69,7 +69,7 @@ typedef struct {
 typedef struct {
   const float *window, *weights;
   const Band* bands;
-  const int *radices, *places; /* Of the host's FFT: its passes, which end with 0, and where each input goes. */
+  const int *radices, *places; /* Of the host's FFT: its passes, which end with 0, and each step's byte in a lane. */
   const float* twiddles;
   float* frames; /* On a GPU: what FRAMES writes, or the spectra that FILTERS reads. */
   int n_fft, size, hop, first, edges, extent, emphasis, bins, n_mels;

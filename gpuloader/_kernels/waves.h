@@ -2,6 +2,7 @@
 #ifndef GPULOADER_WAVES_H
 #define GPULOADER_WAVES_H
 
+#include "blocks.h"
 #include "host.h"
 #include "vectors.h"
 
@@ -29,6 +30,12 @@ static inline void read_around(float* to, const Wave* wave, i64 first, i64 count
     const i64 step = step_at(first + i, wave->length, edges, extent);
     if (step >= 0) read_steps(to + i, wave, step, 1);
   }
+}
+
+/* Always inlined: GCC drops calls to a function that only prefetches. */
+INLINE void prefetch_steps(const Wave* wave, i64 first, i64 count) {
+  const i64 size = wave->is_pcm ? 2 : 4, end = least(first + count, wave->length) * size;
+  for (i64 at = clamp(first, 0, wave->length) * size; at < end; at += BLOCK) PREFETCH_FAR((const char*)wave->at + at);
 }
 
 /* The steps where they are, if they can be used so, and else a copy in `scratch`. */

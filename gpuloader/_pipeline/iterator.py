@@ -116,7 +116,7 @@ class BatchIterator(Iterator[Any]):
     def _deliver(self, indices: Any, fetched: Any) -> _Delivery:
         request = self._request
         if request.key:
-            request = Request(request.shaping, (*request.key, self._position.batch), *request[2:])
+            request = request.at(self._position.batch)
         if self._gpu is None or not self._source.can_prefetch(fetched):
             return indices, request, self._source.deliver(indices, fetched, request), None
         return indices, request, *self._prefetcher.start(self._gpu, self._source.deliver, indices, fetched, request)

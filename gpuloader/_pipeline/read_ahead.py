@@ -112,7 +112,7 @@ def spans_in(view: View, gatherer: Gatherer | None, request: Request, indices: A
     # Making a gatherer ready raises the error of a refused write, only once, and that is for the batch to do.
     if gatherer is not None and request.shaping.crop and not any(store.pending for store in view.stores):
         program, bound = gatherer.ready()
-        indices, measures, *_ = program.shaped(bound, indices, request._replace(key=(*request.key, position)))
+        indices, measures, *_ = program.shaped(bound, indices, request.at(position))
         specs = {name: spec for name, spec in view.schema.specs.items() if name in names}
         cropped = (name for name, spec in specs.items() if (spec.aligned_with or name) in request.shaping.crop)
         windows = {name: windows_of(measures, program.sequence_of[name]) for name in cropped}

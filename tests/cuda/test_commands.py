@@ -13,6 +13,8 @@ from gpuloader._tools.bench import compare
 from gpuloader._tools.cli import main
 from tests.support import dali, processes
 
+CUDA = int((torch.version.cuda or "13").partition(".")[0])
+
 
 def test_every_executor_and_home_passes(device, capsys):
     assert main(["doctor", "--json"]) == 0
@@ -44,18 +46,20 @@ def test_cupy_is_missing(report, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     status, text = report()
     assert status == 0
-    assert 'CuPy is missing, so batches are made by slower torch operations. Run: pip install "cupy-cuda13x' in text
+    assert f'missing, so batches are made by slower torch operations. Run: pip install "cupy-cuda{CUDA}x' in text
 
 
 def test_cupy_is_for_another_cuda(report, monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", "12.6")
-    assert 'Run: pip uninstall -y cupy-cuda13x && pip install "cupy-cuda12x>=13,<15"' in report()[1]
+    other = {12: 13, 13: 12}[CUDA]
+    monkeypatch.setattr(torch.version, "cuda", f"{other}.0")
+    assert f'Run: pip uninstall -y cupy-cuda{CUDA}x && pip install "cupy-cuda{other}x>=13,<15"' in report()[1]
 
 
 @pytest.mark.usefixtures("uncompilable")
 def test_the_advice_for_a_cupy_that_cannot_compile_keeps_torchs_cuda(report, monkeypatch):
     text = report()[1]
-    assert '"cupy-cuda13x>=14,<15" "nvidia-cuda-nvrtc==13.0.*" "nvidia-cuda-runtime==13.0.*"' in text
+    pin = {12: "-cu12", 13: ""}[CUDA] + f"=={torch.version.cuda}.*"
+    assert f'"cupy-cuda{CUDA}x>=14,<15" "nvidia-cuda-nvrtc{pin}" "nvidia-cuda-runtime{pin}"' in text
     assert "[ctk]" not in text
     monkeypatch.setattr(torch.version, "cuda", "12.6")
     assert '"nvidia-cuda-nvrtc-cu12==12.6.*"' in _runtime.cupy_fix(RuntimeError())
