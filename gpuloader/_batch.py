@@ -19,7 +19,7 @@ from gpuloader._dtypes import short_name
 from gpuloader._errors import check_version, unknown_name, warn
 from gpuloader._types import DeviceLike
 
-_Self = TypeVar("_Self", bound="_Named")
+_Self = TypeVar("_Self", bound="Named")
 _SEQUENCE_METHODS = frozenset({"count", "index"})
 """Fields win over these, as on a namedtuple."""
 
@@ -74,7 +74,7 @@ class Traits(NamedTuple):
         return PLAIN
 
 
-class _Named:
+class Named:
     """What the two kinds of batch have in common."""
 
     __slots__ = ("_values",)
@@ -107,7 +107,7 @@ class _Named:
         for name, value in self._items():
             if isinstance(value, list):
                 return len(value)
-            if isinstance(value, _Named) and (count := value._count()) is not None:
+            if isinstance(value, Named) and (count := value._count()) is not None:
                 return count
             if isinstance(value, torch.Tensor | np.ndarray) and value.ndim:
                 layout = self._traits.layout(name)
@@ -209,7 +209,7 @@ class _Named:
         """For a dotted name such as `"target.mel"`, the nested batch that it leads into and the name there."""
         if isinstance(name, str) and "." in name:
             for key, value in self._items():
-                if isinstance(value, _Named) and name.startswith(f"{key}."):
+                if isinstance(value, Named) and name.startswith(f"{key}."):
                     return value, name[len(f"{key}.") :]
         return None
 
@@ -231,10 +231,10 @@ class _Named:
         return f" (if {field!r} is a sequence, list {name!r} in outputs= to get it)" if could_add else ""
 
 
-_set_values = vars(_Named)["_values"].__set__
+_set_values = vars(Named)["_values"].__set__
 
 
-class Batch(_Named, MutableMapping[Any, Any]):
+class Batch(Named, MutableMapping[Any, Any]):
     """A batch of mapping or dataclass samples. Fields are items and attributes; methods win over them."""
 
     __module__ = "gpuloader"
@@ -297,7 +297,7 @@ class Batch(_Named, MutableMapping[Any, Any]):
         return type(self)({name: change(name, value) for name, value in self.items()})
 
 
-class TupleBatch(_Named, Sequence[Any]):
+class TupleBatch(Named, Sequence[Any]):
     """A batch of tuple samples. It unpacks to its values, and answers to their names too."""
 
     __module__ = "gpuloader"
@@ -366,7 +366,7 @@ class TupleBatch(_Named, Sequence[Any]):
 
 
 @functools.cache
-def batch_class(base: type[_Named], traits: Traits) -> Any:
+def batch_class(base: type[Named], traits: Traits) -> Any:
     """The subclass of `base` whose instances have these traits."""
     cls = type(base.__name__, (base,), {"__slots__": (), "__module__": base.__module__, "_traits": traits})
     for name in _SEQUENCE_METHODS.intersection(traits.names):
@@ -425,13 +425,13 @@ def visit(change: Callable[[Any, torch.Tensor, bool], Any], name: Any, value: An
     """Apply `change` to the tensors in `value`. A container without any is returned as it is."""
     if isinstance(value, torch.Tensor):
         return change(name, value, held)
-    if isinstance(value, _Named):
+    if isinstance(value, Named):
         return value._map_tensors(change, held)
     if isinstance(value, PackedSequence):  # Its batch sizes belong on the CPU.
         return PackedSequence(*(visit(change, name, part, held or part is value.batch_sizes) for part in value))
     if not isinstance(value, list | tuple | dict) or (isinstance(value, list) and _is_text(value)):
         return value
-    kinds = (torch.Tensor, _Named, PackedSequence)
+    kinds = (torch.Tensor, Named, PackedSequence)
     leaves, spec = pytree.tree_flatten(value, is_leaf=lambda each: isinstance(each, kinds))
     if not any(isinstance(leaf, kinds) for leaf in leaves):
         return value
@@ -446,7 +446,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
         found.append(tensor)
         return tensor
 
-    for each in [each for _, each in value._items()] if isinstance(value, _Named) else (value,):
+    for each in [each for _, each in value._items()] if isinstance(value, Named) else (value,):
         if isinstance(each, torch.Tensor):
             found.append(each)
         else:

@@ -1,6 +1,5 @@
 """Memory for outputs that is not asked of the allocator each time."""
 
-import collections
 import math
 import threading
 import weakref
@@ -8,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch.autograd.graph import increment_version
 

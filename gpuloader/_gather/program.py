@@ -125,7 +125,9 @@ class GatherProgram:
         """The batch of `indices`, which are contiguous, in range and not negative. No graph may be in capture."""
         if request.shaping is not UNSHAPED or request.left_in_columns:
             key = self, request.shaping.look, request.left_in_columns
-            self, measure = bound[0].prepared.get(key) or bound[0].prepared.setdefault(key, self._variant(request, bound[0]))
+            self, measure = bound[0].prepared.get(key) or bound[0].prepared.setdefault(
+                key, self._variant(request, bound[0])
+            )
             bound = bound[0], measure, bound[2]
         inputs, measure, objects = bound
         if request.shaping is UNSHAPED:
@@ -247,13 +249,13 @@ class GatherProgram:
                 longest = int(windows_of(whole, sequence_of[name]).length.max(initial=0))
                 for each, sizes in shaping.shapes.sizes_for(min(longest, shaping.crop.get(name, longest))).items():
                     limits[sequence_of[each], WIDTH + 1 - len(sizes) : WIDTH + 1] = sizes
-        draws, rows = request.uniform(1, len(shaping.crop) * len(indices)), shaping.rows
+        draws, rows = request.random_words(1, len(shaping.crop) * len(indices)), shaping.rows
         if sorted_from is not None and shaping.crop and self.schema.specs[shaping.sort_by].rate > 1:
             # Cropping keeps other lengths in order, but an aligned field may stop short of its leader's window.
             lengths = windows_of(measure_all(indices, limits, draws), sequence_of[shaping.sort_by]).length
             again = np.argsort(-lengths, kind="stable")
             indices, sorted_from = indices.take(again), sorted_from.take(again)
-            draws = np.frombuffer(draws).reshape(len(shaping.crop), -1).take(again, axis=1).tobytes()
+            draws = np.frombuffer(draws, np.uint64).reshape(len(shaping.crop), -1).take(again, axis=1).tobytes()
         measures = measure(indices, limits, draws)
         if rows is not None and len(indices) and rows.field in self.schema.measured:
             first = size_at(sequence_of[rows.field], 0)

@@ -35,10 +35,10 @@ class Request(NamedTuple):
         # numpy makes the same seed of an array of 32-bit words as of a list of them, in half the time.
         return np.random.Generator(np.random.PCG64(np.array(words, np.uint32) if max(words) < 2**32 else words))
 
-    def uniform(self, number: int, count: int) -> bytes:
-        """What `generator(number).random(count)` gives, in far less time."""
-        quick = b"" if not count else host.extension.uniform((number, *self.key), count) if host.BUILT else None
-        return self.generator(number).random(count).tobytes() if quick is None else quick
+    def random_words(self, number: int, count: int) -> bytes:
+        """The first uint64s from which `generator(number)` makes its numbers, in far less time."""
+        quick = b"" if not count else host.extension.draw((number, *self.key), count) if host.BUILT else None
+        return self.generator(number).bit_generator.random_raw(count).tobytes() if quick is None else quick
 
 
 PLAIN_REQUEST = Request()

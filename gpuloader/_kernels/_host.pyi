@@ -22,8 +22,8 @@ def scan(tensors: tuple[Any, ...], cls: type, dtype: torch.dtype, shape: tuple[i
     """Each tensor's address and then their offsets, as int64, if all are plain host memory of this type and shape."""
 
 def measure(sequences: bytes, inputs: bytes, indices: Ints, limits: Ints = ..., draws: Any = ..., /) -> Measures: ...
-def uniform(key: tuple[int, ...], count: int, /) -> bytes | None:
-    """The float64s that numpy's generator gives for this seed, or None if the key is more than a few 64-bit numbers."""
+def draw(key: tuple[int, ...], count: int, /) -> bytes | None:
+    """The uint64s that numpy's PCG64 gives for this seed, or None if the key is more than a few 64-bit numbers."""
 
 def allocate(allocations: list[Any], sizes: tuple[int, ...], /) -> list[Any]: ...
 def gather(measures: Measures, jobs: bytes, outs: list[torch.Tensor], threads: int, /) -> int:

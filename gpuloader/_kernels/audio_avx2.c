@@ -1,4 +1,5 @@
-/* audio.c with AVX2 and fused multiply-adds. It runs only where the processor has both, so a wheel serves any x86-64. */
+/* audio.c with AVX2 and fused multiply-adds. It runs only where the processor has both, so a wheel serves any x86-64.
+ */
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC optimize("O3", "schedule-insns", "sched-pressure", "fp-contract=fast") /* The FFT then spills less. */
 #endif

@@ -114,6 +114,8 @@ class Windows(NamedTuple):
     slot: Ints
 
 
+_WINDOW_WORDS, _LENGTH_WORD = len(Windows._fields), Windows._fields.index("length")
+
 Measures: TypeAlias = tuple[tuple[int, ...], bytes, bytes, bytes | list[Windows]]
 """A measured batch. First come the sizes of each sequence: see `size_at`. The rest is for `windows_of`, and for C."""
 CROP, TALLEST, WIDTH, TOTAL, ROWS, BOUNDS, PIECES, LONGEST = range(8)
@@ -134,9 +136,18 @@ def windows_of(measures: Measures, sequence: int) -> Windows:
     sizes, _, _, table = measures
     if isinstance(table, list):  # Measured in numpy.
         return table[sequence]
-    words = sizes[TOTAL] * len(Windows._fields)
+    words = sizes[TOTAL] * _WINDOW_WORDS
     flat = np.frombuffer(table, np.int64, words, 8 * (len(sizes) + sequence * words))
-    return Windows._make(flat.reshape(-1, len(Windows._fields)).T)
+    return Windows._make(flat.reshape(-1, _WINDOW_WORDS).T)
+
+
+def lengths_of(measures: Measures, sequence: int) -> Ints:
+    """A copy of `windows_of(measures, sequence).length`, at a third of the cost."""
+    sizes, _, _, table = measures
+    if isinstance(table, list) or not sizes[TOTAL]:
+        return windows_of(measures, sequence).length.copy()
+    first = len(sizes) + sequence * sizes[TOTAL] * _WINDOW_WORDS + _LENGTH_WORD
+    return np.ndarray(sizes[TOTAL], np.int64, table, 8 * first, (8 * _WINDOW_WORDS,)).copy()
 
 
 def pack_jobs(jobs: Sequence[Job]) -> bytes:

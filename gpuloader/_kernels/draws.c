@@ -1,4 +1,4 @@
-/* The numbers that pick a batch's crops. They are those of numpy's Generator(PCG64(words)).random(), which stored
+/* The numbers that pick a batch's crops and masks. They are those of numpy's PCG64(words).random_raw(), which stored
  * states repeat, but numpy takes longer to make a generator than the gather takes to copy the crops. */
 #include "host.h"
 
@@ -22,7 +22,7 @@ static Wide advanced(Wide state, Wide increment) {
 
 static u32 hashed(u32 word, u32* multiplier, u32 growth) {
   word ^= *multiplier;
-  word *= *multiplier *= growth;
+  word *= * multiplier *= growth;
   return word ^ word >> 16;
 }
 
@@ -45,7 +45,7 @@ static void seed_of(const u32* words, i64 count, u64 seed[4]) {
   }
 }
 
-void draw_uniform(const u32* words, i64 word_count, double* draws, i64 count) {
+void draw(const u32* words, i64 word_count, u64* draws, i64 count) {
   u64 seed[4];
   seed_of(words, word_count, seed);
   const Wide increment = {seed[2] << 1 | seed[3] >> 63, seed[3] << 1 | 1};
@@ -53,6 +53,6 @@ void draw_uniform(const u32* words, i64 word_count, double* draws, i64 count) {
   for (i64 at = 0; at < count; at++) {
     state = advanced(state, increment);
     const u64 folded = state.high ^ state.low, turn = state.high >> 58;
-    draws[at] = (double)((folded >> turn | folded << (-turn & 63)) >> 11) * (1.0 / (1ull << 53));
+    draws[at] = folded >> turn | folded << (-turn & 63);
   }
 }

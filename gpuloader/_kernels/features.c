@@ -11,21 +11,29 @@
 #define ROLLED
 #endif
 
+/* No turn of the loop reads what another writes. */
+#if defined(__GNUC__) && !defined(__clang__)
+#define APART _Pragma("GCC ivdep")
+#else
+#define APART
+#endif
+
 enum {
-  LANES = 16,        /* Sums kept apart, so that the additions are vectorised and overlap. */
-  TOGETHER = 128,    /* That are taken together when a step's features are contiguous. */
-  MOST_ADDED = 1024, /* To a float32 sum, before it goes to a double. */
+  LANES = 16,          /* Sums kept apart, so that the additions are vectorised and overlap. */
+  TOGETHER = 128,      /* That are taken together when a step's features are contiguous. */
+  FLOATS_AHEAD = 1024, /* How far prefetching leads. */
+  MOST_ADDED = 1024,   /* To a float32 sum, before it goes to a double. */
 };
 
 /* `bounds` is the most bins in a band, the most steps in a stretch, and a stretch's largest share, in 2^-20ths.
  * transforms/_torch_forms.py makes the same masks of the same draws. */
-void draw_masks(const Features* t, Utterance* u, const i64* widths, const i64* firsts, const i64 bounds[3]) {
+void draw_masks(const Features* t, Utterance* u, const u64* widths, const u64* firsts, const i64 bounds[3]) {
   Span* spans = (Span*)(u + 1);
   for (int k = 0; k < t->time_masks + t->freq_masks; k++) {
     const int is_time = k < t->time_masks;
     const i64 size = is_time ? u->length : t->bins,
               widest = is_time ? least(size * bounds[2] >> 20, bounds[1]) : least(size, bounds[0]);
-    const i64 width = widths[k] % (widest + 1), first = firsts[k] % (size - width + 1);
+    const i64 width = (i64)(widths[k] >> 2) % (widest + 1), first = (i64)(firsts[k] >> 2) % (size - width + 1);
     spans[k] = (Span){(int)first, (int)(first + width)};
   }
 }
@@ -97,20 +105,37 @@ static inline Moments moments_of_line(const float* x, i64 n, float pivot) {
   return m;
 }
 
-WIDEST_ARITHMETIC static void transform_lines(const Features* t, const Utterance* u) {
+/* `y` may be `x`. Meanwhile as much is prefetched from `next`, which need not be readable. */
+static inline void scale_line(float* y, const float* x, i64 n, float mean, float scale, const float* next) {
+  i64 i = 0;
+  for (; i + LANES <= n; i += LANES) {
+    float block[LANES];
+    PREFETCH(next + i);
+    ROLLED for (int k = 0; k < LANES; k++) block[k] = (x[i + k] - mean) * scale;
+    memcpy(y + i, block, sizeof block);
+  }
+  for (; i < n; i++) y[i] = (x[i] - mean) * scale;
+}
+
+WIDEST_ARITHMETIC static void transform_lines(const Features* t, const Utterance* u, const Unwritten* from) {
   const i64 n = u->length;
   for (i64 feature = 0; feature < t->planes; feature++) {
-    float *x = t->values + u->offset + feature * t->plane_stride, mean = x[n / 2], scale = 1;
-    if (is_masked(t, u, feature)) {
-      fill(x, n, t->masked_value);
-      continue;
+    const float* x = from->steps + feature * from->plane_stride;
+    float *y = t->values + u->offset + feature * t->plane_stride, mean = 0, scale = 1;
+    fill(y - from->before, from->before, from->pad);
+    if (!n || is_masked(t, u, feature)) {
+      fill(y, n, t->masked_value);
+    } else {
+      if (t->statistics == GIVEN_STATISTICS) mean = t->mean[feature], scale = t->scale[feature];
+      if (t->statistics >= OWN_STATISTICS) mean = x[n / 2];
+      for (int pass = 0; t->statistics >= OWN_STATISTICS && pass < 2; pass++)
+        if (conclude(t, moments_of_line(x, n, mean), n, &mean, &scale)) break;
+      if (t->statistics == NO_STATISTICS && x != y) memcpy(y, x, (size_t)n * sizeof *y);
+      if (t->statistics != NO_STATISTICS) scale_line(y, x, n, mean, scale, x + from->plane_stride);
+      for (const Span* span = spans_of(u); span < spans_of(u) + t->time_masks; span++)
+        fill(y + span->first, span->end - span->first, t->masked_value);
     }
-    if (t->statistics == GIVEN_STATISTICS) mean = t->mean[feature], scale = t->scale[feature];
-    for (int pass = 0; t->statistics >= OWN_STATISTICS && pass < 2; pass++)
-      if (conclude(t, moments_of_line(x, n, mean), n, &mean, &scale)) break;
-    for (i64 i = 0; t->statistics != NO_STATISTICS && i < n; i++) x[i] = (x[i] - mean) * scale;
-    for (const Span* span = spans_of(u); span < spans_of(u) + t->time_masks; span++)
-      fill(x + span->first, span->end - span->first, t->masked_value);
+    fill(y + n, from->after, from->pad);
   }
 }
 
@@ -124,6 +149,7 @@ static inline void moments_of_steps(Moments* m, const float* restrict x, i64 n, 
     float sums[TOGETHER] = {0}, squares[TOGETHER] = {0};
     const i64 stop = least(n, i + MOST_ADDED);
     for (; i + 4 <= stop; i += 4, x += 4 * stride) {
+      for (i64 at = 0; stride == count && at < 4 * count; at += BLOCK / sizeof *x) PREFETCH(x + at + FLOATS_AHEAD);
       for (i64 k = 0; k < count; k++) {
         const float a = x[k] - pivot[k], b = x[stride + k] - pivot[k], c = x[2 * stride + k] - pivot[k],
                     d = x[3 * stride + k] - pivot[k];
@@ -136,8 +162,9 @@ static inline void moments_of_steps(Moments* m, const float* restrict x, i64 n, 
   }
 }
 
-/* `count` features from `first`, of which the first is at `x` in the first step. */
-WIDEST_ARITHMETIC static void transform_steps(const Features* t, const Utterance* u, float* x, i64 first, i64 count) {
+/* `count` features from `first`, of which the first is at `x` in the first step, and goes to `y`. Those may be one. */
+WIDEST_ARITHMETIC static void transform_steps(const Features* t, const Utterance* u, float* y, const float* x,
+                                              i64 first, i64 count) {
   const i64 n = u->length, stride = t->step_stride;
   const size_t bytes = (size_t)count * sizeof *x;
   float mean[TOGETHER], scale[TOGETHER];
@@ -152,21 +179,30 @@ WIDEST_ARITHMETIC static void transform_steps(const Features* t, const Utterance
   }
   for (i64 k = 0; k < count; k++)
     kept[k] = is_masked(t, u, first + k) ? 0 : ~0u, filled[k] = bits_of(t->masked_value) & ~kept[k];
-  for (i64 i = 0; i < n; i++, x += stride) {
+  for (i64 i = 0; i < n; i++, x += stride, y += stride) {
     if (covers(spans_of(u), t->time_masks, (int)i)) {
-      fill(x, count, t->masked_value);
+      fill(y, count, t->masked_value);
     } else if (t->statistics == NO_STATISTICS) {
-      for (i64 k = 0; k < count; k++) x[k] = from_bits((bits_of(x[k]) & kept[k]) | filled[k]);
+      APART for (i64 k = 0; k < count; k++) y[k] = from_bits((bits_of(x[k]) & kept[k]) | filled[k]);
     } else {
-      for (i64 k = 0; k < count; k++) x[k] = from_bits((bits_of((x[k] - mean[k]) * scale[k]) & kept[k]) | filled[k]);
+      APART for (i64 k = 0; k < count; k++) y[k] =
+          from_bits((bits_of((x[k] - mean[k]) * scale[k]) & kept[k]) | filled[k]);
     }
   }
 }
 
-void transform_features(const Features* t, const Utterance* u) {
-  if (u->length && t->step_stride == 1) transform_lines(t, u);
-  for (i64 plane = 0; u->length && t->step_stride != 1 && plane < t->planes; plane++)
-    for (i64 at = 0; at < t->inner; at += TOGETHER)
-      transform_steps(t, u, t->values + u->offset + plane * t->plane_stride + at, plane * t->inner + at,
+WIDEST static void transform_planes(const Features* t, const Utterance* u, const Unwritten* from) {
+  for (i64 plane = 0; plane < t->planes; plane++) {
+    float* y = t->values + u->offset + plane * t->plane_stride;
+    fill(y - from->before * t->inner, from->before * t->inner, from->pad);
+    for (i64 at = 0; u->length && at < t->inner; at += TOGETHER)
+      transform_steps(t, u, y + at, from->steps + plane * from->plane_stride + at, plane * t->inner + at,
                       least(TOGETHER, t->inner - at));
+    fill(y + u->length * t->inner, from->after * t->inner, from->pad);
+  }
+}
+
+void transform_features(const Features* t, const Utterance* u, const Unwritten* from) {
+  const Unwritten in_place = {t->values + u->offset, t->plane_stride, 0, 0, 0};
+  (t->step_stride == 1 ? transform_lines : transform_planes)(t, u, from ? from : &in_place);
 }

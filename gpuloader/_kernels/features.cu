@@ -37,8 +37,7 @@ SHARED float sum_over_feature(float mine, const Steps& s, u32 apart) {
   return total;
 }
 
-extern "C" __global__ void __launch_bounds__(STAGE_THREADS)
-    gpuloader_features(const __grid_constant__ StageArgs args) {
+extern "C" __global__ void __launch_bounds__(STAGE_THREADS) gpuloader_features(const __grid_constant__ StageArgs args) {
   const Features& t = args.header.features;
   const Utterance& u = row_of<Utterance>(args);
   const u32 all = (u32)(t.planes * t.inner), features_log2 = (all > 1) + (all > 2) + (all > 4);  // Up to eight.
@@ -48,8 +47,8 @@ extern "C" __global__ void __launch_bounds__(STAGE_THREADS)
   const u32 plane = feature / (u32)t.inner, apart = along_lines ? 1 : features;
   const bool exists = plane < t.planes;
   const Steps steps = {t.values + (exists ? u.offset + plane * t.plane_stride + (feature - plane * (u32)t.inner) : 0),
-                       t.step_stride, along_lines ? threadIdx.x & (sharing - 1) : threadIdx.x >> features_log2,
-                       sharing, exists ? (u32)u.length : 0};
+                       t.step_stride, along_lines ? threadIdx.x & (sharing - 1) : threadIdx.x >> features_log2, sharing,
+                       exists ? (u32)u.length : 0};
 
   float mean = 0, scale = 1;
   if (t.statistics >= OWN_STATISTICS) {

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,8 +30,8 @@ class Masks(NamedTuple):
     bounds: tuple[int, int, int] = (0, 0, 0)
     """The most bins in a band, the most steps in a stretch, and a stretch's largest share of its sample in 2^-20ths."""
     value: float = 0.0
-    draws: Any = b""
-    """`[2, samples, masks]`: whole numbers that pick each mask's width, and then its place."""
+    draws: bytes = b""
+    """uint64 `[2, samples, masks]`. The upper 62 bits pick each mask's width, and then its place."""
 
 
 _UNNORMALISED, _UNMASKED = Statistics(), Masks()
@@ -80,4 +80,4 @@ class Features(NamedTuple):
             return offsets if self.starts is None else offsets + self.starts * step_stride
         assert self.starts is not None
         row, column = np.divmod(self.starts, width)
-        return row * sample_stride + column * step_stride
+        return np.asarray(row * sample_stride + column * step_stride)

@@ -12,7 +12,9 @@ INLINE Complex minus(Complex a, Complex b) { return (Complex){a.re - b.re, a.im 
 INLINE Complex scaled(Complex a, float by) { return (Complex){a.re * by, a.im * by}; }
 INLINE Complex turned(Complex a) { return (Complex){a.im, -a.re}; } /* Times -i. */
 
-INLINE Complex times(Complex a, const float* w) { return (Complex){a.re * w[0] - a.im * w[1], a.re * w[1] + a.im * w[0]}; }
+INLINE Complex times(Complex a, const float* w) {
+  return (Complex){a.re * w[0] - a.im * w[1], a.re * w[1] + a.im * w[0]};
+}
 
 INLINE void butterfly_2(Complex* x) {
   const Complex sum = plus(x[0], x[1]);
@@ -52,7 +54,8 @@ INLINE void butterfly_8(Complex* x) {
 INLINE void butterfly(Complex* z, i64 stride, const int radix, const int is_twiddled, const float* twiddles) {
   Complex x[8];
   x[0] = z[0];
-  UNROLLED for (int k = 1; k < radix; k++) x[k] = is_twiddled ? times(z[k * stride], twiddles + 2 * k - 2) : z[k * stride];
+  UNROLLED for (int k = 1; k < radix; k++) x[k] =
+      is_twiddled ? times(z[k * stride], twiddles + 2 * k - 2) : z[k * stride];
   if (radix == 2) butterfly_2(x);
   if (radix == 3) butterfly_3(x);
   if (radix == 4) butterfly_4(x);

@@ -8,7 +8,7 @@ enum {
   HEAD_BYTES = 1024,
   PLANES_AT_ONCE = 16, /* That are transposed together. */
   WIDENED_STEPS = 128, /* Of each, at a time. */
-  MANY_SAMPLES = 8,   /* With fewer, whole ones would make uneven slices. */
+  MANY_SAMPLES = 8,    /* With fewer, whole ones would make uneven slices. */
 };
 
 /* A job in one batch. The strides are those of the output, in bytes. */
@@ -160,7 +160,8 @@ WIDEST static void write_transposed(const Task* task, const Sample* s, char* dst
       for (i64 t = 0; t < chunk; t += 8) {
         t = least(t, chunk - 8);
         for (i64 k = 0; k < planes; k += 8)
-          transpose_8_by_8(dst + (first + t) * stride + (plane + k) * 4, stride, from + k * from_pitch + t * 4, from_pitch);
+          transpose_8_by_8(dst + (first + t) * stride + (plane + k) * 4, stride, from + k * from_pitch + t * 4,
+                           from_pitch);
       }
     }
   }
@@ -279,6 +280,7 @@ static void write_slice(const Task* task, i64 slice, i64 slices) {
 void gather_slice(const void* context, i64 slice, i64 slices) {
   const Gather* g = context;
   for (i64 j = 0; j < g->job_count; j++) {
+    if (g->jobs + j == g->skipped) continue;
     if (g->jobs[j].op < LENGTHS) {
       const Task task = task_of(g->batch, g->jobs + j, g->outs[j]);
       write_slice(&task, slice, slices);

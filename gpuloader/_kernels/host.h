@@ -77,10 +77,10 @@ static inline Sample sample_of(const Batch* batch, const Job* job, i64 b) {
 
 /* measure.c */
 void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, const i64* indices, i64 count,
-             const Limits* limits, const double* draws, Size* sizes, Window* windows);
+             const Limits* limits, const u64* draws, Size* sizes, Window* windows);
 
 /* draws.c */
-void draw_uniform(const u32* words, i64 word_count, double* draws, i64 count);
+void draw(const u32* words, i64 word_count, u64* draws, i64 count);
 
 /* gather.c. Slices are like parts of every job, and with as many as there are samples, each is one sample. */
 typedef struct {
@@ -88,14 +88,23 @@ typedef struct {
   const Job* jobs;
   char* const* outs;
   i64 job_count;
+  const Job* skipped; /* One that a transform does instead, or null. */
 } Gather;
 
 i64 gathered_bytes(const Gather* gather);
 void gather_slice(const void* gather, i64 slice, i64 slices);
 
 /* features.c */
-void draw_masks(const Features* t, Utterance* u, const i64* widths, const i64* firsts, const i64 bounds[3]);
-void transform_features(const Features* t, const Utterance* u);
+void draw_masks(const Features* t, Utterance* u, const u64* widths, const u64* firsts, const i64 bounds[3]);
+
+/* Steps that are still in their column. The result's padding is then written too. */
+typedef struct {
+  const float* steps;
+  i64 plane_stride, before, after;
+  float pad;
+} Unwritten;
+
+void transform_features(const Features* t, const Utterance* u, const Unwritten* from);
 
 /* audio.c. `scratch_for` counts floats. RESAMPLE and LOG_MEL can do one of several parts of a sample. */
 typedef struct {

@@ -25,7 +25,8 @@ static int launch(const Kernel* k, void* stream, i64 x, i64 y, u32 threads, void
   int status = k->get_context(&usual);
   if (status || (usual != k->context && (status = k->set_context(k->context)))) return status;
   for (i64 at = 0; at < first.bytes && !status; at += UPLOAD_BYTES)
-    status = k->upload((uintptr_t)(first.to + at), first.from + at, (size_t)least(first.bytes - at, UPLOAD_BYTES), stream);
+    status =
+        k->upload((uintptr_t)(first.to + at), first.from + at, (size_t)least(first.bytes - at, UPLOAD_BYTES), stream);
   if (!status) status = k->launch(k->kernel, (u32)x, (u32)y, 1, threads, 1, 1, 0, stream, &args, NULL);
   if (usual != k->context) k->set_context(usual);
   return status;

@@ -54,7 +54,8 @@ static void filter(Vector* restrict mels, const Complex* restrict z, const Recip
     const Complex* bins = z + band.first;
     const float* weights = r->weights + band.weights;
     Vector even = band.count & 1 ? bins[0].re * weights[0] : splat(0), odd = splat(0);
-    for (i64 k = band.count & 1; k < band.count; k += 2) even += bins[k].re * weights[k], odd += bins[k + 1].re * weights[k + 1];
+    for (i64 k = band.count & 1; k < band.count; k += 2)
+      even += bins[k].re * weights[k], odd += bins[k + 1].re * weights[k + 1];
     mels[mel] = even + odd;
   }
   for (i64 mel = 0; mel < r->n_mels; mel++) mels[mel] = log_of(at_least(mels[mel], floor) + offset);
@@ -82,7 +83,8 @@ static void log_mel(const Recipe* r, const Framed* f, i64 part, i64 parts, float
     const i64 first = r->first + t * r->hop;
     const float* steps = pitch == r->hop ? heard(copy, r, &f->from, first, (LANES - 1) * pitch + size) : copy;
     for (i64 k = 0; pitch != r->hop && k < LANES; k++) /* These frames have gaps between them. */
-      memmove(copy + k * size, heard(copy + k * size, r, &f->from, first + k * r->hop, size), (size_t)size * sizeof *copy);
+      memmove(copy + k * size, heard(copy + k * size, r, &f->from, first + k * r->hop, size),
+              (size_t)size * sizeof *copy);
     if (r->emphasis == FRAME_EMPHASIS) place_frames(z, r, steps, pitch, 1);
     else place_frames(z, r, steps, pitch, 0);
     prefetch_steps(&f->from, first + (LANES - 1) * pitch + size, LANES * pitch);

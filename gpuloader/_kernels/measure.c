@@ -36,7 +36,7 @@ static void count_pieces(const Window* w, i64 count, Size* size) {
 }
 
 void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, const i64* indices, i64 count,
-             const Limits* limits, const double* draws, Size* sizes, Window* windows) {
+             const Limits* limits, const u64* draws, Size* sizes, Window* windows) {
   const Window* whole = windows;
   for (i64 b = 0; b < count; b++) {
     const i64 part = part_of(inputs, indices[b]);
@@ -56,7 +56,9 @@ void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, 
       w[b].part = whole[b].part;
       find_window(w + b, source->offsets, source->sizes, whole[b].start, sequence->between);
       w[b].length = limit.crop ? least(w[b].extent, limit.crop) : w[b].extent;
-      w[b].skip = limit.crop ? (i64)(*draws++ * (double)(w[b].extent - w[b].length + 1)) : 0;
+      w[b].skip = limit.crop
+                      ? (i64)((double)(*draws++ >> 11) * (1.0 / (1ull << 53)) * (double)(w[b].extent - w[b].length + 1))
+                      : 0;
       longest = w[b].length > longest ? w[b].length : longest;
       tallest = w[b].rows > tallest ? w[b].rows : tallest;
     }

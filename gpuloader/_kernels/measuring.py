@@ -19,7 +19,7 @@ def measurer(sequences: Sequence[Ragged], inputs: Inputs) -> Callable[..., Measu
 
     `limits` has a row for each sequence: its crop, the padded sizes of its two ragged axes, the fewest rows, and the
     size of cu_seqlens, or 0s. Samples share rows only if the last is set. `draws` has, for each cropped sequence,
-    a float64 in `[0, 1)` for each sample.
+    a random uint64 for each sample.
     """
     if host.BUILT:
         return functools.partial(host.extension.measure, _packed(tuple(sequences)), host.table_of(inputs))
@@ -63,7 +63,7 @@ def _measure(
     sequences: Sequence[Ragged], offsets: list[Any], firsts: Ints, indices: Ints, limits: Any = None, draws: bytes = b""
 ) -> Measures:
     """What measure.c does, for where it was not built."""
-    count, numbers = len(indices), np.frombuffer(draws)
+    count, numbers = len(indices), (np.frombuffer(draws, np.uint64) >> np.uint64(11)) / 2**53
     zeros = part = np.zeros(count, np.int64)
     ones, local = zeros + 1, indices
     if len(firsts) > 1:

@@ -117,7 +117,7 @@ static PyObject* py_measure(PyObject* module, PyObject* args) {
   const Inputs* inputs;
   const i64* indices;
   const Limits* limits = NULL;
-  const double* draws = NULL;
+  const u64* draws = NULL;
   Py_ssize_t sequence_count, count, ignored;
   (void)module;
   if (!PyArg_ParseTuple(args, "y#y#y#|y#y#", (const char**)&sequences, &sequence_count, TABLE(inputs),
@@ -139,7 +139,7 @@ static PyObject* py_measure(PyObject* module, PyObject* args) {
   return result;
 }
 
-static PyObject* py_uniform(PyObject* module, PyObject* args) {
+static PyObject* py_draw(PyObject* module, PyObject* args) {
   enum { MOST_NUMBERS = 8 };
   PyObject* key;
   Py_ssize_t count, used = 0;
@@ -153,8 +153,8 @@ static PyObject* py_uniform(PyObject* module, PyObject* args) {
     words[used++] = (u32)number;
     if (number >> 32) words[used++] = (u32)(number >> 32);
   }
-  PyObject* draws = PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(double));
-  if (draws) draw_uniform(words, used, (double*)PyBytes_AsString(draws), count);
+  PyObject* draws = PyBytes_FromStringAndSize(NULL, count * (Py_ssize_t)sizeof(u64));
+  if (draws) draw(words, used, (u64*)PyBytes_AsString(draws), count);
   return draws;
 }
 
@@ -196,7 +196,7 @@ static PyObject* py_gather(PyObject* module, PyObject* args) {
   if (!PyArg_ParseTuple(args, "O&y#Oi", parse_batch, &batch, (const char**)&jobs, &count, &tensors, &threads) ||
       !(outs = addresses_of(tensors)))
     return NULL;
-  const Gather gather = {&batch, jobs, outs, count / (Py_ssize_t)sizeof(Job)};
+  const Gather gather = {&batch, jobs, outs, count / (Py_ssize_t)sizeof(Job), NULL};
   const i64 bytes = gathered_bytes(&gather);
   PyThreadState* released = bytes > BYTES_WITH_THE_GIL ? PyEval_SaveThread() : NULL;
   threads = run_in_slices(gather_slice, &gather, bytes, threads);
@@ -258,7 +258,8 @@ static PyObject* py_launch_gather(PyObject* module, PyObject* args) {
 
 static PyObject* py_utterances(PyObject* module, PyObject* args) {
   const Features* features;
-  const i64 *offsets, *lengths, *draws;
+  const i64 *offsets, *lengths;
+  const u64* draws;
   i64 bounds[3];
   Py_ssize_t bytes, ignored;
   (void)module;
@@ -306,7 +307,7 @@ static PyObject* py_run_stages(PyObject* module, PyObject* args) {
   ok = !tensors || (outs = addresses_of(tensors));
   for (Py_ssize_t at = 0; ok && at < count; at++) ok = parse_stage(PyList_GetItem(list, at), samples, stages + at);
   if (ok) {
-    const Gather pending = {&batch, jobs, outs, job_bytes / (Py_ssize_t)sizeof(Job)};
+    const Gather pending = {&batch, jobs, outs, job_bytes / (Py_ssize_t)sizeof(Job), NULL};
     const Stages all = {stages, count, samples, &pending, portable ? &portable_audio : widest_audio()};
     Py_BEGIN_ALLOW_THREADS
     ok = run_stages(&all, bytes, threads);
@@ -327,7 +328,8 @@ static PyObject* py_launch_stage(PyObject* module, PyObject* args) {
   i64 samples, blocks;
   int status;
   (void)module;
-  if (!PyArg_ParseTuple(args, "y#KO!LLK", TABLE(kernel), &stream, &PyTuple_Type, &tuple, &samples, &blocks, &uploaded) ||
+  if (!PyArg_ParseTuple(args, "y#KO!LLK", TABLE(kernel), &stream, &PyTuple_Type, &tuple, &samples, &blocks,
+                        &uploaded) ||
       !parse_stage(tuple, samples, &stage))
     return NULL;
   Py_BEGIN_ALLOW_THREADS
@@ -341,7 +343,7 @@ static PyMethodDef methods[] = {
     {"all_below", py_all_below, METH_VARARGS, NULL},
     {"scan", py_scan, METH_VARARGS, NULL},
     {"measure", py_measure, METH_VARARGS, NULL},
-    {"uniform", py_uniform, METH_VARARGS, NULL},
+    {"draw", py_draw, METH_VARARGS, NULL},
     {"allocate", (PyCFunction)(void (*)(void))py_allocate, METH_FASTCALL, NULL},
     {"gather", py_gather, METH_VARARGS, NULL},
     {"stage", py_stage, METH_VARARGS, NULL},

@@ -1,5 +1,6 @@
 // Resampling on the GPU, from the stored steps to the padded row. A thread makes the same step of several periods, so
-// that each weight it loads serves them all. Sixteen neighbours read one step together, and weights that lie side by side.
+// that each weight it loads serves them all. Sixteen neighbours read one step together, and weights that lie side by
+// side.
 #include "block.h"
 
 enum { PERIODS_AT_ONCE = 4 };

@@ -3,8 +3,8 @@
 
 enum {
   TILE_VECTORS = TILE / LANES,
-  PERIODS = LANES == 8 ? 6 : LANES == 4 ? 2 : 1, /* That share each load of a tile's weights. */
-  CHUNK_STEPS = 2048,                            /* About so many new steps and their inputs fit the first cache. */
+  PERIODS = LANES > 1 ? LANES - 2 : 1, /* That share each load of weights. Their sums fill the registers. */
+  CHUNK_STEPS = 2048,                  /* About so many new steps and their inputs fit the first cache. */
 };
 
 static i64 periods_in_chunk(const Filter* f) { return divided_up(CHUNK_STEPS, (i64)f->period * PERIODS) * PERIODS; }
@@ -43,10 +43,11 @@ static void resample(const Resampling* header, const Resampled* r, i64 part, i64
       continue;
     }
     const i64 periods = divided_up(count, (i64)f->period * PERIODS) * PERIODS;
-    const float* from = steps_of(scratch, &r->from, at * most * f->hop - f->reach + 1, chunk_inputs(f, periods), ZEROS, 0);
+    const float* from =
+        steps_of(scratch, &r->from, at * most * f->hop - f->reach + 1, chunk_inputs(f, periods), ZEROS, 0);
     const int fits = at * chunk + periods * f->period + TILE <= least(r->length, chunks * (part + 1) / parts * chunk);
     float* to = fits ? r->to + at * chunk : scratch + chunk_inputs(f, most);
-    /* Backwards, so that what a last tile writes past its period is written again, whichever thread takes which part. */
+    /* Backwards, so that what a last tile writes past its period is overwritten. */
     for (int tile = (f->period - 1) / TILE; tile >= 0; tile--) {
       const float* weights = (const float*)((const char*)f + offsetof(Filter, weights)) + (i64)tile * f->taps * TILE;
       const i64 first = first_tap(tile, f->hop, f->period, 1);

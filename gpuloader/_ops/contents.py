@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from gpuloader._batch import PLAIN, Batch, Layout, Traits, TupleBatch, batch_class
+from gpuloader._batch import PLAIN, Batch, Layout, Named, Traits, TupleBatch, batch_class
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._schema.structure import BARE_NAME
 
 DESCRIPTIONS = ("lengths", "mask", "cu_seqlens", "max_length", "positions", "segments")
 """The kinds of value that describe a sequence."""
-_CONTAINERS = (Batch, TupleBatch, dict)
+_CONTAINERS = (Named, dict)
 
 
 class _UnknownField(DataError, KeyError):
@@ -27,7 +27,7 @@ class Contents:
 
     def __init__(self, batch: Any, layouts: Mapping[str, Layout]) -> None:
         """`layouts` are for the values whose container has none for them."""
-        self._batch, self._is_bare = batch, not isinstance(batch, Mapping | TupleBatch)
+        self._batch, self._is_bare = batch, not isinstance(batch, (Named, Mapping))
         self.values: dict[str, Any] = {}
         self.layouts: dict[str, Layout] = {}
         self.new_layouts: dict[str, Layout] = {}
@@ -41,7 +41,7 @@ class Contents:
             raise DataError(f"it needs a batch whose fields have names, such as a dict; found {type(batch)}")
 
     def _read(self, holder: Any, prefix: str, fallback: Mapping[str, Layout]) -> None:
-        own = dict(holder._traits.layouts) if isinstance(holder, Batch | TupleBatch) else {}
+        own = dict(holder._traits.layouts) if isinstance(holder, Named) else {}
         for key, value in _items(holder):
             name = f"{prefix}{key}"
             if isinstance(value, _CONTAINERS):
@@ -50,14 +50,16 @@ class Contents:
             self.values[name] = value
             if (layout := own.get(key) or fallback.get(name)) is not None and layout.field is not None:
                 # Two batches in one, such as two views of it, have the same fields but their own lengths.
-                scope = name.removesuffix(layout.name) if name.endswith(f".{layout.name}") else ""
-                if scope:
+                if name != layout.name and name.endswith(f".{layout.name}"):
+                    scope = name.removesuffix(layout.name)
                     layout = layout._replace(field=scope + layout.field, leader=scope + layout.leader, name=name)
                 self.layouts[name] = layout
 
     def name_of(self, key: str | int) -> str:
         """The name of the value that a transform was given by name or position."""
         batch = self._batch
+        if type(key) is str and key in self.values:
+            return key
         if self._is_bare and str(key) not in self.values:
             return BARE_NAME
         if isinstance(batch, TupleBatch) and isinstance(key, int) and -len(batch) <= key < len(batch):
@@ -132,7 +134,7 @@ class Contents:
             elif any(each.startswith(f"{name}.") for each in self._changed):
                 value = self._rebuilt(value, f"{name}.", [])
             items[key] = value
-        is_ours = isinstance(holder, Batch | TupleBatch)
+        is_ours = isinstance(holder, Named)
         layouts = {key: self.new_layouts[name] for key in items if (name := f"{prefix}{key}") in self.new_layouts}
         if not (added or (is_ours and layouts)):
             return type(holder)(items.values() if isinstance(holder, TupleBatch) else items) if is_ours else items
@@ -153,7 +155,7 @@ class Contents:
 
 
 def _items(holder: Any) -> Iterable[tuple[Any, Any]]:
-    return holder._items() if isinstance(holder, TupleBatch) else holder.items()  # type: ignore[no-any-return]
+    return holder._items() if isinstance(holder, Named) else holder.items()
 
 
 def _is_off_the_cpu(value: Any) -> bool:

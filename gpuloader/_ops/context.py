@@ -13,9 +13,23 @@ import torch
 from gpuloader._batch import Layout
 from gpuloader._field import Field
 from gpuloader._gather.program import BatchInfo
-from gpuloader._gather.request import Request
-from gpuloader._kernels.description import windows_of
+from gpuloader._gather.request import PLAIN_REQUEST, Request
+from gpuloader._kernels.description import lengths_of, windows_of
 from gpuloader._types import Ints
+
+
+class Draws(NamedTuple):
+    """The random numbers of one use of a transform. Each call starts them over."""
+
+    request: Request
+    number: int
+
+    def generator(self) -> np.random.Generator:
+        return self.request.generator(self.number)
+
+    def words(self, count: int) -> bytes:
+        """So many uint64s."""
+        return self.request.random_words(self.number, count)
 
 
 class Steps(NamedTuple):
@@ -43,7 +57,9 @@ class Context:
     """None if the batch was not gathered."""
     indices: Any
     """Of the samples in the loader's dataset, before any sorting, if they are known."""
-    generators: Iterator[np.random.Generator]
+    request: Request
+    numbers: Iterator[int]
+    """Those that the next random transforms are to draw with."""
     layouts: dict[str, Layout]
     """By name. They serve when the user's code has put the values in a plain dict."""
     delivered: Any = None
@@ -57,9 +73,12 @@ class Context:
         """The real steps that the gather gave a field."""
         if self.info is None or layout.field not in self.info.program.schema.measured:
             return None
-        windows = windows_of(self.info.measures, self.info.program.sequence_of[layout.field])
-        starts = windows.place if layout.in_rows else windows.lead if layout.left and layout.rate > 1 else None
-        return Steps(windows.length.copy(), starts, self.info.program.schema.sample_rates.get(layout.field))
+        program, measures, starts = self.info.program, self.info.measures, None
+        sequence = program.sequence_of[layout.field]
+        if layout.in_rows or (layout.left and layout.rate > 1):
+            windows = windows_of(measures, sequence)
+            starts = windows.place if layout.in_rows else windows.lead
+        return Steps(lengths_of(measures, sequence), starts, program.schema.sample_rates.get(layout.field))
 
     def index_of(self, row: int) -> Any:
         """Of the sample in one row of the gathered batch, or None."""
@@ -77,8 +96,14 @@ running: contextvars.ContextVar[Context | None] = contextvars.ContextVar("gpuloa
 
 
 def context_of(info: BatchInfo | None, request: Request, indices: Any = None) -> Context:
-    generators = map(request.generator, itertools.count(2 if request.shaping.crop else 1))
-    return Context(info, indices, generators, {} if info is None else info.program.schema.layouts)
+    numbers = itertools.count(2 if request.shaping.crop else 1)
+    return Context(info, indices, request, numbers, {} if info is None else info.program.schema.layouts)
+
+
+def next_draws(context: Context | None) -> Draws:
+    if context is not None:
+        return Draws(context.request, next(context.numbers))
+    return Draws(PLAIN_REQUEST, int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
 
 
 def rng() -> np.random.Generator:
@@ -87,6 +112,4 @@ def rng() -> np.random.Generator:
     Inside a loader's transform it follows from the seed, the epoch, the batch's position and the rank, so a resumed
     run draws the same numbers. Elsewhere it is seeded from torch's random state.
     """
-    if (context := running.get()) is not None:
-        return next(context.generators)
-    return np.random.default_rng(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
+    return next_draws(running.get()).generator()

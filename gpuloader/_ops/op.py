@@ -1,6 +1,5 @@
 """`Op`, the base of the built-in transforms, and running several of them on one batch."""
 
-import copy
 import functools
 import math
 import weakref
@@ -20,7 +19,7 @@ from gpuloader._ingest.chunk import label_in
 from gpuloader._kernels.stages import Queue
 from gpuloader._ops import waves
 from gpuloader._ops.contents import Contents
-from gpuloader._ops.context import Context, Made, Steps, rng, running
+from gpuloader._ops.context import Context, Made, Steps, next_draws, running
 from gpuloader._ops.putting import check_new_lengths, put
 from gpuloader._ops.seq import Seq, SeqSpec
 from gpuloader._ops.taking import layout_in, take
@@ -63,7 +62,7 @@ class Op:
         return spec
 
     def _apply(self, seq: Seq, draws: Any, queue: Queue) -> Seq:
-        """The result. `draws` is a numpy generator if the op is random. Kernels' work may be left in the `queue`."""
+        """The result. `draws` is None unless the op is random. Kernels' work may be left in the `queue`."""
         raise NotImplementedError
 
     @functools.cached_property
@@ -135,9 +134,10 @@ class _Run:
         self._seqs: dict[str, Seq] = {}
         self._made: dict[str, Field | None] = {}
         self._readers: dict[str, Op] = {}
-        self._queue = Queue()
         if is_untouched and context is not None and (info := context.info) is not None:
             self._queue, info.pending = Queue(info.pending), None
+        else:
+            self._queue = Queue()
 
     def apply(self, op: Op) -> None:
         contents = self._contents
@@ -146,9 +146,9 @@ class _Run:
         longest = int(seq.host_lengths.max(initial=0)) if op._takes_waveforms else 0
         op._plan(SeqSpec(name, seq.layout, seq.sample_rate, longest, functools.partial(self._longest_sample, seq)))
         followers = followers_of(contents, name, seq.layout) if op._changes_lengths else []
-        draws = rng() if op._is_random else None
+        draws = next_draws(self._context) if op._is_random else None
         for other in followers:
-            self._resize(other, op._apply(self._take(other, op), copy.deepcopy(draws), self._queue), [])
+            self._resize(other, op._apply(self._take(other, op), draws, self._queue), [])
         result = op._apply(seq, draws, self._queue)
         if op._out is not None:
             self._add(op._out, result, name, op)
@@ -179,20 +179,17 @@ class _Run:
 
     def _take(self, name: str, op: Op) -> Seq:
         contents, context = self._contents, self._context
-        layout = layout_in(contents, name, op._axis, is_waveform=op._takes_waveforms)
-        seq = self._seqs.get(name)
-        if seq is None or seq.layout.time_axis != layout.time_axis:
-            own = contents.layouts.get(name, PLAIN)
-            steps = (
-                context.gathered(own)
-                if context and self._is_untouched and seq is None and own.time_axis == layout.time_axis
-                else None
-            )
-            if steps is None:
-                self._queue.flush()
-                seq = take(contents, name, layout, context)._replace(is_owned=self._is_untouched)
-            else:
-                seq = Seq(contents.values[name], steps.lengths, layout, steps.sample_rate, steps.starts, True)
+        seq, layout = self._seqs.get(name), contents.layouts.get(name, PLAIN)
+        is_as_gathered = self._is_untouched and context is not None and seq is None
+        # The layout of floats that the user's code has not had is right, and needs no second look.
+        if not (self._is_untouched and layout.pad_value and op._axis is None) or op._takes_waveforms:
+            own, layout = layout, layout_in(contents, name, op._axis, is_waveform=op._takes_waveforms)
+            is_as_gathered = is_as_gathered and own.time_axis == layout.time_axis
+        if is_as_gathered and context is not None and (steps := context.gathered(layout)) is not None:
+            seq = Seq(contents.values[name], steps.lengths, layout, steps.sample_rate, steps.starts, True)
+        elif seq is None or seq.layout.time_axis != layout.time_axis:
+            self._queue.flush()
+            seq = take(contents, name, layout, context)
         is_fixed = op._is_random or op._takes_waveforms or isinstance(seq.lengths, np.ndarray) or seq.lengths.is_cpu
         if (
             is_fixed

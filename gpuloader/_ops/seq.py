@@ -34,7 +34,7 @@ class Seq(NamedTuple):
     starts: Ints | torch.Tensor | None = None
     """Where each sample begins on the time axis, if its length does not tell. Rows are counted end to end."""
     is_owned: bool = False
-    """Whether no code of the user's has seen the values, so that they may be overwritten."""
+    """Whether the values may be overwritten: the gather or a kernel made them, and the user's code has not had them."""
 
     @property
     def width(self) -> int:
@@ -52,7 +52,7 @@ class Seq(NamedTuple):
             assert isinstance(self.starts, np.ndarray)
             return self.starts
         if self.layout.batch_axis is None:
-            return self.host_lengths.cumsum() - self.host_lengths
+            return np.asarray(self.host_lengths.cumsum() - self.host_lengths)
         return self.width - self.host_lengths if self.layout.left else None
 
     def on_host(self, name: str) -> "Seq":

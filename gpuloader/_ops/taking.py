@@ -18,26 +18,24 @@ from gpuloader._ops.seq import Seq
 def take(contents: Contents, name: str, layout: Layout, context: Context | None) -> Seq:
     """The sequence of this name, in a batch that the user's code may have changed. `layout` is from `layout_in`."""
     values = contents.values[name]
-    known = None if context is None else _known(values, name, layout, context)
-    steps = known if layout.in_rows and known else _from_batch(contents, name, layout, known) or known
+    known = None if context is None else _known(values, layout, context)
+    steps = (known or _in_rows(contents, name, layout)) if layout.in_rows else (_told(contents, name, layout) or known)
     if steps is None:
-        wanted = [f"{name}_segments" if layout.in_rows else f"{name}_mask" if _stops_short(layout) else None]
-        wanted = [f"{name}_lengths"] * (layout.in_rows or not wanted[0]) + [each for each in wanted if each]
+        kinds = ("lengths", "segments") if layout.in_rows else ("mask",) if _stops_short(layout) else ("lengths",)
+        wanted = " and ".join(f"'{name}_{kind}'" for kind in kinds)
         raise DataError(
             f"it cannot tell which steps of {name!r} are real, since the batch does not say. Run it as the loader's "
-            f"transform, before your own, or add {' and '.join(map(repr, wanted))} to the outputs."
+            f"transform, before your own, or add {wanted} to the outputs."
         )
-    seq = Seq(values, steps.lengths, layout, known and known.sample_rate, steps.starts)
-    lengths = seq.lengths
-    if isinstance(lengths, np.ndarray) or (lengths.is_cpu and is_ordinary(lengths)):
-        return seq.on_host(name)
-    return seq
+    seq = Seq(values, steps.lengths, layout, known.sample_rate if known else None, steps.starts)
+    is_plain = isinstance(seq.lengths, np.ndarray) or (seq.lengths.is_cpu and is_ordinary(seq.lengths))
+    return seq.on_host(name) if is_plain or layout.in_rows else seq
 
 
 def layout_in(contents: Contents, name: str, axis: int | None, *, is_waveform: bool) -> Layout:
     """How to read a field, once it is shown to be one that a transform can take. `axis` is the user's time axis."""
     values, layout = contents.values[name], contents.layouts.get(name, PLAIN)
-    shape = getattr(values, "shape", ())
+    shape: Any = getattr(values, "shape", ())
     if axis is not None:
         if layout.batch_axis != 0:
             raise DataError(
@@ -103,9 +101,9 @@ def _refuse_moved_axes(contents: Contents, name: str, layout: Layout) -> None:
     )
 
 
-def _known(values: Any, name: str, layout: Layout, context: Context) -> Steps | None:
+def _known(values: Any, layout: Layout, context: Context) -> Steps | None:
     """If a built-in transform or the gather made this very tensor."""
-    for result, steps in reversed(context.results):
+    for result, steps in context.results[::-1]:
         if result() is values:
             return steps
     if context.info is None or context.delivered is None:
@@ -115,38 +113,40 @@ def _known(values: Any, name: str, layout: Layout, context: Context) -> Steps | 
     return context.gathered(own) if own is not None and own.time_axis == layout.time_axis else None
 
 
-def _from_batch(contents: Contents, name: str, layout: Layout, known: Steps | None) -> Steps | None:
-    """By the field's own lengths, mask and so on, or else by those of a field with which it is in step."""
-    width, aligned = contents.values[name].shape[layout.time_axis or 0], contents.aligned(name)
-    arrays = {each.field: contents.values[key] for key, each in aligned.items() if each.kind == "array"}
-    widths = {
-        each.field: arrays[each.field].shape[each.time_axis or 0]
-        for each in aligned.values()
-        if each.kind == "array" and each.batch_axis is not None and arrays[each.field].ndim > (each.time_axis or 0)
-    }
-    in_step = {
-        key: each
+def _descriptions(contents: Contents, name: str, layout: Layout) -> tuple[dict[str, Any], dict[str, Any]]:
+    """By kind, the field's own lengths, mask and so on, and those of its leader or of a field in step with that.
+
+    A field whose padded length no longer fits this one's tells nothing of it.
+    """
+    values, aligned = contents.values, contents.aligned(name)
+    width = values[name].shape[layout.time_axis or 0]
+    out_of_step = {
+        each.field
         for key, each in aligned.items()
-        if layout.batch_axis is None or widths.get(each.field, width // layout.rate) * layout.rate == width
+        if each.time_axis is not None
+        and (each.batch_axis is None) == (layout.batch_axis is None)
+        and [size * layout.rate for size in values[key].shape[each.time_axis :][:1]] != [width * each.rate]
+        and (layout.batch_axis is not None or layout.rate == each.rate == 1)
     }
-    leaders = {each.kind: contents.values[key] for key, each in in_step.items() if each.rate == 1}
-    own = {kind: contents.values[key] for key, kind in reversed(contents.descriptions(name))}
-    for found in (own, leaders | own) if layout.rate == 1 else (own,):
-        lengths = _integers(found["lengths"], name) if "lengths" in found else None
-        if layout.in_rows:
-            steps = _in_rows(contents.values[name], name, layout, lengths, (leaders | own), leaders)
-        elif lengths is not None and not _stops_short(layout):
-            steps = Steps(lengths, None, None)
-        elif layout.batch_axis is None:
-            steps = Steps(_integers(found["cu_seqlens"], name).diff(), None, None) if "cu_seqlens" in found else None
-        elif "mask" in found:
-            steps = _from_mask(found["mask"], contents.values[name], name, layout)
-        elif lengths is not None and "lengths" in leaders:
-            steps = Steps(lengths, width - _integers(leaders["lengths"], name).to(lengths.device) * layout.rate, None)
-        else:
-            steps = None
-        if steps is not None:
-            return steps
+    own = {kind: values[key] for key, kind in reversed(contents.descriptions(name))}
+    return own, {
+        each.kind: values[key] for key, each in aligned.items() if each.rate == 1 and each.field not in out_of_step
+    }
+
+
+def _told(contents: Contents, name: str, layout: Layout) -> Steps | None:
+    """What the batch says of a field that is not in rows. Its own word comes before that of an aligned field."""
+    values, (own, leaders) = contents.values[name], _descriptions(contents, name, layout)
+    for found in (own, leaders) if layout.rate == 1 else (own,):
+        if "lengths" in found and not _stops_short(layout):
+            return Steps(_integers(found["lengths"], name), None, None)
+        if "cu_seqlens" in found and layout.batch_axis is None:
+            return Steps(_integers(found["cu_seqlens"], name).diff(), None, None)
+        if "mask" in found and layout.batch_axis is not None:
+            return _from_mask(found["mask"], values, name, layout)
+    if "lengths" in own and "lengths" in leaders:
+        lengths, spans = (_integers(each["lengths"], name) for each in (own, leaders))
+        return Steps(lengths, values.shape[layout.time_axis or 0] - spans * layout.rate, None)
     return None
 
 
@@ -179,19 +179,24 @@ def _from_mask(mask: Any, values: torch.Tensor, name: str, layout: Layout) -> St
     return Steps(lengths, (~begun).sum(1) * (lengths > 0), None)
 
 
-def _in_rows(
-    values: torch.Tensor, name: str, layout: Layout, lengths: Any, found: dict[str, Any], leaders: dict[str, Any]
-) -> Steps | None:
+def _in_rows(contents: Contents, name: str, layout: Layout) -> Steps | None:
     """Samples lie where the gather would put them. The segments show whether the user's code has moved them since."""
-    spans = lengths if layout.rate == 1 else leaders.get("lengths")
-    if lengths is None or spans is None or "segments" not in found:
+    values, (own, leaders) = contents.values[name], _descriptions(contents, name, layout)
+    if layout.rate == 1:
+        own = leaders = leaders | own
+    if "lengths" not in own or not {"lengths", "segments"} <= leaders.keys():
         return None
-    spans, width = spans.cpu().numpy(), values.shape[layout.time_axis or 0] // layout.rate
+    spans = _integers(leaders["lengths"], name).cpu().numpy()
+    width = values.shape[layout.time_axis or 0] // layout.rate
     starts, numbers, rows = places_in_rows(spans, width, len(values))
-    segments = np.zeros(max(rows * width, int((starts + spans).max(initial=0))), np.int64)
-    segments[(starts - spans.cumsum() + spans).repeat(spans) + np.arange(spans.sum())] = numbers.repeat(spans)
-    if rows != len(values) or not np.array_equal(segments, found["segments"].cpu().numpy().ravel()):
+    fits = rows == len(values) and 0 <= spans.min(initial=0) <= spans.max(initial=0) <= width
+    segments = np.zeros(rows * width, np.int64)
+    if fits:
+        segments[(starts - spans.cumsum() + spans).repeat(spans) + np.arange(spans.sum())] = numbers.repeat(spans)
+    lengths = _integers(own["lengths"], name).cpu().numpy()
+    fits = fits and lengths.shape == spans.shape and (lengths <= spans * layout.rate).all()
+    if not (fits and np.array_equal(segments, leaders["segments"].cpu().numpy().ravel())):
         raise DataError(
             f"field {name!r} is in rows, which no longer fit its lengths and segments. Put built-in transforms first."
         )
-    return Steps(lengths.cpu(), starts * layout.rate, None)
+    return Steps(lengths.copy(), starts * layout.rate, None)

@@ -20,7 +20,7 @@ Empty = Callable[[Sequence[int], torch.device], torch.Tensor]
 def suits_kernels(seq: Seq) -> bool:
     """If not, the work is for the torch forms."""
     values = seq.values
-    is_plain = isinstance(values, ColumnWindows) or stages.is_ordinary(values)
+    is_plain = isinstance(values, ColumnWindows) or seq.is_owned or stages.is_ordinary(values)
     return is_plain and len(seq.lengths) > 0 and seq.width < audio.LONGEST and stages.has_kernels(values.device)
 
 

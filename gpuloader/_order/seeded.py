@@ -38,7 +38,7 @@ def drawn_by(sampler: Any, count: int) -> Ints | None:
     """The samples that a sampler is known to give, sooner or later, or None for all `count` of them."""
     drawn = np.empty(0, np.int64)
     if type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
-        covered = len(sampler.dataset if isinstance(sampler, DistributedSampler) else sampler.data_source)
+        covered = len(sampler.data_source if hasattr(sampler, "data_source") else sampler.dataset)
         return None if covered == count else np.arange(min(covered, count))
     if type(sampler) is WeightedRandomSampler:
         drawn = np.flatnonzero(sampler.weights.cpu().numpy())

@@ -24,7 +24,8 @@ def suits_kernels(seq: Seq) -> bool:
     """If not, the work is for the torch forms."""
     tensor = seq.values
     assert isinstance(tensor, torch.Tensor)
-    if tensor.dtype not in _KERNEL_DTYPES or not isinstance(seq.lengths, np.ndarray) or not stages.is_ordinary(tensor):
+    is_plain = seq.is_owned or stages.is_ordinary(tensor)
+    if not (is_plain and tensor.dtype in _KERNEL_DTYPES and isinstance(seq.lengths, np.ndarray)):
         return False
     return 0 < tensor.numel() < 2**31 and stages.has_kernels(tensor.device)
 

@@ -125,7 +125,7 @@ class LogMel(Op):
                 mels = _standardised(_log_mels(recipe, waveforms, counts, width, 0), counts, self._pad_value)
             else:
                 mels = _log_mels(recipe, waveforms, counts, width, self._pad_value)
-        return Seq(mels.movedim(1, layout.time_axis or 0).contiguous(), counts, layout, is_owned=True)
+        return Seq(mels.movedim(1, layout.time_axis or 0).contiguous(), counts, layout)
 
 
 # ---- The torch form ----

@@ -22,6 +22,7 @@ from gpuloader._kernels import audio
 from gpuloader._kernels.stages import Queue
 from gpuloader._kernels.staging import Staging
 from gpuloader._ops import waves
+from gpuloader._ops.context import Draws
 from gpuloader._ops.op import Op
 from gpuloader._ops.seq import Seq, SeqSpec
 from gpuloader._schema.outputs import Output
@@ -105,16 +106,17 @@ class AddNoise(Op):
                 )
         return spec
 
-    def _apply(self, seq: Seq, draws: np.random.Generator, queue: Queue) -> Seq:
+    def _apply(self, seq: Seq, draws: Draws, queue: Queue) -> Seq:
         lengths, device, in_kernel = seq.host_lengths, seq.values.device, waves.suits_kernels(seq)
-        rows = np.flatnonzero((draws.random(len(lengths)) < self._p) & (lengths > 0))
+        generator = draws.generator()
+        rows = np.flatnonzero((generator.random(len(lengths)) < self._p) & (lengths > 0))
         if not len(rows):
             return seq
-        noise = self._drawn(draws, rows, lengths[rows], device if in_kernel else None)
+        noise = self._drawn(generator, rows, lengths[rows], device if in_kernel else None)
         if not in_kernel:
             with torch.autocast(device.type, enabled=False):
                 flat = _added(Waveforms.of(seq, queue, self._empty), noise)
-            return seq._replace(values=waves.laid_out(flat, seq, seq.width), is_owned=True)
+            return seq._replace(values=waves.laid_out(flat, seq, seq.width), is_owned=False)
 
         seq = waves.written(seq, queue, self._empty)
         assert isinstance(seq.values, torch.Tensor)

@@ -62,7 +62,7 @@ class Recipe:
 
     def counts(self, lengths: Ints) -> Ints:
         """The frames in waveforms of these lengths."""
-        return np.maximum((lengths + self._surplus) // self.hop_length, 0) * (lengths > 0)
+        return np.where(lengths > 0, np.maximum((lengths + self._surplus) // self.hop_length, 0), 0)
 
     def count(self, length: int) -> int:
         return max((length + self._surplus) // int(self.hop_length), 0) if length else 0

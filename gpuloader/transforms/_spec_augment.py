@@ -3,12 +3,12 @@
 import dataclasses
 import math
 
-import numpy as np
 import torch
 
 from gpuloader._errors import DataError
 from gpuloader._kernels.features import Masks
 from gpuloader._kernels.stages import Queue
+from gpuloader._ops.context import Draws
 from gpuloader._ops.op import Op
 from gpuloader._ops.seq import Seq, SeqSpec
 from gpuloader.transforms import _features, _torch_forms
@@ -52,17 +52,17 @@ class SpecAugment(Op):
         if not 0 <= self.time_ratio <= 1:
             raise DataError(f"SpecAugment: time_ratio must be from 0 to 1; found {self.time_ratio!r}")
 
-    _field = property(lambda self: self.field)  # type: ignore[assignment]
-    _axis = property(lambda self: self.axis)  # type: ignore[assignment]
+    _field = property(lambda self: self.field)
+    _axis = property(lambda self: self.axis)
 
     def _plan(self, spec: SeqSpec) -> SeqSpec:
         if self.freq_masks and not spec.layout.step_shape:
             raise DataError(f"field {spec.name!r} has no axis but time; pass freq_masks=0")
         return spec
 
-    def _apply(self, seq: Seq, draws: np.random.Generator, queue: Queue) -> Seq:
+    def _apply(self, seq: Seq, draws: Draws, queue: Queue) -> Seq:
         # Whole numbers, so that the masks are the same on every device.
-        numbers = draws.integers(0, 2**62, (2, len(seq.lengths), self.time_masks + self.freq_masks))
+        numbers = draws.words(2 * len(seq.lengths) * (self.time_masks + self.freq_masks))
         bounds = min(self.freq_width, 2**62), min(self.time_width, 2**62), round(self.time_ratio * 2**20)
         masks = Masks(self.time_masks, self.freq_masks, bounds, self.value, numbers)
         overflows = self.value and torch.finfo(seq.values.dtype).max < abs(self.value) < math.inf  # torch refuses that.

@@ -15,6 +15,7 @@ from gpuloader._errors import DataError
 from gpuloader._kernels import audio, stages
 from gpuloader._kernels.stages import Queue
 from gpuloader._ops import waves
+from gpuloader._ops.context import Draws
 from gpuloader._ops.op import Op
 from gpuloader._ops.seq import Seq, SeqSpec
 from gpuloader._types import Ints
@@ -56,7 +57,7 @@ class SpeedPerturb(Op):
             )
         object.__setattr__(self, "speeds", tuple(map(float, speeds)))
 
-    _field = property(lambda self: self.field)  # type: ignore[assignment]
+    _field = property(lambda self: self.field)
 
     @functools.cached_property
     def _fractions(self) -> list[Fraction]:
@@ -79,9 +80,9 @@ class SpeedPerturb(Op):
             )
         return spec._replace(longest=longest, longest_sample=slowed)
 
-    def _apply(self, seq: Seq, draws: np.random.Generator, queue: Queue) -> Seq:
+    def _apply(self, seq: Seq, draws: Draws, queue: Queue) -> Seq:
         speeds, ratios = self._fractions, [each.as_integer_ratio() for each in self._fractions]
-        drawn = draws.integers(len(speeds), size=len(seq.lengths))
+        drawn = draws.generator().integers(len(speeds), size=len(seq.lengths))
         result = seq._replace(lengths=_length(seq.host_lengths, *np.array(ratios)[drawn].T), starts=None)
         width, device = self._width(seq, result.host_lengths), seq.values.device
         if waves.suits_kernels(seq):
@@ -95,7 +96,7 @@ class SpeedPerturb(Op):
         else:
             pad = waves.pad_of(seq, waveforms.values)
             flat = played.padded(width, pad, width - played.lengths if seq.layout.left else 0).reshape(-1)
-        return result._replace(values=waves.laid_out(flat, seq, width), is_owned=True)
+        return result._replace(values=waves.laid_out(flat, seq, width), is_owned=False)
 
     def _width(self, seq: Seq, lengths: Ints) -> int:
         """The new size of the time axis. Where the old one was fixed or one of few, so is this."""

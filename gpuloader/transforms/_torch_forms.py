@@ -19,13 +19,13 @@ def applied(form: Callable[..., torch.Tensor], seq: Seq, queue: Queue, *argument
     tensor, time_axis = seq.values, seq.layout.time_axis or 0
     assert isinstance(tensor, torch.Tensor)
     if not seq.layout.in_rows:
-        return seq._replace(values=form(tensor, seq, *arguments), is_owned=True)
+        return seq._replace(values=form(tensor, seq, *arguments), is_owned=False)
     lengths, starts = seq.host_lengths, seq.host_starts()
-    steps = (starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(lengths.sum())  # type: ignore[operator]
+    steps = (starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(lengths.sum())
     real = tuple(_runtime.send(np.stack(np.divmod(steps, seq.width)), tensor.device))
     packed, rows = tensor.movedim(time_axis, 1)[real], tensor.clone()
     rows.movedim(time_axis, 1).index_put_(real, form(packed, Seq(packed, lengths, Layout(None, 0)), *arguments))
-    return seq._replace(values=rows, is_owned=True)
+    return seq._replace(values=rows, is_owned=False)
 
 
 def normalized(tensor: torch.Tensor, seq: Seq, given: Sequence[torch.Tensor], eps: float) -> torch.Tensor:
@@ -53,7 +53,9 @@ def _on_device(statistic: torch.Tensor, device: torch.device) -> torch.Tensor:
 def masked(tensor: torch.Tensor, seq: Seq, masks: Masks) -> torch.Tensor:
     steps = _BatchFirst(tensor, seq)
     values, lengths, (freq_width, time_width, time_share) = steps.values, steps.lengths, masks.bounds
-    time_draws, freq_draws = _runtime.send(masks.draws, values.device).split([masks.time_masks, masks.freq_masks], -1)
+    draws = (np.frombuffer(masks.draws, np.uint64) >> np.uint64(2)).astype(np.int64)
+    draws = draws.reshape(2, len(lengths), masks.time_masks + masks.freq_masks)
+    time_draws, freq_draws = _runtime.send(draws, values.device).split([masks.time_masks, masks.freq_masks], -1)
     widest = (lengths * time_share >> 20).clamp(max=time_width)
     first, last = map(steps.spread, _spans(time_draws, widest[:, None], lengths[:, None]))
     covered = steps.per_step(_covers(first, last, steps.step))

@@ -104,7 +104,7 @@ class Waveforms(NamedTuple):
         """Where each real step is in `values`, one waveform after another."""
         lengths, total = self.lengths, int(self.lengths.sum())
         shifts, counts = _runtime.send(np.stack([self.starts - lengths.cumsum() + lengths, lengths]), self.device)
-        return shifts.repeat_interleave(counts, output_size=total) + torch.arange(total, device=self.device)
+        return torch.arange(total, device=self.device).add_(shifts.repeat_interleave(counts, output_size=total))
 
     @property
     def device(self) -> torch.device:

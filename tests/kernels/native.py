@@ -90,7 +90,8 @@ def _extension():
 def in_charge(name):
     """Have one way of gathering serve the CPU. "cuda" and "staged" are the real launcher before the kernels' source.
 
-    "portable" is "host" without AVX2. With "staged" that "device" can reach nothing, and "torch" is a machine on which nothing was compiled.
+    With "staged" that "device" can reach nothing. "portable" is "host" without AVX2, and "torch" is a machine on which
+    nothing was compiled.
     """
     with contextlib.ExitStack() as stack:
 

@@ -123,8 +123,9 @@ static bool transposes(const Args& args) {
   return job->path == TRANSPOSED;
 }
 
-#define STAGE(name, barriers) \
-  {"gpuloader_" #name, [](const Args& a) { gpuloader_##name(a.stage); }, []([[maybe_unused]] const Args& a) { return barriers; }}
+#define STAGE(name, barriers)                                            \
+  {"gpuloader_" #name, [](const Args& a) { gpuloader_##name(a.stage); }, \
+   []([[maybe_unused]] const Args& a) { return barriers; }}
 
 static const Kernel kernels[] = {
     {"gpuloader_gather", [](const Args& a) { gpuloader_gather(a.gather); }, transposes},

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import pickletools
+import re
 import shutil
 import zipfile
 
@@ -12,6 +13,8 @@ import torch
 from torch.utils.data import DataLoader as TorchLoader
 
 from gpuloader import Batch, DataError, DataLoader, GPUDataset, TupleBatch
+from gpuloader._batch import tensors_in
+from gpuloader.transforms import Normalize
 from tests.saved import files
 from tests.saved.make_pickles import ARCHIVE, MAKERS, NESTED, SPEECH, SPEECH_FIELDS, TUPLES, Pair, Tagged
 
@@ -179,7 +182,20 @@ def test_a_batch_keeps_its_values_and_its_held_fields(restored, name, kind, stay
     batch = restored(f"{name} batch")
     same(batch, EXPECTED[name][1]([2, 0]))
     assert (isinstance(batch, kind), batch.batch_size, held(batch)) == (True, 2, staying)
-    assert type(batch) is type(MAKERS[f"{name} batch"]())  # The class holds the names and the layouts.
+    new = MAKERS[f"{name} batch"]()
+    assert list(batch.keys()) == list(new.keys())
+    normalize = Normalize({"speech": "mel", "tuples": "x", "nested": "target.mel"}[name])
+    torch.testing.assert_close(tensors_in(normalize(batch)), tensors_in(normalize(new)))
+
+
+def test_a_batch_of_version_1_still_knows_its_lengths():
+    values = {"x": torch.tensor([[9.0, 1, 3], [1, 2, 3]]).T, "n": torch.tensor([2, 0])}
+    batch = Batch.__new__(Batch)
+    layouts = [("x", 1, 0, True, "n", 0)]
+    batch.__setstate__({"version": 1, "values": values, "names": (), "held": ["n"], "layouts": layouts})
+    assert (batch.batch_size, held(batch)) == (2, {"n"})
+    assert Normalize("x", eps=0)(batch).x.T.tolist() == [[9, -1, 1], [1, 2, 3]]
+    assert type(pickle.loads(pickle.dumps(batch))) is type(batch)
 
 
 @pytest.mark.parametrize("suffix", ["pickle", "pt"])
@@ -213,9 +229,10 @@ def test_a_new_pickle_has_a_version_and_names_nothing_private(origin, name):
 @pytest.mark.parametrize(("name", "what"), [("speech", "dataset"), ("loaded", "dataset"), ("tuples batch", "batch")])
 def test_a_newer_version_is_refused(name, what):
     contents = pickle.dumps(MAKERS[name](), 4)
-    assert contents.count(b"version\x94K\x01") == 1
-    with pytest.raises(DataError, match=f"pickled {what} has version 2, .* upgrade gpuloader"):
-        pickle.loads(contents.replace(b"version\x94K\x01", b"version\x94K\x02"))
+    newer, count = re.subn(b"version\x94K.", b"version\x94K\x09", contents)
+    assert count == 1
+    with pytest.raises(DataError, match=f"pickled {what} has version 9, .* upgrade gpuloader"):
+        pickle.loads(newer)
 
 
 def test_a_copy_outlives_its_original():
