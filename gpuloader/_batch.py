@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from gpuloader._dtypes import short_name
-from gpuloader._errors import check_version, unknown_name, warn
+from gpuloader._errors import check_version, unknown_name
 from gpuloader._types import DeviceLike
 
 _Self = TypeVar("_Self", bound="_Named")
@@ -65,7 +65,7 @@ class Traits(NamedTuple):
     layouts: tuple[tuple[Any, Layout], ...] = ()
     """Of the tensors that are not `PLAIN`."""
     namedtuple: type | None = None
-    """The samples' class, whose own methods and properties a `TupleBatch` borrows."""
+    """The user's class, a namedtuple or another container, whose own methods and properties the batch borrows."""
 
     def layout(self, name: Any) -> Layout:
         for key, layout in self.layouts:
@@ -161,7 +161,7 @@ class _Named:
         for key, value in self._items():
             if key == name:
                 return value
-        if hasattr(self._traits.namedtuple or object, name):
+        if self._traits.namedtuple is not None and hasattr(self._traits.namedtuple, name):
             borrowed = inspect.getattr_static(self._traits.namedtuple, name)
             return borrowed.__get__(self, self._traits.namedtuple) if hasattr(borrowed, "__get__") else borrowed
         # Python adds the nearest match from __dir__.
@@ -371,14 +371,16 @@ def batch_class(base: type[_Named], traits: Traits) -> Any:
     cls = type(base.__name__, (base,), {"__slots__": (), "__module__": base.__module__, "_traits": traits})
     for name in _SEQUENCE_METHODS.intersection(traits.names):
         setattr(cls, name, property(operator.itemgetter(name)))
-    if traits.namedtuple is not None and (hidden := sorted(added_names(traits.namedtuple).intersection(dir(base)))):
-        kind = traits.namedtuple.__name__
-        warn(
-            f"A batch of {kind} is a TupleBatch, whose own {', '.join(hidden)} will be used in place of {kind}'s. "
-            f"Rename {kind}'s, or take them from {kind}(*batch)."
-        )
+    if traits.namedtuple is not None and base is TupleBatch and issubclass(traits.namedtuple, tuple):
+        for name in added_names(traits.namedtuple).intersection(dir(base)):
+            setattr(cls, name, property(functools.partial(_as_on_the_namedtuple, name)))
     _register(cls)
     return cls
+
+
+def _as_on_the_namedtuple(name: str, batch: Any) -> Any:
+    """Where the user's namedtuple and a batch both have a name, such as `to`, the user's wins, as under torch."""
+    return getattr(batch._traits.namedtuple._make(batch), name)
 
 
 def migrated(layouts: tuple[tuple[Any, Layout], ...]) -> tuple[tuple[Any, Layout], ...]:

@@ -23,7 +23,7 @@ from gpuloader._gather.gatherer import Gatherer
 from gpuloader._gather.request import Request
 from gpuloader._gather.samples import SampleGatherer
 from gpuloader._gather.view import checked_index, checked_indices
-from gpuloader._ingest import reading
+from gpuloader._ingest import reading, refitting
 from gpuloader._ingest.padded import Padded
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import is_whole
@@ -49,7 +49,8 @@ class GPUDataset(Dataset[Any]):
     Args:
         source: A map-style dataset, a sequence or a finite iterable of samples. A sample is a mapping, a
             dataclass, a tuple, a list, or one bare array or number, which becomes the field `"data"`.
-            A Hugging Face `Dataset`, a `pyarrow.Table`, a `DataFrame` or a `GPUDataset` is read column by column.
+            A Hugging Face `Dataset`, a `pyarrow.Table` or a `DataFrame` is read column by column. Another
+            `GPUDataset` shares its stored fields and keeps its options, which the arguments override one by one.
         fields: Options by field name, or by position for tuples. Nested names are joined with dots.
         names: Names for the positions of tuple samples.
         outputs: What a batch holds, in order: fields, their lengths and masks, and `"sample_index"`. A mapping
@@ -59,7 +60,7 @@ class GPUDataset(Dataset[Any]):
             memory as a float. Fields that don't fit stay on the host, with a warning.
         num_workers: Processes that read a map-style source. Lists and iterables are read in this process.
         progress: Whether to show a progress bar. By default, only on a terminal.
-        allow_random: Accept one snapshot of a source whose samples change each time they are read, or with `set_epoch`.
+        allow_random: Accept one snapshot of a source that draws random numbers, or has `set_epoch`.
 
     Raises:
         DataError: A sample does not fit the others or the options. The message names it, and the fix.
@@ -82,11 +83,16 @@ class GPUDataset(Dataset[Any]):
     ) -> None:
         self._given = declared.check_fields(fields)
         device = None if device is None else _runtime.existing_device(device, "the dataset")
+        other = store_of(source)
+        if other is not None and memory_limit is DEFAULT_MEMORY_LIMIT:  # The very object, so none was given.
+            memory_limit = other.memory_limit
         memory_limit = placement.check_limit(memory_limit)
         if isinstance(source, Saved):
             self._store = loading.load(
                 source, self._given, names=names, outputs=outputs, device=device, memory_limit=memory_limit
             )
+        elif other is not None and other.count and (names is None or tuple(names) == other.schema.structure.keys):
+            self._store = refitting.reformatted(other, self._given, outputs, device, memory_limit)
         else:
             self._store = reading.read(
                 source,
@@ -98,11 +104,8 @@ class GPUDataset(Dataset[Any]):
                 progress=progress,
                 allow_random=allow_random,
                 memory_limit=memory_limit,
-                store_of=_store_of,
+                store_of=store_of,
             )
-        self._store.schema.warn_of_padding_on_opposite_sides(
-            {name: each.offsets for name, each in self._store.arrays.items()}
-        )
         if type(source).__module__.partition(".")[0] not in ("builtins", "gpuloader", "numpy") and not torch.is_tensor(
             source
         ):
@@ -253,6 +256,12 @@ class GPUDataset(Dataset[Any]):
         numbers = {str(at): at for at, key in enumerate(schema.structure.keys) if positional and key == str(at)}
         return {numbers.get(name, name): field for name, field in schema.fields.items()}
 
+    @functools.cached_property
+    def sample_rate(self) -> int | None:
+        """The rate of its waveforms in Hz, or None if that is not known or its fields have several."""
+        rates = set(self._store.schema.sample_rates.values())
+        return rates.pop() if len(rates) == 1 else None
+
     def lengths_of(self, name: str | int) -> torch.Tensor:
         """Every sample's length in a sequence field: CPU int64 `[N]`, or `[N, 2]` for two ragged axes."""
         self._store.check_open()
@@ -312,7 +321,7 @@ class GPUDataset(Dataset[Any]):
             raise DataError(f"map takes a callable from a batch to a mapping, or a list of them; found {fn!r}")
         if not (is_whole(batch_size) and batch_size):
             raise DataError(f"batch_size must be a positive integer; found {batch_size!r}")
-        if _store_of(self) is None:
+        if store_of(self) is None:
             raise DataError(
                 f"map would skip what {type(self).__name__} does to samples. Use GPUDataset(data).map(...)."
             )
@@ -372,7 +381,7 @@ class GPUDataset(Dataset[Any]):
         return f"{type(self).__name__}({len(self)} samples, fields {list(self.fields)}, {size})"
 
 
-def _store_of(source: Any) -> Store | None:
+def store_of(source: Any) -> Store | None:
     """The store of a source that is a `GPUDataset`, unless a subclass fetches or counts samples in its own way."""
     stock = all(getattr(type(source), hook, None) is getattr(GPUDataset, hook) for hook in ("__getitem__", "__len__"))
     return source._store if stock else None

@@ -12,7 +12,7 @@ from gpuloader import _dtypes, _runtime
 from gpuloader._errors import DataError
 from gpuloader._types import DeviceLike
 
-_YIELDING = ("pad_value", "pad_to", "pad_to_multiple", "pad_side", "batch_first", "mask", "lengths_device")
+_YIELDING = ("pad_value", "pad_to", "pad_to_multiple", "pad_side", "batch_first", "mask", "lengths_device", "rate")
 """An override cannot unset these, since None means "as before". They give way to an option that rules them out."""
 
 
@@ -31,12 +31,13 @@ class Field:
         home: Where it is stored: `"device"`; `"pinned"`, in page-locked host memory that the GPU reads
             directly; `"host"`; or by default `"auto"`, the device if it fits and else the host.
         axis: The ragged axis of one sample, or a tuple of two; by default, inferred.
-        pad_value: What padding holds; by default 0.
+        pad_value: What padding holds; by default 0, or -100 for integers named `labels`.
         pad_to_multiple: Round the padded length up to a multiple of this.
         pad_to: Pad to exactly this length. A longer sample is an error.
         pad_side: `"right"`, the default, or `"left"`.
         batch_first: False delivers `[T, B, ...]`.
-        aligned_with: The field whose padded length and side this one shares.
+        aligned_with: The field whose padded length and side this one shares. False says that it is independent, even
+            of a field that is as long in every sample.
         rate: Steps of this field to each step of the one it is aligned with; by default 1.
         lengths: Whether to add `<name>_lengths`, int64 `[B]`, or another name for it. On by default, except
             for aligned fields.
@@ -58,7 +59,7 @@ class Field:
     pad_to: int | None = None
     pad_side: Literal["right", "left"] | None = None
     batch_first: bool | None = None
-    aligned_with: str | int | None = None
+    aligned_with: str | int | Literal[False] | None = None
     rate: int | None = None
     lengths: bool | str | None = None
     lengths_device: DeviceLike | None = None
@@ -81,6 +82,11 @@ class Field:
 def given(field: Field) -> dict[str, Any]:
     """The options that were set."""
     return {option: value for option, value in vars(field).items() if value is not None}
+
+
+def leader_of(field: Field) -> Any:
+    """The name or position of the field that this one is aligned with, or None."""
+    return None if field.aligned_with is False else field.aligned_with
 
 
 def overridden(field: Field, override: Field) -> Field:
@@ -140,6 +146,10 @@ def _number(value: Any) -> Any:
     return value if isinstance(value, int | float | complex) else None
 
 
+def _leader(value: Any) -> Any:
+    return value if isinstance(value, str) or value is False else _integer(value)
+
+
 def _switch_or_name(value: Any) -> Any:
     return value if isinstance(value, bool | str) and value != "" else None
 
@@ -160,7 +170,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "home": _one_of("auto", "device", "pinned", "host"),
     "layout": _one_of("padded", "packed"),
     "batch_first": (lambda value: value if isinstance(value, bool) else None, "True or False"),
-    "aligned_with": (lambda value: value if isinstance(value, str) else _integer(value), "a field's name"),
+    "aligned_with": (_leader, "a field's name, or False"),
     "rate": (_positive, "a positive integer; align the finer field with the coarser one"),
     "lengths": (_switch_or_name, "True, False or a name"),
     "lengths_device": (lambda value: value if value == "same" else _device(value), "a device or 'same'"),
@@ -169,7 +179,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
 
 
 def _check_combination(field: Field) -> None:
-    aligned, two_axes = field.aligned_with is not None, isinstance(field.axis, tuple)
+    aligned, two_axes = leader_of(field) is not None, isinstance(field.axis, tuple)
     padding = (field.pad_value, field.pad_to, field.pad_to_multiple, field.pad_side, field.batch_first)
     conflicts = {
         "a packed field has no padding and no batch axis, so drop the options for those": (

@@ -21,16 +21,19 @@ from gpuloader._order.plan import Order
 from gpuloader._order.progress import Position, Progress, position_in
 from gpuloader._order.sampled import SamplerOrder, WorkerDraws
 from gpuloader._order.seeded import SeededOrder, drawn_by, process_group, rank_of
+from gpuloader._pipeline import early_checks
 from gpuloader._pipeline.by_length import LengthPlanner
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options, is_whole
+from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.settings import settings_of
 from gpuloader._pipeline.sharding import Sharding
 from gpuloader._pipeline.sources import BatchSource, GatherSource, SampleSource
 from gpuloader._pipeline.transforming import leading_ops
 from gpuloader._pipeline.workers import WorkerSource
-from gpuloader._schema.schema import common_rates
+from gpuloader._schema.format import advice_to_match
+from gpuloader._schema.schema import Schema
 from gpuloader._types import DeviceLike
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -103,16 +106,18 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         )
         options, collate_fn = rebuilding.recovered(options, batch_sampler, collate_fn)
         vars(self).update(vars(options))  # Frameworks rebuild a loader from attributes named as its arguments.
-        own = _resident_collate_fn(dataset, collate_fn, options)
-        self._options, self._is_resident = options, own is not None
         batched = batch_size is not None or batch_sampler is not None or options.by_length
-        unchanged = own is not None and _members.is_unchanged(dataset)
+        own = _resident_collate_fn(dataset, options, collates=batched and collate_fn is None)
+        self._options, self._is_resident = options, own is not None
+        unchanged = own is not None and _members.is_gatherable(dataset)
         if not batched and unchanged and collate_fn in (None, own) and lightning_wrappers.gives_lists(sampler):
             batched = True
         collation = None
         if options.given():
             given = collate_fn.collation if isinstance(collate_fn, CollateFn) and batched else collate_fn
-            collation = options.collation(given, own.collation if own else None, batched=batched, unchanged=unchanged)
+            merged = _members.with_their_options(dataset, options) if batched and collate_fn is None else options
+            collation = merged.collation(given, own.collation if own else None, batched=batched, unchanged=unchanged)
+            collation = collation.at_rates(_members.sample_rates(dataset))
 
         super().__init__(
             dataset,
@@ -147,6 +152,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._buffers = ReusedBuffers() if options.reuse_buffers else None
         self._check_reuse()
         self._plan_transforms()
+        self._check_dataset()
         if self._is_resident:
             self.multiprocessing_context = None
             # Written directly, since torch forbids changing `persistent_workers`.
@@ -240,7 +246,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             problem = f"it cannot follow a {kind}. Use torch's DistributedSampler, or under Lightning shuffle="
         elif order.batch_size is None and not self._options.by_length:
             problem = "it needs batches. Give a batch_size"
-        elif not (self._is_resident and all(_members.are_shardable(self.dataset))):
+        elif not (self._is_resident and all(_members.are_shardable(self.dataset))) or _members.difference(self.dataset):
             problem = "the datasets that are joined must be alike, and all have it. Load them all in the same way"
         elif not _members.is_unchanged(self.dataset):
             problem = "it would bypass your own __getitem__. Use a transform"
@@ -252,7 +258,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         if not self._is_resident:
             return WorkerSource(collation, InnerLoader)
         collation = self.collate_fn.collation if isinstance(self.collate_fn, CollateFn) else None
-        unchanged, schema = _members.is_unchanged(self.dataset), _members.members(self.dataset)[0]._store.schema
+        unchanged, schema = _members.is_gatherable(self.dataset), _members.schemas(self.dataset)[0]
         batched = self.batch_sampler is not None or lightning_wrappers.gives_lists(self.sampler)
         gathers = batched and unchanged and collation is not None and collation.serves(schema)
         view_of = _members.view_of if self._sharding is None else self._sharding.view_of
@@ -266,6 +272,21 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         )
         if collation is not None and ops and (view := _members.view_of(self.dataset)).count:
             planning.plan(ops, view, collation.request(()).shaping, drawn_by(self._order.sampler, view.count))
+
+    def _check_dataset(self) -> None:
+        """Refuse crops that would go apart, fields that rows cannot hold, and a stream at the wrong sample rate."""
+        if (collation := self._source.collation) is None:
+            return
+        if isinstance(collation.collator, PaddingCollator) and not isinstance(self._source, GatherSource):
+            rates, outputs = _members.sample_rates(self.dataset), collation.collator.outputs
+            early_checks.check_rates(leading_ops(collation.transforms), rates, outputs)
+        if (collation.shaping.crop or self._options.row_length) and collation.schema and (view := self._view()):
+            shaping = collation.request(()).shaping
+            for store in view.stores:
+                store.crops.update(shaping.crop.items())
+            if view.count:
+                shaping.applied_to(view.schema)
+                early_checks.check_crops(view, shaping.crop)
 
     def _check_reuse(self) -> None:
         if self._buffers is not None and not isinstance(self._source, GatherSource):
@@ -299,16 +320,18 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return settings_of(self.dataset, self._view(), self._order, self._options)
 
 
-def _resident_collate_fn(dataset: Any, collate_fn: Any, options: Options) -> CollateFn | None:
-    """The `collate` of a resident dataset, or None for any other."""
-    found = _members.members(dataset)
-    if (difference := _members.difference(found)) is None:
-        common_rates(each._store.schema.sample_rates for each in found)
-        return found[0]._collate_fn if found else None
-    problem = "These GPUDatasets cannot be gathered from together"
-    fix = "Build them with the same fields and dtypes, as in GPUDataset(second, fields=first.fields)."
-    if options.by_length and (options.bucket_by is None or isinstance(options.bucket_by, str | int)):
-        raise DataError(f"{problem}, which batching by a field's length needs: {difference}. {fix}")
-    if collate_fn is None and not options.given():
-        warn(f"{problem}, so torch will collate them: {difference}. {fix}")
+def _resident_collate_fn(dataset: Any, options: Options, *, collates: bool) -> CollateFn | None:
+    """The `collate` of a resident dataset, or None for any other. `collates`: the user left collating to the loader."""
+    if not (found := _members.members(dataset)):
+        return None
+    _members.sample_rates(dataset)
+    schemas = _members.schemas(dataset)
+    if (difference := _members.difference(dataset, ignoring="storage_dtype")) is None:
+        schema = Schema.joined(schemas)
+        return (
+            found[0]._collate_fn if schema is schemas[0] else CollateFn(Collation(PaddingCollator.like(schema), schema))
+        )
+    by_field = options.by_length and (options.bucket_by is None or isinstance(options.bucket_by, str | int))
+    if by_field or (collates and options.fields is None):
+        raise DataError(f"these GPUDatasets cannot share a batch: {difference}. {advice_to_match(schemas)}")
     return None

@@ -1,11 +1,17 @@
 """Finding the `GPUDataset`s under subsets and concatenations."""
 
+import dataclasses
 from typing import Any, cast
 
 from torch.utils.data import ConcatDataset, Subset
 
-from gpuloader._dataset import GPUDataset
+from gpuloader._dataset import GPUDataset, store_of
 from gpuloader._gather.view import View
+from gpuloader._ingest.rates import declared_rates
+from gpuloader._pipeline.options import Options
+from gpuloader._schema import structure
+from gpuloader._schema.format import Format, renamed
+from gpuloader._schema.schema import Schema
 from gpuloader._storage.sharding import ShardedStore
 
 
@@ -18,10 +24,46 @@ def members(dataset: Any) -> list[GPUDataset]:
     return [member for member in every if len(member)] or every[:1]  # An empty one has no schema to speak of.
 
 
-def difference(datasets: list[GPUDataset]) -> str | None:
-    """Why these cannot share a batch, if they cannot."""
-    schemas = [dataset._store.schema for dataset in datasets]
-    return next(filter(None, (schemas[0].difference(schema) for schema in schemas[1:])), None)
+def schemas(dataset: Any) -> list[Schema]:
+    return [member._store.schema for member in members(dataset)]
+
+
+def difference(dataset: Any, ignoring: str = "") -> str | None:
+    """Why its members cannot be gathered from together, if they cannot."""
+    found = schemas(dataset)
+    return next(filter(None, (found[0].difference(schema, ignoring) for schema in found[1:])), None)
+
+
+def is_gatherable(dataset: Any) -> bool:
+    """Whether one gather gives a resident dataset's batch. If not, its samples are made and then padded."""
+    return is_unchanged(dataset) and difference(dataset) is None
+
+
+def sample_rates(dataset: Any) -> dict[str, int]:
+    """Those that any dataset declares. Joined recordings at two rates are refused."""
+    return declared_rates(dataset, store_of)
+
+
+def with_their_options(dataset: Any, options: Options) -> Options:
+    """A loader's options over those of joined datasets that are unlike, and whose samples it therefore pads itself."""
+    if (
+        difference(dataset) is None
+        or not is_unchanged(dataset)
+        or not options.given(("device", "fields", "names", "outputs"))
+    ):
+        return options
+    found = schemas(dataset)
+    tree = found[0].structure if options.names is None else structure.infer(dataset[0], options.names)
+    _, fields, outputs, _ = Format.common(
+        [renamed(each, tree) for each in found], options.fields or {}, options.outputs
+    )
+    return dataclasses.replace(
+        options,
+        device=found[0].device if options.device is None else options.device,
+        fields={name: dataclasses.replace(field, storage_dtype=None) for name, field in fields.items()},
+        names=tree.keys if tree.kind == "tuple" and "0" not in tree.keys else options.names,
+        outputs=outputs,
+    )
 
 
 def are_shardable(dataset: Any) -> list[bool]:

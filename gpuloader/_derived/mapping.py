@@ -1,6 +1,8 @@
 """`GPUDataset.map`: a new store, from what a function makes of each batch of an old one."""
 
 import dataclasses
+import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,24 +12,27 @@ from tqdm.auto import tqdm
 
 from gpuloader._batch import TupleBatch
 from gpuloader._derived.overwriting import flattened
-from gpuloader._derived.results import Results
+from gpuloader._derived.padding_check import PaddingCheck
+from gpuloader._derived.results import Results, shape_of
 from gpuloader._dtypes import from_storage
 from gpuloader._errors import BadSample, DataError, naming, naming_samples
-from gpuloader._field import Field, declares_sequence
-from gpuloader._gather.program import GatherProgram
+from gpuloader._field import Field, declares_sequence, leader_of
+from gpuloader._gather.program import BatchInfo, GatherProgram
 from gpuloader._gather.request import Request
+from gpuloader._ingest import randomness
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.chunk import FieldChunk, label_in
+from gpuloader._ingest.rates import rates_in_cells
 from gpuloader._ingest.reader import add_note
 from gpuloader._kernels.staging import Staging
-from gpuloader._ops.context import context_of
+from gpuloader._ops.context import Context, context_of
 from gpuloader._pipeline.transforming import transformed
-from gpuloader._schema import casts, declared, leaves
+from gpuloader._schema import declared, leaves
 from gpuloader._schema.outputs import VALUES, Output, Outputs, by_batch_name, walk
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.structure import Node, join
-from gpuloader._storage.column import Column, Columns
+from gpuloader._storage.column import Column, Columns, unattached
 from gpuloader._storage.store import Store
 from gpuloader._types import Ints
 
@@ -50,7 +55,7 @@ def mapped(
     dropped = {declared.leaf_named(key, schema.structure) for key in drop}
     given = {declared.name_of(key, schema.structure): field for key, field in fields.items()}
     # Copies of the records, so that an upload on another thread frees nothing that is being read.
-    old = {name: _unattached(column) for name, column in store.columns().items()}
+    old = {name: unattached(column) for name, column in store.columns().items()}
     mapper = _Mapper(store, old, given, dropped)
     hidden = None if progress is None else not progress
     with tqdm(total=store.count, desc="Mapping", unit=" samples", disable=hidden, leave=False) as bar:
@@ -59,6 +64,7 @@ def mapped(
             if not start:  # A wrong name should not cost the whole run.
                 mapper.declared()
 
+    mapper.check_padding(steps)
     structure, options = mapper.declared()
     with naming_samples(mapper.label):
         sequences = declared.sequences(options)
@@ -68,9 +74,9 @@ def mapped(
         new = schema_of(structure, options, columns, None, schema.device, schema)
         if schema.outputs is not None:
             new = schema_of(structure, options, columns, _outputs(schema, new), schema.device, schema)
-    if any(name.rpartition(".")[2] == "labels" for name in mapper.fields.keys() - schema.specs.keys()):
-        new.warn_of_labels_padded_with_a_class()
-    new = new.at_rates({name: rate for name, rate in schema.sample_rates.items() if name not in mapper.fields})
+        rates = {name: rate for name, rate in schema.sample_rates.items() if name not in mapper.fields}
+        rates |= {name: rate for name, rate in mapper.sample_rates.items() if rate is not None}
+        new = new.at_rates(rates | rates_in_cells(columns))
     result = type(store)(new, columns, store.count, store.memory_limit)
     store.share_with(result, options.keys() - mapper.fields.keys())
     return result
@@ -85,8 +91,9 @@ class _Mapper:
         self._bound, self._staging = self._program.bind([old], [store.count]), Staging()
         self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
         self._builders: dict[str, ColumnBuilder] = {}
-        self._shapes: dict[str, list[int]] = {}
+        self._padding = PaddingCheck(store.schema, old)
         self.fields: dict[str, Field] = {}
+        self.sample_rates: dict[str, int | None] = {}
 
     def label(self, index: int) -> object:
         return label_in({name: each[index] for name, each in self._old.items() if not isinstance(each, Column)})
@@ -116,7 +123,13 @@ class _Mapper:
                     raise DataError(f"fn gave {missing[0]!r} for earlier batches but not this one; give it for all")
                 if start and (late := [name for name in new if name not in self._builders and name not in self._old]):
                     raise DataError(f"fn gave {late[0]!r} for this batch but not for earlier ones; give it for all")
-                self._check_shapes(new, flattened(result))
+                values = flattened(result)
+                whole = {
+                    name: values[name]
+                    for name, (field, _) in new.items()
+                    if name in values and not declares_sequence(field)
+                }
+                self._padding.note(whole, info, indices)
         restyled = self._given.keys() & self._old.keys() - self._dropped
         for name in {**dict.fromkeys([*self._builders, *sorted(restyled)]), **new}:
             field, samples = new.get(name) or (results.field_of(name), self._stored(name, start, stop))
@@ -125,7 +138,20 @@ class _Mapper:
                 for first in range(0, start, stop - start):  # fn left it as it was until now.
                     self._append(name, first, self._stored(name, first, min(first + stop - start, start)))
             self._append(name, start, samples)
+            if self.sample_rates.get(name, True):
+                rate = self._rate_of(samples, context, start, stop)
+                self.sample_rates[name] = rate if rate == self.sample_rates.get(name, rate) else None
         return stop - start
+
+    def check_padding(self, steps: Sequence[Callable[[Any], Any]]) -> None:
+        def run(indices: Ints) -> tuple[dict[Any, Any], BatchInfo]:
+            request = Request(key=(self._seed, 0), staging=self._staging)
+            with torch.inference_mode(False), torch.no_grad(), randomness.preserved():
+                batch, info = self._program.run(self._bound, indices, request)
+                return flattened(transformed(steps, batch, context_of(info, request, indices))), info
+
+        with naming("map"):
+            self._padding.finish(run)
 
     def declared(self) -> tuple[Node, dict[str, Field]]:
         """The new dataset's structure and fields."""
@@ -138,20 +164,19 @@ class _Mapper:
         return structure, declared.by_name({**self._given, **options}, structure)
 
     def finish(self, name: str, is_sequence: bool) -> Any:
-        builder = self._builders.pop(name)
-        casts.warn_of_clipping(name, builder.clipped)
-        return _unattached(builder.finish(is_sequence=is_sequence, infer=True))
+        return unattached(self._builders.pop(name).finish(is_sequence=is_sequence, infer=True))
 
-    def _check_shapes(self, new: Mapping[str, tuple[Field, list[Any]]], values: Mapping[Any, Any]) -> None:
-        """A tensor with no lengths is stored whole. If its shape follows the batch, that would store padding."""
-        for name, (field, samples) in new.items():
-            if hasattr(values.get(name), "shape") and not declares_sequence(field):
-                shape = list(samples[0].shape)
-                if shape != self._shapes.setdefault(name, shape):
-                    raise DataError(
-                        f"field {name!r} has samples of shape {shape} here and {self._shapes[name]} before. "
-                        f"If it is padded, fn must give '{name}_lengths' beside it."
-                    )
+    def _rate_of(self, samples: Sequence[Any], context: Context, start: int, stop: int) -> int | None:
+        """New samples have the rate of a waveform that is just as long: a stored one, or a built-in transform's."""
+        known = [(steps.lengths, steps.sample_rate) for _, steps in context.results if steps.sample_rate]
+        for name, rate in self._schema.sample_rates.items():
+            if isinstance(column := self._old[name], Column):
+                sizes = column.elements_at(np.arange(start, stop))
+                known.append(
+                    (sizes // abs(math.prod(column.shape) or 1) if column.offsets is not None else sizes, rate)
+                )
+        shapes = list(map(shape_of, samples)) if known else []
+        return next((rate for lengths, rate in known if all(map(operator.contains, shapes, lengths.tolist()))), None)
 
     def _gathered(self, indices: Ints) -> dict[Any, Any]:
         return flattened(self._program.run(self._bound, indices, Request(staging=self._staging))[0])
@@ -173,13 +198,6 @@ class _Mapper:
             self._builders[name].append(chunk, len(samples))
 
 
-def _unattached(column: Any) -> Any:
-    """A record of its own for the same values. Where they came from has had its say, in the old schema."""
-    if not isinstance(column, Column):  # One array in two datasets would still be one after they are pickled together.
-        return column.view() if isinstance(column, np.ndarray) else column
-    return dataclasses.replace(column, origin=None, uploaded_offsets=dict(column.uploaded_offsets))
-
-
 def _add_to_message(error: Exception, where: str) -> None:
     """The error keeps its class, so that the caller can still catch it, as one that runs out of memory."""
     if len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError):
@@ -190,7 +208,7 @@ def _add_to_message(error: Exception, where: str) -> None:
 
 def _without_leader(name: str, schema: Schema, dropped: set[str]) -> Field:
     field = schema.fields[name]
-    if field.aligned_with not in dropped:
+    if leader_of(field) not in dropped:
         return field
     side = None if field.layout == "packed" else schema.specs[name].pad_side
     return dataclasses.replace(field, aligned_with=None, rate=None, pad_side=side)  # type: ignore[arg-type]

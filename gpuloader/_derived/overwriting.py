@@ -12,6 +12,7 @@ from gpuloader._batch import Batch, TupleBatch
 from gpuloader._derived.unpadding import samples_in
 from gpuloader._dtypes import as_bits
 from gpuloader._errors import DataError, naming, naming_samples
+from gpuloader._kernels.measuring import padded_length
 from gpuloader._schema import casts, declared, leaves
 from gpuloader._schema.outputs import VALUES
 from gpuloader._schema.spec import Spec
@@ -47,6 +48,7 @@ def write(store: Store, indices: Ints, values: Any) -> None:
 def _by_field(store: Store, indices: Ints, values: Any) -> dict[str, Any]:
     """A batch's keys are the outputs' names. In any other mapping, a field's own name comes first."""
     schema, is_batch, found = store.schema, isinstance(values, Batch | TupleBatch), dict[str, Any]()
+    measured = set()
     outputs = {each.name: each for each in schema.delivered if is_batch or each.name not in schema.fields}
     for key, value in flattened(values, schema.fields.keys() - schema.specs.keys()).items():
         output = outputs.get(key)
@@ -57,9 +59,30 @@ def _by_field(store: Store, indices: Ints, values: Any) -> dict[str, Any]:
             found[name] = value
         elif output.kind == "lengths":
             _check_lengths(store, output.field, indices, value)
+            measured.add(schema.specs[output.field].aligned_with or output.field)
         elif not is_batch:
             raise DataError(f"{key!r} is not stored but made for each batch, so it cannot be written; leave it out")
+    for name, value in found.items():
+        if name in schema.specs and (schema.specs[name].aligned_with or name) not in measured:
+            _refuse_windows(store, name, indices, value)
     return found
+
+
+def _refuse_windows(store: Store, name: str, indices: Ints, value: Any) -> None:
+    """A loader's crop may be padded wider than the whole samples are long, so that its shape would pass for theirs."""
+    spec = store.schema.specs[name]
+    if not store.crops or len(spec.axes) != 1 or spec.packed or getattr(value, "ndim", 0) != len(spec.shape) + 1:
+        return
+    leader = spec.aligned_with or name
+    padding, width = store.schema.specs[leader], value.shape[1 + spec.axes[0] if spec.batch_first else 0]
+    longest = _sizes(store.column(leader), indices).max(initial=0, keepdims=True)
+    for window in (window for field, window in store.crops if field == leader and window < longest):
+        if width == padded_length(longest, window, padding.pad_to, padding.pad_to_multiple) * spec.rate:
+            raise DataError(
+                f"field {name!r} has the shape that a loader's crop to {window} steps gives it, and a window cannot be "
+                f"written over a whole sample. If these are whole samples, give the lengths of {leader!r} too, or a "
+                "list of unpadded samples."
+            )
 
 
 def _in_shard(
@@ -91,7 +114,10 @@ def flattened(values: Any, whole: Any = (), prefix: str = "") -> dict[Any, Any]:
 
 def _check_lengths(store: Store, name: str, indices: Ints, given: Any) -> None:
     if not np.array_equal(_as_tensor(given).cpu().numpy(), _kept(store, name, indices)[0]):
-        raise DataError(f"write cannot change the lengths of field {name!r}. Make a new dataset with map.")
+        raise DataError(
+            f"write cannot change the lengths of field {name!r}, so it takes no cropped batch. "
+            "Make a new dataset with map."
+        )
 
 
 def _objects(value: Any, count: int) -> Sequence[Any]:

@@ -13,7 +13,7 @@ import torch
 from gpuloader._derived.unpadding import samples_in
 from gpuloader._dtypes import as_bits
 from gpuloader._errors import DataError, naming
-from gpuloader._field import Field, declares_sequence, overridden
+from gpuloader._field import Field, declares_sequence, leader_of, overridden
 from gpuloader._ingest.axes import declared_axes
 from gpuloader._ingest.padded import padded_on_the_other_side
 from gpuloader._kernels.description import TOTAL, windows_of
@@ -64,6 +64,8 @@ class Results:
     def field_of(self, name: str, value: Any = None) -> Field:
         """The user's options, over those of the built-in that made `value`, or of the field that it replaces."""
         field, seen = self._schema.fields.get(name, Field()), self._made(name, value)
+        if name in self._schema.specs and self._schema.specs[name].pad_side == "left" and leader_of(field) is None:
+            field = dataclasses.replace(field, pad_side="left")  # It may have the side from a twin.
         if seen is not None and seen.field is not None:
             field = seen.field
         elif value is not None:
@@ -188,7 +190,7 @@ class Results:
         if is_the_users:
             self._check_axis(key, name, tensor, axes, batch_axis, lengths)
         samples = samples_in(tensor, axes, lengths, batch_axis=batch_axis, spans=self._spans(field, lengths))
-        if is_the_users and batch_axis is not None and field.aligned_with is None:
+        if is_the_users and batch_axis is not None and leader_of(field) is None:
             self._check_side(name, field, tensor.movedim(0, 1 + axes[0]) if batch_axis else tensor, axes, lengths)
         return field, samples
 
@@ -196,7 +198,7 @@ class Results:
         """Its values are stored whole, so new lengths beside it must be theirs. They make it a sequence."""
         if (lengths := self._beside(key)) is None or self._has_old_lengths(self._name_of(key), lengths):
             return field
-        shapes = [_shape_of(each) for each in self._values[key]]
+        shapes = [shape_of(each) for each in self._values[key]]
         if lengths.shape[:1] != (self._count,) or not all(map(np.all, map(np.isin, lengths, shapes))):
             raise DataError(
                 f"a list's values are stored whole, but these are not as long as {self._lengths_key(key)!r} says. "
@@ -251,14 +253,14 @@ class Results:
             before = self._before[key]
             if value.ndim == before.ndim and all(value.shape[axis] == before.shape[axis] for axis in axes):
                 return self._measured(name)
-        elif field.aligned_with is not None and (lengths := self._steps_of(str(field.aligned_with))) is not None:
+        elif leader_of(field) is not None and (lengths := self._steps_of(str(field.aligned_with))) is not None:
             return lengths * (field.rate or 1)
         return None
 
     def _steps_of(self, leader: str) -> Ints | None:
         """Its lengths in the new dataset."""
         key = next((key for key in self._values if self._name_of(key) == leader and not self._is_derived(key)), None)
-        if key is None or (field := self.field_of(leader, self._values[key])).aligned_with is not None:
+        if key is None or leader_of(field := self.field_of(leader, self._values[key])) is not None:
             return self._measured(leader)
         return None if isinstance(self._values[key], list | tuple) else self._lengths(key, leader, field)
 
@@ -272,7 +274,7 @@ class Results:
 
     def _spans(self, field: Field, lengths: Ints) -> Ints | None:
         """If it is padded on the left, how far from the end each sample begins."""
-        leader = None if field.aligned_with is None else str(field.aligned_with)
+        leader = None if leader_of(field) is None else str(field.aligned_with)
         side = self.field_of(leader).pad_side if leader else field.pad_side
         if side != "left":
             return None
@@ -280,7 +282,7 @@ class Results:
         return lengths if steps is None else steps * (field.rate or 1)
 
 
-def _shape_of(value: Any) -> tuple[int, ...]:
+def shape_of(value: Any) -> tuple[int, ...]:
     """Of one value in a list. Whatever is no array has no axes here."""
     if hasattr(value, "shape"):
         return tuple(value.shape)
@@ -292,7 +294,7 @@ def _shape_of(value: Any) -> tuple[int, ...]:
 
 def _rank_in(values: Sequence[Any]) -> int | None:
     """None if they are all empty, which does not tell."""
-    return next((len(shape) for shape in map(_shape_of, values) if shape != (0,)), None)
+    return next((len(shape) for shape in map(shape_of, values) if shape != (0,)), None)
 
 
 def _equal(value: Any, before: Any) -> bool:

@@ -9,7 +9,7 @@ from gpuloader._errors import DataError
 from gpuloader._gather.program import BatchInfo, Bound, GatherProgram
 from gpuloader._gather.request import PLAIN_REQUEST, Request
 from gpuloader._schema.schema import Schema
-from gpuloader._storage.store import Store
+from gpuloader._storage.store import Store, joined_schema
 from gpuloader._types import Ints
 
 
@@ -18,7 +18,7 @@ class Gatherer:
 
     def __init__(self, stores: Sequence[Store], schema: Schema | None = None) -> None:
         """`schema` is another way to read the same columns, if not the stores' own."""
-        self.stores, self._schema = tuple(stores), schema or stores[0].schema
+        self.stores, self._schema = tuple(stores), schema or joined_schema(stores)
         self._program: GatherProgram | None = None
         self._bound: Bound | None = None
         self._ready: tuple[GatherProgram, Bound] | None = None

@@ -174,9 +174,9 @@ class GatherProgram:
         if output.kind != "array":
             dtype = _DTYPES[output.kind]
             return Job(output.kind, dtype, dtype, bytes(dtype.itemsize), layout, column, sequence, inner=len(spec.axes))
-        before, between, after = map(math.prod, spec.fixed_axes)
+        (before, between, after), pad = map(math.prod, spec.fixed_axes), output.pad_value or spec.pad_value
         types, planes = (spec.dtype, spec.storage_dtype), before if between else 0
-        return Job("array", *types, spec.pad_value, layout, column, sequence, planes, after, before * between)
+        return Job("array", *types, pad, layout, column, sequence, planes, after, before * between)
 
     def _allocation(self, output: Output, job: Job, device: torch.device) -> Allocation:
         count = size_at(job.sequence, ROWS) if job.layout == "rows" else size_at(0, TOTAL)
@@ -262,6 +262,9 @@ class GatherProgram:
         if (rows := shaping.rows) is not None:
             limits[sequence_of[rows.field], WIDTH:] = rows.length, rows.count or 0, rows.most_sequences + 1
         draws = request.generator(1).random((len(shaping.crop), len(indices))) if shaping.crop else np.empty(0)
+        for name, twin in shaping.shared_windows:
+            cropped = sorted(shaping.crop, key=sequence_of.__getitem__)  # The order in which they take their draws.
+            draws[cropped.index(name)] = draws[cropped.index(twin)]
         if sorted_from is not None and shaping.crop and self.schema.specs[shaping.sort_by].rate > 1:
             # Cropping keeps other lengths in order, but an aligned field may stop short of its leader's window.
             lengths = windows_of(measure_all(indices, limits, draws), sequence_of[shaping.sort_by]).length

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuloader._errors import DataError
-from gpuloader._schema import declared
+from gpuloader._schema import declared, twins
 from gpuloader._schema.outputs import with_few_widths
 from gpuloader._schema.schema import Schema
 from gpuloader._types import Ints
@@ -64,6 +64,8 @@ class Shaping:
     budget: tuple[tuple[Any, ...], int] | None = None
     """Fields of which one must keep to `max_tokens`. That can fail only if the user gave the lengths."""
     rows: Rows | None = None
+    shared_windows: tuple[tuple[str, str], ...] = ()
+    """Each cropped field that takes the window of its twin, with that twin. Set by `resolved`."""
 
     def resolved(self, schema: Schema) -> "Shaping":
         """The same, keyed by the names of fields that exist and can be treated so."""
@@ -84,6 +86,7 @@ class Shaping:
             shapes and Shapes(name(shapes.field), {name(key): sizes for key, sizes in shapes.sizes.items()}),
             self.budget and (tuple(map(name, self.budget[0])), self.budget[1]),
             self.rows,
+            twins.shared_windows(schema.twins, crop),
         )
 
     @functools.cached_property

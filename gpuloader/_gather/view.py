@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gpuloader._kernels.measuring import all_below
-from gpuloader._storage.store import Store
+from gpuloader._storage.store import Store, joined_schema
 from gpuloader._types import Ints
 
 _INT64 = np.dtype(np.int64)
@@ -23,7 +23,7 @@ class View:
 
         If the stores are shards, `numbers` has each sample's number in the stores that they were taken from.
         """
-        self.stores, self.schema, self.mapping = tuple(stores), stores[0].schema, mapping
+        self.stores, self.schema, self.mapping = tuple(stores), joined_schema(stores), mapping
         self.numbers = numbers
         self.count = sum(store.count for store in stores) if mapping is None else len(mapping)
 

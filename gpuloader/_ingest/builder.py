@@ -1,7 +1,7 @@
 """Growing one field's column chunk by chunk, and refusing the values that don't belong in it."""
 
 import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -40,8 +40,7 @@ class ColumnBuilder:
         self._dtype_from = 0
         self._loose = False
         self._count = 0
-        self.clipped = 0
-        """How many values were too loud for 16-bit PCM."""
+        self._clipped = 0
 
     @property
     def nbytes(self) -> int:
@@ -97,6 +96,8 @@ class ColumnBuilder:
         if piece.data or piece.borrowed is not None:
             for part in piece.parts():
                 self._data.append(to_bytes(self._in_storage_dtype(part)))
+            if self._clipped:
+                self._check_clipping(piece, (from_bytes(part.data, part.dtype).real for part in piece.parts()))
         elif self._dtype is None:
             self._dtype = piece.dtype
         self._shapes.extend(piece.shapes)
@@ -112,8 +113,12 @@ class ColumnBuilder:
 
     def _to_storage(self, values: torch.Tensor, storage: torch.dtype, sample_at: Callable[[int], int]) -> torch.Tensor:
         stored, clipped = casts.to_storage(values, storage, self._name, sample_at)
-        self.clipped += clipped
+        self._clipped += clipped
         return stored
+
+    def _check_clipping(self, piece: Piece, blocks: Iterable[torch.Tensor]) -> None:
+        self._clipped = 0
+        casts.check_clipping(self._name, blocks, piece.sizes(), np.array(piece.indices))
 
     def _in_field_dtype(self, piece: Piece) -> torch.Tensor:
         values = from_bytes(piece.data, piece.dtype)
@@ -143,6 +148,8 @@ class ColumnBuilder:
         if self._field.storage_dtype not in (None, torch.int16) or not self._data:
             return
         values, stored = self._data.values(self._field.storage_dtype or torch.int64), self._stored()
+        if values.dtype == torch.int16:
+            self._check_clipping(stored, values.split(_PROMOTED_AT_ONCE))
         for start in range(0, len(values), _PROMOTED_AT_ONCE):  # In place, as they may not fit in memory.
             block = values[start : start + _PROMOTED_AT_ONCE]
 

@@ -8,14 +8,13 @@ import torch
 from gpuloader import _runtime
 from gpuloader._errors import BadSample
 from gpuloader._field import Field
-from gpuloader._schema.outputs import Outputs
+from gpuloader._schema import labels
+from gpuloader._schema import twins as twins_
+from gpuloader._schema.outputs import Outputs, check_names
 from gpuloader._schema.schema import Schema
-from gpuloader._schema.spec import Spec, default_targets
+from gpuloader._schema.spec import ALIGNMENT_SLACK, RAGGED, Spec, default_targets
 from gpuloader._schema.structure import Node
 from gpuloader._storage.column import Column, Columns
-
-_ALIGNMENT_SLACK = 2
-"""Steps by which fields of different rates may disagree: framing adds or drops one at each end."""
 
 
 def schema_of(
@@ -25,10 +24,12 @@ def schema_of(
     outputs: Outputs | None,
     device: torch.device | None,
     like: Schema | None = None,
+    twins: twins_.Twins | None = None,
 ) -> Schema:
     """The schema of `columns`. Raises `BadSample` for a sample that does not fit the fields.
 
     Fields that `like` has go to the devices they go to there, wherever these columns came from.
+    `twins` must be given if the columns do not hold all the samples.
     """
     arrays = {name: column for name, column in columns.items() if isinstance(column, Column)}
     for name in arrays:
@@ -39,9 +40,22 @@ def schema_of(
     if like is not None:
         targets.update({name: spec.target for name, spec in like.specs.items()})
     types = {name: column.array_type for name, column in arrays.items()}
-    schema = Schema.of(structure, fields, types, targets, outputs, device)
+    if twins is None:
+        twins = twins_in(fields, arrays)
+    else:
+        twins = twins_.among(twins, [name for name, each in types.items() if each.shape.count(RAGGED) == 1])
+    schema = Schema.of(structure, fields, types, targets, outputs, device, twins)
     check_lengths(schema.specs, arrays)
+    labels.check(schema.tree, fields, schema.specs)
+    twins_.check_sides(twins, fields)
+    check_names(schema.tree)
     return schema
+
+
+def twins_in(fields: Mapping[str, Field], columns: Columns) -> twins_.Twins:
+    arrays = ((name, column) for name, column in columns.items() if isinstance(column, Column))
+    offsets = {name: each.offsets for name, each in arrays if each.offsets is not None and each.sizes is None}
+    return twins_.find(fields, {name: offsets[name] for name in fields if name in offsets})
 
 
 def check_lengths(specs: Mapping[str, Spec], columns: Mapping[str, Column]) -> None:
@@ -66,7 +80,7 @@ def _check_alignment(name: str, spec: Spec, column: Column, leader: Column) -> N
     if spec.rate == 1 and np.asarray(column.offsets).tobytes() == np.asarray(leader.offsets).tobytes():
         return
     lengths, steps = column.lengths(), leader.lengths()
-    slack = 0 if spec.rate == 1 else _ALIGNMENT_SLACK * spec.rate
+    slack = 0 if spec.rate == 1 else ALIGNMENT_SLACK * spec.rate
     apart = np.abs(lengths - steps * spec.rate) > slack
     if apart.any():
         index = int(apart.argmax())

@@ -72,10 +72,13 @@ class Piece:
             start += len(part.data)
         return True
 
+    def sizes(self) -> npt.NDArray[np.int64]:
+        """How many elements each sample has."""
+        return np.asarray(np.array(self.shapes, dtype=np.int64).reshape(len(self.indices), self.rank).prod(axis=1))
+
     def index_of(self, element: int) -> int:
         """The sample that an element of `data` belongs to."""
-        sizes = np.array(self.shapes, dtype=np.int64).reshape(len(self.indices), self.rank).prod(axis=1)
-        return self.indices[int(np.searchsorted(sizes.cumsum(), element, side="right"))]
+        return self.indices[int(np.searchsorted(self.sizes().cumsum(), element, side="right"))]
 
 
 class UnexpectedContainer(leaves.BadValue):

@@ -53,22 +53,22 @@ def no_store(source: Any) -> None:
 
 def as_rows(source: Any) -> Any:
     """The source, with each table in it made to give a row for an index, where it would give a column."""
-    if _is_stock(source, "datasets.table", "Table"):
+    if is_stock(source, "datasets.table", "Table"):
         return as_rows(source.table)
-    if _is_stock(source, "pyarrow", "RecordBatch"):
+    if is_stock(source, "pyarrow", "RecordBatch"):
         return as_rows(sys.modules["pyarrow"].Table.from_batches([source]))
-    if _is_stock(source, "pyarrow", "Table"):
+    if is_stock(source, "pyarrow", "Table"):
         from gpuloader._ingest.arrow import TableRows
 
         return TableRows(source)
-    if _is_stock(source, "pandas", "DataFrame"):
+    if is_stock(source, "pandas", "DataFrame"):
         from gpuloader._ingest.frames import FrameRows
 
         return FrameRows(source)
-    if _is_stock(source, "torch.utils.data", "Subset"):
+    if is_stock(source, "torch.utils.data", "Subset"):
         rows = as_rows(source.dataset)
         return source if rows is source.dataset else Subset(rows, source.indices)
-    if _is_stock(source, "torch.utils.data", "ConcatDataset"):
+    if is_stock(source, "torch.utils.data", "ConcatDataset"):
         parts = [as_rows(part) for part in source.datasets]
         return source if list(map(id, parts)) == list(map(id, source.datasets)) else ConcatDataset(parts)
     return source
@@ -87,23 +87,23 @@ def _find(source: Any, store_of: StoreOf) -> Blocks | None:
         return functools.partial(_from_tables, source)
     if hasattr(type(source), "_column_blocks"):
         return cast(Blocks, source._column_blocks)
-    if _is_stock(source, "datasets", "Dataset"):
+    if is_stock(source, "datasets", "Dataset"):
         from gpuloader._ingest import hugging_face
 
         return hugging_face.blocks_of(source)
-    if _is_stock(source, "torch.utils.data", "Subset"):
+    if is_stock(source, "torch.utils.data", "Subset"):
         inner = _find(source.dataset, store_of)
         if inner is None or (chosen := _checked(source.indices, len(source.dataset))) is None:
             return None
         return lambda indices, structure: inner(chosen[indices], structure)
-    if _is_stock(source, "torch.utils.data", "ConcatDataset"):
+    if is_stock(source, "torch.utils.data", "ConcatDataset"):
         parts = [part for each in source.datasets if (part := _find(each, store_of)) is not None]
         if len(parts) == len(source.datasets):
             return functools.partial(_from_parts, parts, np.array([0, *source.cumulative_sizes]))
     return None
 
 
-def _is_stock(source: Any, module: str, name: str) -> bool:
+def is_stock(source: Any, module: str, name: str) -> bool:
     """Whether it is of that class, or of a subclass that fetches and counts in the same way."""
     base = getattr(sys.modules.get(module), name, None)
     if not isinstance(base, type) or not issubclass(type(source), base):

@@ -12,6 +12,7 @@ import torch
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import Field
 from gpuloader._ingest.axes import declared_axes
+from gpuloader._schema import twins
 from gpuloader._types import Ints
 
 _SIDE_CHECKS = 64
@@ -34,9 +35,19 @@ class Padded:
             if not isinstance(arrays[name], torch.Tensor | np.ndarray):
                 raise DataError(f"field {name!r} has lengths, so it must be a tensor or a numpy array")
             self.fields[name] = _with_axis(name, self.fields.get(name, Field()), arrays[name].ndim - 1)
-        for name, given in lengths.items():
-            leader = self.fields.get(str(self.fields[name].aligned_with), self.fields[name])
-            self._unpadded[name] = _unpadding(name, arrays[name], given, self.fields[name], leader.pad_side == "left")
+        sizes = {name: np.asarray(each.cpu() if torch.is_tensor(each) else each) for name, each in lengths.items()}
+        lefts = [sizes[name] for name in sizes if self.fields[name].pad_side == "left" and self._is_dependent(name)]
+        for name, own in sizes.items():
+            leader = str(self.fields[name].aligned_with)
+            leader = leader if leader in self.fields else name
+            is_twin = twins.follows(self.fields[leader]) and any(
+                np.array_equal(sizes.get(leader, own), x) for x in lefts
+            )
+            left = is_twin or self.fields[leader].pad_side == "left"
+            self._unpadded[name] = _unpadding(name, arrays[name], own, self.fields[name], left)
+
+    def _is_dependent(self, name: str) -> bool:
+        return self.fields[name].aligned_with is not False and not isinstance(self.fields[name].axis, tuple)
 
     def __len__(self) -> int:
         return self._count
@@ -48,12 +59,11 @@ class Padded:
         }
 
 
-def _unpadding(name: str, array: Any, lengths: Any, field: Field, left: bool) -> Callable[[int], Any]:
+def _unpadding(name: str, array: Any, found: Any, field: Field, left: bool) -> Callable[[int], Any]:
     """Check the lengths, and return the function that gives a row of `array` without its padding."""
     assert field.axis is not None
     axes = declared_axes(name, field.axis, array.ndim - 1)
     widths = [array.shape[1 + axis] for axis in axes]
-    found = np.asarray(lengths.cpu() if isinstance(lengths, torch.Tensor) else lengths)
     expected = [len(array)] if len(axes) == 1 else [len(array), 2]
     if list(found.shape) != expected or (found.size and found.dtype.kind not in "iu"):
         raise DataError(

@@ -29,6 +29,7 @@ _PROBES = 8
 class Reader(Dataset[bytes]):
     """One pass over a source, whose samples are all held to the structure of the first. Each worker has a copy.
 
+    With `probe`, a source that changes its samples or draws random numbers is refused.
     With `borrow`, large arrays are not copied into their chunks, so each chunk must be used up before the next.
     A source that has columns gives the same chunks, without a look at each sample.
     """
@@ -56,7 +57,7 @@ class Reader(Dataset[bytes]):
         self._first_label: object = None
         self._borrow, self._store_of = borrow, store_of
         self._task_size = 1
-        self.drew_random_numbers = False
+        self._refuses_random = probe
 
     @contextlib.contextmanager
     def chunks(self) -> Iterator[Iterator[Chunk]]:
@@ -84,14 +85,22 @@ class Reader(Dataset[bytes]):
         return self._from_workers() if self._num_workers and self.count and blocks is None else self._from_here(blocks)
 
     def _from_here(self, blocks: Iterator[Block] | None) -> Iterator[Chunk]:
-        before = randomness.state()
+        before, chunks = randomness.state(), iter(list[Chunk]())
         if self.count is None:
-            yield from self._chunks(_checking_leading_nones(self._iterate()), self._borrow)
+            chunks = self._chunks(_checking_leading_nones(self._iterate()), self._borrow)
         elif self.count:
             if self._probe:
                 self._read_twice(self.count)
-            yield from self.in_order(self.count) if blocks is None else self._from_blocks(blocks)
-        self.drew_random_numbers = randomness.moved_since(before)
+            chunks = self.in_order(self.count) if blocks is None else self._from_blocks(blocks)
+        for chunk in chunks:
+            self._refuse_draws(randomness.moved_since(before))
+            yield chunk
+            del chunk
+        self._refuse_draws(randomness.moved_since(before))
+
+    def _refuse_draws(self, were_made: bool) -> None:
+        if were_made and self._refuses_random:
+            raise DataError(f"reading the source drew random numbers. {randomness.ADVICE}")
 
     def _blocks(self) -> Iterator[Block] | None:
         def blocks(read: Callable[[structure.Node], Iterator[Block]]) -> Iterator[Block]:
@@ -147,7 +156,7 @@ class Reader(Dataset[bytes]):
                     raise NoRoom(f"sample {received}: there is no memory to receive it from its worker.") from error
                 if isinstance(chunks, Exception):
                     raise chunks
-                self.drew_random_numbers |= moved
+                self._refuse_draws(moved)
                 received += sum(map(len, chunks))
                 while chunks:
                     fitting = CHUNK_BYTES * len(chunks[0]) // max(chunks[0].nbytes, 1)

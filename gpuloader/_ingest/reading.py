@@ -1,21 +1,21 @@
 """Reading a whole source into a `Store`: its chunks go into one builder for each field."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import ConcatDataset, Subset
 
-from gpuloader._errors import MemoryPlanError, naming_samples, warn
+from gpuloader._errors import MemoryPlanError, naming_samples
 from gpuloader._field import Field
-from gpuloader._ingest import exhaustion, randomness, snapshot
+from gpuloader._ingest import exhaustion, snapshot
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.columns import StoreOf, no_store
+from gpuloader._ingest.rates import declared_rates, parts_of, rates_in_cells
 from gpuloader._ingest.reader import Reader, no_room_for
-from gpuloader._schema import casts, declared
+from gpuloader._schema import declared
+from gpuloader._schema.format import Format, renamed
 from gpuloader._schema.outputs import Outputs
-from gpuloader._schema.schema import common_rates
 from gpuloader._schema.structure import Node
 from gpuloader._storage.store import Store
 from gpuloader._text import table
@@ -35,9 +35,15 @@ def read(
     new_builder: Callable[[str, Field], ColumnBuilder] = ColumnBuilder,
     store_of: StoreOf = no_store,
 ) -> Store:
-    """Every sample of `source`, checked and stored on the host, each field by the builder that it is given."""
+    """Every sample of `source`, checked and stored on the host, each field by the builder that it is given.
+
+    The options of any stored datasets in it are kept, under those that are given.
+    """
     reader = Reader(source, names, num_workers, progress, probe=not allow_random, borrow=True, store_of=store_of)
-    losses = snapshot.Losses()
+    if not allow_random:
+        snapshot.refuse_epochs(source)
+    rates = declared_rates(source, store_of)
+    schemas = [store.schema for part in parts_of(source) if (store := store_of(part)) is not None and store.count]
     builders: dict[str, ColumnBuilder] = {}
     labels: list[object] = []
     stored = 0
@@ -45,10 +51,18 @@ def read(
         with reader.chunks() as chunks:
             for chunk in chunks:
                 if not labels:
-                    structure, fields = chunk.structure, declared.by_name(fields, chunk.structure)
+                    structure = chunk.structure
+                    alike = [
+                        each
+                        for old in schemas
+                        if (each := renamed(old, structure)).fields.keys() == chunk.fields.keys()
+                    ]
+                    if alike:
+                        _, fields, outputs, _ = Format.common(alike, fields, outputs)
+                    fields = declared.by_name(fields, structure)
                     builders = {name: new_builder(name, field) for name, field in fields.items()}
                 labels += chunk.labels
-                losses.note(chunk)
+                snapshot.refuse_gradients(chunk)
                 try:
                     with naming_samples(labels.__getitem__):
                         for name in builders:
@@ -62,34 +76,14 @@ def read(
     except (MemoryError, torch.cuda.OutOfMemoryError) as error:
         sizes = {name: builders.pop(name).nbytes for name in list(builders)}  # Dropped, to leave room to go on.
         raise _out_of_memory(sizes, stored, reader.count, error) from error
-    if not allow_random:
-        snapshot.warn_of_epochs(source)
-    if reader.drew_random_numbers and not allow_random:
-        warn(f"Reading the source drew random numbers. {randomness.ADVICE}")
     if not labels:
         return Store(schema_of(Node("", "mapping", container=dict), {}, {}, None, device), {}, 0)
 
-    rates = _sample_rates_in(source, store_of)
-    sequences = declared.sequences(fields).union(*rates)
-    clipped = {name: each.clipped for name, each in builders.items()}
+    sequences = declared.sequences(fields) | rates.keys()
     with naming_samples(labels.__getitem__):
         columns = {name: builders.pop(name).finish(is_sequence=name in sequences, infer=True) for name in fields}
-        schema = schema_of(structure, fields, columns, outputs, device).at_rates(common_rates(rates))
-    losses.warn()
-    for name, count in clipped.items():
-        casts.warn_of_clipping(name, count)
-    schema.warn_of_labels_padded_with_a_class()
+        schema = schema_of(structure, fields, columns, outputs, device).at_rates(rates | rates_in_cells(columns))
     return Store(schema, columns, len(labels), memory_limit)
-
-
-def _sample_rates_in(source: Any, store_of: StoreOf) -> list[Mapping[str, int]]:
-    """For each part of the source, the fields that `sources.read` decoded from recordings, with their rate."""
-    if isinstance(source, Subset | ConcatDataset):
-        parts = [source.dataset] if isinstance(source, Subset) else source.datasets
-        return [rates for part in parts for rates in _sample_rates_in(part, store_of)]
-    if type(source).__module__.startswith("gpuloader.sources"):
-        return [dict.fromkeys(source._audio, source.sample_rate)]
-    return [] if (store := store_of(source)) is None else [store.schema.sample_rates]
 
 
 def _out_of_memory(sizes: dict[str, int], read: int, count: int | None, cause: Exception) -> MemoryPlanError:

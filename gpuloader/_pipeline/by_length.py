@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._errors import DataError
-from gpuloader._field import Field, declares_sequence
+from gpuloader._field import Field, declares_sequence, leader_of
 from gpuloader._gather.shaping import Rows, Shapes, Shaping, sequence_named
 from gpuloader._gather.view import View
 from gpuloader._kernels.measuring import padded_length
@@ -198,7 +198,11 @@ def _share(order: SeededOrder, options: Options, count: int) -> Share:
 
 
 def _field_to_pack(key: Any, view: View) -> str:
-    name = _field_named(key, view, _paddings(view.schema.fields, {}))
+    specs = view.schema.specs
+    paddings = dict(sorted(_paddings(view.schema.fields, {}).items(), key=lambda each: specs[each[0]].packed))
+    if key is None and any(paddings.keys() <= set(group) for group in view.schema.twins):  # They lie in the same rows.
+        key = next(iter(paddings))
+    name = _field_named(key, view, paddings)
     spec = view.schema.specs[name]
     if spec.rate != 1:
         raise DataError(
@@ -209,8 +213,8 @@ def _field_to_pack(key: Any, view: View) -> str:
 
 
 def _paddings(fields: Mapping[Any, Field], crop: Mapping[Any, int]) -> dict[Any, _Padding]:
-    leaders = [field.aligned_with for field in fields.values() if field.aligned_with is not None]
-    own = {key: field for key, field in fields.items() if declares_sequence(field) and field.aligned_with is None}
+    leaders = [field.aligned_with for field in fields.values() if leader_of(field) is not None]
+    own = {key: field for key, field in fields.items() if declares_sequence(field) and leader_of(field) is None}
     own |= {key: fields.get(key, Field()) for key in leaders}
     return {key: _Padding(crop.get(key), field.pad_to, field.pad_to_multiple or 1) for key, field in own.items()}
 
@@ -223,8 +227,9 @@ def _field_named(key: Any, view: View, paddings: Mapping[Any, _Padding]) -> str:
                 "long, pass fields={name: Field(axis=...)} to GPUDataset, and name it in bucket_by."
             )
         if len(paddings) > 1:
+            usable = min(paddings, key=lambda name: len(view.schema.specs[name].axes))
             raise DataError(
-                f"say which field's length to batch by, as in bucket_by={next(iter(paddings))!r}; "
+                f"say which field's length to batch by, as in bucket_by={usable!r}; "
                 f"the fields that are ragged on their own are {list(paddings)}"
             )
         (key,) = paddings

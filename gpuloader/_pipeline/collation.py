@@ -1,7 +1,7 @@
 """`Collation`: how a loader turns samples into batches."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED, Shaping
+from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._pipeline.transforming import leading_ops
 from gpuloader._schema.declared import Fields
 from gpuloader._schema.schema import Schema
@@ -45,6 +46,12 @@ class Collation:
         if self.schema is None or not self.schema.fields or shaping is UNSHAPED:
             return shaping
         return shaping.resolved(self.schema)
+
+    def at_rates(self, sample_rates: Mapping[str, int]) -> "Collation":
+        """For a dataset that declares these sample rates."""
+        if not (sample_rates and isinstance(self.collator, PaddingCollator)):
+            return self
+        return dataclasses.replace(self, collator=self.collator.at_rates(sample_rates))
 
     def serves(self, schema: Schema) -> bool:
         return self.schema is not None and (schema is self.schema or not self.schema.difference(schema))

@@ -121,7 +121,7 @@ class Options:
         else:
             raise DataError(
                 f"pass {' and '.join(misplaced)} to GPUDataset, not to the loader: "
-                "it settles them when it is built. To change them, make another: GPUDataset(data, data.fields, ...)"
+                "it settles them when it is built. To change them, make another: GPUDataset(data, ...) copies nothing"
             )
         shaping = UNSHAPED
         if self.crop or self.sort_within_batch is not None:

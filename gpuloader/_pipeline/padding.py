@@ -1,7 +1,8 @@
 """Padding samples that are not in a store: streamed ones, and any list given to a dataset's `collate`."""
 
+import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,22 @@ from torch.utils.data import get_worker_info
 
 from gpuloader import _runtime
 from gpuloader._dtypes import wider
-from gpuloader._errors import BadSample, DataError, naming_samples, warn
+from gpuloader._errors import BadSample, DataError, naming_samples
 from gpuloader._field import Field, given
 from gpuloader._gather.program import BatchInfo, GatherProgram
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED
 from gpuloader._ingest.checks import check_lengths, schema_of
 from gpuloader._ingest.chunk import label_in
+from gpuloader._ingest.rates import rates_in_cells
+from gpuloader._pipeline.stream_checks import TwinWatch
 from gpuloader._pipeline.unpadded import UnpaddedBatch, columns_of, is_blank
 from gpuloader._schema import declared, structure
 from gpuloader._schema.outputs import Outputs, with_methods
+from gpuloader._schema.rates import cells
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED, ArrayType, ragged_axes
 from gpuloader._storage.column import Column
-from gpuloader._types import Ints
-
-_SAMPLES_TO_WATCH = 1024
-"""How far into a stream two fields of one constant length are watched, to see whether they vary together."""
 
 
 class PaddingCollator:
@@ -37,6 +37,9 @@ class PaddingCollator:
 
     batches_made = 0
     """By all of them and by `GPUDataset.batch`, which tells whether a `collate_fn` of the user's has called one."""
+    _sample_rates: Mapping[str, int] = {}
+    _has_cells = False
+    _watch: TwinWatch | None = None
 
     def __init__(
         self,
@@ -56,12 +59,9 @@ class PaddingCollator:
         self._read_in_place: set[str] = set()
         self._sequences: set[str] = set()
         self._staying: frozenset[str] = frozenset()
-        self._detached: set[str] = set()
         self._began_with_none = False
         self._none_at_first: set[str] = set()
         self._blank_at_first: set[str] = set()
-        self._offsets: dict[str, Ints] | None = {}
-        """Of the samples so far, until it is clear whether to warn of padding on opposite sides."""
 
     @classmethod
     def like(cls, schema: Schema) -> "PaddingCollator":
@@ -69,9 +69,18 @@ class PaddingCollator:
         fields = {name: dataclasses.replace(each, storage_dtype=None) for name, each in schema.fields.items()}
         collator = cls(fields, None, schema.outputs, schema.device)
         collator._like, collator._structure = schema, _portable(schema.structure)
-        collator._offsets = None
         types = {name: each._replace(storage_dtype=each.dtype) for name, each in schema.types.items()}
         collator._types = {name: types.get(name) for name in fields}
+        return collator
+
+    @property
+    def outputs(self) -> Outputs | None:
+        return self._outputs
+
+    def at_rates(self, sample_rates: Mapping[str, int]) -> "PaddingCollator":
+        """A copy for samples whose source declares these rates."""
+        collator = copy.copy(self)
+        collator._sample_rates, collator._latest = sample_rates, None
         return collator
 
     def __getstate__(self) -> dict[str, Any]:
@@ -103,20 +112,24 @@ class PaddingCollator:
             schema = self._schema_of(unpadded)
             arrays = {name: column for name, column in unpadded.columns.items() if isinstance(column, Column)}
             check_lengths(schema.specs, arrays)
-        if self._offsets is not None:
-            self._offsets = _watch_sides(schema, self._offsets, arrays)
+            if self._has_cells:
+                schema = self._at_rates_of_cells(schema, arrays)
+        if request.shaping is not UNSHAPED:
+            request = request._replace(shaping=request.shaping.resolved(schema))
+        if self._like is None:
+            if self._watch is None or self._watch.crop != request.shaping.crop:
+                self._watch = TwinWatch(schema, request.shaping.crop)
+            self._watch.check(schema, arrays, is_widened=request.shaping.shapes is not None)
         if request.sample_indices is None and any(output.kind == "index" for output in schema.delivered):
             raise DataError(
                 "the output 'sample_index' is unknown for these samples: it needs a map-style dataset and "
                 "gpuloader.DataLoader, with in_order=True. Otherwise, make the index a field of the sample."
             )
         for name in unpadded.detached:
-            if name not in self._detached:
-                self._detached.add(name)
-                warn(
-                    f"Field {name!r} requires grad, but padding copies its values, so no gradient will reach the "
-                    "samples. Detach them if that is meant. To train them, use a collate_fn of your own."
-                )
+            raise DataError(
+                f"field {name!r} requires grad, but padding copies its values, so no gradient would reach the samples. "
+                "If they are only data, call .detach() on them. To train them, use a collate_fn of your own."
+            )
         PaddingCollator.batches_made += 1
         in_worker = get_worker_info() is not None  # Whoever runs the workers moves the batch later.
         devices = dict.fromkeys(schema.devices, _runtime.CPU) if in_worker else schema.current_devices()
@@ -132,8 +145,6 @@ class PaddingCollator:
             # The kernels stage what is on the host in one copy. What the pinning thread has staged can go as it is.
             if name not in self._read_in_place or not values.is_cpu or name in unpadded.pinned:
                 columns[name].values = _runtime.move(values, device)
-        if request.shaping is not UNSHAPED:
-            request = request._replace(shaping=request.shaping.resolved(schema))
         return program.run(
             program.bind([columns], [unpadded.count]), np.arange(unpadded.count, dtype=np.int64), request
         )
@@ -193,10 +204,19 @@ class PaddingCollator:
                 return self._latest[2]
         for name, array in types.items():
             self._check_type(name, array)
-        schema = schema_of(found, self._fields_of(found), unpadded.columns, self._outputs, self.device, self._like)
-        if self._like is None:
-            schema.warn_of_labels_padded_with_a_class()
-        self._latest = unpadded.structure, types, schema
+        like, twins = self._like, () if self._like is None else self._like.twins
+        schema = schema_of(found, self._fields_of(found), unpadded.columns, self._outputs, self.device, like, twins)
+        self._latest = unpadded.structure, types, schema.at_rates(self._sample_rates)
+        self._has_cells = bool(cells(schema.specs))
+        return self._latest[2]
+
+    def _at_rates_of_cells(self, schema: Schema, arrays: Mapping[str, Column]) -> Schema:
+        """A stream's cells must keep to the rate of its first batch."""
+        rates = {**schema.sample_rates, **rates_in_cells(arrays, schema.sample_rates if self._like is None else {})}
+        if rates != schema.sample_rates:
+            assert self._latest is not None
+            schema = schema.at_rates(rates)
+            self._latest = *self._latest[:2], schema
         return schema
 
     def _note_how_it_began(self, first: UnpaddedBatch) -> None:
@@ -237,14 +257,6 @@ class PaddingCollator:
         else:
             fix = "Give every sample the same shape but for its ragged axis."
         raise BadSample(name, 0, f"found {array or 'objects'}, but expected {known or 'objects'} as before. {fix}")
-
-
-def _watch_sides(schema: Schema, earlier: dict[str, Ints], arrays: dict[str, Column]) -> dict[str, Ints] | None:
-    """Warn of padding on opposite sides. Returns the offsets of all samples so far, if it is too soon to tell."""
-    offsets = {name: column.offsets for name, column in arrays.items() if column.offsets is not None}
-    offsets |= {name: np.append(each[:-1], each[-1] + offsets[name]) for name, each in earlier.items()}
-    too_soon = schema.warn_of_padding_on_opposite_sides(offsets)
-    return offsets if too_soon and max(map(len, offsets.values())) <= _SAMPLES_TO_WATCH else None
 
 
 def _portable(node: structure.Node) -> structure.Node:

@@ -11,12 +11,12 @@ from torch.nn.utils.rnn import PackedSequence
 
 from gpuloader import _runtime
 from gpuloader._batch import PLAIN, Batch, Layout, TupleBatch, tensors_in, visit
-from gpuloader._errors import DataError, unknown_name, warn
+from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import given
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._schema import declared, spec, structure
-from gpuloader._schema.outputs import Group, Output, Outputs, Tree, assembler, replacement_warning, walk, with_methods
+from gpuloader._schema.outputs import Group, Output, Outputs, Tree, assembler, borrowed_class, check_names, walk
 from gpuloader._schema.spec import HELD, Target
 
 
@@ -26,7 +26,6 @@ class FlatBatch:
 
     tree: Tree
     values: list[Any]
-    warnings: tuple[str, ...] = ()
 
     @property
     def on_host(self) -> bool:
@@ -37,9 +36,7 @@ class FlatBatch:
     def pin_memory(self) -> "FlatBatch":
         """Called by torch, on its pinning thread if there are workers."""
         outputs = zip(walk(self.tree), self.values, strict=True)
-        return FlatBatch(
-            self.tree, [value if output.target.held else _pinned(value) for output, value in outputs], self.warnings
-        )
+        return FlatBatch(self.tree, [value if output.target.held else _pinned(value) for output, value in outputs])
 
 
 class ReadyMadeCollator:
@@ -63,7 +60,6 @@ class ReadyMadeCollator:
                 )
         self.fields, self.device, self._inherited = fields, device, inherited
         self._collate_fn, self._names, self._outputs = collate_fn, names, outputs
-        self._warned: set[str] = set()
 
     def prepare(self, samples: Any) -> FlatBatch:
         batch = self._collate_fn(samples)
@@ -72,8 +68,7 @@ class ReadyMadeCollator:
         if self._names is not None:
             structure.check_names(batch, self._names)
         values: dict[str, Any] = {}
-        warnings: list[str] = []
-        tree = _take_apart("", batch, values, warnings, self._names)
+        tree = _take_apart("", batch, values, self._names)
         origins = {name: next((tensor.device for tensor in tensors_in(value)), None) for name, value in values.items()}
         targets = spec.default_targets(origins, self.device)
         targets.update(self._inherited)
@@ -86,12 +81,9 @@ class ReadyMadeCollator:
                 if field.device is not None and isinstance(values[name], np.ndarray) and not targets[name].held:
                     values[name] = torch.from_numpy(values[name].copy())
         tree = _retargeted(tree if self._outputs is None else _selected(tree, self._outputs), targets)
-        return FlatBatch(tree, [values[output.name] for output in walk(tree)], tuple(warnings))
+        return FlatBatch(tree, [values[output.name] for output in walk(tree)])
 
     def finish(self, flat: FlatBatch, request: Request) -> tuple[Any, BatchInfo | None]:
-        for message in set(flat.warnings) - self._warned:
-            self._warned.add(message)
-            warn(message)
         values = flat.values
         if torch.utils.data.get_worker_info() is None:  # Else whoever runs the workers moves the batch later.
             outputs = list(walk(flat.tree))
@@ -104,7 +96,6 @@ def _take_apart(
     name: str,
     value: Any,
     values: dict[str, Any],
-    warnings: list[str],
     names: Sequence[str] | None = None,
     known: Output | None = None,
 ) -> Tree:
@@ -128,14 +119,12 @@ def _take_apart(
             structure.join(name, key),
             item,
             values,
-            warnings,
             None,
             traits and _leaf(key in traits.held, traits.layout(key)),
         )
         for key, item in items.items()
     )
-    warnings += filter(None, [replacement_warning(value, "collate_fn")])
-    namedtuple = traits.namedtuple if traits else with_methods(type(value))
+    namedtuple = traits.namedtuple if traits else borrowed_class(value, "collate_fn")
     return Group("tuple" if mapping is None else "mapping", tuple(items), children, namedtuple)
 
 
@@ -210,4 +199,5 @@ def _pinned(value: Any) -> Any:
 @functools.lru_cache(maxsize=64)
 def _assembler(tree: Tree) -> Callable[[Sequence[Any]], Any]:
     """Cached, since each batch brings a tree of its own."""
+    check_names(tree)
     return assembler(tree, list(walk(tree)))

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader
 
 from gpuloader import _runtime
-from gpuloader._errors import warn
+from gpuloader._errors import DataError
 from gpuloader._field import given
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._gather.program import BatchInfo
@@ -147,12 +147,12 @@ class SampleSource(_ResidentSource):
             request = request._replace(sample_indices=numbers if view.numbers is None else view.numbers[numbers])
             delivered = self.collation.collator.finish(self.collation.collator.prepare(samples), request)
         if batched and not self._has_collated and PaddingCollator.batches_made == padded_before:
-            _warn_of_unused_options(view.schema, samples, delivered[0])
+            _refuse_unused_options(view.schema, samples, delivered[0])
         self._has_collated = True
         return delivered
 
 
-def _warn_of_unused_options(schema: Schema, samples: Any, batch: Any) -> None:
+def _refuse_unused_options(schema: Schema, samples: Any, batch: Any) -> None:
     unused = [
         f"{option} of {name!r}"
         for name, field in schema.fields.items()
@@ -162,9 +162,10 @@ def _warn_of_unused_options(schema: Schema, samples: Any, batch: Any) -> None:
     unused += ["outputs"] * (schema.outputs is not None)
     # Samples that are handed on whole, as by `collate_fn=list`, may yet be given to `collate`.
     if unused and not set(map(id, pytree.tree_leaves(samples))) <= set(map(id, pytree.tree_leaves(batch))):
-        warn(
-            f"The loader's collate_fn does its own padding, so the dataset's {', '.join(unused)} will have no effect. "
-            "Drop the collate_fn, have it call dataset.collate(samples), or drop those options."
+        raise DataError(
+            f"the loader's collate_fn does its own padding, so the dataset's {', '.join(unused)} would have no effect. "
+            "Drop the collate_fn, or have it call dataset.collate(samples). To keep it as it is, build the dataset "
+            "without those options, or give it to torch's own DataLoader."
         )
 
 

@@ -1,17 +1,13 @@
 """Running a loader's transforms: built-in ones run together, and held fields stay held."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuloader._batch import Batch, Traits, TupleBatch, batch_class, tensors_in, visit
-from gpuloader._errors import warn
 from gpuloader._ops.context import Context, running
 from gpuloader._ops.op import Op, is_op, run
-from gpuloader._schema.outputs import replacement_warning, with_methods
-
-warn_once = functools.cache(warn)
+from gpuloader._schema.outputs import borrowed_class
 
 
 def leading_ops(steps: Sequence[Any]) -> list[Op]:
@@ -54,10 +50,8 @@ def _as_batch(result: Any, before: Any, held: dict[int, Any]) -> Any:
         items = dict(zip(_names(result, before), result, strict=True))
     else:
         return result
-    if (message := replacement_warning(result, "transform")) is not None:
-        warn_once(message)
     if not isinstance(result, Batch | TupleBatch):
-        traits = traits._replace(namedtuple=with_methods(type(result)))
+        traits = traits._replace(namedtuple=borrowed_class(result, "transform"))
     elif result._traits != Traits():
         traits = result._traits._replace(held=result._traits.held | (traits.held & set(result.keys())))
     earlier = dict(before._items()) if isinstance(before, Batch | TupleBatch) else {}

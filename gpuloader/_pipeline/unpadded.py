@@ -17,7 +17,7 @@ from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.chunk import FieldChunk
 from gpuloader._kernels import host
 from gpuloader._runtime import CPU
-from gpuloader._schema import casts, leaves
+from gpuloader._schema import leaves
 from gpuloader._schema.spec import RAGGED, ArrayType
 from gpuloader._schema.structure import Node
 from gpuloader._storage.column import Column, Objects, objects_of
@@ -142,8 +142,6 @@ def _column(
             raise BadSample(name, index, str(bad)) from None
     builder = ColumnBuilder(name, field)
     builder.append(chunk, len(values))
-    if builder.clipped:
-        casts.warn_of_clipping(name, None)
     return builder.finish(is_sequence=is_sequence, infer=False, like=like)
 
 

@@ -12,7 +12,7 @@ import torch
 
 from gpuloader._dtypes import is_pcm
 from gpuloader._errors import DataError, naming
-from gpuloader._field import Field, given
+from gpuloader._field import Field, given, leader_of
 from gpuloader._saved.container import damaged, dtype_name, dtype_named, parse
 from gpuloader._schema import casts
 from gpuloader._schema.spec import RAGGED, ArrayType
@@ -118,7 +118,7 @@ def decode(text: str, largest: int) -> Description:
         entry = entries[name]
         with naming(f"field {name!r}"):
             fields[name] = _decode_field(_item(entry, "options", dict))
-            if fields[name].aligned_with not in (None, *entries):
+            if leader_of(fields[name]) not in (None, *entries):
                 raise damaged("it is aligned with a field that is not there")
             if _item(entry, "type", str) != "objects":
                 arrays[name] = _decode_array(entry, largest)

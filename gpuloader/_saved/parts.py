@@ -15,12 +15,12 @@ from gpuloader._errors import BadSample, DataError, naming, naming_samples
 from gpuloader._field import Field, given
 from gpuloader._ingest.axes import find_axes
 from gpuloader._ingest.block import running_sum
+from gpuloader._ingest.refitting import with_dtypes
 from gpuloader._saved.atomic import UNFINISHED
 from gpuloader._saved.description import Part
 from gpuloader._saved.file import Saved, SavedFile
-from gpuloader._saved.loading import with_dtypes
 from gpuloader._schema import leaves
-from gpuloader._schema.schema import common_rates
+from gpuloader._schema.rates import common_rates
 from gpuloader._schema.spec import RAGGED, ragged_axes
 from gpuloader._storage.column import Column, Objects, objects_of
 from gpuloader._storage.scattered import JoinedObjects, Scattered, settled

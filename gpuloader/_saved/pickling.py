@@ -7,10 +7,13 @@ import torch
 
 from gpuloader._dtypes import to_bytes
 from gpuloader._errors import check_version
+from gpuloader._ingest.checks import twins_in
+from gpuloader._ingest.rates import stored_rates
 from gpuloader._saved import loading, parts
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import ArrayType, Target
 from gpuloader._schema.structure import Node
+from gpuloader._schema.twins import Twins
 from gpuloader._storage.column import Column, Columns
 from gpuloader._storage.sharding import ShardedStore
 from gpuloader._storage.store import Store
@@ -37,7 +40,7 @@ def state_of(store: Store) -> dict[str, Any]:
 def store_from(state: dict[str, Any]) -> Store:
     """It starts on the host again, and goes to the devices of the process that uses it."""
     check_version("pickled dataset", state["version"], VERSION)
-    schema = schema_from(state).at_rates(state.get("sample_rates", {}))
+    schema = schema_from(state)
     types = schema.types
     columns: Columns = {
         name: _column(types[name], *each) if name in types else each for name, each in state["columns"].items()
@@ -45,6 +48,9 @@ def store_from(state: dict[str, Any]) -> Store:
     if state["file"] and not state["closed"]:
         path, identity = state["file"]
         columns = loading.mapped_again(parts.open_saved(path), identity, schema)
+    if not state["closed"]:
+        schema = schema_from(state, twins_in(schema.fields, columns))
+    schema = schema.at_rates(stored_rates(state.get("sample_rates", {}), columns))
     store = (ShardedStore if state.get("shard") else Store)(
         schema, columns, state["samples"], state["memory_limit"], state["file"]
     )
@@ -63,11 +69,11 @@ def plain_schema(schema: Schema) -> dict[str, Any]:
     }
 
 
-def schema_from(state: dict[str, Any]) -> Schema:
+def schema_from(state: dict[str, Any], twins: Twins = ()) -> Schema:
     types = {name: ArrayType(*each) for name, each in state["types"].items()}
     targets = {name: Target(*each) for name, each in state["targets"].items()}
     structure = _structure(*state["structure"])
-    return Schema.of(structure, state["fields"], types, targets, state["outputs"], state["device"])
+    return Schema.of(structure, state["fields"], types, targets, state["outputs"], state["device"], twins)
 
 
 def _plain(column: Any) -> Any:

@@ -1,15 +1,19 @@
 """Changing a dtype only where the values survive. A float may be rounded; nothing else may change."""
 
 import cmath
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+import numpy as np
 import torch
 
 from gpuloader._dtypes import PCM_SCALE, as_bits, is_integer, is_pcm, to_bytes
-from gpuloader._errors import BadSample, DataError, warn
+from gpuloader._errors import BadSample, DataError
+from gpuloader._types import Ints
 
 _LOUDEST = 2
 """Resampling and decoding overshoot ±1 a little. Values beyond this are on another scale."""
+_MOST_ENERGY_CLIPPED = 0.01
+"""The share of its energy that a sample may lose by being stored as 16-bit audio."""
 
 
 def cast(
@@ -71,13 +75,31 @@ def to_storage(
     return stored, int(clipped)
 
 
-def warn_of_clipping(name: str, count: int | None) -> None:
-    """A stream has no `count`, so that Python shows its warning once."""
-    if count != 0:
-        warn(
-            f"Field {name!r} is stored as 16-bit audio, from -1 to just under 1, which clipped "
-            f"{'some' if count is None else f'{count:,}'} of its values. Scale it down, or drop storage_dtype."
+def check_clipping(name: str, blocks: Iterable[torch.Tensor], sizes: Ints, samples: Ints) -> None:
+    """Raise `BadSample` for heavy clipping. The flat `blocks` hold `samples` end to end, with `sizes` elements each."""
+    lost, is_heavy = clipping(blocks, torch.from_numpy(sizes.cumsum()))
+    for at in np.flatnonzero(is_heavy.numpy())[:1].tolist():
+        raise BadSample(
+            name,
+            int(samples[at]),
+            f"storage_dtype=torch.int16 stores audio from -1 to 1, and clipping to that would take {lost[at]:.1%} of "
+            f"its energy; the limit is {_MOST_ENERGY_CLIPPED:.0%}. Scale it down, or pass "
+            f"fields={{{name!r}: Field(storage_dtype=torch.float16)}}.",
         )
+
+
+def clipping(blocks: Iterable[torch.Tensor], ends: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The share of each sample's energy that lies beyond ±1, and whether that is too much. It never waits.
+
+    The flat `blocks` hold the samples end to end, and `ends` is where each stops.
+    """
+    energies, start = ends.new_zeros((2, len(ends)), dtype=torch.float64), 0
+    for block in blocks:
+        owners = torch.searchsorted(ends, torch.arange(start, start + len(block), device=ends.device), right=True)
+        squares, start = block.double().square(), start + len(block)
+        energies.index_add_(1, owners, torch.stack([squares, (squares - 1).clamp(min=0)]))
+    lost = energies[1] / energies[0]
+    return lost, lost > _MOST_ENERGY_CLIPPED
 
 
 def element(value: complex, dtype: torch.dtype) -> bytes | None:

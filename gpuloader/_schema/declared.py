@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from gpuloader._errors import DataError, unknown_name
-from gpuloader._field import Field, declares_sequence
+from gpuloader._field import Field, declares_sequence, leader_of
 from gpuloader._schema.structure import Node
 
 Fields: TypeAlias = Mapping[Any, Field]
@@ -45,7 +45,7 @@ def by_name(fields: Fields, structure: Node) -> dict[str, Field]:
         name = leaf_named(key, structure)
         if name in named:
             raise DataError(f"fields gives {name!r} twice, by name and by position; keep one")
-        if field.aligned_with is not None:
+        if leader_of(field) is not None:
             field = dataclasses.replace(field, aligned_with=leaf_named(field.aligned_with, structure))
         named[name] = field
     return {name: named.get(name, _PLAIN) for name in structure.leaf_names()}
@@ -53,7 +53,7 @@ def by_name(fields: Fields, structure: Node) -> dict[str, Field]:
 
 def sequences(fields: Mapping[str, Field]) -> set[str]:
     """The fields that are sequences whatever their lengths: by their own options, or as others align with them."""
-    leaders = {str(field.aligned_with) for field in fields.values() if field.aligned_with is not None}
+    leaders = {str(field.aligned_with) for field in fields.values() if leader_of(field) is not None}
     return leaders | {name for name, field in fields.items() if declares_sequence(field)}
 
 

@@ -11,10 +11,10 @@ from torch.utils.data import get_worker_info
 
 from gpuloader._batch import PLAIN, Batch, Layout, Traits, TupleBatch, added_names, batch_class
 from gpuloader._errors import DataError, unknown_name
-from gpuloader._field import Field
+from gpuloader._field import Field, leader_of
 from gpuloader._schema.declared import name_of
 from gpuloader._schema.spec import HELD, RAGGED, Spec, Target
-from gpuloader._schema.structure import Node
+from gpuloader._schema.structure import Node, as_mapping
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Output:
     field: str = ""
     target: Target = HELD
     layout: Layout = PLAIN
+    pad_value: bytes | None = None
+    """Set if it is not padded as the field's other copies are."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +63,7 @@ VALUES = ("array", "objects")
 
 _SAMPLE_INDEX = Output("sample_index", "index")
 _NOT_TENSORS = ("objects", "max_length")
+_OF_ROWS = ("positions", "segments", "cu_seqlens", "max_length")
 
 
 def walk(tree: Tree) -> Iterator[Output]:
@@ -84,29 +87,50 @@ def with_methods(cls: Any) -> type | None:
     """`cls` if it is a namedtuple to which the user has added, and which can leave this process if it has to."""
     if not (hasattr(cls, "_fields") and issubclass(cls, tuple) and added_names(cls)):
         return None
+    return _if_portable(cls)
+
+
+def borrowed_class(container: Any, maker: str) -> type | None:
+    """The class whose methods a batch borrows in the place of this container. Values beside its items are refused."""
+    cls = type(container)
+    if cls.__module__ in ("builtins", "collections", "gpuloader") or hasattr(cls, "_fields"):
+        return with_methods(cls)
+    items = [each.name for each in dataclasses.fields(container)] if dataclasses.is_dataclass(container) else []
+    keys = list(as_mapping(container) or ())
+    lost = [
+        name
+        for name, value in getattr(container, "__dict__", {}).items()
+        if not name.startswith("_")
+        and name not in (*items, *keys)
+        and not (isinstance(value, Mapping) and list(value) == keys)  # Where it keeps its items.
+    ]
+    if lost:
+        raise DataError(
+            f"the {maker} gives a {cls.__name__}, which becomes one of gpuloader's batches so that each field stays on "
+            f"its device, and would lose {', '.join(lost)}. Make each an item, or return a plain dict or tuple."
+        )
+    return _if_portable(cls)
+
+
+def _if_portable(cls: type) -> type | None:
     importable = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
     return cls if importable or get_worker_info() is None else None
 
 
-def replacement_warning(container: Any, maker: str) -> str | None:
-    """What to tell the user, if a container that becomes one of our batches has more to it than its items."""
-    cls = type(container)
-    if cls.__module__ in ("builtins", "collections", "gpuloader") or hasattr(cls, "_fields"):
-        return None
-    items = [each.name for each in dataclasses.fields(container)] if dataclasses.is_dataclass(container) else ()
-    kept = {*items, *(container.keys() if isinstance(container, Mapping) else ()), *dir(dict), *dir(list), *dir(Batch)}
-    lost = sorted(_public_names(container) - kept)
-    if not lost:
-        return None
-    return (
-        f"The {maker} gives a {cls.__name__}, which becomes one of gpuloader's batches so that each field stays on its "
-        f"device, and loses {', '.join(lost[:3])}{' and more' * (len(lost) > 3)}. Build the {cls.__name__} from the "
-        "batch in your training step, or return a plain dict or tuple."
-    )
-
-
-def _public_names(value: Any) -> set[str]:
-    return {name for name in dir(value) if not name.startswith("_")}
+def check_names(tree: Tree) -> None:
+    """Refuse a namedtuple with a name that its batches need for themselves."""
+    if isinstance(tree, Output):
+        return
+    cls: Any = tree.namedtuple
+    if hasattr(cls, "_fields"):
+        methods = {*dir(TupleBatch)} - {"batch_size", "count", "index"}
+        for name in added_names(cls) & {"keys", *methods.intersection(cls._fields)}:
+            raise DataError(
+                f"{cls.__name__} has {name!r}, but its batch is a TupleBatch, which needs a method of that name. "
+                "Rename it, or give the field another name with names= or outputs=."
+            )
+    for child in tree.children:
+        check_names(child)
 
 
 def assembler(tree: Tree, order: Sequence[Output]) -> Callable[[Sequence[Any]], Any]:
@@ -177,7 +201,7 @@ def with_few_widths(tree: Tree, fields: Container[str]) -> Tree:
 def unordered(tree: Tree) -> Any:
     """A value that is equal for trees which differ only in the order of their mappings' keys."""
     if isinstance(tree, Output):
-        return tree.name, tree.kind, tree.field
+        return tree.name, tree.kind, tree.field, tree.pad_value
     children = [(key, unordered(child)) for key, child in zip(tree.keys, tree.children, strict=True)]
     return dict(children) if tree.kind == "mapping" else children
 
@@ -215,8 +239,31 @@ def _selected(
     choices = spare | dict(present)
     for name in names:
         if name not in choices:
-            raise DataError(unknown_name("output", name, {**fields, **choices}))
+            raise DataError(_why_not_made(name, fields, specs) or unknown_name("output", name, {**fields, **choices}))
     return tuple(choices[name] for name in names)
+
+
+def _why_not_made(output: str, fields: Mapping[str, Field], specs: Mapping[str, Spec]) -> str | None:
+    """For an output that a field could add, were it not for one of its options."""
+    for kind in ("lengths", "mask", *_OF_ROWS):
+        name = output.removesuffix(f"_{kind}")
+        if name == output or (spec := specs.get(name)) is None:
+            continue
+        if isinstance(renamed := getattr(fields[name], kind, None), str):
+            return f"outputs has {output!r}, but field {name!r} has {kind}={renamed!r}. List {renamed!r} instead."
+        if not spec.axes:
+            return f"outputs has {output!r}, but field {name!r} is no sequence. Pass Field(axis=...) if it should be."
+        in_the_way = {
+            "two ragged axes": len(spec.axes) == 2,
+            "layout='packed'": spec.packed,
+            "pad_side='left'": fields[name].pad_side == "left",
+            "pad_side='left', from the field that it goes with": spec.pad_side == "left",
+            "batch_first=False": not spec.batch_first,
+            f"rate={spec.rate}": spec.rate != 1,
+        }
+        option = next(option for option, found in in_the_way.items() if found)
+        return f"outputs has {output!r}, which field {name!r} cannot give, as it has {option}. Drop one of the two."
+    return None
 
 
 def _additions(name: str, field: Field, spec: Spec, layout: Layout) -> Iterator[tuple[Output, bool]]:
@@ -230,7 +277,7 @@ def _additions(name: str, field: Field, spec: Spec, layout: Layout) -> Iterator[
         return
     lengths = field.lengths
     if lengths is None:
-        lengths = field.aligned_with is None or field.lengths_device is not None
+        lengths = leader_of(field) is None or field.lengths_device is not None
     yield output("lengths", spec.lengths_target, lengths), bool(lengths)
     if spec.packed:
         yield output("cu_seqlens"), True

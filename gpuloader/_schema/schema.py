@@ -1,23 +1,20 @@
 """`Schema`: everything about a dataset's batches that doesn't depend on which samples are in them."""
 
-import collections
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 
 from gpuloader import _runtime
 from gpuloader._batch import Layout
-from gpuloader._dtypes import is_integer
-from gpuloader._errors import DataError, warn
+from gpuloader._errors import DataError
 from gpuloader._field import Field
+from gpuloader._schema import labels, spec
 from gpuloader._schema import outputs as outputs_
-from gpuloader._schema import spec
+from gpuloader._schema import twins as twins_
 from gpuloader._schema.structure import Node
-from gpuloader._types import Ints
 
 Devices: TypeAlias = Mapping[torch.device | None, torch.device]
 """For each device that a schema names, which may be None or lack an index, the one that it stands for."""
@@ -36,7 +33,9 @@ class Schema:
     outputs: tuple[Any, ...] | dict[str, Any] | None
     device: torch.device | None
     sample_rates: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    """Of the fields that were decoded from recordings. They serve only to warn."""
+    """Of the waveforms whose rate is known."""
+    twins: twins_.Twins = ()
+    """The sequences that are equally long in every sample. A stream's are not known."""
 
     @classmethod
     def of(
@@ -47,13 +46,28 @@ class Schema:
         targets: Mapping[str, spec.Target],
         outputs: outputs_.Outputs | None,
         device: torch.device | None,
+        twins: twins_.Twins = (),
     ) -> "Schema":
         """`types` has the array fields, and `targets` where they go if they name no device."""
-        specs = spec.resolve(fields, types, targets)
-        tree = outputs_.arrange(structure, fields, specs, outputs)
+        specs = spec.resolve(fields, types, targets, twins_.sides(twins, fields))
+        tree, specs = labels.padded(outputs_.arrange(structure, fields, specs, outputs), fields, specs)
         resolved = {name: _with_axis(field, specs.get(name)) for name, field in fields.items()}
         kept = None if outputs is None else dict(outputs) if isinstance(outputs, Mapping) else tuple(outputs)
-        return cls(structure, specs, tree, resolved, kept, device)
+        return cls(structure, specs, tree, resolved, kept, device, twins=twins)
+
+    @staticmethod
+    def joined(schemas: Sequence["Schema"]) -> "Schema":
+        """The first of these like schemas, with the sample rates and the twins that hold for all their samples."""
+        if len(schemas) == 1:
+            return schemas[0]
+        first = schemas[0]
+        found = {name: rate for each in schemas for name, rate in each.sample_rates.items()}
+        rates = {
+            k: rate for k, rate in found.items() if all(each.sample_rates.get(k, rate) == rate for each in schemas)
+        }
+        twins = functools.reduce(twins_.in_both, (each.twins for each in schemas))
+        is_same = (rates, twins) == (first.sample_rates, first.twins)
+        return first if is_same else dataclasses.replace(first, sample_rates=rates, twins=twins)
 
     @property
     def types(self) -> dict[str, spec.ArrayType]:
@@ -90,9 +104,13 @@ class Schema:
         return dataclasses.replace(self, sample_rates={k: v for k, v in sample_rates.items() if k in self.specs})
 
     def in_rows(self, name: str, length: int) -> "Schema":
-        """With this field, and those that are aligned with it and padded, laid in rows of that length."""
-        specs = dict(self.specs)
-        for each in (each for each in specs if name in (each, specs[each].aligned_with)):
+        """With this field, its twins, and the padded fields that are aligned with them, in rows of that length."""
+        twins = [each for each in twins_.of(name, self.twins) if self._follows_into_rows(each)]
+        specs = {
+            each: dataclasses.replace(own, aligned_with=name) if (own.aligned_with or each) in twins else own
+            for each, own in self.specs.items()
+        }
+        for each in sorted((each for each in specs if name in (each, specs[each].aligned_with)), key=name.__ne__):
             own = specs[each]
             unusable = {
                 "layout='packed'": own.packed and each == name,
@@ -102,16 +120,25 @@ class Schema:
                 f"pad_to_multiple={own.pad_to_multiple}": length % own.pad_to_multiple,
             }
             for option in (option for option, found in unusable.items() if found):
-                raise DataError(f"row_length={length} cannot apply to field {each!r}, which has {option}; drop one")
+                advice = (
+                    f". It is as long as {name!r} in every sample, and so lies in the same rows. "
+                    f"If it is independent, pass fields={{{each!r}: Field(aligned_with=False)}}."
+                )
+                problem = f"row_length={length} cannot apply to field {each!r}, which has {option}; drop one"
+                raise DataError(problem + advice * (each in twins))
             specs[each] = dataclasses.replace(own, in_rows=not own.packed)
         tree = outputs_.arrange(self.structure, self.fields, specs, self.outputs)
+        tree, specs = labels.padded(tree, self.fields, specs)
         return dataclasses.replace(self, specs=specs, tree=tree)
+
+    def _follows_into_rows(self, twin: str) -> bool:
+        return self.fields[twin].layout is None and self.fields[twin].aligned_with is None
 
     def current_devices(self) -> Devices:
         return {device: _runtime.concrete(device) for device in self.devices}
 
-    def difference(self, other: "Schema") -> str | None:
-        """In words, the first way in which the other's batches would be unlike ours."""
+    def difference(self, other: "Schema", ignoring: str = "") -> str | None:
+        """In words, the first way in which the other's specs and batches are unlike ours, but for one option."""
         if self.fields.keys() != other.fields.keys() or self.specs.keys() != other.specs.keys():
             if odd := [
                 name for name in {**self.fields, **other.fields} if (name in self.fields) != (name in other.fields)
@@ -119,64 +146,24 @@ class Schema:
                 return f"only some have the fields {odd}, which data.map(dict, drop=[...]) leaves out"
             return f"one has the arrays {list(self.specs)} and another {list(other.specs)}"
         same = outputs_.unordered(self.tree) == outputs_.unordered(other.tree)
-        return self.difference_in_shared_fields(other) or (None if same else "their batches hold different outputs")
+        difference = self.difference_in_shared_fields(other, ignoring)
+        return difference or (None if same else "their batches hold different outputs")
 
-    def difference_in_shared_fields(self, other: "Schema") -> str | None:
+    def difference_in_shared_fields(self, other: "Schema", ignoring: str = "") -> str | None:
         for name in (name for name in self.specs if name in other.specs):
             for option, value in vars(self.specs[name]).items():
                 theirs = getattr(other.specs[name], option)
-                if value != theirs and not (isinstance(value, spec.Target) and value.may_equal(theirs)):
-                    if option == "pad_value":  # As the user wrote it, not as bits.
-                        value, theirs = (each.fields[name].pad_value or 0 for each in (self, other))
+                is_same = value == theirs or (isinstance(value, spec.Target) and value.may_equal(theirs))
+                if not is_same and option != ignoring:
+                    if option == "pad_value":
+                        value, theirs = self.pad_value(name), other.pad_value(name)
                     return f"field {name!r} has {option} {value} in one and {theirs} in another"
         return None
 
-    def warn_of_labels_padded_with_a_class(self) -> None:
-        renamed = {output.field for output in self.delivered if output.kind == "array" and output.name == "labels"}
-        for name, each in self.specs.items():
-            is_labels = (name.rpartition(".")[2] == "labels" or name in renamed) and is_integer(each.dtype)
-            if is_labels and each.axes and not each.packed and self.fields[name].pad_value is None:
-                warn(
-                    f"Field {name!r} is padded with 0, which is also a class. Say which value your loss ignores, "
-                    f"as in fields={{{name!r}: Field(pad_value=-100)}}, or confirm with pad_value=0."
-                )
-
-    def warn_of_padding_on_opposite_sides(self, offsets: Mapping[str, Ints | None]) -> bool:
-        """Fields whose lengths are always equal most likely go together step by step, as a mask and its tokens do.
-
-        Returns whether it has not warned, but might with more samples.
-        """
-        padded = {name: each for name, each in self.specs.items() if len(each.axes) == 1 and not each.packed}
-        lefts = [name for name, each in padded.items() if each.pad_side == "left"]
-        unsaid = [name for name, each in padded.items() if not (self.fields[name].pad_side or each.aligned_with)]
-        suspect = warned = False
-        for name in unsaid:
-            own = np.asarray(offsets[name])
-            twins = [left for left in lefts if np.array_equal(own, np.asarray(offsets[left]))]
-            suspect |= bool(twins)
-            # Lengths that never vary may be equal by chance.
-            likely = [each for each in twins if "mask" in f"{name} {each}" or np.diff(own, 2).any()]
-            if likely and len(own) > 2:
-                left, warned = likely[0], True
-                warn(
-                    f"Field {name!r} is as long as {left!r} in every sample, but is padded on the right while that is "
-                    f"padded on the left. If their steps belong together, pass fields={{{name!r}: Field(aligned_with="
-                    f"{padded[left].aligned_with or left!r})}}; else confirm with pad_side='right'."
-                )
-        return suspect and not warned
-
-
-def common_rates(parts: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    """The sample rates of joined datasets. It warns of a field that has several, and leaves that out."""
-    found = collections.defaultdict(set)
-    for name, rate in (each for part in parts for each in part.items()):
-        found[name].add(rate)
-    for name in (name for name, rates in found.items() if len(rates) > 1):
-        warn(
-            f"Field {name!r} joins recordings at {' and '.join(f'{rate:,}' for rate in sorted(found[name]))} Hz. "
-            "Give each read(...) the same sample_rate."
-        )
-    return {name: rates.pop() for name, rates in found.items() if len(rates) == 1}
+    def pad_value(self, name: str) -> complex:
+        """As the user wrote it, or would write it."""
+        given = self.fields[name].pad_value
+        return labels.IGNORED * any(self.specs[name].pad_value) if given is None else given
 
 
 def _with_axis(field: Field, resolved: spec.Spec | None) -> Field:

@@ -10,12 +10,14 @@ import torch
 from gpuloader import _runtime
 from gpuloader._dtypes import short_name
 from gpuloader._errors import DataError
-from gpuloader._field import Field
+from gpuloader._field import Field, leader_of
 from gpuloader._schema import casts
 from gpuloader._types import DeviceLike
 
 RAGGED = -1
 """In a shape, the size of an axis that varies from sample to sample."""
+ALIGNMENT_SLACK = 2
+"""Steps by which fields of different rates may disagree: framing adds or drops one at each end."""
 
 
 def ragged_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -87,10 +89,13 @@ class Spec:
 
 
 def resolve(
-    fields: Mapping[str, Field], types: Mapping[str, ArrayType], defaults: Mapping[str, Target]
+    fields: Mapping[str, Field],
+    types: Mapping[str, ArrayType],
+    defaults: Mapping[str, Target],
+    sides: Mapping[str, str],
 ) -> dict[str, Spec]:
-    """A spec for each array field. `defaults` has the targets of those that name no device."""
-    specs = {name: _spec(name, fields[name], each, defaults[name]) for name, each in types.items()}
+    """A spec for each array field. `defaults` and `sides` are for those that name no device or no side."""
+    specs = {name: _spec(name, fields[name], each, defaults[name], sides.get(name)) for name, each in types.items()}
     for name, spec in specs.items():
         if spec.aligned_with is not None:
             _check_leader(name, spec.aligned_with, specs[spec.aligned_with])
@@ -117,7 +122,7 @@ def target_of(device: DeviceLike | None, default: Target) -> Target:
     return Target(named, held=named.type == "cpu")
 
 
-def _spec(name: str, field: Field, array: ArrayType, default: Target) -> Spec:
+def _spec(name: str, field: Field, array: ArrayType, default: Target, side: str | None) -> Spec:
     target = target_of(field.device, default)
     return Spec(
         dtype=array.dtype,
@@ -128,9 +133,9 @@ def _spec(name: str, field: Field, array: ArrayType, default: Target) -> Spec:
         pad_value=_pad_bits(name, field.pad_value, array.dtype),
         pad_to_multiple=field.pad_to_multiple or 1,
         pad_to=field.pad_to,
-        pad_side=field.pad_side or "right",
+        pad_side=field.pad_side or side or "right",
         batch_first=field.batch_first is not False,
-        aligned_with=None if field.aligned_with is None else str(field.aligned_with),
+        aligned_with=None if leader_of(field) is None else str(field.aligned_with),
         rate=field.rate or 1,
         packed=field.layout == "packed",
     )

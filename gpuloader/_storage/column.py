@@ -144,3 +144,10 @@ class Column:
 
 Columns: TypeAlias = Mapping[str, Column | Objects]
 """Every field of some samples, by name."""
+
+
+def unattached(column: Any) -> Any:
+    """A record of its own for a column's values, for another store. Where they came from is forgotten."""
+    if not isinstance(column, Column):  # One array in two datasets would still be one after they are pickled together.
+        return column.view() if isinstance(column, np.ndarray) else column
+    return dataclasses.replace(column, origin=None, uploaded_offsets=dict(column.uploaded_offsets))

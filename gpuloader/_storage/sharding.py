@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,11 @@ class ShardedStore(Store):
         key = hashlib.blake2b(indices.data).digest()
         self.latest = self.shards[key] = self.shards.get(key) or Shard(self, indices)
         return self.latest
+
+    def share_with(self, other: Store, names: Collection[str]) -> None:
+        super().share_with(other, names)
+        if isinstance(other, ShardedStore):
+            other._in_file |= {name: values for name, values in self._in_file.items() if name in names}
 
     def own(self, name: str) -> None:
         super().own(name)

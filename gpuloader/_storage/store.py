@@ -6,7 +6,7 @@ import dataclasses
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,6 +70,8 @@ class Store:
         self.pending: collections.deque[PendingWrite] = collections.deque()
         self.mapped = set(columns) if file else set()
         """The fields that are still read from a file."""
+        self.crops: set[tuple[str, int]] = set()
+        """The fields that some loader crops, each with its window. A write must not take a window for a sample."""
         self._sharers: dict[str, weakref.WeakSet[Store]] = {}
         """For each shared field, the stores that have it. They all hold this one set."""
         self._devices: Devices | None = None
@@ -119,7 +121,7 @@ class Store:
                     _runtime.wait_on_host(event)
                 self.pending.popleft().finish()
 
-    def share_with(self, other: "Store", names: Iterable[str]) -> None:
+    def share_with(self, other: "Store", names: Collection[str]) -> None:
         """Note that `other` has copies of these columns, which hold the same values."""
         for name in names:
             other._sharers[name] = self._sharers.setdefault(name, weakref.WeakSet([self]))
@@ -276,6 +278,11 @@ class Store:
                 "this GPUDataset is on an accelerator, which a forked process cannot use. Load it with "
                 "gpuloader.DataLoader, which needs no workers, or with num_workers=0; or build it with device='cpu'."
             )
+
+
+def joined_schema(stores: Sequence[Store]) -> Schema:
+    """The schema of batches that are gathered from all of these like stores."""
+    return Schema.joined([store.schema for store in stores])
 
 
 def _taken(besides: Iterable[torch.Tensor]) -> Mapping[torch.device, int]:

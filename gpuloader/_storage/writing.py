@@ -30,6 +30,11 @@ class Runs(NamedTuple):
     samples: Ints
     """The sample that each run is in."""
 
+    def by_sample(self) -> tuple[Ints, Ints]:
+        """Each sample's number of elements, and the samples."""
+        firsts = np.flatnonzero(np.diff(self.samples, prepend=-1))
+        return np.add.reduceat(self.counts, firsts), self.samples[firsts]
+
     def sample_finder(self) -> Callable[[int], int]:
         """From a position in `values` to its sample. It does not keep the values alive."""
         _, _, counts, samples = self
@@ -54,12 +59,10 @@ class Verdict:
                 raise DataError(
                     f"an earlier write was refused, and changed nothing: field {name!r}, sample "
                     f"{sample_at(int(check[1]))} had a value that the field's dtype or storage_dtype cannot hold. "
-                    "Correct the value, or choose a wider one."
+                    "Correct the value, scale down audio that clips, or choose a wider one."
                 )
         for put in on_host:
             put()
-        for name, (check, _) in () if was_told else self._reports.items():
-            casts.warn_of_clipping(name, int(check[2]))
 
 
 def write(
@@ -107,24 +110,27 @@ def write(
 
 
 def _in_storage_dtype(name: str, runs: Runs, spec: Spec) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """From a GPU also a check: whether any value was lost, the first one's position, and how many were clipped."""
+    """From a GPU also a check: whether any value was lost or heavily clipped, and the first one's position."""
     values = runs.values
     if not values.is_cuda or not len(values):
         with naming_samples(lambda index: None):
             values = casts.cast(values, spec.dtype, name, "dtype", runs.sample_finder())
-            values, clipped = casts.to_storage(values, spec.storage_dtype, name, runs.sample_finder())
-        casts.warn_of_clipping(name, clipped)
-        return values, None
+            stored, clipped = casts.to_storage(values, spec.storage_dtype, name, runs.sample_finder())
+            if clipped:
+                casts.check_clipping(name, [values.cpu()], *runs.by_sample())
+        return stored, None
     values, lost = casts.converted(values, spec.dtype)
-    count = values.new_zeros((), dtype=torch.int64)
     if is_pcm(spec.storage_dtype, spec.dtype):
-        values, lost_too, count = casts.to_pcm(values)
+        sizes = _runtime.send(runs.by_sample()[0], values.device)
+        _, is_heavy = casts.clipping([values], sizes.cumsum(0))
+        values, lost_too, _ = casts.to_pcm(values)
+        lost_too = lost_too | is_heavy.repeat_interleave(sizes, output_size=len(values))
     else:
         values, lost_too = casts.converted(values, spec.storage_dtype)  # type: ignore[assignment]
     if not (masks := [each for each in (lost, lost_too) if each is not None]):
         return values, None
     any_lost, first = functools.reduce(torch.logical_or, masks).byte().max(0)
-    return values, torch.stack([any_lost.long(), first, count])
+    return values, torch.stack([any_lost.long(), first])
 
 
 @torch.inference_mode()  # Only there may a field that was made in inference mode be changed.

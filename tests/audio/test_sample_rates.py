@@ -5,7 +5,6 @@ import pickle
 import pytest
 
 from gpuloader import DataError, DataLoader, GPUDataset
-from gpuloader._pipeline.transforming import warn_once
 from gpuloader.sources import read
 from gpuloader.transforms import AddNoise, LogMel, SpeedPerturb
 from tests.support.audio import noise, record
@@ -16,7 +15,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 @pytest.fixture(autouse=True)
 def _recordings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    warn_once.cache_clear()
     for rate in (8000, 16000):
         for n in range(2):
             record(f"{rate}/{n}.wav", noise(4000 + n, n), rate)

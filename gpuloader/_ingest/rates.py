@@ -1,0 +1,64 @@
+"""Finding the sample rates that a source declares, or that its samples carry."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Subset
+
+from gpuloader._errors import BadSample
+from gpuloader._ingest.columns import StoreOf, is_stock
+from gpuloader._schema.rates import cells, common_rates
+from gpuloader._storage.column import Column, Columns
+
+
+def parts_of(source: Any) -> Iterator[Any]:
+    """The datasets under any subsets and concatenations that hand their samples on unchanged."""
+    if is_stock(source, "torch.utils.data", Subset.__name__):
+        yield from parts_of(source.dataset)
+    elif is_stock(source, "torch.utils.data", ConcatDataset.__name__):
+        yield from (part for each in source.datasets for part in parts_of(each))
+    else:
+        yield source
+
+
+def declared_rates(source: Any, store_of: StoreOf) -> dict[str, int]:
+    """The rate of each field that `sources.read` decoded, or that a stored dataset knows. No sample is read."""
+
+    def rates_of(part: Any) -> Mapping[str, int]:
+        if type(part).__module__.startswith("gpuloader.sources"):
+            return {} if part.sample_rate is None else dict.fromkeys(part._audio, part.sample_rate)
+        return {} if (store := store_of(part)) is None else store.schema.sample_rates
+
+    return common_rates(map(rates_of, parts_of(source)))
+
+
+def rates_in_cells(columns: Columns, earlier: Mapping[str, int] = {}) -> dict[str, int]:
+    """The rate of each `{array, sampling_rate}` cell. Raises `BadSample` for one unlike the first, or the `earlier`."""
+    found = {}
+    for name, beside in cells([name for name, each in columns.items() if isinstance(each, Column)]).items():
+        column = columns[beside]
+        assert isinstance(column, Column)
+        if column.shape or column.dtype.is_complex:
+            continue
+        rates = (column.joined() if column.samples else column).values[:].cpu().double().numpy()
+        rate = earlier.get(name, rates[0])
+        if not (1 <= rate < 2**31):
+            continue
+        if (odd := rates != rate).any():
+            raise BadSample(
+                name,
+                int(odd.argmax()),
+                f"its sampling_rate is {rates[odd][0]:,.0f} Hz, but earlier samples have {rate:,.0f}. Resample them to "
+                "one sample_rate. If your own code does that later, give the key sampling_rate another name.",
+            )
+        found[name] = round(rate)
+    return found
+
+
+def stored_rates(recorded: Mapping[str, int], columns: Columns) -> dict[str, int]:
+    """Of a file or a pickle. One that was stored with cells at several rates still opens."""
+    unrecorded = {name: each for name, each in columns.items() if name not in recorded}
+    with contextlib.suppress(BadSample):
+        return {**rates_in_cells(unrecorded), **recorded}
+    return dict(recorded)

@@ -1,0 +1,148 @@
+"""Twins: sequences that are equally long in every sample, such as tokens and their mask.
+
+Their steps are taken to belong together, unless one says `aligned_with=False`. So they share a side, a crop's window
+and rows. Unlike aligned fields, each keeps its own padded length and its `_lengths`.
+"""
+
+import itertools
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import TypeAlias
+
+import numpy as np
+
+from gpuloader._errors import DataError
+from gpuloader._field import Field, leader_of
+from gpuloader._schema.spec import ALIGNMENT_SLACK, Spec
+from gpuloader._types import Ints
+
+Twins: TypeAlias = tuple[tuple[str, ...], ...]
+"""Groups of two or more fields."""
+
+
+def find(fields: Mapping[str, Field], offsets: Mapping[str, Ints]) -> Twins:
+    """The twins among the sequences with one ragged axis, whose offsets are given."""
+    groups: list[list[str]] = []
+    for name in (name for name in offsets if _may_be_a_twin(name, fields)):
+        own = offsets[name]
+        alike = (each for each in groups if own[-1] == offsets[each[0]][-1] and np.array_equal(own, offsets[each[0]]))
+        if (group := next(alike, None)) is None:
+            groups.append([name])
+        else:
+            group.append(name)
+    return _groups(groups)
+
+
+def among(twins: Twins, names: Container[str]) -> Twins:
+    return _groups([name for name in group if name in names] for group in twins)
+
+
+def in_both(first: Twins, second: Twins) -> Twins:
+    return tuple(group for other in second for group in among(first, other))
+
+
+def of(name: str, twins: Twins) -> list[str]:
+    return [other for group in twins if name in group for other in group if other != name]
+
+
+def follows(field: Field) -> bool:
+    """Whether a twin takes the others' side, as it names none, no layout and no leader."""
+    return field.pad_side is None and field.layout is None and field.aligned_with is None
+
+
+def sides(twins: Twins, fields: Mapping[str, Field]) -> dict[str, str]:
+    """The twins that are padded on the left because another is."""
+    lefts = [group for group in twins if any(_side(name, fields) == "left" for name in group)]
+    return {name: "left" for group in lefts for name in group if follows(fields[name])}
+
+
+def check_sides(twins: Twins, fields: Mapping[str, Field]) -> None:
+    """Refuse a twin that would have to follow two others, which are padded on opposite sides."""
+    for name in sides(twins, fields):
+        by_side = {_side(other, fields): other for other in of(name, twins)}
+        if "right" in by_side:
+            raise DataError(
+                f"field {name!r} is as long as {by_side['left']!r}, which is padded on the left, and as "
+                f"{by_side['right']!r}, which is padded on the right. {_advice(name, by_side['left'], fields)}"
+            )
+
+
+def shared_windows(twins: Twins, crop: Mapping[str, int]) -> tuple[tuple[str, str], ...]:
+    """Each cropped field that takes another's window, with that other."""
+    pairs = tuple((name, group[0]) for group in among(twins, crop) for name in group[1:])
+    for name, first in pairs:
+        if crop[name] != crop[first]:
+            raise DataError(
+                f"fields {first!r} and {name!r} are equally long in every sample, so they get one window, but crop "
+                f"asks for {crop[first]} and {crop[name]} steps. Ask for one length. {_if_independent(name)}"
+            )
+    return pairs
+
+
+def crops_in_one_ratio(
+    pairs: Iterable[tuple[str, str]], crop: Mapping[str, int], lengths_of: Callable[[str], Ints]
+) -> list[tuple[str, str]]:
+    """Those pairs of cropped fields whose lengths are in the ratio of their windows, as a mel's and its audio's are."""
+
+    def are_in_ratio(fine: str, coarse: str) -> bool:
+        slack = 0 if crop[fine] == crop[coarse] else ALIGNMENT_SLACK
+        return bool((np.abs(lengths_of(fine) * crop[coarse] / crop[fine] - lengths_of(coarse)) <= slack).all())
+
+    return [pair for pair in pairs if are_in_ratio(*pair)]
+
+
+def cropped_pairs(fields: Mapping[str, Field], crop: Mapping[str, int]) -> list[tuple[str, str]]:
+    """The pairs of cropped fields that might belong together, the one with the longer window first."""
+    names = sorted((name for name in crop if fields[name].aligned_with is not False), key=crop.__getitem__)
+    return [(fine, coarse) for coarse, fine in itertools.combinations(names, 2)]
+
+
+def separate_windows_error(fine: str, coarse: str, crop: Mapping[str, int]) -> DataError:
+    rate, rest = divmod(crop[fine], crop[coarse])
+    problem = "equally long" if crop[fine] == crop[coarse] else f"in the ratio {crop[fine]}:{crop[coarse]}"
+    if rest:
+        fix = "If they belong together, resample one to a multiple of the other's rate, and give it aligned_with."
+    else:
+        field = f"Field(aligned_with={coarse!r}{f', rate={rate}' * (rate > 1)})"
+        fix = f"If they belong together, pass fields={{{fine!r}: {field}}}, and leave {fine!r} out of crop."
+    return DataError(
+        f"fields {fine!r} and {coarse!r} are {problem}, as their crops are, but each would get a window of its own. "
+        f"{fix} {_if_independent(fine)}"
+    )
+
+
+def opposite_pairs(fields: Mapping[str, Field], specs: Mapping[str, Spec]) -> list[tuple[str, str]]:
+    """Each field that is padded on the right by default, with each left-padded one that it would follow as a twin."""
+    names = [name for name, spec in specs.items() if len(spec.axes) == 1 and _may_be_a_twin(name, fields)]
+    lefts = [name for name in names if specs[name].pad_side == "left"]
+    return [(name, left) for name in names if name not in lefts and follows(fields[name]) for left in lefts]
+
+
+def opposite_sides_error(name: str, left: str, fields: Mapping[str, Field]) -> DataError:
+    return DataError(
+        f"field {name!r} is as long as {left!r} in every sample so far, but would be padded on the right while that "
+        f"is padded on the left. {_advice(name, left, fields)}"
+    )
+
+
+def _advice(name: str, other: str, fields: Mapping[str, Field]) -> str:
+    leader, rate = leader_of(fields[other]) or other, fields[other].rate
+    field = f"Field(aligned_with={leader!r}{f', rate={rate}' * bool(rate)})"
+    return f"If it belongs with {other!r}, pass fields={{{name!r}: {field}}}. {_if_independent(name)}"
+
+
+def _if_independent(name: str) -> str:
+    return f"If it is independent, pass fields={{{name!r}: Field(aligned_with=False)}}."
+
+
+def _may_be_a_twin(name: str, fields: Mapping[str, Field]) -> bool:
+    """A field that is aligned at rate 1 already goes wherever its leader does."""
+    leader = leader_of(fields[name])
+    return fields[leader or name].aligned_with is not False and (leader is None or (fields[name].rate or 1) > 1)
+
+
+def _side(name: str, fields: Mapping[str, Field]) -> str | None:
+    return fields[leader_of(fields[name]) or name].pad_side
+
+
+def _groups(groups: Iterable[list[str]]) -> Twins:
+    return tuple(tuple(group) for group in groups if len(group) > 1)
