@@ -29,8 +29,16 @@ def short_name(dtype: torch.dtype) -> str:
 
 
 def wider(first: torch.dtype, second: torch.dtype) -> torch.dtype:
-    """The dtype to suggest for a field that has both: the first, unless it is of a lesser kind."""
-    return max((first, second), key=lambda dtype: (dtype.is_complex, dtype.is_floating_point, dtype != torch.bool))
+    """The dtype to suggest for a field that has both: the one of the greater kind, or else one that holds both."""
+
+    def kind(dtype: torch.dtype) -> tuple[bool, ...]:
+        return dtype.is_complex, dtype.is_floating_point, dtype != torch.bool
+
+    if kind(first) != kind(second) or first == second:
+        return max((first, second), key=kind)
+    if first.itemsize != second.itemsize and (first.is_signed == second.is_signed):
+        return max((first, second), key=lambda dtype: dtype.itemsize)
+    return torch.float32 if first.is_floating_point else torch.int64
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:

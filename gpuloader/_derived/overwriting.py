@@ -48,7 +48,7 @@ def write(store: Store, indices: Ints, values: Any) -> None:
 def _by_field(store: Store, indices: Ints, values: Any) -> dict[str, Any]:
     """A batch's keys are the outputs' names. In any other mapping, a field's own name comes first."""
     schema, is_batch, found = store.schema, isinstance(values, Batch | TupleBatch), dict[str, Any]()
-    measured = set()
+    uncropped = set()
     outputs = {each.name: each for each in schema.delivered if is_batch or each.name not in schema.fields}
     for key, value in flattened(values, schema.fields.keys() - schema.specs.keys()).items():
         output = outputs.get(key)
@@ -57,13 +57,15 @@ def _by_field(store: Store, indices: Ints, values: Any) -> dict[str, Any]:
             if name in found:
                 raise DataError(f"write was given field {name!r} twice, the second time as {key!r}; give it once")
             found[name] = value
+            if is_batch and (layout := values._traits.layout(key)).field == name and not layout.few_widths:
+                uncropped.add(layout.leader)
         elif output.kind == "lengths":
             _check_lengths(store, output.field, indices, value)
-            measured.add(schema.specs[output.field].aligned_with or output.field)
+            uncropped.add(output.layout.leader)
         elif not is_batch:
             raise DataError(f"{key!r} is not stored but made for each batch, so it cannot be written; leave it out")
     for name, value in found.items():
-        if name in schema.specs and (schema.specs[name].aligned_with or name) not in measured:
+        if name in schema.specs and (schema.specs[name].aligned_with or name) not in uncropped:
             _refuse_windows(store, name, indices, value)
     return found
 
@@ -80,8 +82,7 @@ def _refuse_windows(store: Store, name: str, indices: Ints, value: Any) -> None:
         if width == padded_length(longest, window, padding.pad_to, padding.pad_to_multiple) * spec.rate:
             raise DataError(
                 f"field {name!r} has the shape that a loader's crop to {window} steps gives it, and a window cannot be "
-                f"written over a whole sample. If these are whole samples, give the lengths of {leader!r} too, or a "
-                "list of unpadded samples."
+                "written over a whole sample. If these are whole samples, give them as a list, without padding."
             )
 
 

@@ -148,7 +148,7 @@ class ColumnBuilder:
         if self._field.storage_dtype not in (None, torch.int16) or not self._data:
             return
         values, stored = self._data.values(self._field.storage_dtype or torch.int64), self._stored()
-        if values.dtype == torch.int16:
+        if values.dtype == torch.int16 and values.abs().max() == casts.LOUDEST:  # Beyond it is another error.
             self._check_clipping(stored, values.split(_PROMOTED_AT_ONCE))
         for start in range(0, len(values), _PROMOTED_AT_ONCE):  # In place, as they may not fit in memory.
             block = values[start : start + _PROMOTED_AT_ONCE]

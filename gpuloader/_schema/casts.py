@@ -10,7 +10,7 @@ from gpuloader._dtypes import PCM_SCALE, as_bits, is_integer, is_pcm, to_bytes
 from gpuloader._errors import BadSample, DataError
 from gpuloader._types import Ints
 
-_LOUDEST = 2
+LOUDEST = 2
 """Resampling and decoding overshoot ±1 a little. Values beyond this are on another scale."""
 _MOST_ENERGY_CLIPPED = 0.01
 """The share of its energy that a sample may lose by being stored as 16-bit audio."""
@@ -52,7 +52,7 @@ def to_pcm(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tens
     """Floats as 16-bit audio, which of them are no audio at all, and how many were clipped. It never waits."""
     scaled = values.to(torch.promote_types(values.dtype, torch.float32)).mul(PCM_SCALE).round_()
     clipped = scaled.clamp(-PCM_SCALE, PCM_SCALE - 1)
-    return clipped.to(torch.int16), ~(values.abs() <= _LOUDEST), (clipped != scaled).sum()
+    return clipped.to(torch.int16), ~(values.abs() <= LOUDEST), (clipped != scaled).sum()
 
 
 def to_storage(

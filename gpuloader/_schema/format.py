@@ -5,9 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
-from gpuloader._dtypes import is_integer, is_pcm, wider
+from gpuloader._dtypes import is_pcm, wider
 from gpuloader._errors import DataError, naming
 from gpuloader._field import Field, given, leader_of, overridden
 from gpuloader._schema import casts, declared
@@ -108,24 +106,22 @@ def _matching(name: str, schemas: Sequence[Schema]) -> dict[str, Any]:
         if option not in ("dtype", *_OF_STORAGE) and len(set(map(repr, values))) > 1:
             known = [value for value in values if value is not None]
             options[option] = max(known) if option == "pad_to" else known[0]
+    if len({each.shape for each in specs}) > 1 and len({len(each.shape) for each in specs}) == 1:
+        varying = [
+            axis
+            for axis, sizes in enumerate(zip(*(each.shape for each in specs), strict=True))
+            if min(sizes) < max(sizes)
+        ]
+        options.setdefault("axis", varying[0])
     if len({each.pad_side for each in specs}) > 1 and not any(each.aligned_with for each in specs):
         options["pad_side"] = specs[0].pad_side
     if len({each.target for each in specs}) > 1:
         options.setdefault("device", str(specs[0].target.device or "cuda"))
     if len(dtypes := {each.dtype for each in specs}) > 1:
-        integers = all(map(is_integer, dtypes))  # torch promotes no unsigned dtype but uint8.
-        options["dtype"] = torch.int64 if integers else functools.reduce(_promoted, dtypes)
+        options["dtype"] = functools.reduce(wider, dtypes)
     if len({each.storage_dtype for each in specs}) > 1 and any(field.storage_dtype for field in fields):
         options["storage_dtype"] = options.get("dtype", specs[0].dtype)
     return options
-
-
-def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
-    return (
-        torch.promote_types(first, second)
-        if first.is_floating_point and second.is_floating_point
-        else wider(first, second)
-    )
 
 
 def _merged(old: Field, override: Field, stored: ArrayType | None) -> Field:

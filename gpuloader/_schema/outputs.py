@@ -109,7 +109,8 @@ def borrowed_class(container: Any, maker: str) -> type | None:
             f"the {maker} gives a {cls.__name__}, which becomes one of gpuloader's batches so that each field stays on "
             f"its device, and would lose {', '.join(lost)}. Make each an item, or return a plain dict or tuple."
         )
-    return _if_portable(cls)
+    added = {name for name in dir(cls) if not name.startswith("_")} - {*items, *dir(dict), *dir(list), *dir(Batch)}
+    return _if_portable(cls) if added else None
 
 
 def _if_portable(cls: type) -> type | None:
@@ -127,7 +128,7 @@ def check_names(tree: Tree) -> None:
         for name in added_names(cls) & {"keys", *methods.intersection(cls._fields)}:
             raise DataError(
                 f"{cls.__name__} has {name!r}, but its batch is a TupleBatch, which needs a method of that name. "
-                "Rename it, or give the field another name with names= or outputs=."
+                "Rename it, or choose what batches hold, and under which names, with outputs=."
             )
     for child in tree.children:
         check_names(child)

@@ -98,7 +98,7 @@ def test_before_torch_had_an_accelerator_module(monkeypatch):
 
 def test_reading_puts_the_gpus_random_state_back(device):
     before = torch.cuda.get_rng_state()
-    with pytest.warns(UserWarning, match="drew random numbers"):
+    with pytest.raises(DataError, match="drew random numbers"):
         GPUDataset(torch.rand(2, device=device) for _ in range(2))
     assert torch.equal(torch.cuda.get_rng_state(), before)
 

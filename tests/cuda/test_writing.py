@@ -83,14 +83,16 @@ def test_a_value_that_only_the_gpu_can_refuse(home, use, device):
     assert (data.values_of("x").sum(), data.values_of("text")) == (0, ["old"] * 6)
 
 
-def test_clipping_on_the_gpu_is_counted(device):
-    def write_and_use():
-        data.write([0], {"x": queued(1.5, device).double()})
-        assert data[0]["x"].tolist() == [32767 / 32768] * 4
+def test_heavy_clipping_on_the_gpu_is_refused(device):
+    def written(value):
+        data.write([0], {"x": queued(value, device).double()})
+        return data[0]["x"].tolist()
 
     data = zeros("device", storage_dtype=torch.int16)
-    with pytest.warns(UserWarning, match="clipped 4"):
-        write_and_use()
+    with pytest.raises(DataError, match="changed nothing: field 'x', sample 0"):
+        written(1.5)
+    assert data[0]["x"].tolist() == [0] * 4
+    assert written(1.001) == [32767 / 32768] * 4
 
 
 @pytest.mark.filterwarnings("error")

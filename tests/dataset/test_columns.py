@@ -26,9 +26,10 @@ class Item:
 
 
 @settings(max_examples=60)
-@given(cases.cases(), st.randoms(use_true_random=True), st.booleans())
-def test_any_dataset_under_any_wrappers(case, rng, with_fields):
-    source = data = GPUDataset(case.samples, case.fields, device="cpu")
+@given(cases.cases(), st.randoms(use_true_random=True))
+def test_any_dataset_under_any_wrappers(case, rng):
+    data = GPUDataset(case.samples, case.fields, device="cpu")
+    source = Subset(data, range(len(data)))
     for _ in range(rng.randrange(4)):
         if rng.random() < 0.5:
             source = Subset(source, [rng.randrange(-len(source), len(source)) for _ in range(rng.randint(1, 70))])
@@ -38,7 +39,7 @@ def test_any_dataset_under_any_wrappers(case, rng, with_fields):
         patch.setattr(reader, "CHUNK_BYTES", rng.choice([1, 300, 1 << 20]))
         patch.setattr(block, "BLOCK_BYTES", rng.choice([1, 300, 1 << 20]))
         patch.setattr(block, "PASSES", 3)
-        assert_as_rows(source, data.fields if with_fields else None, device="cpu")
+        assert_as_rows(source, data.fields, device="cpu")
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,8 @@ def test_unlike_parts_are_refused_in_the_same_words(other, words, order):
 def test_pcm_and_loaded_files_are_read_as_delivered(tmp_path):
     samples = [{"wave": torch.rand(n) - 0.5, "id": f"u{n}"} for n in range(9)]
     GPUDataset(samples, {"wave": Field(storage_dtype=torch.int16)}).save(tmp_path / "a.safetensors")
-    assert "samples" in assert_as_rows(Subset(GPUDataset.load(tmp_path / "a.safetensors"), np.array([8, 0, 3])))
+    data = GPUDataset.load(tmp_path / "a.safetensors")
+    assert "samples" in assert_as_rows(Subset(data, np.array([8, 0, 3])), data.fields)
 
 
 def test_a_subclass_that_fetches_in_its_own_way_is_asked():
@@ -119,7 +121,7 @@ def test_progress_shows_and_ctrl_c_is_heard_between_chunks(capsys, monkeypatch):
     monkeypatch.setattr(reader, "CHUNK_SAMPLES", 3)
     monkeypatch.setattr(reader.tqdm, "update", update)
     with pytest.raises(KeyboardInterrupt):
-        GPUDataset(data, progress=True)
+        GPUDataset(Subset(data, range(10)), progress=True)
     assert counts == [3, 3]
     assert "0/10" in capsys.readouterr().err
 

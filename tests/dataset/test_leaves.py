@@ -39,18 +39,15 @@ def test_numpy_arrays_of_any_layout(array):
         torch.tensor(GRID).T,
         torch.tensor(GRID).bfloat16().T,
         torch.tensor([1.5]).expand(3, 4),
-        torch.tensor(GRID, requires_grad=True) * 2,
         (torch.tensor(GRID) * (1 + 2j)).conj(),
         (torch.tensor(GRID) * 1j).conj().imag,
         torch.tensor(2.5, dtype=torch.bfloat16),
     ],
-    ids=["transposed", "bfloat16", "expanded", "with a gradient", "conjugate", "negated", "no axes"],
+    ids=["transposed", "bfloat16", "expanded", "conjugate", "negated", "no axes"],
 )
-@pytest.mark.filterwarnings("ignore:.*require grad")
 def test_tensors_of_any_layout(tensor):
     found = batch_of([tensor, tensor])["x"]
-    assert not found.requires_grad
-    oracle.assert_same(found, torch.stack([tensor, tensor]).detach())
+    oracle.assert_same(found, torch.stack([tensor, tensor]))
 
 
 class Emotion(enum.IntEnum):

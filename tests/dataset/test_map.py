@@ -303,6 +303,28 @@ def test_a_wrong_name_is_refused_after_one_batch():
     assert len(calls) == 1
 
 
-def test_new_labels_padded_with_a_class_draw_a_warning():
-    with pytest.warns(UserWarning, match="'labels' is padded with 0"):
-        make().map(lambda batch: {"labels": [[1] * n for n in batch.label.tolist()]})
+ONE_WIDTH = {
+    "one batch": ((3, 6), Field(), 32),
+    "each batch has a longest": ((3, 6, 6, 2), Field(), 2),
+    "pad_to": ((3, 6, 4), Field(pad_to=8), 1),
+    "pad_to_multiple": ((3, 6, 4), Field(pad_to_multiple=8), 1),
+}
+
+
+@pytest.mark.parametrize("case", ONE_WIDTH)
+def test_padding_is_not_stored_where_all_batches_are_equally_wide(case):
+    lengths, field, batch_size = ONE_WIDTH[case]
+    data = GPUDataset([{"x": torch.ones(n, 2)} for n in lengths], {"x": field})
+    for padded in (lambda batch: {"y": batch.x * 2}, lambda batch: {"y": batch.x.mT.cpu().numpy()}):
+        with pytest.raises(DataError, match="'y_lengths' beside it"):
+            data.map(padded, batch_size=batch_size)
+    mended = data.map(lambda batch: {"y": batch.x * 2, "y_lengths": batch.x_lengths}, {"y": Field(axis=0)})
+    assert mended.lengths_of("y").tolist() == list(lengths)
+    assert data.map(lambda batch: {"y": list(batch.x)}, batch_size=batch_size)[0]["y"].shape[0] >= 6
+
+
+def test_a_trial_batch_tells_a_strided_result_from_a_pooled_one():
+    data = GPUDataset([{"x": torch.ones(n, 6)} for n in (2, 6)])
+    with pytest.raises(DataError, match="'y_lengths' beside it"):
+        data.map(lambda batch: {"y": batch.x[:, ::2]})
+    assert data.map(lambda batch: {"y": batch.x.sum(1)}).values_of("y").tolist() == [[2] * 6, [6] * 6]

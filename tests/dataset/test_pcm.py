@@ -40,13 +40,44 @@ def test_python_ints_before_floats_are_on_the_same_scale():
         GPUDataset([[300], [0.5]], PCM)
 
 
-def test_clipping_is_counted_in_one_warning():
-    with pytest.warns(UserWarning, match="'data' .* clipped 3 of its values") as caught:
-        data = GPUDataset([torch.tensor([1.0, -2.0]), torch.tensor([1.5, -1.0])], PCM, device="cpu")
-    assert len(caught) == 1
-    assert data.batch([0, 1]).tolist() == [[32767 / 32768, -1]] * 2
-    with pytest.warns(UserWarning, match="clipped some"):
-        list(DataLoader([torch.tensor([1.5])], fields=PCM, device="cpu"))
+def _loaded(samples, fields, tmp_path):
+    GPUDataset(samples).save(tmp_path / "file")
+    return GPUDataset.load(tmp_path / "file", fields).batch([0, 1])
+
+
+def _written(samples, fields, tmp_path):
+    data = GPUDataset([each * 0 for each in samples], fields)
+    data.write([0, 1], {"data": samples})
+    return data.batch([0, 1])
+
+
+WAYS_IN = {
+    "read": lambda samples, fields, _: GPUDataset(samples, fields).batch([0, 1]),
+    "streamed": lambda samples, fields, _: next(iter(DataLoader(samples, 2, fields=fields))),
+    "shared": lambda samples, fields, _: GPUDataset(GPUDataset(samples), fields).batch([0, 1]),
+    "loaded": _loaded,
+    "written": _written,
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_clipping_may_take_a_hundredth_of_each_samples_energy(way, tmp_path):
+    def stored(peak, storage=torch.int16):
+        samples = [torch.full((9000,), 0.9), torch.tensor([peak] + [0.5] * 396)]  # Clipped, its energy is 100.
+        return WAYS_IN[way](samples, {"data": Field(axis=0, storage_dtype=storage)}, tmp_path)
+
+    assert stored(-1.4)[1, :2].tolist() == [-1, 0.5]
+    with pytest.raises(DataError, match=r"'data', sample 1.* 1.2% of its energy.*storage_dtype=torch.float16"):
+        stored(-1.5)
+    assert stored(-1.5, torch.float16)[1, 0] == -1.5
+
+
+def test_clipping_is_judged_over_the_whole_of_a_large_sample():
+    wave = torch.cat([torch.full((1 << 21,), 0.5), torch.full((10,), -1.5)])
+    assert GPUDataset([wave], PCM)[0][-1] == -1
+    with pytest.raises(DataError, match=r"sample 0.*energy"):
+        GPUDataset([[2], [0.5]], PCM)
 
 
 @pytest.mark.parametrize("value", [2.001, -12345.0, float("nan"), float("inf")])

@@ -1,29 +1,16 @@
-"""What one stored reading of a source leaves out is warned of, once."""
+"""A source that means more than one stored reading of it can keep is refused."""
 
-import collections
-import logging
-import pathlib
+import random
 import types
-import warnings
 
-import numpy as np
 import pytest
 import torch
 from torch.utils.data import ChainDataset, StackDataset, Subset, TensorDataset
 
-from gpuloader import GPUDataset
+from gpuloader import DataError, DataLoader, GPUDataset
 from tests.dataset.test_sources import Lazy, Stream, workers
 
 LEARNED = torch.ones(3, requires_grad=True)
-
-
-def warnings_of(make):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        make()
-    ours = [each for each in caught if each.category is UserWarning and "worker processes" not in str(each.message)]
-    assert all(each.filename == __file__ for each in ours)
-    return [str(each.message) for each in ours]
 
 
 @workers
@@ -34,16 +21,23 @@ def warnings_of(make):
 )
 def test_samples_that_require_grad(make, num_workers):
     source = Lazy(lambda n: {"plain": torch.ones(2), "learned": make() if n > 30 else []})
-    (message,) = warnings_of(lambda: GPUDataset(source, num_workers=num_workers))
-    assert "field 'learned' require grad" in message
-    assert ".detach()" in message
+    with pytest.raises(DataError, match=r"field 'learned' require grad.*\.detach\(\)"):
+        GPUDataset(source, num_workers=num_workers, allow_random=True)
 
 
-def test_several_fields_that_require_grad_share_a_warning():
-    (message,) = warnings_of(lambda: GPUDataset(TensorDataset(LEARNED, LEARNED), names=("a", "b")))
-    assert "fields 'a', 'b'" in message
-    (message,) = warnings_of(lambda: GPUDataset.from_padded({"x": LEARNED[None]}, {"x": [2]}))
-    assert "field 'x'" in message
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: GPUDataset.from_padded({"x": x[:, None]}, {"x": [1] * 3}).batch([0]),
+        lambda x: list(DataLoader(TensorDataset(x), 2, seed=0)),
+        lambda x: GPUDataset([[1.0]]).collate([x[:1]]),
+    ],
+    ids=["padded", "streamed", "collated"],
+)
+def test_gradients_are_refused_until_they_are_detached(use):
+    with pytest.raises(DataError, match=r"\.detach\(\)"):
+        use(LEARNED)
+    assert len(use(LEARNED.detach()))
 
 
 class Curriculum(Lazy):
@@ -74,58 +68,34 @@ class Shuffled(Stream):
     ids=["itself", "nested", "stacked", "chained", "wrapped"],
 )
 def test_a_source_with_set_epoch(source, num_workers):
-    (message,) = warnings_of(lambda: GPUDataset(source, num_workers=num_workers))
-    assert "Curriculum has set_epoch" in message or "Shuffled has set_epoch" in message
-    assert "allow_random=True" in message
-    assert not warnings_of(lambda: GPUDataset(source, num_workers=num_workers, allow_random=True))
+    with pytest.raises(DataError, match=r"(Curriculum|Shuffled) has set_epoch.*allow_random=True"):
+        GPUDataset(source, num_workers=num_workers)
+    assert len(GPUDataset(source, num_workers=num_workers, allow_random=True))
 
 
-def test_a_hugging_face_stream_warns_only_if_it_is_random():
+def test_a_hugging_face_stream_is_refused_only_if_it_is_random():
     stream = pytest.importorskip("datasets").Dataset.from_dict({"a": [1, 2, 3]}).to_iterable_dataset()
-    assert not warnings_of(lambda: GPUDataset(stream.map(dict)))
-    (message,) = warnings_of(lambda: GPUDataset(stream.shuffle(0).take(2).map(dict)))
-    assert "has set_epoch" in message
+    assert len(GPUDataset(stream.map(dict))) == 3
+    with pytest.raises(DataError, match="has set_epoch"):
+        GPUDataset(stream.shuffle(0).take(2).map(dict))
 
 
-class Slotted:
-    __slots__ = ("mel",)
+def test_a_random_iterable_is_refused_at_its_first_chunk_and_not_read_twice():
+    def endless():
+        starts.append(1)
+        while True:
+            yield random.random()
 
-    def __init__(self, mel):
-        self.mel = mel
-
-
-@workers
-@pytest.mark.parametrize(
-    "opaque",
-    [
-        types.SimpleNamespace(mel=torch.ones(2)),
-        Slotted(np.ones(2)),
-        [Slotted(Slotted({"a": [torch.ones(2)]}))],
-        collections.deque([torch.ones(2)]),
-        np.array([np.ones(1), np.ones(2)], object),
-        types.SimpleNamespace(ids=[1, 2, 3]),
-    ],
-    ids=["attributes", "slots", "nested", "deque", "array of arrays", "tokens"],
-)
-def test_objects_that_hold_arrays(opaque, num_workers):
-    source = Lazy(lambda n: {"id": n, "clip": opaque if n > 30 else None})
-    (message,) = warnings_of(lambda: GPUDataset(source, num_workers=num_workers))
-    assert f"field 'clip' ({type(opaque).__name__})" in message
-    assert "dataclass" in message
+    starts = []
+    with pytest.raises(DataError, match="allow_random=True"):
+        GPUDataset(endless())
+    assert starts == [1]
 
 
-def test_a_whole_sample_that_is_opaque():
-    (message,) = warnings_of(lambda: GPUDataset([Slotted(torch.ones(2)), Slotted(None)]))
-    assert "field 'data' (Slotted)" in message
-
-
-def test_ordinary_sources_and_objects_give_no_warning():
+def test_objects_ride_along_whole_and_a_source_may_raise_for_unknown_attributes():
     class Forwarding(Lazy):
         def __getattr__(self, name):
             raise KeyError(name)
 
-    cycle = Slotted(None)
-    cycle.mel = cycle
-    objects = (pathlib.Path("a"), cycle, np.array(["a"]), logging.getLogger(), warnings_of, torch, ["a", "b"])
-    objects += ([{"word": "a", "span": [0, 1]}],)
-    assert not warnings_of(lambda: GPUDataset(Forwarding(lambda n: (LEARNED.detach(), *objects))))
+    clip = types.SimpleNamespace(mel=torch.ones(2))
+    assert GPUDataset(Forwarding(lambda n: {"clip": clip})).batch([0, 1]).clip == [clip, clip]

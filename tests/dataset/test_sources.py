@@ -123,14 +123,14 @@ def test_random_samples_are_refused_unless_allowed(draw, num_workers):
 
 @workers
 @pytest.mark.parametrize("draw", DRAWS)
-def test_a_state_that_merely_moved_is_a_warning_and_is_put_back(draw, num_workers):
+def test_a_state_that_merely_moved_is_refused_and_is_put_back(draw, num_workers):
     def seed():
         random.seed(1), np.random.seed(1), torch.manual_seed(1)
 
     seed()
     expected = [each() for each in DRAWS]
     seed()
-    with pytest.warns(UserWarning, match="drew random numbers"):
+    with pytest.raises(DataError, match="drew random numbers"):
         GPUDataset(Lazy(lambda n: n + 0 * draw()), num_workers=num_workers)
     assert [each() for each in DRAWS] == expected
 

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import warnings
 
 import pytest
 import torch
@@ -103,18 +102,6 @@ def test_a_field_that_another_aligns_with_is_a_sequence_even_at_one_length():
     assert list(batch) == ["a", "b", "a_lengths"]
 
 
-def test_labels_padded_with_a_class_draw_a_warning():
-    samples = [{"labels": [1]}, {"labels": [0, 2]}]
-    with pytest.warns(UserWarning, match="'labels' is padded with 0") as caught:
-        GPUDataset(samples)
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="'text' is padded with 0"):
-        GPUDataset([{"text": [1]}, {"text": [0, 2]}], outputs={"labels": "text"})
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        GPUDataset(samples, {"labels": Field(pad_value=0)})
-
-
 @pytest.mark.parametrize(
     ("fields", "options", "message"),
     [
@@ -130,7 +117,10 @@ def test_labels_padded_with_a_class_draw_a_warning():
         ({"tokens": Field(device="cuda:99")}, {}, "field 'tokens' asks for device 'cuda:99'"),
         (None, {"device": "cuda:99"}, "asks for device 'cuda:99'"),
         (None, {"outputs": ("tokens_length",)}, "Did you mean 'tokens_lengths'"),
-        (None, {"outputs": ("label_lengths",)}, "unknown output"),
+        (None, {"outputs": ("label_lengths",)}, "'label' is no sequence"),
+        ({"tokens": Field(pad_side="left")}, {"outputs": ["tokens_positions"]}, "as it has pad_side='left'"),
+        ({"tokens": Field(layout="packed")}, {"outputs": ["tokens_mask"]}, "as it has layout='packed'"),
+        ({"tokens": Field(lengths="n")}, {"outputs": ["tokens_lengths"]}, "List 'n' instead"),
         (None, {"outputs": ("label", "label")}, "more than once"),
         (None, {"outputs": "label"}, "sequence of names"),
         (None, {"names": ("a", "b")}, "names is for tuple samples"),

@@ -128,3 +128,19 @@ def test_datasets_that_were_pickled_together_share_nothing():
     old, new = pickle.loads(pickle.dumps((old, old.map(dict))))
     old.write([0], {"text": ["new"]})
     assert new[0]["text"] == "old"
+
+
+@pytest.mark.parametrize("field", [Field(pad_to_multiple=8), Field(pad_to=8), Field(pad_to=8, batch_first=False)])
+def test_a_crop_is_not_written_over_whole_samples_however_wide_it_is_padded(field):
+    samples = [{"x": torch.arange(1.0, n + 1)} for n in (3, 7, 5)]
+    data = GPUDataset(samples, {"x": field}, outputs=("x", "sample_index"))
+    (batch,) = DataLoader(data, 3, crop={"x": 4}, seed=0)
+    for values in (batch, {"x": batch.x + 1}):
+        with pytest.raises(DataError, match="crop to 4 steps"):
+            data.write(batch.sample_index, values)
+    assert data[1]["x"].tolist() == [1, 2, 3, 4, 5, 6, 7]
+    whole = data.batch([1])
+    whole.x += 1
+    data.write([1], whole)
+    data.write([2], {"x": [torch.zeros(5)]})
+    assert (data[1]["x"].tolist(), data[2]["x"].tolist()) == ([2, 3, 4, 5, 6, 7, 8], [0] * 5)

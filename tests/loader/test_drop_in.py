@@ -307,17 +307,24 @@ def test_fields_win_over_index_and_count_and_private_methods_are_borrowed(stream
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_what_a_batch_hides_of_a_namedtuple_is_warned_of_once(streaming):
+def test_a_namedtuples_own_names_win_unless_a_batch_needs_them(streaming):
     class Row(NamedTuple):
-        keys: int
+        batch_size: int
 
         def to(self, device):
-            return self
+            return type(self)(self.batch_size.to(device) * 2)
 
-    rows = [Row(1), Row(2)]
-    loader = DataLoader(rows, device="cpu") if streaming else DataLoader(GPUDataset(rows))
-    (message,) = warned(lambda: [list(loader), list(loader)])
-    assert "own keys, to will be used in place of Row's" in message
+    def batch(rows, **options):
+        return next(
+            iter(DataLoader(rows, 2, seed=0, **options) if streaming else DataLoader(GPUDataset(rows, **options), 2))
+        )
+
+    assert batch([Row(5), Row(6)]).batch_size.tolist() == [5, 6]
+    assert batch([Row(5), Row(6)]).to("cpu").batch_size.tolist() == [10, 12]
+    edges = [collections.namedtuple("Edge", "to")(1)]
+    with pytest.raises(DataError, match=r"Edge has 'to'.*outputs="):
+        batch(edges)
+    assert batch(edges, outputs={"end": "to"}).end.tolist() == [1]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="torch.load is not weights_only by default")
@@ -401,50 +408,27 @@ def test_a_small_batch_that_is_kept_holds_no_larger_block():
     assert data.batch([0]).data_ptr() == first != small.data_ptr()
 
 
-# ---- Warnings ----
+# ---- What would be lost ----
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_streamed_samples_that_require_grad_are_warned_of_once(workers):
+def test_streamed_samples_that_require_grad_are_refused(workers):
     samples = [{"x": torch.ones(2, requires_grad=n > 2), "y": torch.ones(2)} for n in range(8)]
-    (message,) = warned(lambda: list(DataLoader(samples, 2, device="cpu", num_workers=workers)))
-    assert "'x' requires grad" in message
-
-
-@pytest.mark.parametrize("streaming", [False, True])
-@pytest.mark.parametrize(
-    ("lengths", "other", "field", "warns"),
-    [
-        ((4, 2), "attention_mask", Field(axis=0), True),
-        ((4, 4), "attention_mask", Field(axis=0), True),
-        ((4, 2), "token_type_ids", Field(axis=0), True),
-        ((4, 4, 2, 3), "token_type_ids", Field(axis=0), True),
-        ((4, 4, 2, 2), "token_type_ids", Field(axis=0), True),
-        ((4, 4), "targets", Field(axis=0), False),
-        ((4, 2), "attention_mask", Field(aligned_with="ids"), False),
-        ((4, 2), "attention_mask", Field(pad_side="right"), False),
-    ],
-)
-def test_fields_of_equal_lengths_on_opposite_sides_are_warned_of(streaming, lengths, other, field, warns):
-    rows, fields = (
-        [{"ids": [5] * n, other: [1] * n} for n in lengths] * 2,
-        {"ids": Field(pad_side="left"), other: field},
-    )
-    messages = warned(lambda: list(DataLoader(rows, 2, fields=fields) if streaming else GPUDataset(rows, fields)))
-    assert [f"{other!r}: Field(aligned_with='ids')" in message for message in messages] == [True] * warns
+    with pytest.raises(DataError, match="'x' requires grad"):
+        list(DataLoader(samples, 2, device="cpu", num_workers=workers))
 
 
 def test_one_streamed_sample_is_too_few_to_tell():
     rows = [{"ids": [1, 1], "target_mask": [1] * n} for n in (2, 7, 2, 2)]
     fields = {"ids": Field(pad_side="left"), "target_mask": Field(axis=0)}
-    assert not warned(lambda: list(DataLoader(rows, fields=fields)))
+    assert len(list(DataLoader(rows, fields=fields))) == 4
 
 
 @pytest.mark.parametrize("options", [{}, {"seed": 0}])
-def test_a_collate_fn_that_leaves_padding_to_the_dataset_is_not_warned_of(options):
+def test_a_collate_fn_that_leaves_padding_to_the_dataset_is_accepted(options):
     data = corpora.resident()
     for collate_fn in list, lambda samples: data.batch([int(each["speaker"]) for each in samples]):
-        assert not warned(functools.partial(list, DataLoader(data, 2, collate_fn=collate_fn, **options)))
+        assert len(list(DataLoader(data, 2, collate_fn=collate_fn, **options))) == 5
 
 
 def test_a_size_in_a_ready_made_batch_stays_one():
@@ -453,25 +437,32 @@ def test_a_size_in_a_ready_made_batch_stays_one():
 
 
 @pytest.mark.parametrize("options", [{}, {"seed": 0}])
-def test_padding_options_beside_the_users_collate_fn_are_warned_of_once(options):
+def test_padding_options_beside_the_users_collate_fn_are_refused(options):
     data = corpora.resident()
     loader = DataLoader(data, 2, collate_fn=corpora.collated, **options)
-    (message,) = warned(lambda: [list(loader), list(loader)])
-    assert "pad_value of 'mel' will have no effect" in message
+    for _ in range(2):
+        with pytest.raises(DataError, match="pad_value of 'mel' would have no effect"):
+            list(loader)
+    list(torch.utils.data.DataLoader(data, 2, collate_fn=corpora.collated))
     list(DataLoader(data, 2, collate_fn=lambda samples: data.collate(samples[::-1]), **options))
     list(DataLoader(GPUDataset(corpora.utterances()), 2, collate_fn=corpora.collated, **options))
 
 
 @pytest.mark.parametrize("maker", ["collate_fn", "transform"])
-def test_a_container_that_loses_its_methods_is_warned_of_once(maker):
+def test_a_container_keeps_its_methods_and_may_have_no_values_beside_its_items(maker):
     class Mine(dict):
         def tokens(self):
             return self["ids"].numel()
 
-    loader = DataLoader([1, 2, 3], device="cpu", **{maker: lambda ids: Mine(ids=torch.as_tensor(ids))})
-    (message,) = warned(lambda: list(loader))
-    assert f"The {maker} gives a Mine" in message
-    assert "loses tokens." in message
+    def noted(ids):
+        batch = Mine(ids=torch.as_tensor(ids))
+        batch.note = "beside the items"
+        return batch
+
+    loader = DataLoader([1, 2, 3], 2, device="cpu", **{maker: lambda ids: Mine(ids=torch.as_tensor(ids))})
+    assert [batch.to("meta").tokens() for batch in loader] == [2, 1]
+    with pytest.raises(DataError, match=f"the {maker} gives a Mine.*would lose note"):
+        list(DataLoader([1], device="cpu", **{maker: noted}))
 
 
 @dataclasses.dataclass
@@ -480,6 +471,6 @@ class Record:
 
 
 @pytest.mark.parametrize("container", [dict, collections.OrderedDict, Record, collections.namedtuple("Ids", "ids")])
-def test_a_container_that_loses_nothing_is_not(container):
+def test_a_container_that_loses_nothing_is_accepted(container):
     (batch,) = DataLoader([1, 2], 2, device="cpu", collate_fn=lambda ids: container(ids=torch.tensor(ids)))
     assert batch.ids.tolist() == [1, 2]

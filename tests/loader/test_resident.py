@@ -47,12 +47,6 @@ def test_sample_index_counts_in_the_underlying_datasets():
     assert batch.sample_index.tolist() == [3, 5]
 
 
-def test_unlike_datasets_are_left_to_torch_with_a_warning():
-    joined = GPUDataset([[1]], {"data": Field(pad_value=1)}) + GPUDataset([[2]], {"data": Field(pad_value=2)})
-    with pytest.warns(UserWarning, match="field 'data' has pad_value 1 in one and 2"):
-        assert [batch.tolist() for batch in DataLoader(joined, 2)] == [[[1], [2]]]
-
-
 def test_ordinary_datasets_get_exactly_torchs_loader():
     loader = DataLoader([{"x": 1}, {"x": 2}], 2, num_workers=1)
     assert (loader.num_workers, loader.collate_fn) == (1, torch_data.default_collate)

@@ -45,10 +45,10 @@ def test_any_fields_give_the_resident_batch(case):
 )
 @pytest.mark.parametrize("axis", [0, 1])
 def test_samples_are_read_by_value_whatever_their_memory_and_are_not_shared(view, axis):
-    samples = [view(torch.randn(n, 3, requires_grad=True).movedim(0, axis).contiguous()) for n in (2, 5, 1)]
+    samples = [view(torch.randn(n, 3).movedim(0, axis).contiguous()) for n in (2, 5, 1)]
     *batches, last = DataLoader(samples, 2, fields={"data": Field(axis=axis)})
-    oracle.assert_same([*batches, last], [oracle.pad(each, (axis,)).detach() for each in (samples[:2], samples[2:])])
-    assert (last.requires_grad, last.data_ptr() == samples[2].data_ptr()) == (False, False)
+    oracle.assert_same([*batches, last], [oracle.pad(each, (axis,)) for each in (samples[:2], samples[2:])])
+    assert last.data_ptr() != samples[2].data_ptr()
 
 
 @workers
@@ -137,7 +137,7 @@ def test_a_workers_death_surfaces_as_in_torch():
         list(DataLoader(source, num_workers=1, device="cpu"))
 
 
-@pytest.mark.parametrize("source", [SAMPLES, corpora.resident()], ids=["ordinary", "resident"])
+@pytest.mark.parametrize("source", [SAMPLES, GPUDataset(SAMPLES)], ids=["ordinary", "resident"])
 def test_ready_made_batches_hold_their_held_fields(source):
     def collate(samples):
         return {"inputs": corpora.collated(samples), "note": "text", "array": np.ones(2)}

@@ -246,7 +246,8 @@ class Changing(GPUDataset):
         ([[1], [1, 2]], {}, "Wrap this dataset in GPUDataset"),
         (Stream(), {}, "Wrap this dataset in GPUDataset"),
         (Changing([[1], [1, 2]]), {}, "no __getitem__ of your own"),
-        (ALIGNED, {}, "say which field"),
+        (GPUDataset([([1], [1, 2]), ([1, 2], [1])]), {}, "say which field"),
+        (GPUDataset([[1], [1, 2]], {"data": Field(pad_side="left")}), {}, "has pad_side='left'"),
         (ALIGNED, {"bucket_by": "audio"}, "4 steps to each of 'mel'.*bucket_by='mel'"),
     ],
 )
