@@ -372,7 +372,7 @@ def batch_class(base: type[_Named], traits: Traits) -> Any:
     for name in _SEQUENCE_METHODS.intersection(traits.names):
         setattr(cls, name, property(operator.itemgetter(name)))
     if traits.namedtuple is not None and base is TupleBatch and issubclass(traits.namedtuple, tuple):
-        for name in added_names(traits.namedtuple).intersection(dir(base)):
+        for name in added_names(traits.namedtuple).intersection(each for each in dir(base) if each[0] != "_"):
             setattr(cls, name, property(functools.partial(_as_on_the_namedtuple, name)))
     _register(cls)
     return cls

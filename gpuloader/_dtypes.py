@@ -29,16 +29,15 @@ def short_name(dtype: torch.dtype) -> str:
 
 
 def wider(first: torch.dtype, second: torch.dtype) -> torch.dtype:
-    """The dtype to suggest for a field that has both: the one of the greater kind, or else one that holds both."""
+    """The dtype to suggest for a field that has both. Floats may be rounded to it, but integers must fit."""
+    if is_integer(first) and is_integer(second) and first.is_signed != second.is_signed:
+        return torch.int64
 
-    def kind(dtype: torch.dtype) -> tuple[bool, ...]:
-        return dtype.is_complex, dtype.is_floating_point, dtype != torch.bool
+    def reach(dtype: torch.dtype) -> tuple[int, ...]:
+        size = min(dtype.itemsize, 4) if dtype.is_floating_point else dtype.itemsize
+        return dtype.is_complex, dtype.is_floating_point, dtype != torch.bool, size
 
-    if kind(first) != kind(second) or first == second:
-        return max((first, second), key=kind)
-    if first.itemsize != second.itemsize and (first.is_signed == second.is_signed):
-        return max((first, second), key=lambda dtype: dtype.itemsize)
-    return torch.float32 if first.is_floating_point else torch.int64
+    return max((first, second), key=reach)
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -161,12 +162,18 @@ def _refuse_unused_options(schema: Schema, samples: Any, batch: Any) -> None:
     ]
     unused += ["outputs"] * (schema.outputs is not None)
     # Samples that are handed on whole, as by `collate_fn=list`, may yet be given to `collate`.
-    if unused and not set(map(id, pytree.tree_leaves(samples))) <= set(map(id, pytree.tree_leaves(batch))):
+    leaves = pytree.tree_leaves(batch) if unused else []
+    if any(map(_may_be_padded, leaves)) and not set(map(id, pytree.tree_leaves(samples))) <= set(map(id, leaves)):
         raise DataError(
             f"the loader's collate_fn does its own padding, so the dataset's {', '.join(unused)} would have no effect. "
             "Drop the collate_fn, or have it call dataset.collate(samples). To keep it as it is, build the dataset "
             "without those options, or give it to torch's own DataLoader."
         )
+
+
+def _may_be_padded(value: Any) -> bool:
+    """An object of the user's may hold anything."""
+    return not isinstance(value, str | bytes | int | float | os.PathLike | None) and getattr(value, "ndim", 2) > 1
 
 
 def _samples(dataset: Any, indices: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 from gpuloader._batch import Batch, Traits, TupleBatch, batch_class, tensors_in, visit
 from gpuloader._ops.context import Context, running
 from gpuloader._ops.op import Op, is_op, run
-from gpuloader._schema.outputs import borrowed_class
+from gpuloader._schema.outputs import borrowed_class, check_namedtuple
 
 
 def leading_ops(steps: Sequence[Any]) -> list[Op]:
@@ -52,6 +52,7 @@ def _as_batch(result: Any, before: Any, held: dict[int, Any]) -> Any:
         return result
     if not isinstance(result, Batch | TupleBatch):
         traits = traits._replace(namedtuple=borrowed_class(result, "transform"))
+        check_namedtuple(traits.namedtuple, "Rename it.")
     elif result._traits != Traits():
         traits = result._traits._replace(held=result._traits.held | (traits.held & set(result.keys())))
     earlier = dict(before._items()) if isinstance(before, Batch | TupleBatch) else {}

@@ -63,6 +63,7 @@ VALUES = ("array", "objects")
 
 _SAMPLE_INDEX = Output("sample_index", "index")
 _NOT_TENSORS = ("objects", "max_length")
+_TUPLE_BATCH_METHODS = frozenset(dir(TupleBatch)) - {"batch_size", "count", "index"}
 _OF_ROWS = ("positions", "segments", "cu_seqlens", "max_length")
 
 
@@ -119,19 +120,19 @@ def _if_portable(cls: type) -> type | None:
 
 
 def check_names(tree: Tree) -> None:
-    """Refuse a namedtuple with a name that its batches need for themselves."""
-    if isinstance(tree, Output):
-        return
-    cls: Any = tree.namedtuple
+    """Refuse any namedtuple in it that has a name which its batches need for themselves."""
+    if isinstance(tree, Group):
+        check_namedtuple(tree.namedtuple, "Rename it, or choose what batches hold, and their names, with outputs=.")
+        for child in tree.children:
+            check_names(child)
+
+
+def check_namedtuple(cls: Any, advice: str) -> None:
     if hasattr(cls, "_fields"):
-        methods = {*dir(TupleBatch)} - {"batch_size", "count", "index"}
-        for name in added_names(cls) & {"keys", *methods.intersection(cls._fields)}:
+        for name in added_names(cls) & {"keys", *_TUPLE_BATCH_METHODS.intersection(cls._fields)}:
             raise DataError(
-                f"{cls.__name__} has {name!r}, but its batch is a TupleBatch, which needs a method of that name. "
-                "Rename it, or choose what batches hold, and under which names, with outputs=."
+                f"{cls.__name__} has {name!r}, but its batch is a TupleBatch, which needs that method. {advice}"
             )
-    for child in tree.children:
-        check_names(child)
 
 
 def assembler(tree: Tree, order: Sequence[Output]) -> Callable[[Sequence[Any]], Any]:

@@ -427,7 +427,11 @@ def test_one_streamed_sample_is_too_few_to_tell():
 @pytest.mark.parametrize("options", [{}, {"seed": 0}])
 def test_a_collate_fn_that_leaves_padding_to_the_dataset_is_accepted(options):
     data = corpora.resident()
-    for collate_fn in list, lambda samples: data.batch([int(each["speaker"]) for each in samples]):
+
+    def speakers(samples):
+        return torch.stack([each["speaker"] for each in samples])
+
+    for collate_fn in list, speakers, lambda samples: data.batch(speakers(samples)):
         assert len(list(DataLoader(data, 2, collate_fn=collate_fn, **options))) == 5
 
 

@@ -184,6 +184,7 @@ def row_cases(draw):
     expected["x_cu_seqlens"] = torch.cat([bounds, bounds[-1:].expand(spare)])
     expected["x_lengths"] = torch.tensor(leaders, device="cpu")
     builder.sequence("other")
+    builder.fields["other"] = dataclasses.replace(builder.fields["other"], aligned_with=False)
     samples = [{name: column[index] for name, column in builder.columns.items()} for index in range(builder.count)]
     case = Case(samples, builder.fields, indices, expected | builder.padded | builder.added)
     return case, Rows("x", length, len(bounds) - 1 + spare, fewest)
