@@ -29,8 +29,15 @@ def short_name(dtype: torch.dtype) -> str:
 
 
 def wider(first: torch.dtype, second: torch.dtype) -> torch.dtype:
-    """The dtype to suggest for a field that has both: the first, unless it is of a lesser kind."""
-    return max((first, second), key=lambda dtype: (dtype.is_complex, dtype.is_floating_point, dtype != torch.bool))
+    """The dtype to suggest for a field that has both. Floats may be rounded to it, but integers must fit."""
+    if is_integer(first) and is_integer(second) and first.is_signed != second.is_signed:
+        return torch.int64
+
+    def reach(dtype: torch.dtype) -> tuple[int, ...]:
+        size = min(dtype.itemsize, 4) if dtype.is_floating_point else dtype.itemsize
+        return dtype.is_complex, dtype.is_floating_point, dtype != torch.bool, size
+
+    return max((first, second), key=reach)
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:

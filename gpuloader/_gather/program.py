@@ -173,9 +173,9 @@ class GatherProgram:
         if output.kind != "array":
             dtype = _DTYPES[output.kind]
             return Job(output.kind, dtype, dtype, bytes(dtype.itemsize), layout, column, sequence, inner=len(spec.axes))
-        before, between, after = map(math.prod, spec.fixed_axes)
+        (before, between, after), pad = map(math.prod, spec.fixed_axes), output.pad_value or spec.pad_value
         types, planes = (spec.dtype, spec.storage_dtype), before if between else 0
-        return Job("array", *types, spec.pad_value, layout, column, sequence, planes, after, before * between)
+        return Job("array", *types, pad, layout, column, sequence, planes, after, before * between)
 
     def _allocation(self, output: Output, job: Job, device: torch.device) -> Allocation:
         count = size_at(job.sequence, ROWS) if job.layout == "rows" else size_at(0, TOTAL)
@@ -250,6 +250,10 @@ class GatherProgram:
                 for each, sizes in shaping.shapes.sizes_for(min(longest, shaping.crop.get(name, longest))).items():
                     limits[sequence_of[each], WIDTH + 1 - len(sizes) : WIDTH + 1] = sizes
         draws, rows = request.random_words(1, len(shaping.crop) * len(indices)), shaping.rows
+        if shaping.shared_windows:
+            cropped, twin_of = sorted(shaping.crop, key=sequence_of.__getitem__), dict(shaping.shared_windows)
+            own = np.frombuffer(draws, np.uint64).reshape(len(cropped), -1)
+            draws = own[[cropped.index(twin_of.get(name, name)) for name in cropped]].tobytes()
         if sorted_from is not None and shaping.crop and self.schema.specs[shaping.sort_by].rate > 1:
             # Cropping keeps other lengths in order, but an aligned field may stop short of its leader's window.
             lengths = windows_of(measure_all(indices, limits, draws), sequence_of[shaping.sort_by]).length
