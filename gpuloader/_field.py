@@ -12,6 +12,8 @@ from gpuloader import _dtypes, _runtime
 from gpuloader._errors import DataError
 from gpuloader._types import DeviceLike
 
+MAX_STEPS = 2**31
+"""The limit of a length that an option gives. Such lengths are multiplied in int64."""
 _YIELDING = ("pad_value", "pad_to", "pad_to_multiple", "pad_side", "batch_first", "mask", "lengths_device")
 """An override cannot unset these, since None means "as before". They give way to an option that rules them out."""
 
@@ -124,7 +126,7 @@ def _integer(value: Any) -> int | None:
 
 
 def _positive(value: Any) -> int | None:
-    return int(value) if _integer(value) is not None and value > 0 else None
+    return int(value) if _integer(value) is not None and 0 < int(value) <= MAX_STEPS else None
 
 
 def _axis(value: Any) -> Any:
@@ -154,14 +156,14 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "storage_dtype": (_dtype, "a dtype such as torch.float16"),
     "axis": (_axis, "an integer, or a tuple of two"),
     "pad_value": (_number, "a number"),
-    "pad_to_multiple": (_positive, "a positive integer"),
-    "pad_to": (_positive, "a positive integer"),
+    "pad_to_multiple": (_positive, "a positive integer, at most 2**31"),
+    "pad_to": (_positive, "a positive integer, at most 2**31"),
     "pad_side": _one_of("right", "left"),
     "home": _one_of("auto", "device", "pinned", "host"),
     "layout": _one_of("padded", "packed"),
     "batch_first": (lambda value: value if isinstance(value, bool) else None, "True or False"),
     "aligned_with": (lambda value: value if isinstance(value, str) else _integer(value), "a field's name"),
-    "rate": (_positive, "a positive integer; align the finer field with the coarser one"),
+    "rate": (_positive, "a positive integer, at most 2**31; align the finer field with the coarser one"),
     "lengths": (_switch_or_name, "True, False or a name"),
     "lengths_device": (lambda value: value if value == "same" else _device(value), "a device or 'same'"),
     "mask": (_switch_or_name, "True, False or a name"),

@@ -95,9 +95,13 @@ def _check_lengths(store: Store, name: str, indices: Ints, given: Any) -> None:
 
 
 def _objects(value: Any, count: int) -> Sequence[Any]:
-    if not isinstance(value, list | tuple) or len(value) != count or holds_arrays(value):
+    try:
+        fits = isinstance(value, list | tuple) and len(value) == count and not holds_arrays(value)
+    except leaves.BadValue as bad:
+        raise DataError(str(bad)) from None
+    if not fits:
         raise DataError(f"it holds objects, so give a list of {count} of them; found {leaves.describe(value)}")
-    return value
+    return list(value)
 
 
 def _runs(store: Store, name: str, indices: Ints, rows: Ints, value: Any) -> writing.Runs:

@@ -301,9 +301,9 @@ class GatherProgram:
 def _sequences(schema: Schema, columns: dict[str, int]) -> tuple[dict[str, int], tuple[Ragged, ...]]:
     """Each sequence field's number, and the table. Those that every batch needs come first, leaders before the rest."""
     numbers: dict[str, int] = {}
-    table, specs = [Ragged()], schema.specs
-    others = (name for name, spec in specs.items() if spec.axes and name not in schema.measured)
-    told_apart = [each.field for each in schema.delivered if each.kind in (*_BOUNDARIES, "max_length")]
+    table, specs, measured = [Ragged()], schema.specs, set(schema.measured)
+    others = (name for name, spec in specs.items() if spec.axes and name not in measured)
+    told_apart = {each.field for each in schema.delivered if each.kind in (*_BOUNDARIES, "max_length")}
     in_rows = {name for name in specs if specs[name].in_rows or (name in told_apart and not specs[name].packed)}
     in_rows |= {specs[name].aligned_with or name for name in in_rows}
     for name in (*schema.measured, *sorted(others, key=lambda name: specs[name].aligned_with is not None)):

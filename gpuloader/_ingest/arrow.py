@@ -118,13 +118,15 @@ def null_among_numbers(column: pa.ChunkedArray, name: str) -> str | None:
 
 
 def _decoded(array: pa.Array) -> pa.Array:
+    if pa.types.is_run_end_encoded(array.type):
+        return pc.run_end_decode(array)
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
 
 
 def _holds_numbers(kind: pa.DataType) -> bool:
     if isinstance(kind, pa.BaseExtensionType):  # One that is stored as a bare number may mean anything.
         return isinstance(kind.storage_type, LISTS) and _holds_numbers(kind.storage_type)
-    if isinstance(kind, (*LISTS, pa.DictionaryType)):
+    if isinstance(kind, (*LISTS, pa.DictionaryType, pa.RunEndEncodedType)):
         return _holds_numbers(kind.value_type)
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 

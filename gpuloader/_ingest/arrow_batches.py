@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,8 @@ import pyarrow.compute as pc
 from gpuloader._ingest import block
 from gpuloader._types import Ints
 
-LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_VIEWS = (pa.ListViewType, pa.LargeListViewType) if hasattr(pa, "ListViewType") else ()  # From pyarrow 16.
+LISTS: tuple[Any, ...] = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, *_VIEWS)
 _SHARE_BYTES = (8 << 20, 256 << 20)
 """The least and the most to gather in one pass. Arrow's offsets end at 2 GB."""
 _UNJOINABLE = (pa.ArrowInvalid, pa.ArrowNotImplementedError)

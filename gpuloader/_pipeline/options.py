@@ -9,6 +9,7 @@ from torch.utils.data import default_convert
 
 from gpuloader import _runtime
 from gpuloader._errors import DataError
+from gpuloader._field import MAX_STEPS
 from gpuloader._gather.shaping import UNSHAPED, Shaping
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.padding import PaddingCollator
@@ -60,6 +61,8 @@ class Options:
         for name, value in {**counts, **{f"crop[{key!r}]": n for key, n in (self.crop or {}).items()}}.items():
             if (value is not None or name not in counts) and not (is_whole(value) and value):
                 raise DataError(f"{name} must be a positive integer; found {value!r}")
+            if int(value or 0) > (most := 2**63 - 1 if name == "max_tokens" else MAX_STEPS):
+                raise DataError(f"{name} must be at most {most:,}; found {value!r}")
         if self.seed is not None and not is_whole(self.seed):
             raise DataError(f"seed must be an integer from 0 up; found {self.seed!r}")
         for name in self.given(tuple(_NOT_WITH_ROWS)) if self.row_length else ():

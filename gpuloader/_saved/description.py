@@ -28,8 +28,8 @@ MAX_PARTS = 99_999
 _MAX_NAMES = 4096
 """Of fields and the containers around them; and again of outputs."""
 _MAX_AXES = 32
-_OPTION_LIMITS = {"rate": 2**20, "pad_to": 2**31, "pad_to_multiple": 2**31}
-"""Lengths are multiplied by these, or rounded to them, in int64."""
+_MAX_RATE = 2**20
+"""Lengths are multiplied by it in int64."""
 
 
 class Part(NamedTuple):
@@ -180,9 +180,8 @@ def _decode_field(record: dict[str, Any]) -> Field:
         field = Field(**{option: _decode_option(option, value) for option, value in record.items()})
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise damaged(f"its options are not valid ({str(error)[:200]})") from None
-    for option, limit in _OPTION_LIMITS.items():
-        if (getattr(field, option) or 0) > limit:
-            raise DataError(f"its {option} is over the limit of {limit:,}. Lower it.")
+    if (field.rate or 0) > _MAX_RATE:
+        raise DataError(f"its rate is over the limit of {_MAX_RATE:,}. Lower it.")
     return field
 
 

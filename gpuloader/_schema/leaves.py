@@ -10,6 +10,8 @@ import torch
 from gpuloader import _dtypes
 
 EXACT_IN_FLOAT64 = 2**53
+MAX_DEPTH = 32
+TOO_DEEP = f"found a list that is nested more than {MAX_DEPTH} deep, or that holds itself. Flatten it."
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
@@ -59,9 +61,11 @@ def inexact_in_float64(number: int) -> str:
     )
 
 
-def _only_numbers(value: Any) -> bool:
+def _only_numbers(value: Any, depth: int = 0) -> bool:
     if isinstance(value, list | tuple):
-        return all(map(_only_numbers, value))
+        if depth > MAX_DEPTH:
+            raise BadValue(TOO_DEEP)
+        return all(map(_only_numbers, value, itertools.repeat(depth + 1)))
     return isinstance(value, _NUMBERS) or (isinstance(value, torch.Tensor) and value.ndim == 0)
 
 
@@ -88,12 +92,14 @@ def _from_numpy(value: npt.NDArray[Any] | np.generic) -> Array | None:
 
 
 def _from_list(value: list[Any]) -> Array | None:
-    shape, items = [len(value)], value
-    while items and isinstance(items[0], list | tuple):
-        size = len(items[0])
+    shape, first, items = [len(value)], value, value
+    while first and isinstance(first := first[0], list | tuple):
+        shape.append(len(first))
+        if len(shape) > MAX_DEPTH:
+            raise BadValue(TOO_DEEP)
+    for size in shape[1:]:
         if not all(isinstance(item, list | tuple) and len(item) == size for item in items):
             return _irregular(value)
-        shape.append(size)
         items = list(itertools.chain.from_iterable(items))
     return _from_numbers(items, tuple(shape)) or _irregular(value)
 

@@ -111,13 +111,17 @@ def _public_names(value: Any) -> set[str]:
 
 def assembler(tree: Tree, order: Sequence[Output]) -> Callable[[Sequence[Any]], Any]:
     """A function that makes a batch from its values, which it is given in `order`."""
+    return _assembler(tree, {output: place for place, output in enumerate(order)})
+
+
+def _assembler(tree: Tree, places: Mapping[Any, int]) -> Callable[[Sequence[Any]], Any]:
     if isinstance(tree, Output):
-        return operator.itemgetter(order.index(tree))
+        return operator.itemgetter(places[tree])
     keys, wrap = tree.keys, tree.batch_class._around
     if len(keys) > 1 and all(isinstance(child, Output) for child in tree.children):
-        pick: Callable[[Sequence[Any]], Iterable[Any]] = operator.itemgetter(*map(order.index, tree.children))
+        pick: Callable[[Sequence[Any]], Iterable[Any]] = operator.itemgetter(*map(places.get, tree.children))
     else:
-        children = [assembler(child, order) for child in tree.children]
+        children = [_assembler(child, places) for child in tree.children]
 
         def pick(values: Sequence[Any]) -> Iterable[Any]:
             return [child(values) for child in children]
@@ -203,7 +207,8 @@ def _default(node: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec])
 def _selected(
     structure: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec], names: Sequence[str]
 ) -> tuple[Tree, ...]:
-    present = [(node.name, _default(node, fields, specs)[0]) for node in _nodes(structure) if node.name in names]
+    asked = set(names)
+    present = [(node.name, _default(node, fields, specs)[0]) for node in _nodes(structure) if node.name in asked]
     spare: dict[str, Tree] = {_SAMPLE_INDEX.name: _SAMPLE_INDEX}
     for name, spec in specs.items():
         for output, wanted in _additions(name, fields[name], spec, layout_of(name, fields[name], specs)):
@@ -211,7 +216,7 @@ def _selected(
                 present.append((output.name, output))
             else:
                 spare[output.name] = output
-    _check_unique([name for name, _ in present if name in names])
+    _check_unique([name for name, _ in present if name in asked])
     choices = spare | dict(present)
     for name in names:
         if name not in choices:

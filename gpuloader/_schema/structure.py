@@ -15,7 +15,7 @@ from gpuloader._errors import BadSample, DataError
 from gpuloader._schema import leaves
 
 BARE_NAME = "data"
-MAX_DEPTH = 32
+MAX_DEPTH = leaves.MAX_DEPTH
 NONE_ADVICE = "If it failed to load, mend it or leave the sample out."
 
 _KEY_LISTINGS: tuple[Callable[[Any], Iterable[Any]], ...] = (
@@ -159,9 +159,11 @@ def _node(name: str, value: Any, depth: int) -> Node:
         # Of the mappings only OrderedDict can be rebuilt. Others, even dataclasses, keep values in their own ways.
         kept = not isinstance(value, Mapping) or type(value) is collections.OrderedDict
         return Node(name, "mapping", tuple(mapping), children, type(value) if kept else dict)
-    if isinstance(value, tuple) or (isinstance(value, list) and holds_arrays(value, depth)):
-        return _tuple(name, value, None, depth)
-    return Node(name if depth else BARE_NAME)
+    try:
+        is_container = isinstance(value, tuple) or (isinstance(value, list) and holds_arrays(value))
+    except leaves.BadValue as bad:
+        raise DataError(f"field {name or BARE_NAME!r}, sample 0: {bad}") from None
+    return _tuple(name, value, None, depth) if is_container else Node(name if depth else BARE_NAME)
 
 
 def _tuple(name: str, value: Sequence[Any], keys: tuple[str, ...] | None, depth: int) -> Node:
@@ -199,11 +201,13 @@ def _as_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
 
 def holds_arrays(value: Any, depth: int = 0) -> bool:
     """A list is a container only if there are arrays in it. Lists of words or of records ride along whole."""
+    if depth > MAX_DEPTH:
+        raise leaves.BadValue(leaves.TOO_DEEP)
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.ndim > 0
     mapping = as_mapping(value)
     items = mapping.values() if mapping is not None else value if isinstance(value, list | tuple) else ()
-    return depth <= MAX_DEPTH and any(holds_arrays(item, depth + 1) for item in items)
+    return any(holds_arrays(item, depth + 1) for item in items)
 
 
 def _is_array(sample: list[Any]) -> bool:

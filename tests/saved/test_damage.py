@@ -175,7 +175,7 @@ def nested(depth):
         (["fields", "mel", "shape"], [1] * 33, "the limit is 32"),
         (["fields", "mel", "shape"], [0, 2**40, -1], "larger than the file"),
         (["fields", "mel", "dtype"], "int64", "cannot be stored as"),
-        (["fields", "audio", "options", "rate"], 2**62, "rate is over the limit"),
+        (["fields", "audio", "options", "rate"], 2**30, "rate is over the limit"),
         (["fields", "audio", "options", "reverse"], True, "option 'reverse'.*Upgrade"),
     ],
 )
