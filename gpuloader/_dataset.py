@@ -33,7 +33,7 @@ from gpuloader._saved import loading, parts, pickling, saving
 from gpuloader._saved.file import Saved
 from gpuloader._schema import declared
 from gpuloader._storage import homes, placement
-from gpuloader._storage.column import Column
+from gpuloader._storage.column import Column, verify
 from gpuloader._storage.sharding import ShardedStore
 from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT, Store
 from gpuloader._types import DeviceLike
@@ -274,6 +274,7 @@ class GPUDataset(Dataset[Any]):
             return torch.empty(0, device="cpu")
         name = declared.leaf_named(name, self._store.schema.structure)
         column = self._store.columns()[name]
+        verify(column)
         if not isinstance(column, Column):
             return column.take(np.arange(self._store.count)).tolist()
         if column.offsets is not None:

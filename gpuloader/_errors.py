@@ -35,7 +35,7 @@ def naming(subject: str) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise DataError(f"{subject}: {error}") from None
+        raise DataError(f"{subject}: {str(error).removeprefix(f'{subject}: ')}") from None
 
 
 @contextlib.contextmanager

@@ -84,7 +84,7 @@ def test_one_wheel_serves_every_python_and_holds_only_the_package(built):
 
 
 LAYERS = [
-    *("_types", "_text", "_dtypes", "_errors", "_runtime", "_field", "_batch"),
+    *("_types", "_text", "_dtypes", "_errors", "_folders", "_runtime", "_field", "_batch"),
     *(
         "_schema",
         "_storage",

@@ -27,7 +27,7 @@ from gpuloader._schema import casts, declared, leaves
 from gpuloader._schema.outputs import VALUES, Output, Outputs, by_batch_name, walk
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.structure import Node, join
-from gpuloader._storage.column import Column, Columns
+from gpuloader._storage.column import Column, Columns, verify
 from gpuloader._storage.store import Store
 from gpuloader._types import Ints
 
@@ -49,6 +49,7 @@ def mapped(
         raise DataError("map needs fields with names. Make each sample a dict, or pass names= for tuples.")
     dropped = {declared.leaf_named(key, schema.structure) for key in drop}
     given = {declared.name_of(key, schema.structure): field for key, field in fields.items()}
+    verify(*store.columns().values())
     # Copies of the records, so that an upload on another thread frees nothing that is being read.
     old = {name: _unattached(column) for name, column in store.columns().items()}
     mapper = _Mapper(store, old, given, dropped)

@@ -18,7 +18,7 @@ from gpuloader._ingest.block import Arrays, Block, Cells, Kind, Values
 from gpuloader._schema import leaves
 from gpuloader._schema.spec import ragged_axes
 from gpuloader._schema.structure import Node
-from gpuloader._storage.column import Column
+from gpuloader._storage.column import Column, verify
 from gpuloader._storage.store import Store
 from gpuloader._types import Ints
 
@@ -171,6 +171,7 @@ def _from_store(store: Store, indices: Ints, structure: Node) -> Iterator[Block]
     for window in block.shares(indices, block.BLOCK_ROWS):
         store.check_usable()
         columns, devices = store.columns(), store.devices()
+        verify(*columns.values())
         arrays = [column for column in columns.values() if isinstance(column, Column)]
         nbytes = np.zeros(len(window), dtype=np.int64)
         for each in arrays:

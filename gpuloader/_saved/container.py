@@ -120,6 +120,12 @@ def is_safetensors(path: str) -> bool:
         return file.read(_LENGTH_BYTES + 1)[4:] == b"\0\0\0\0{" or path.lower().endswith(".safetensors")
 
 
+def is_saved_dataset(path: str) -> bool:
+    """By the first key of its metadata, which `write` puts at the start."""
+    with open(path, "rb") as file:
+        return f'"{_VERSION}"'.encode() in file.read(_ALIGNMENT)
+
+
 class Container:
     """A mapped file of a known version, whose tensors are known to fill it exactly. `file` may be closed afterwards."""
 
@@ -130,6 +136,7 @@ class Container:
         self.identity = hashlib.sha256(text).hexdigest()
         """The header has the tensors' checksums, so this stands for the contents, wherever they are copied."""
         self._entries = parse(text, "its header")
+        self._verified: set[str] = set()
         self._metadata = _metadata_of(self._entries.pop(_METADATA, None))
         self.description = self._metadata.get(_DESCRIPTION, "")
         self.verify(_DESCRIPTION, memoryview(self.description.encode(errors="replace")))
@@ -157,10 +164,11 @@ class Container:
         if self._metadata.get(f"crc32/{name}") != f"{checksum:08x}":
             raise damaged(f"{name!r} does not match its checksum")
 
-    def verify_all(self) -> None:
-        """Read the whole file, and check every tensor against its checksum."""
-        for name, (start, stop) in self._spans.items():
-            self.verify(name, self._bytes[start:stop].data)
+    def verify_tensors(self, *names: str) -> None:
+        """Read these tensors, or with no names all, and check each against its checksum unless that was done."""
+        for name in (name for name in names or self._spans if name not in self._verified):
+            self.verify(name, self._bytes[slice(*self._spans[name])].data)
+            self._verified.add(name)
 
 
 def parse(text: str | bytes, what: str) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """`SavedFile`: a file's columns, checked so that no gather can read outside them."""
 
 import errno
+import functools
 import math
 import os
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
@@ -29,6 +31,7 @@ class Saved:
     columns: dict[str, Column | Objects]
     origin: tuple[Any, ...]
     """The real path and the identity of the file, or a tuple of each for parts."""
+    nbytes: int
     shard = False
     """Whether it is being loaded with `shard=True`."""
 
@@ -48,6 +51,7 @@ class SavedFile(Saved):
         self.path = path
         self.container = Container(file)
         self.origin = os.path.realpath(path), self.container.identity
+        self.nbytes = self.container.size
         self._largest = max(self.container.size, _MAX_EMPTY_SIZE)
         self.description = described = description.decode(self.container.description, self._largest)
         self.columns = {
@@ -71,8 +75,10 @@ class SavedFile(Saved):
                 raise DataError(f"it cannot be read ({error.strerror}).{fix}") from None
 
     def verify(self) -> None:
-        with naming(self.path):
-            self.container.verify_all()
+        _verify(self.path, self.container)
+
+    def _checks(self, name: str) -> tuple[Callable[[], None]]:
+        return (functools.partial(_verify, self.path, self.container, f"{name}/values"),)
 
     def _array(self, name: str, dtype: torch.dtype, storage_dtype: torch.dtype, shape: tuple[int, ...]) -> Column:
         samples, ragged = self.description.samples, shape.count(RAGGED)
@@ -85,7 +91,7 @@ class SavedFile(Saved):
                 self._check_sizes(name, sizes, offsets)
         steps = samples if offsets is None else int(offsets[-1])
         values = self.container.tensor(f"{name}/values", storage_dtype, steps * abs(math.prod(shape)))
-        return Column(values, dtype, shape, offsets, sizes)
+        return Column(values, dtype, shape, offsets, sizes, checks=self._checks(name))
 
     def _objects(self, name: str) -> Objects:
         samples, tensor = self.description.samples, self.container.tensor
@@ -97,7 +103,7 @@ class SavedFile(Saved):
         if types.max() > objects.JSON:
             raise damaged(f"field {name!r} has an object of no known type")
         values = tensor(f"{name}/values", torch.uint8, int(offsets[-1])).numpy()
-        return objects.Decoder(values, offsets, types, self.path, name)
+        return objects.Decoder(values, offsets, types, self.path, name, self._checks(name))
 
     def _index(self, name: str, count: int) -> Ints:
         """A copy, since the kernels trust it and the file could change after it was checked."""
@@ -116,3 +122,8 @@ class SavedFile(Saved):
         # In float64, which cannot wrap around, and is exact up to any offset that a file can have.
         if not in_range or (sizes.prod(axis=1, dtype=np.float64) != np.diff(offsets)).any():
             raise damaged(f"the sizes of field {name!r} do not match its offsets")
+
+
+def _verify(path: str, container: Container, *tensors: str) -> None:
+    with naming(path):
+        container.verify_tensors(*tensors)

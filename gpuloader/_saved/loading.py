@@ -17,9 +17,12 @@ from gpuloader._schema import casts, declared
 from gpuloader._schema.outputs import Outputs
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import ragged_axes
-from gpuloader._storage.column import Column, Columns
+from gpuloader._storage.column import Column, Columns, verify
 from gpuloader._storage.sharding import ShardedStore
 from gpuloader._storage.store import Store
+
+_VERIFIED_AT_ONCE = 16 << 20
+"""A dataset of up to so many bytes is verified when it is loaded, which takes a few milliseconds."""
 
 
 def load(
@@ -32,6 +35,8 @@ def load(
     memory_limit: int | float,
 ) -> Store:
     saved = file.description
+    if file.nbytes <= _VERIFIED_AT_ONCE:
+        file.verify()
     with naming(file.path), naming_samples(file.label):
         if names is not None and (saved.structure.kind != "tuple" or tuple(names) != saved.structure.keys):
             raise DataError(f"its fields were named when it was saved, as {list(saved.fields)}. Leave names out.")
@@ -90,7 +95,7 @@ def _with_axes(name: str, column: Column, field: Field, count: int, *, is_sequen
         return column
     shapes = column.shapes(count)
     axes = find_axes(name, shapes, range(count), field, is_sequence=is_sequence, infer=True)
-    return Column.of(column.values, column.dtype, shapes, axes, None)
+    return dataclasses.replace(Column.of(column.values, column.dtype, shapes, axes, None), checks=column.checks)
 
 
 def with_dtypes(name: str, column: Column, field: Field) -> Column:
@@ -100,6 +105,7 @@ def with_dtypes(name: str, column: Column, field: Field) -> Column:
     same_scale = is_pcm(storage_dtype, dtype) == is_pcm(column.values.dtype, column.dtype)
     if storage_dtype == column.values.dtype and same_scale and (dtype == column.dtype or dtype.is_signed):
         return dataclasses.replace(column, dtype=dtype)  # Widening loses nothing.
+    verify(column)
     values = torch.empty(len(column.values), dtype=storage_dtype, device="cpu")
     step, clipped = BLOCK_BYTES // column.dtype.itemsize, 0
     for start in range(0, len(values), step):

@@ -5,6 +5,7 @@ import enum
 import json
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -73,8 +74,15 @@ class Decoder:
     """A field's `Objects`, over the mapped file."""
 
     def __init__(
-        self, values: npt.NDArray[np.uint8], offsets: Ints, types: npt.NDArray[np.uint8], path: str, name: str
+        self,
+        values: npt.NDArray[np.uint8],
+        offsets: Ints,
+        types: npt.NDArray[np.uint8],
+        path: str,
+        name: str,
+        checks: tuple[Callable[[], None], ...],
     ) -> None:
+        self.checks = checks
         self._values, self._offsets, self._types = values.data, offsets.data, types.data
         self._path, self._name, self._address = path, name, values.ctypes.data
 

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from gpuloader import _folders
 from gpuloader._errors import BadSample, DataError, naming, naming_samples
 from gpuloader._field import Field, given
 from gpuloader._ingest.axes import find_axes
@@ -27,6 +28,8 @@ from gpuloader._storage.scattered import JoinedObjects, Scattered, settled
 from gpuloader._types import Ints
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+LISTING = "listing"
+"""Among a part's facts of its source, a digest of the files or rows in their order."""
 _SAME_WAY = "Pack every part from the same source, with the same options."
 
 
@@ -45,7 +48,7 @@ def matches(pattern: str) -> list[str]:
     """The finished files of a glob, with 2 before 10. A folder that exists is no pattern, whatever its name."""
     folder, name = os.path.split(pattern)
     pattern = os.path.join(glob.escape(folder), name) if os.path.isdir(folder) else pattern
-    found = (path for path in glob.glob(pattern, recursive=True) if not path.endswith(UNFINISHED))
+    found = (path for path in _folders.matches(pattern) if not path.endswith(UNFINISHED))
     return sorted(found, key=lambda path: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path))
 
 
@@ -72,6 +75,7 @@ class SavedParts(Saved):
         _check_complete(files)
         self.files, self.path = files, files[0].path + f" and {len(files) - 1} more" * (len(files) > 1)
         self.origin = tuple(zip(*(file.origin for file in files), strict=True))
+        self.nbytes = sum(file.nbytes for file in files)
         filled = [file for file in files if file.description.samples]  # An empty one has no fields.
         for file in filled[1:]:
             _check_alike(filled[0], file)
@@ -101,6 +105,12 @@ def _check_complete(files: Sequence[SavedFile]) -> None:
                 f"{first.path} and {file.path} are not parts of one dataset: one is {ours}, and the other {theirs}. "
                 f"{_SAME_WAY} To join datasets, load each and use torch.utils.data.ConcatDataset."
             )
+        if part and usual and part.source.get(LISTING) != usual.source.get(LISTING):
+            raise DataError(
+                f"{first.path} and {file.path} were packed from different listings, so samples may be missing or "
+                "come twice. The source's files or rows changed between them, or the options did. Pack every part "
+                "again with --force, from the same source and with the same options."
+            )
         if (twin := seen.setdefault(file.origin[0] if part is None else part.number, file)) is not file:
             what = "the same file" if part is None else f"both part {part.number}/{part.parts}"
             raise DataError(f"{twin.path} and {file.path} are {what}. Give each part once.")
@@ -116,7 +126,8 @@ def _check_complete(files: Sequence[SavedFile]) -> None:
 def _whole_of(part: Part | None) -> str:
     if part is None:
         return "a whole dataset"
-    return f"one of {part.parts} parts of a source with " + ", ".join(f"{k}={v!r}" for k, v in part.source.items())
+    facts = ", ".join(f"{name}={fact!r}" for name, fact in part.source.items() if name != LISTING)
+    return f"one of {part.parts} parts of a source with {facts}"
 
 
 def _unlike(first: SavedFile, second: SavedFile, difference: str, fix: str = _SAME_WAY) -> DataError:
@@ -162,7 +173,8 @@ def _joined(name: str, files: Sequence[SavedFile]) -> tuple[Column | Objects, Fi
     ]
     addresses = [each.addresses_at(np.arange(len(ends) - 1)) for each, ends in zip(columns, bounds, strict=True)]
     values = Scattered([each.values[:] for each in columns], np.concatenate(addresses), _end_to_end(bounds))
-    return Column(settled(values), columns[0].dtype, shape, offsets, sizes), field
+    checks = tuple(check for each in columns for check in each.checks)
+    return Column(settled(values), columns[0].dtype, shape, offsets, sizes, checks=checks), field
 
 
 def _as_objects(name: str, file: SavedFile, holder: SavedFile) -> Objects:

@@ -11,7 +11,7 @@ from gpuloader._saved import loading, parts
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import ArrayType, Target
 from gpuloader._schema.structure import Node
-from gpuloader._storage.column import Column, Columns
+from gpuloader._storage.column import Column, Columns, verify
 from gpuloader._storage.sharding import ShardedStore
 from gpuloader._storage.store import Store
 
@@ -21,6 +21,7 @@ VERSION = 1
 def state_of(store: Store) -> dict[str, Any]:
     """A loaded dataset is only its file's path and identity, so that every process maps the same pages."""
     columns = {} if store.file or store.closed else store.columns()
+    verify(*columns.values())
     return {
         "version": VERSION,
         "samples": store.count,

@@ -13,7 +13,7 @@ from gpuloader._saved.file import SavedFile
 from gpuloader._schema.declared import name_of
 from gpuloader._schema.outputs import by_batch_name
 from gpuloader._schema.schema import Schema
-from gpuloader._storage.column import Column
+from gpuloader._storage.column import Column, verify
 from gpuloader._storage.scattered import Values
 from gpuloader._storage.store import Store
 
@@ -28,6 +28,7 @@ def save(
 ) -> None:
     """`blocks_of` is another way to an array field's bytes than through its column."""
     store.check_usable()
+    verify(*store.columns().values())
     schema = store.schema
     fields = {name: _portable(name, schema) for name in schema.fields}
     outputs = _by_name(schema)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -53,6 +53,8 @@ class Column:
     """Set, with `values` empty, while a streamed batch's samples are still the tensors that the dataset gave."""
     addresses: Ints | None = None
     """Of those samples, if a kernel can read them where they lie."""
+    checks: tuple[Callable[[], None], ...] = ()
+    """If the values come from saved files, what `verify` has still to run. A saved field of objects has them too."""
 
     @classmethod
     def of(
@@ -140,6 +142,18 @@ class Column:
         unit = abs(math.prod(self.shape))
         shape = [next(sizes) if size == RAGGED else size for size in self.shape]
         return self.values[begin * unit : end * unit].view(shape)
+
+
+def checks_of(column: Column | Objects) -> tuple[Callable[[], None], ...]:
+    return getattr(column, "checks", ())
+
+
+def verify(*columns: Any) -> None:
+    """Raise `DataError` if these columns come from a damaged file. Call it before their values are copied for good."""
+    for column in filter(checks_of, columns):
+        for check in column.checks:
+            check()
+        column.checks = ()  # They keep the file mapped.
 
 
 Columns: TypeAlias = Mapping[str, Column | Objects]

@@ -93,6 +93,7 @@ class JoinedObjects:
 
     def __init__(self, parts: Sequence[Any]) -> None:
         self.parts, self.firsts = parts, [0, *itertools.accumulate(map(len, parts))]
+        self.checks = tuple(check for part in parts for check in getattr(part, "checks", ()))
 
     def __len__(self) -> int:
         return self.firsts[-1]

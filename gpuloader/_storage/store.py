@@ -18,7 +18,7 @@ from gpuloader._dtypes import from_storage
 from gpuloader._errors import warn
 from gpuloader._schema.schema import Devices, Schema
 from gpuloader._storage import homes, placement
-from gpuloader._storage.column import Column, Columns
+from gpuloader._storage.column import Column, Columns, verify
 from gpuloader._storage.placement import MemoryPlan, Place
 
 DEFAULT_MEMORY_LIMIT = 0.5
@@ -128,6 +128,7 @@ class Store:
 
     def own(self, name: str) -> None:
         """Before a write, copy a field that a file or another dataset has too. It keeps its home."""
+        verify(self.objects.get(name), self.arrays.get(name))
         self.file = None  # From now on a pickle must hold the values, even of a field that was uploaded.
         if name not in self.mapped and name not in self._sharers:
             return
@@ -235,6 +236,7 @@ class Store:
         """The plan as it was carried out, and the copies. Free memory may be fragmented, or taken meanwhile."""
         copies = self._at_home()
         moving = [place for place in plan.places if place.home != "host" and place.name not in copies]
+        verify(*(self.arrays[place.name] for place in moving))
         for place in sorted(moving, key=lambda place: (self._wish(place.name)[0] == "auto", place.nbytes)):
             copy = {"device": homes.on_device, "pinned": homes.pinned}[place.home]
             try:
