@@ -29,16 +29,13 @@ LFS_POINTER = b"version https://git-lfs"
 _REFUSED_GLOBAL = re.compile(r"(?:GLOBAL|Unsupported class) ([\w.]+)")
 _PICKLE_ADVICE = "which only pickle can load. Pickle can run any code: if you trust the file, pass allow_pickle=True."
 _DAMAGE_ADVICE = "Copy or create the file again."
-
-
-def is_array_file(text: str) -> bool:
-    return text[-4:].lower().endswith((".npy", ".npz", ".pt"))
+_SAVED_TWICE = "it holds several saves in a row, and only one would be loaded. Give each a file of its own."
 
 
 def load_file(path: str, *, folder: str, allow_pickle: bool) -> Any:
     """The file's contents, on the CPU. A relative `path` starts from `folder`."""
     kind = path.rpartition(".")[2].lower()
-    load = {"npy": _load_npy, "npz": _load_npz, "pt": _load_pt}[kind]
+    load = {"npy": _load_npy, "npz": _load_npz, "pt": _load_pt, "pth": _load_pt}[kind]
     size = 0
     try:
         with open(os.path.join(folder, path), "rb") as file:
@@ -105,9 +102,16 @@ def _checked_header(file: IO[bytes], size: int, allow_pickle: bool) -> tuple[int
     return major, shape, "F" if fortran else "C", dtype
 
 
+def _one_archive(file: IO[bytes]) -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(file)
+    if min((member.header_offset for member in archive.infolist()), default=0) > 0:
+        raise DataError(_SAVED_TWICE)
+    return archive
+
+
 def _load_npz(file: IO[bytes], size: int, allow_pickle: bool) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
-    with zipfile.ZipFile(file) as archive:
+    with _one_archive(file) as archive:
         for member in archive.infolist():
             name = member.filename.removesuffix(".npy")
             if name in arrays:
@@ -125,6 +129,10 @@ def _load_npz(file: IO[bytes], size: int, allow_pickle: bool) -> dict[str, Any]:
 
 
 def _load_pt(file: IO[bytes], size: int, allow_pickle: bool) -> Any:
+    is_archive = file.read(4) == b"PK\3\4"
+    if is_archive:
+        _one_archive(file).close()
+    file.seek(0)
     try:
         contents = torch.load(file, map_location="cpu", weights_only=not allow_pickle, mmap=False)
     except pickle.UnpicklingError as error:  # torch's message is a page long, and gives options that we don't have.
@@ -135,6 +143,8 @@ def _load_pt(file: IO[bytes], size: int, allow_pickle: bool) -> Any:
         refused = _REFUSED_GLOBAL.search(str(error))
         cause = f"it holds a {refused[1]}," if refused else "it is damaged, or holds data"
         raise DataError(f"{cause} {_PICKLE_ADVICE}") from None
+    if not is_archive and file.read(1) == pickle.PROTO:
+        raise DataError(_SAVED_TWICE)
     for tensor in (leaf for leaf in leaves(contents) if isinstance(leaf, torch.Tensor)):
         claimed = tensor.numel() * tensor.element_size()
         if tensor.layout == torch.strided and claimed > max(size, _MAX_EXPANDED_BYTES):

@@ -13,19 +13,17 @@ import numpy.typing as npt
 
 from gpuloader._dtypes import PCM_SCALE
 from gpuloader._errors import DataError, naming
-from gpuloader.sources._audio_headers import COPY_AGAIN, ENCODE_AGAIN, check_container, check_stream
+from gpuloader.sources._audio_headers import COPY_AGAIN, ENCODE_AGAIN, check_log, checked_container
+from gpuloader.sources._audio_streams import check_flac, check_mp3, check_ogg
 
 Waveform = npt.NDArray[np.float32]
 Channel = int | Literal["mean"] | None
 AudioFile = str | IO[bytes]
 """A path, or a seekable binary file that holds one recording."""
 
-# libsndfile cannot decode the last three. They are taken so as to be refused, and not passed over in silence.
-_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".sph", ".aif", ".aiff", ".aifc", ".m4a", ".aac", ".wma")
-_FORMATS = ("WAV", "WAVEX", "RF64", "FLAC", "MP3", "OGG", "NIST", "AIFF")
-"""Those in which truncation is noticed."""
 _CONVERT = "Convert it to WAV, FLAC, MP3, Ogg, SPHERE or AIFF, as with `ffmpeg -i FILE out.flac`."
 
+HIGHEST_RATE = 768_000
 _ROUNDING_SECONDS = 0.05
 """How far a manifest's rounded times may miss the end of a file."""
 _WARM_UP_SECONDS = 1
@@ -34,17 +32,20 @@ _MOST_SAMPLES_PER_BYTE = 8192
 _USUAL_SAMPLES_PER_BYTE = 32
 _MOST_UPSAMPLING = 100
 _BLOCK = 1 << 16
-
-
-def is_audio_file(text: str) -> bool:
-    return text[-5:].lower().endswith(_SUFFIXES)
+_found_sound: set[tuple[str, int, int]] = set()
+"""The path, size and time of each lossy file that was checked for a segment."""
 
 
 class Segment(NamedTuple):
-    """In seconds. With no offset it starts at 0, and a duration that is about the file's own means all of it."""
+    """In seconds, or in samples at the file's own rate. It has a `duration`, a `stop`, or neither.
+
+    With no offset it starts at 0, and a duration in seconds that is about the file's own means all of it.
+    """
 
     offset: float | None = None
     duration: float | None = None
+    stop: float | None = None
+    in_samples: bool = False
 
 
 WHOLE = Segment()
@@ -85,10 +86,10 @@ class Decoder:
         with _opened(file, label) as (sound, stream, size):
             self._check_channels(sound.channels)
             frames = _read(sound, size, segment)
-            # Not for each of the many segments that a long recording may have.
-            if sound.format in ("MP3", "OGG", "FLAC") and (segment.offset is None or segment.duration is None):
-                stream.seek(0)
-                check_stream(stream.read(), sound.format, sound.frames)
+            if sound.format == "FLAC" and len(frames) == sound.frames:
+                check_flac(_contents(stream), frames)
+            elif sound.format in ("MP3", "OGG"):
+                _check_lossy(file, stream, sound, remember=segment != WHOLE)
         scale = np.float32(1 / PCM_SCALE if frames.dtype == np.int16 else 1)
         if self.channel == "mean" and frames.shape[1] > 1:
             # Column by column, because numpy is slow to reduce a short last axis.
@@ -125,6 +126,29 @@ class Decoder:
             )
 
 
+def check_decodes(path: str) -> None:
+    """Raise `DataError` unless libsndfile knows the file's format."""
+    with _opened(path, path):
+        pass
+
+
+def _contents(stream: IO[bytes]) -> bytes:
+    stream.seek(0)
+    return stream.read()
+
+
+def _check_lossy(file: AudioFile, stream: IO[bytes], sound: Any, *, remember: bool) -> None:
+    """A hole shifts all that follows it, so the whole file is checked, but not again for each of its segments."""
+    key = (file, (status := os.stat(file)).st_size, status.st_mtime_ns) if remember and isinstance(file, str) else None
+    if key not in _found_sound:
+        if sound.format == "MP3":
+            check_mp3(_contents(stream), sound.frames)
+        else:
+            check_ogg(_contents(stream))
+    if key is not None:
+        _found_sound.add(key)
+
+
 def _library(name: str) -> Any:
     try:
         return importlib.import_module(name)
@@ -143,14 +167,13 @@ def _opened(file: AudioFile, label: str) -> Iterator[tuple[Any, IO[bytes], int]]
     with naming(label):
         try:
             # libsndfile is never given a name, since it takes "-" for standard input and guesses from extensions.
-            with io.FileIO(file) if isinstance(file, str) else contextlib.nullcontext(file) as stream:
+            with io.FileIO(file) if isinstance(file, str) else contextlib.nullcontext(file) as given:
+                stream = checked_container(given)
                 size = stream.seek(0, os.SEEK_END)
-                check_container(stream, size)
                 stream.seek(0)
                 # With a descriptor it reads without calling back into Python. It closes that even if it fails.
-                with soundfile.SoundFile(os.dup(stream.fileno()) if isinstance(file, str) else stream) as sound:
-                    if sound.format not in _FORMATS:
-                        raise DataError(f"it is {sound.format} audio, which is not read. {_CONVERT}")
+                with soundfile.SoundFile(os.dup(stream.fileno()) if isinstance(stream, io.FileIO) else stream) as sound:
+                    check_log(sound)
                     if sound.frames * sound.channels > size * _MOST_SAMPLES_PER_BYTE:
                         raise _overstated(sound, size)
                     yield sound, stream, size
@@ -200,17 +223,20 @@ def _holds(sound: Any, count: int) -> bool:
 
 
 def _bounds(segment: Segment, frames: int, rate: int) -> tuple[int, int]:
-    offset, duration = segment
-    seconds = frames / rate
-    if offset is None and (duration is None or duration >= seconds - _ROUNDING_SECONDS):
+    offset, duration, stop, in_samples = segment
+    scale, unit, slack = (1, "samples", 0.0) if in_samples else (rate, "s", _ROUNDING_SECONDS)
+    length = frames / scale
+    if offset is None and stop is None and (duration is None or duration >= length - slack):
         return 0, frames
     offset = offset or 0.0
-    end = seconds if duration is None else offset + duration
-    if (offset and offset >= seconds) or end > seconds + _ROUNDING_SECONDS:
-        span = f"from {offset:g} s" if duration is None else f"from {offset:g} s to {end:g} s"
+    end = stop if duration is None else offset + duration
+    if (offset and offset >= length) or (end or 0) > length + slack:
+        span = f"from {offset:.10g} {unit}" + ("" if end is None else f" to {end:.10g} {unit}")
         raise DataError(
-            f"the segment {span} runs past the end of the recording, at {seconds:g} s. "
-            "Correct the row's offset and duration, which are in seconds."
+            f"the segment {span} runs past the end of the recording, at {length:.10g} {unit}. "
+            "Correct the row, or the unit that segment= gives."
         )
-    start = round(offset * rate)
-    return start, frames if duration is None else min(frames, start + round(duration * rate))
+    start = round(offset * scale)
+    if duration is not None:
+        return start, min(frames, start + round(duration * scale))
+    return start, frames if stop is None else min(frames, round(stop * scale))

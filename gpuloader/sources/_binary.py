@@ -23,6 +23,7 @@ _KINDS = (
     (rb"ID3[\x02-\x04]\0|\xff[\xe2\xe3\xf2\xf3\xfa\xfb].{0,64}\0", "MP3 audio", _AUDIO),
     (rb"FORM....AIF[FC].{0,8}\0", "AIFF audio", _AUDIO),
     (rb"NIST_1A\n +\d+\n", "SPHERE audio", _AUDIO),
+    (rb"\.snd\0|caff\0\x01|riff\.\x91", "AU, CAF or Wave64 audio", _AUDIO),
     (rb"\0\0..ftyp", "MP4 audio or video", _DECODE),
     (rb"\x89PNG\r\n|\xff\xd8\xff[\xdb\xe0-\xef].{0,16}\0", "an image", _DECODE),
     (rb"\x93NUMPY", "a numpy array", "Rename it to end in .npy."),

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from gpuloader._errors import DataError
 from gpuloader._schema.leaves import inexact_in_float64
-from gpuloader.sources._arrays import is_array_file
-from gpuloader.sources._audio import is_audio_file
+from gpuloader.sources._kinds import is_array_file, is_audio_file
 
 BARE_DELIMITERS = ("|", "\t")
 """Files with these are mostly written by `join`, so their quotes are usually part of the text."""
@@ -18,7 +17,7 @@ OFFSET = "offset"
 
 _QUOTE_ADVICE = "Put the whole cell in quotes, and double each quote inside it."
 
-_OTHER_FILE = re.compile(r"\.(?:mp4|png|jpe?g|txt|lab|json|pth|pkl|h5|bin)\Z", re.I)
+_OTHER_FILE = re.compile(r"\.(?:mp4|png|jpe?g|txt|lab|json|pkl|h5|bin)\Z", re.I)
 _PATH = re.compile(r"[/\\][^\s/\\]*\.[A-Za-z]\w{1,4}\Z")
 
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]*)")

@@ -4,12 +4,12 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpuloader._errors import DataError
-from gpuloader.sources._arrays import is_array_file
-from gpuloader.sources._audio import Segment, is_audio_file
-from gpuloader.sources._cells import OFFSET, BadLine, Table, excerpt, title
+from gpuloader.sources._audio import Segment
+from gpuloader.sources._cells import BadLine, Table, excerpt, title
+from gpuloader.sources._kinds import is_array_file, is_audio_file
 from gpuloader.sources._paths import fill
+from gpuloader.sources._segments import Unit, bounds_in, segments_in, spans_in
 
-_MOST_SECONDS = 1e12
 _ARRAYS = ("array files", ".npy, .npz or .pt")
 _AUDIO = ("audio files", "an extension of audio, such as .wav or .flac")
 
@@ -21,9 +21,14 @@ class Layout(NamedTuple):
     files: dict[str, Sequence[str]]
     audio: list[str]
     """Those of `files` that are recordings."""
+    segments: dict[str, list[Segment]]
+    """For each of those, every row's part of its file, or nothing if all are whole."""
 
 
-def lay_out(table: Table, templates: Mapping[str, str], *, audio: bool) -> Layout:
+def lay_out(table: Table, templates: Mapping[str, str], unit: Unit, *, audio: bool) -> Layout:
+    spans, given = spans_in(table) if audio or templates else {}, table.columns
+    paths_alone = {key: paths for key, (paths, _) in spans.items()}
+    table = table._replace(columns=table.columns | paths_alone, written=table.written | paths_alone)
     filled = {field: fill(field, template, table) for field, template in templates.items()}
     recordings = [field for field, paths in filled.items() if is_audio_file(paths[0])]
     for field, paths in filled.items():
@@ -32,18 +37,33 @@ def lay_out(table: Table, templates: Mapping[str, str], *, audio: bool) -> Layou
     free = [key for key in table.columns if not any(each.endswith(f"{{{title(key)}}}") for each in templates.values())]
     arrays = [key for key in free if _names_files(table, key, is_array_file, _ARRAYS)]
     names = _field_names(list(table.columns), arrays, templates)
-    columns = {name: table.columns[key] for key, name in names.items()}
+    kept = table.columns | {key: given[key] for key in spans if _are_alike(given[key])}
+    columns = {name: kept[key] for key, name in names.items()}
     check_added(table, columns, templates)
     files: dict[str, Sequence[str]] = {names[key]: table.columns[key] for key in arrays}
+    segments = {field: spans[key][1] for field in recordings for key in spans if f"{{{key}}}" in templates[field]}
     if (audio or recordings) and "audio" not in templates and (key := _audio_column(table, free)) is not None:
         files["audio"] = table.columns[key]
         recordings.insert(0, "audio")
+        segments |= {"audio": spans[key][1]} if key in spans else {}
     if audio and not recordings:
         raise DataError(
             f"{table.path}: none of the columns {[*map(title, table.columns)]} names audio files. Say where they are, "
             "as in files={'audio': 'wavs/{id}.wav'}, or leave the options for audio out."
         )
-    return Layout(columns, files | filled, recordings)
+    files |= filled
+    if segments and unit == "seconds":
+        raise DataError(f"{table.path}: cells of {{file, start, stop}} are always in samples. Leave segment= out.")
+    if whole := [field for field in recordings if field not in segments]:
+        shares_files = len(set(files[whole[0]])) < len(table.lines)
+        bounds = bounds_in(table.path, list(table.columns), unit, shares_files=shares_files)
+        segments |= dict.fromkeys(whole, segments_in(table, bounds))
+    return Layout(columns, files, recordings, segments)
+
+
+def _are_alike(cells: Sequence[Any]) -> bool:
+    """Whether these `{file, start, stop}` cells can be fields. If not, a sample has only the file's name."""
+    return all(type(cell) is dict and cell.keys() == cells[0].keys() and None not in cell.values() for cell in cells)
 
 
 def check_added(table: Table, names: Container[str], templates: Mapping[str, str]) -> None:
@@ -94,22 +114,3 @@ def _field_names(columns: list[str | int], files: list[str | int], added: Mappin
         if isinstance(key, int) and name in columns:
             raise BadLine(1, f"column {key} has no name, and {name!r} is taken. Name it in the header.")
     return names
-
-
-def segments_in(table: Table) -> list[Segment]:
-    """One for each row, or none at all: without an `offset` column, `duration` only describes a file."""
-    titles = {title(key).lower(): title(key) for key in table.columns}
-    if OFFSET not in titles:
-        return []
-    offset, duration, rows = titles[OFFSET], titles.get("duration"), range(len(table.lines))
-    return [Segment(_seconds(table, offset, row), _seconds(table, duration, row)) for row in rows]
-
-
-def _seconds(table: Table, column: str | None, row: int) -> float | None:
-    if column is None or table.written[column][row] in ("", None):
-        return None
-    value, is_offset = table.columns[column][row], column.lower() == OFFSET
-    if type(value) not in (int, float) or not 0 <= value < _MOST_SECONDS or not (value or is_offset):
-        least = "0 or more" if is_offset else "more than 0"
-        raise table.error(row, f"{column!r} is {excerpt(value)}. Give it as a number of seconds, {least}.")
-    return float(value)

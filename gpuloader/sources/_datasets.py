@@ -1,18 +1,20 @@
 """The datasets that `read` returns: over array files, over recordings, and over a manifest's rows."""
 
+import hashlib
 import itertools
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import Dataset
 
 from gpuloader._errors import DataError
-from gpuloader.sources._audio import WHOLE, Channel, Decoder, Recording, Segment, Waveform, is_audio_file
+from gpuloader.sources._audio import WHOLE, Channel, Decoder, Recording, Waveform
 from gpuloader.sources._cells import Table
-from gpuloader.sources._columns import Layout, segments_in
-from gpuloader.sources._paths import find, locate
+from gpuloader.sources._columns import Layout
+from gpuloader.sources._kinds import is_audio_file
+from gpuloader.sources._paths import below_their_top, find, locate
 
 _CONTAINERS = frozenset((list, dict))
 
@@ -45,6 +47,16 @@ class Source(Dataset[dict[str, Any]]):
     def _sample(self, index: int, waveforms: Mapping[str, Waveform]) -> dict[str, Any]:
         raise NotImplementedError
 
+    def _digest(self) -> str:
+        """Equal for two sources that have the same samples in the same order, as far as listing them can tell."""
+        digest = hashlib.sha256()
+        for entry in self._listing():
+            digest.update(f"{entry!a}\n".encode())
+        return digest.hexdigest()[:32]
+
+    def _listing(self) -> Iterable[Any]:
+        raise NotImplementedError
+
     def _undecoded(self) -> str | None:
         """If no file is loaded at all, a column that names recordings."""
         return None
@@ -62,6 +74,9 @@ class Files(Source):
 
     def __len__(self) -> int:
         return len(self._paths)
+
+    def _listing(self) -> Iterable[Any]:
+        return below_their_top(self._paths)
 
     def _sample(self, index: int, waveforms: Mapping[str, Waveform]) -> dict[str, Any]:
         path = self._paths[index]
@@ -84,6 +99,9 @@ class Recordings(Source):
     def __len__(self) -> int:
         return len(self._paths)
 
+    def _listing(self) -> Iterable[Any]:
+        return below_their_top(self._paths)
+
     def _recordings(self, index: int, decoder: Decoder) -> dict[str, Recording]:
         path = self._paths[index]
         return {"audio": decoder.decode(os.path.join(self._folder, path), path)}
@@ -94,9 +112,6 @@ class Recordings(Source):
 
 class Manifest(Source):
     """One sample for each row. Every file is known to exist once this is built, and none has been loaded."""
-
-    # For pickles that were made without it.
-    _unit = "line"
 
     def __init__(
         self,
@@ -114,26 +129,35 @@ class Manifest(Source):
 
         # The paths go first, because errors label a sample with the first field that could be its name.
         self._columns: dict[str, Sequence[Any]] = {}
+        self._located, self._segments = set(paths), layout.segments
         for name in filter(layout.columns.__contains__, paths):
             label = next(each for each in labels_for(name) if each not in self._columns and each not in fields)
             self._columns[label] = paths[name]
+            self._located.add(label)
         self._columns |= fields
 
         if self._audio:
-            self._folder, self._segments = os.getcwd(), segments_in(table)
+            self._folder = os.getcwd()
             first = paths[self._audio[0]][0]
             self._decoder = Decoder.starting_with(first, f"{self._place(0)}: {first}", sample_rate, channel)
 
     def __len__(self) -> int:
         return len(self._lines)
 
+    def _listing(self) -> Iterable[Any]:
+        for name in sorted(self._columns):
+            yield from below_their_top(self._columns[name]) if name in self._located else self._columns[name]
+        for segments in self._segments.values():
+            yield from map(tuple, segments)
+
     def _recordings(self, index: int, decoder: Decoder) -> dict[str, Recording]:
-        segment: Segment = self._segments[index] if self._segments else WHOLE
-        paths = {name: self._columns[name][index] for name in self._audio}
-        return {
-            name: decoder.decode(os.path.join(self._folder, path), f"{self._place(index)}: {path}", segment)
-            for name, path in paths.items()
-        }
+        recordings = {}
+        for name in self._audio:
+            path, segment = self._columns[name][index], self._segments[name][index] if self._segments[name] else WHOLE
+            recordings[name] = decoder.decode(
+                os.path.join(self._folder, path), f"{self._place(index)}: {path}", segment
+            )
+        return recordings
 
     def _sample(self, index: int, waveforms: Mapping[str, Waveform]) -> dict[str, Any]:
         sample: dict[str, Any] = {}
@@ -153,6 +177,7 @@ class Manifest(Source):
 
     def _undecoded(self) -> str | None:
         firsts = {} if self._audio or self._arrays else {name: each[0] for name, each in self._columns.items()}
+        firsts = {name: cell.get("file") if type(cell) is dict else cell for name, cell in firsts.items()}
         return next((name for name, cell in firsts.items() if isinstance(cell, str) and is_audio_file(cell)), None)
 
     def _place(self, index: int) -> str:

@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from gpuloader._errors import DataError, warn
+from gpuloader._errors import DataError
 from gpuloader._schema.structure import MAX_DEPTH
 from gpuloader.sources._arrays import leaves
-from gpuloader.sources._cells import OFFSET, BadLine, Columns, Table, excerpt
+from gpuloader.sources._cells import OFFSET, BadLine, Columns, Table, excerpt, is_file
 
 _LINES_ADVICE = "Write one JSON object on each line."
 _ROWS_ADVICE = "Write a list of objects, a mapping from ids to objects, or one object on each line."
+_ONE_ROW_ADVICE = " If the file is a single row, name it .jsonl."
 
 
 def parse_lines(path: str, lines: Sequence[str]) -> Table:
@@ -23,31 +24,37 @@ def parse_lines(path: str, lines: Sequence[str]) -> Table:
 def parse_file(path: str, lines: Sequence[str], *, names_files: bool) -> Table:
     """A `.json` file, which may be any of the three.
 
-    One line that maps names to objects is also JSON Lines with one row. It is taken for that, unless the caller
-    expects the rows to name files, which the values of such a row could not.
+    One line is JSON Lines with one row, unless it holds what look like rows. Then it is read as if it were indented.
     """
     filled = list(filter(str.strip, lines))
-    if not filled or _is_object(filled[0]) or _is_object(filled[-1]):
-        table = parse_lines(path, lines)
-        rows = {key: cells[0] for key, cells in table.columns.items()}
-        if len(filled) != 1 or not all(isinstance(row, dict) for row in rows.values()):
-            return table
-        if not names_files:
-            if len(rows) > 1 and len({frozenset(row) for row in rows.values()}) == 1:
-                warn(f"{path} is one line, so it is read as one row. If its keys are ids, save it with indent=2.")
-            return table
+    is_lines = not filled or _is_object(filled[0]) or _is_object(filled[-1])
+    if is_lines and (len(filled) != 1 or not _holds_rows(json.loads(filled[0]), names_files=names_files)):
+        return parse_lines(path, lines)
     value = _decode("\n".join(lines), 1, _ROWS_ADVICE)
     if not isinstance(value, list | dict):
         raise DataError(f"{path}: it holds only {excerpt(value)}. {_ROWS_ADVICE}")
-    records = {}
+    records, advice = {}, _ROWS_ADVICE + _ONE_ROW_ADVICE * (len(filled) == 1 and isinstance(value, dict))
     for number, (key, row) in enumerate(value.items() if isinstance(value, dict) else enumerate(value), 1):
         if not isinstance(row, dict) or not row:
-            raise DataError(f"{path}, row {number}: expected an object with keys, found {excerpt(row)}. {_ROWS_ADVICE}")
+            raise DataError(f"{path}, row {number}: expected an object with keys, found {excerpt(row)}. {advice}")
+        if isinstance(key, str) and len(row) > 1 and all(name == str(n) for n, name in enumerate(row)):
+            problem = f"{excerpt(key)} maps row numbers to values, as pandas writes a column."
+            raise DataError(f"{path}: {problem} Write it with to_json(path, orient='records').")
         if isinstance(key, str) and str(row.get("id", key)) != key:
             problem = f"its key {excerpt(key)} becomes the column 'id', but it has the id {excerpt(row['id'])}."
             raise DataError(f"{path}, row {number}: {problem} Rename that one.")
         records[number] = {"id": key} | row if isinstance(key, str) else row
     return _table(path, records, "row")
+
+
+def _holds_rows(record: dict[str, Any], *, names_files: bool) -> bool:
+    """Whether its values are mostly like objects, or it wraps a list of them. Such a row could name no file."""
+    if not record or any(isinstance(value, str) and is_file(value) for value in record.values()):
+        return False
+    objects = [value for value in record.values() if isinstance(value, dict)]
+    if 2 * len(objects) > len(record) and (names_files or set(objects[0]).intersection(objects[-1])):
+        return True
+    return any(type(each) is list and len(each) > 1 and set(map(type, each)) == {dict} for each in record.values())
 
 
 def _is_object(line: str) -> bool:

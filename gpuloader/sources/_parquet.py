@@ -2,22 +2,26 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuloader._errors import DataError, naming, warn
+from gpuloader._errors import DataError, naming
 from gpuloader._ingest import arrow
-from gpuloader.sources._audio import WHOLE, AudioFile, Channel, Decoder, Recording, Segment, Waveform, is_audio_file
-from gpuloader.sources._cells import OFFSET, Columns, Table
-from gpuloader.sources._columns import check_added, check_template, segments_in
+from gpuloader.sources._audio import HIGHEST_RATE, WHOLE, AudioFile, Channel, Decoder, Recording, Segment, Waveform
+from gpuloader.sources._cells import Columns, Table, excerpt
+from gpuloader.sources._columns import check_added, check_template
 from gpuloader.sources._datasets import Source, labels_for
+from gpuloader.sources._kinds import is_audio_file
+from gpuloader.sources._partitions import refuse_splits
 from gpuloader.sources._paths import fill, locate
 from gpuloader.sources._row_groups import RowGroup, RowGroups, holds_files
+from gpuloader.sources._segments import Bounds, Unit, bounds_in, segments_in
 
 
 class _Loaded(NamedTuple):
@@ -38,6 +42,7 @@ class Parquet(Source):
 
     def __init__(
         self,
+        given: str,
         paths: Sequence[str],
         root: str | None,
         templates: Mapping[str, str],
@@ -45,8 +50,13 @@ class Parquet(Source):
         audio: bool,
         sample_rate: int | None,
         channel: Channel,
+        unit: Unit,
     ) -> None:
-        self._groups, self._folder = RowGroups(paths), os.getcwd()
+        """`paths` are the files of the folder or the glob that was `given`."""
+        if os.path.isdir(given):
+            refuse_splits(given, paths)
+        self._groups, self._folder = RowGroups(given, paths), os.getcwd()
+        self._bounds: Bounds | None = None
         self._root, self._templates, self._load = root, templates, load
         self._latest: _Loaded | None = None
         if not self._groups:
@@ -63,9 +73,10 @@ class Parquet(Source):
         self._cells = _audio_columns(schema, templates) if audio or named else {}
         self._audio = [*self._cells, *named]
         if audio and not self._audio:
+            column = next((name for name in ("audio", "wav", "file") if name in self._names), "path")
             raise DataError(
                 f"{first.path}: none of the columns {self._names} holds recordings as {{bytes, path}}. If one has "
-                "their paths, say which, as in files={'audio': '{path}'}. Or leave the options for audio out."
+                f"their paths, say which, as in files={{'audio': '{{{column}}}'}}. Or leave the options for audio out."
             )
 
         # A column that gives way to what it names keeps its paths under another name, as in a manifest.
@@ -73,24 +84,28 @@ class Parquet(Source):
         for field, column in (self._cells | {name: name for name in templates if name in self._names}).items():
             taken = {*self._names, *templates, *self._labels.values()}
             self._labels[column] = next(each for each in labels_for(field) if each not in taken)
+        if self._audio:
+            shares_files = bool(named) and len(set(fill(named[0], templates[named[0]], table))) < len(table.lines)
+            self._bounds = bounds_in(first.path, self._names, unit, shares_files=shares_files)
+            sample_rate = sample_rate or _declared_rate(self._groups.notes, self._cells.values())
         if sample_rate is not None:
             self._decoder = Decoder.resampling(sample_rate, channel)
         elif self._audio:
             self._decoder = Decoder.starting_with(
                 *self._audio_file(self._loaded(first), self._audio[0], 0), None, channel
             )
-        elif undecoded := [*_audio_columns(schema, templates).values()]:
-            warn(
-                f"{first.path}: column {undecoded[0]!r} holds files as bytes, which stay in memory and cannot be "
-                "saved. If they are recordings, pass audio=True (or --audio) to decode them."
-            )
-        _warn_of_partitions(paths, self._names)
 
     def __len__(self) -> int:
         return len(self._groups)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_latest": None}
+
+    def _listing(self) -> Iterable[Any]:
+        return [*self._groups.listing(), self._bounds and tuple(self._bounds)]
+
+    def _undecoded(self) -> str | None:
+        return None if self._audio else next(iter(_audio_columns(self._groups.schema, {}).values()), None)
 
     def _arrow_tables(self, start: int, stop: int) -> Iterator[pa.Table]:
         while start < stop:
@@ -165,13 +180,13 @@ class Parquet(Source):
         columns = {label: columns.pop(name) for name, label in self._labels.items()} | columns
         plain = pa.table(columns)
         with_nulls = [name for name in columns if arrow.null_among_numbers(plain[name], name)]
-        return _Loaded(group, plain, with_nulls, embedded, paths, segments_in(table) if self._audio else [])
+        return _Loaded(group, plain, with_nulls, embedded, paths, segments_in(table, self._bounds))
 
     def _as_manifest(self, group: RowGroup, stored: pa.Table) -> Table:
         """With cells only in the columns that templates and segments use."""
         columns: Columns = dict.fromkeys(self._names, ())
         for name in stored.column_names:
-            if name in self._filled_from or name.lower() in (OFFSET, "duration"):
+            if name in self._filled_from or (self._bounds and name in self._bounds.columns):
                 columns[name] = stored[name].to_pylist()
         return Table(group.path, columns, columns, group.rows, "row")
 
@@ -180,13 +195,16 @@ def _place(group: RowGroup, at: int) -> str:
     return f"{group.path}, row {group.rows[at]}"
 
 
-def _warn_of_partitions(paths: Sequence[str], names: Sequence[str]) -> None:
-    """A partitioned dataset keeps a column in its folders' names, as in speaker=3/, and not in its files."""
-    folders = [set(os.path.dirname(path).split(os.sep)) for path in paths]
-    for folder in sorted(set.union(*folders) - set.intersection(*folders)):
-        if "=" in folder and folder.partition("=")[0] not in names:
-            warn(f"Folders' names such as {folder!r} give no field. To have one, write it into the files as a column.")
-            return
+def _declared_rate(notes: Mapping[bytes, str], columns: Collection[str]) -> int | None:
+    """The rate that Hugging Face's notes give for these columns, at which its own reader would deliver them."""
+    rates: dict[int, str] = {}
+    for (note, path), name in itertools.product(notes.items(), columns):
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            if (rate := json.loads(note)["info"]["features"][name]["sampling_rate"]) is not None:
+                rates.setdefault(rate, f"{path} declares {excerpt(rate)} Hz for column {name!r}")
+    if len(rates) > 1 or not all(type(rate) is int and 0 < rate <= HIGHEST_RATE for rate in rates):
+        raise DataError(f"{', and '.join([*rates.values()][:2])}. Pass sample_rate= to say which rate to deliver.")
+    return next(iter(rates), None)
 
 
 def _audio_columns(schema: pa.Schema, templates: Mapping[str, str]) -> dict[str, str]:

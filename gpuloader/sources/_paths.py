@@ -6,46 +6,93 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+from gpuloader import _folders
 from gpuloader._errors import DataError, unknown_name
-from gpuloader.sources._arrays import is_array_file
-from gpuloader.sources._audio import is_audio_file
+from gpuloader._saved.container import is_saved_dataset
+from gpuloader.sources._audio import check_decodes
 from gpuloader.sources._cells import Table, excerpt, title
+from gpuloader.sources._kinds import (
+    holds_sound,
+    is_array_file,
+    is_audio_file,
+    is_other_array_file,
+    is_other_audio_file,
+    is_parquet_file,
+)
 
 _MISSING_SHOWN = 10
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _VARIABLE = re.compile(r"\{\w+\}|\$\w+")
 
 
-def is_parquet_file(text: str) -> bool:
-    return text.lower().endswith(".parquet")
-
-
 def find(path: str, *, audio: bool) -> list[str]:
     """The array files, or the recordings, that a file, a folder or a glob stands for, sorted folder by folder."""
-    matches = _matches(path)
-    wanted, other = (is_audio_file, is_array_file) if audio else (is_array_file, is_audio_file)
-    found = _checked(path, _files_in(matches, wanted))
+    files = _files_at(path)
+    if audio:
+        found = _checked(path, filter(holds_sound, files))
+        unread = _without_twins(found, is_other_audio_file)
+        found = [each for each in found if not is_other_audio_file(each) or each in unread]
+    else:
+        found = _checked(path, filter(is_array_file, files))
+        unread = _without_twins([*found, *filter(is_other_array_file, files)], is_other_array_file) if found else set()
     if not found:
         kind = "audio file, such as .wav, .flac or .mp3" if audio else ".npy, .npz or .pt file"
         fix = "Give a folder or a glob of them or of .parquet files, or a manifest."
-        if example := next(_files_in(matches, other), None):
+        if example := next(filter(is_array_file if audio else is_audio_file, files), None):
             fix = f"It has recordings, such as {example}: pass audio=True to decode them."
             if audio:
                 fix = f"It has arrays, such as {example}: leave the options for audio out to load them."
         raise DataError(f"{path}: found no {kind}. {fix}")
+    for is_other in (is_parquet_file,) if audio else (is_parquet_file, is_audio_file):
+        if len(others := list(filter(is_other, files))) > len(found):  # A stats.npy must not stand for a corpus.
+            raise DataError(
+                f"{path}: it has files such as {found[0]}, but more such as {others[0]}. Say which to read with a "
+                f"glob: {_glob_for(path, found[0])!r}, or {_glob_for(path, others[0])!r}"
+                f"{' with audio=True' * (is_other is is_audio_file)}."
+            )
+    for each in sorted(unread):
+        try:
+            if audio:
+                check_decodes(each)  # Its name may be wrong.
+            elif not is_saved_dataset(each):
+                raise DataError(f"{each}: this kind of file is not read. Save its arrays as .npy, .npz or .pt.")
+        except DataError as error:
+            other = next((name for name in found if name not in unread), None)
+            fix = f" To leave it out, give a glob such as {_glob_for(path, other)!r}." if other else ""
+            raise DataError(f"{error}{fix}") from None
     return found
+
+
+def _without_twins(paths: Sequence[str], is_unread: Callable[[str], bool]) -> set[str]:
+    """The files of a kind that is not read, less those that were converted to a file of the same name beside them."""
+    unread = set(filter(is_unread, paths))
+    stems = {os.path.splitext(each)[0] for each in paths if each not in unread} if unread else set()
+    return {each for each in unread if os.path.splitext(each.removesuffix(".gz"))[0] not in stems}
+
+
+def _glob_for(path: str, example: str) -> str:
+    """A glob for the files at `path` that have the suffix of `example`."""
+    if os.path.isdir(path) or path.endswith("**") or example not in _folders.matches(path):
+        path = os.path.join(glob.escape(path) if os.path.isdir(path) else path, "**", "*")
+    return f"{path.removesuffix('.*').rstrip('*')}*{os.path.splitext(example)[1]}"
 
 
 def find_parquet(path: str, *, unless: Callable[[str], bool] | None) -> list[str]:
     """The Parquet files that `path` stands for, or none if it also has a file of the kind that goes before them."""
-    matches = _matches(path)
-    if unless and any(_files_in(matches, unless)):
-        return []
-    return _checked(path, _files_in(matches, is_parquet_file))
+    files = _files_at(path)
+    return [] if unless and any(map(unless, files)) else _checked(path, filter(is_parquet_file, files))
 
 
-def _matches(path: str) -> list[str]:
-    return [path] if os.path.exists(path) else glob.glob(_in_any_case(path), recursive=True)
+def _files_at(path: str) -> list[str]:
+    """Of every kind."""
+    matches = [path] if os.path.exists(path) else _folders.matches(_in_any_case(path))
+    files = [each for each in matches if not os.path.isdir(each)]
+    for _, entries in _folders.walk(filter(os.path.isdir, matches)):
+        files += [entry.path for entry in entries]
+    # A broken link with no suffix most likely stood for a folder, on a disk that is not mounted.
+    if broken := [each for each in files if "." not in os.path.basename(each) and not os.path.exists(each)]:
+        raise DataError(f"{path}: {listing(broken)}\nMend or remove the links.")
+    return files
 
 
 def _checked(path: str, files: Iterable[str]) -> list[str]:
@@ -76,32 +123,17 @@ def listing(missing: Sequence[str]) -> str:
 
 def _in_any_case(pattern: str) -> str:
     """`*.npy` should not leave `A.NPY` out on some systems and take it on others."""
-    if not (is_array_file(pattern) or is_audio_file(pattern) or is_parquet_file(pattern)):
+    if not (is_array_file(pattern) or holds_sound(pattern) or is_parquet_file(pattern)):
         return pattern
     stem, _, suffix = pattern.rpartition(".")
     return f"{stem}." + "".join(f"[{letter.lower()}{letter.upper()}]" for letter in suffix)
 
 
-def _files_in(matches: Iterable[str], wanted: Callable[[str], bool]) -> Iterator[str]:
-    for match in matches:
-        if os.path.isdir(match):
-            yield from _walk(match, wanted, frozenset())
-        elif wanted(match):
-            yield match
-
-
-def _walk(folder: str, wanted: Callable[[str], bool], ancestors: frozenset[str]) -> Iterator[str]:
-    """Links are followed, except one that leads back to a folder that we are inside."""
-    real = os.path.realpath(folder)
-    if real in ancestors:
-        return
-    with os.scandir(folder) as scan:
-        entries = [entry for entry in scan if not entry.name.startswith(".")]
-    for entry in entries:
-        if entry.is_dir():
-            yield from _walk(entry.path, wanted, ancestors | {real})
-        elif wanted(entry.name):
-            yield entry.path
+def below_their_top(paths: Sequence[str]) -> list[str]:
+    """The paths as they are wherever the folder is mounted, and however it was spelt."""
+    whole = [os.path.abspath(path) for path in paths]
+    top = os.path.commonpath([os.path.dirname(min(whole)), os.path.dirname(max(whole))])
+    return [path[len(top) :].lstrip(os.sep).replace(os.sep, "/") for path in whole]
 
 
 def fill(field: str, template: str, table: Table) -> list[str]:

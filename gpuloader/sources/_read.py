@@ -10,15 +10,14 @@ from typing import Any, Literal
 from gpuloader._errors import DataError, naming
 from gpuloader._saved.atomic import refuse_unfinished
 from gpuloader._saved.container import is_safetensors
-from gpuloader.sources._arrays import is_array_file, load_file
-from gpuloader.sources._audio import Channel, is_audio_file
+from gpuloader.sources._arrays import load_file
+from gpuloader.sources._audio import HIGHEST_RATE, Channel
 from gpuloader.sources._cells import BadLine
 from gpuloader.sources._columns import lay_out
 from gpuloader.sources._datasets import Files, Manifest, Recordings, Source
+from gpuloader.sources._kinds import holds_sound, is_array_file, is_audio_file
 from gpuloader.sources._paths import find_parquet
 from gpuloader.sources._table import read_table
-
-_HIGHEST_RATE = 768_000
 
 
 def read(
@@ -33,6 +32,7 @@ def read(
     audio: bool = False,
     sample_rate: int | None = None,
     channel: int | Literal["mean"] | None = None,
+    segment: Literal["seconds", "samples", False] | None = None,
 ) -> Source:
     """A map-style dataset of dicts, over `.npy`, `.npz` and `.pt` files, recordings, a manifest, or Parquet.
 
@@ -53,9 +53,14 @@ def read(
             `{"audio": "wavs/{id}.wav"}`. The files are arrays or recordings.
         audio: Decode the recordings in a folder, or in a manifest's first column of them, into the field `audio`:
             float32 `[T]`. An `offset` column, with `duration`, picks a segment in seconds. `sample_rate`,
-            `channel` or a recording in `files` implies it. In Parquet, it decodes cells of `{bytes, path}`.
-        sample_rate: Resample to this rate, with soxr. By default, all files must share one.
+            `channel`, a unit in `segment` or a recording in `files` implies it. In Parquet, it decodes cells of
+            `{bytes, path}`.
+        sample_rate: Resample to this rate, with soxr. By default it is the rate that a Parquet file declares, and
+            otherwise all files must share one.
         channel: The one to take, from 0, or `"mean"`. By default, a file must have only one.
+        segment: `"seconds"` or `"samples"`: the unit of the columns `start` (or `begin`, or `offset`) and `stop`
+            (or `end`), which pick a part of each recording. `False` says that they do not. A manifest that has such
+            a pair needs one of the three. SpeechBrain's `{file, start, stop}` cells are always in samples.
 
     Raises:
         DataError: Something is missing, damaged or ambiguous. The message gives the file, the line and the fix.
@@ -65,7 +70,9 @@ def read(
     _check_options(names, delimiter, encoding)
     templates = _templates(files)
     sample_rate, channel = _audio_options(audio, sample_rate, channel)
-    audio = audio or sample_rate is not None or channel is not None
+    if segment is not None and segment is not False and segment not in ("seconds", "samples"):
+        raise DataError(f"segment must be 'seconds', 'samples' or False; found {segment!r}")
+    audio = audio or sample_rate is not None or channel is not None or bool(segment)
     # Relative paths keep their meaning if the process later changes its directory.
     load = functools.partial(load_file, folder=os.getcwd(), allow_pickle=allow_pickle)
     try:
@@ -79,10 +86,10 @@ def read(
             _require_pyarrow()
             from gpuloader.sources._parquet import Parquet
 
-            return Parquet(paths, root, templates, load, audio, sample_rate, channel)
-        if os.path.isdir(path) or is_array_file(path) or (audio and is_audio_file(path)) or not os.path.exists(path):
+            return Parquet(path, paths, root, templates, load, audio, sample_rate, channel, segment)
+        if os.path.isdir(path) or is_array_file(path) or (audio and holds_sound(path)) or not os.path.exists(path):
             given = {"root": root, "names": names, "delimiter": delimiter, "encoding": encoding, "files": files or None}
-            _refuse_options(path, "audio" if audio else "array", **given)
+            _refuse_options(path, "audio" if audio else "array", **given, segment=segment or None)
             return Recordings(path, sample_rate, channel) if audio else Files(path, load)
         with naming(path):
             refuse_unfinished(path)
@@ -92,7 +99,7 @@ def read(
         if not table.lines:
             raise DataError(f"{path}: the manifest has no rows of data. Give it a line for each sample.")
         root = os.path.dirname(path) if root is None else root
-        return Manifest(table, lay_out(table, templates, audio=audio), root, load, sample_rate, channel)
+        return Manifest(table, lay_out(table, templates, segment, audio=audio), root, load, sample_rate, channel)
     except BadLine as bad:
         raise DataError(f"{path}, {bad}") from None
     except OSError as error:
@@ -147,8 +154,8 @@ def _audio_options(audio: Any, sample_rate: Any, channel: Any) -> tuple[int | No
 
     if not isinstance(audio, bool):
         raise DataError(f"audio must be True or False; found {audio!r}. To choose a column, use files=.")
-    if sample_rate is not None and not (is_integer(sample_rate) and 0 < sample_rate <= _HIGHEST_RATE):
-        raise DataError(f"sample_rate must be an integer from 1 to {_HIGHEST_RATE:,}, in Hz; found {sample_rate!r}")
+    if sample_rate is not None and not (is_integer(sample_rate) and 0 < sample_rate <= HIGHEST_RATE):
+        raise DataError(f"sample_rate must be an integer from 1 to {HIGHEST_RATE:,}, in Hz; found {sample_rate!r}")
     if channel not in (None, "mean") and not (is_integer(channel) and channel >= 0):
         raise DataError(f"channel must be an index from 0, or 'mean'; found {channel!r}")
     return sample_rate and int(sample_rate), int(channel) if is_integer(channel) else channel

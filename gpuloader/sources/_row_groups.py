@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
@@ -12,6 +13,8 @@ import pyarrow.parquet as pq
 from gpuloader._errors import DataError
 from gpuloader._ingest.arrow_batches import LISTS
 from gpuloader.sources._arrays import LFS_POINTER
+from gpuloader.sources._partitions import partitions
+from gpuloader.sources._paths import below_their_top
 
 _TEXT = (pa.string(), pa.large_string())
 _BYTES = (pa.binary(), pa.large_binary())
@@ -34,7 +37,10 @@ class RowGroup(NamedTuple):
 class RowGroups:
     """Only the footers are read at first. A file is open only while one of its row groups is read."""
 
-    def __init__(self, paths: Sequence[str]) -> None:
+    def __init__(self, given: str, paths: Sequence[str]) -> None:
+        """`paths` are the files of the folder or the glob that was `given`."""
+        self.notes: dict[bytes, str] = {}
+        """Each of Hugging Face's notes on the columns, with the first file that has it."""
         self._folder = os.getcwd()
         self._groups: list[RowGroup] = []
         self._footer: tuple[str, pq.FileMetaData] | None = None
@@ -49,11 +55,16 @@ class RowGroups:
             if not self._groups:
                 self.schema = schema
             _check_schema(path, schema, self._groups[0].path if self._groups else path, self.schema)
+            self.notes.setdefault((schema.metadata or {}).get(b"huggingface", b""), path)
             first, row = len(self), 0
             for number, count in enumerate(counts):
                 if count:
                     self._groups.append(RowGroup(path, number, range(row, row + count), first + row))
                 row += count
+        self._files = {path: at for at, path in enumerate(dict.fromkeys(group.path for group in self._groups))}
+        if self._groups:
+            self._partitions = partitions(given, [*self._files], self.schema.names)
+            self.schema = pa.schema([*self.schema, *self._partitions.schema], self.schema.metadata)
 
     def __len__(self) -> int:
         """In rows."""
@@ -66,13 +77,26 @@ class RowGroups:
         return self._groups[bisect.bisect(self._groups, index, key=lambda group: group.start) - 1]
 
     def read(self, group: RowGroup, columns: Sequence[str]) -> pa.Table:
+        in_folders = self._partitions.column_names
         with self._opened(group.path) as file:
             # On this thread, since the rows are often read in forked workers, and threads each keep their own heap.
-            table = file.read_row_group(group.number, columns, use_threads=False)
+            table = file.read_row_group(group.number, [n for n in columns if n not in in_folders], use_threads=False)
             table.validate(full=True)
             if len(table) != len(group.rows):
                 raise pa.ArrowInvalid(f"row group {group.number} has {len(table):,} of its {len(group.rows):,} rows")
+            for name in in_folders:
+                table = table.append_column(
+                    name, pa.repeat(self._partitions[name][self._files[group.path]], len(table))
+                )
             return table.select(columns)
+
+    def listing(self) -> Iterator[Any]:
+        """Each file's name, and a checksum of its footer, which has the sizes and the ranges of its columns."""
+        for path, name in zip(self._files, below_their_top([*self._files]), strict=True):
+            with self._stream(path) as stream:
+                stream.seek(-8, os.SEEK_END)
+                stream.seek(-8 - int.from_bytes(stream.read(4), "little"), os.SEEK_END)
+                yield name, zlib.crc32(stream.read())
 
     @contextlib.contextmanager
     def _opened(self, path: str) -> Iterator[pq.ParquetFile]:

@@ -8,6 +8,7 @@ import os
 import re
 import zlib
 from collections.abc import Sequence
+from typing import IO
 
 from gpuloader._errors import DataError
 from gpuloader.sources import _json
@@ -28,6 +29,9 @@ from gpuloader.sources._guess import guess_delimiter, split_header, usual_width
 _MAX_LINE_CHARACTERS = 2**24
 _MAX_JSON_CHARACTERS = 2**28
 """For a line of a `.json` file, which may hold every row."""
+_MAX_EXPANSION = 200
+"""Of a gzipped manifest. Real ones expand 3 to 30 times, and gzip can reach 1,032."""
+_FREE_EXPANSION_BYTES = 32 << 20
 _NOT_TEXT = re.compile(r"[\0\udc00-\udcff]")
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x19]")
 _ENCODING_ADVICE = "Save the file as UTF-8, or name its encoding, as in encoding='cp1252'."
@@ -54,9 +58,24 @@ def _read_lines(path: str, encoding: str | None, longest: int) -> list[str]:
         if not file.peek().startswith(b"\x1f\x8b"):
             return _lines_in(file, path, encoding, longest)
         try:
-            return _lines_in(io.BufferedReader(gzip.GzipFile(fileobj=file)), path, encoding, longest)
+            packed = file if file.seekable() else io.BytesIO(file.read())
+            _check_expansion(packed, path)
+            packed.seek(0)
+            return _lines_in(io.BufferedReader(gzip.GzipFile(fileobj=packed)), path, encoding, longest)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise DataError(f"{path}: its gzip data is truncated or damaged ({error}). Copy the file again.") from None
+
+
+def _check_expansion(packed: IO[bytes], path: str) -> None:
+    """A first pass that keeps nothing, so that a small file cannot fill the memory."""
+    with gzip.GzipFile(fileobj=packed) as text:
+        refuse_known_kinds(path, text.read(io.DEFAULT_BUFFER_SIZE))
+        while text.read(1 << 20):
+            if text.tell() > max(_FREE_EXPANSION_BYTES, _MAX_EXPANSION * packed.tell()):
+                raise DataError(
+                    f"{path}: it expands to more than {_MAX_EXPANSION} times its size, which is the limit. "
+                    "If it really is a manifest, decompress it first, as with `gunzip`."
+                )
 
 
 def _lines_in(file: io.BufferedReader, path: str, encoding: str | None, longest: int) -> list[str]:

@@ -74,7 +74,8 @@ def test_inspect_and_bench_of_saved_pcm(run, clips):
         assert json.loads(run("bench", *arguments, "--sample", 3, "--json"))["samples"] == 3
 
 
-def test_a_manifest_whose_recordings_are_left_as_text_draws_a_hint(run, clips):
+def test_a_manifest_whose_recordings_would_be_left_as_text_is_not_packed(run, clips):
     Path("list.csv").write_text("wav,text\nwavs/0.wav,a\nwavs/1.wav,b\n")
-    assert "Pass --audio" in run("pack", "list.csv", "text.safetensors")
+    assert "Pass --audio" in run("pack", "list.csv", "text.safetensors", status=1)
+    assert "Pass --audio" in run("inspect", "list.csv")
     assert "Pass --audio" not in run("pack", "list.csv", "audio.safetensors", "--audio")

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpuloader import DataError, GPUDataset
+from gpuloader import DataError, Field, GPUDataset
+from gpuloader.sources import read
 from tests.support import processes
 
 GRID = [[1, 2, 3], [4, 5, 6]]
@@ -140,3 +141,41 @@ def test_torchrun_packs_every_part():
     launch = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
     processes.succeed(*launch, "-m", "gpuloader", "pack", "mels", "out", "--part", "auto", cwd=Path.cwd())
     assert GPUDataset.load("out-*").lengths_of("data").tolist() == list(range(10, 18))
+
+
+@pytest.mark.parametrize("kind", ["folder", "manifest", "parquet"])
+def test_parts_of_a_source_that_changed_but_kept_its_size(run, kind):
+    def source(names):
+        if kind == "folder":
+            Path(f"mels/{names[0]}.npy").write_bytes(Path("mels/7.npy").read_bytes())
+            Path(f"mels/{names[1]}.npy").unlink(missing_ok=True)
+            return "mels"
+        if kind == "manifest":
+            return manifest({"name": name} for name in names)
+        pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+        pq.write_table(pa.table({"name": [f"{names[0]}{n}" for n in range(4)]}), "a.parquet")
+        return "a.parquet"
+
+    run("pack", source("09"), "out.st", "--part", "0/2")
+    run("pack", path := source("90"), "out.st", "--part", "1/2")
+    with pytest.raises(DataError, match=r"different listings.*--force"):
+        GPUDataset.load("out-*")
+    run("pack", Path(path).resolve(), "out.st", "--part", "0/2", "--force")
+    assert len(GPUDataset.load("out-*")) == len(read(path))
+
+
+def test_the_advice_about_parts_works(run):
+    np.save("mels/7.npy", np.ones((3, 4), np.float64))
+    run("pack", "mels", "out.st", "--part", "0/8")
+    with pytest.raises(DataError, match=r"Load 'out-\*-of-\*\.st'"):
+        GPUDataset.load("out.st")
+    with pytest.raises(DataError, match="gpuloader pack --part 1/8"):
+        GPUDataset.load("out-*-of-*.st")
+    pack_parts(run, "mels", 8, "--force")
+    with pytest.raises(DataError, match="--dtype data=DTYPE"):
+        GPUDataset.load("out-*-of-*.st")
+    pack_parts(run, "mels", 8, "--force", "--dtype", "data=float32")
+    GPUDataset.load("out-*-of-*.st").save("whole")
+    assert "GPUDataset.load(path, fields).save(out)" in run("pack", "whole", "again", status=1)
+    GPUDataset.load("whole", {"data": Field(pad_value=1)}).save("again")
+    assert GPUDataset.load("again").batch([6, 7])["data"][1].eq(1).all()

@@ -145,9 +145,18 @@ def test_speechbrain_and_other_json_gzipped_or_not(name, encoding):
         assert others(read(path, audio=True)) == {key: [row[key] for row in ROWS] for key in ROWS[0]}
 
 
-def test_a_mapping_on_one_line_is_still_one_row_when_no_file_is_asked_for():
-    with pytest.warns(UserWarning, match="read as one row"):
-        assert list(read(manifest(json.dumps(BY_ID), "a.json"))) == [BY_ID]
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_mapping_on_one_line_is_rows(count):
+    rows = dict(list(BY_ID.items())[:count])
+    assert list(read(manifest(json.dumps(rows), "a.json"))) == ROWS[:count]
+    assert list(read(manifest(json.dumps(rows), "a.jsonl"))) == [rows]
+
+
+@pytest.mark.parametrize(
+    "row", [{"a": {"x": 1}, "b": {"y": 2}}, {"n": 1, "meta": {"x": 1}}, {"wav": "a.wav", "words": [{"x": 1}, {"x": 2}]}]
+)
+def test_one_row_stays_one(row):
+    assert list(read(manifest(json.dumps(row), "a.json"))) == [row]
 
 
 @pytest.mark.parametrize(
@@ -162,8 +171,11 @@ def test_a_mapping_on_one_line_is_still_one_row_when_no_file_is_asked_for():
         ('{\n"x": {"a": 1}, "x": {"a": 2}}', ", line 1: .*'x' is given twice"),
         ('{\n"x": {"id": "y"}}', ", row 1: .*has the id 'y'"),
         ("[" * 10**5, ", line 1: it is nested"),
+        ('{"x": {"a": 1}, "y": {"a": 1, "b": 2}}', ", row 2: unlike row 1"),
+        ('{"version": 1, "data": [{"a": 1}, {"a": 2}]}', ", row 1: expected an object.*name it .jsonl"),
+        ('{"text": {"0": "a", "1": "b"}, "n": {"0": 1, "1": 2}}', ": 'text' maps row numbers.*orient='records'"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_bad_json(text, cause):
     with pytest.raises(DataError, match=f"^a.json{cause}"):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import sys
 from pathlib import Path
 
@@ -185,11 +186,71 @@ def test_without_pyarrow(monkeypatch):
         read(path)
 
 
-def test_a_column_that_is_only_in_the_names_of_folders():
-    for speaker in (1, 2):
-        save({"x": [1]}, f"speaker={speaker}/a.parquet")
-    with pytest.warns(UserWarning, match="speaker=1"):
-        read(".")
+def test_partitions_are_fields():
+    rows = {"x": [[1], [2, 3], [4]], "label": [-1, 10, 7], "name": ["a/b c", "007", None]}
+    pq.write_to_dataset(pa.table(rows), "lr=0.1/data", partition_cols=["label", "name"])
+    for path in ("lr=0.1/data", "lr=0.1/data/*/*/*.parquet"):
+        batch = GPUDataset(read(path), device="cpu").batch([0, 1, 2])
+        assert list(batch) == ["x", "label", "name", "x_lengths"]
+        assert (batch["label"].tolist(), batch["name"]) == (rows["label"], rows["name"])
+    np.save("10.npy", np.ones(2))
+    assert read("lr=0.1/data/label=10*", files={"mel": "{label}.npy"}, root=".")[0]["mel"].tolist() == [1, 1]
+    save({"x": [[5]]}, "lr=0.1/data/stray.parquet")
+    with pytest.raises(DataError, match="only one is in a folder that gives the column 'label'"):
+        read("lr=0.1/data")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001"),
+        ("en/train-00000-of-00001-9f3c", "fr/train-00000-of-00001-77aa", "en/other-00000-of-00001-0b1d"),
+        ("train.360-00000-of-00002", "train.360-00001-of-00002", "train-00000-of-00001"),
+        ("train/0000", "train/0001", "validation/0000"),
+        ("en/train.100/0000", "en/train.100/0001", "en/test/0000"),
+        ("split=train/a", "split=train/b", "split=held/a"),
+        ("train_0", "en_train", "dev"),
+    ],
+    ids=range(7),
+)
+def test_splits_are_not_joined_and_both_globs_work(names):
+    for n, name in enumerate(names):
+        save({"n": [n]}, f"da[t]a/{name}.parquet")
+    with pytest.raises(DataError, match="holds the splits") as caught:
+        read("da[t]a")
+    one, every = (
+        sorted(int(row["n"]) for row in read(each)) for each in re.findall(r"read\('(.*?)'\)", str(caught.value))
+    )
+    assert (one, every) == ([0, 1], [0, 1, 2])
+
+
+@pytest.mark.parametrize("names", [("train-0", "train-1"), ("latest", "devices"), ("by=train/a", "by=test/a")])
+def test_other_names_are_no_splits(names):
+    for name in names:
+        save({"n": [1]}, f"test/{name}.parquet")
+    assert len(read("test")) == 2
+
+
+def test_the_declared_rate_is_the_default(audio):
+    def declaring(rate, path):
+        note = {"info": {"features": {"speech": {"_type": "Audio", "sampling_rate": rate}}}}
+        table = pa.table({"speech": [{"bytes": audio.encoded(audio.noise(1600)), "path": "a.wav"}]})
+        pq.write_table(table.replace_schema_metadata({"huggingface": json.dumps(note)}), path)
+        return read(path, audio=True)
+
+    assert [len(declaring(rate, f"{rate}.parquet")[0]["audio"]) for rate in (None, 8000, 4000)] == [1600, 800, 400]
+    with pytest.raises(DataError, match=r"4000 Hz.*8000 Hz.*sample_rate="):
+        read(".", audio=True)
+    assert [len(row["audio"]) for row in read(".", sample_rate=2000)] == [200] * 3
+
+
+def test_start_and_stop(audio):
+    clip = audio.noise(100)
+    save({"audio": [{"bytes": audio.encoded(clip), "path": "a.wav"}] * 2, "start": [0, 30], "end": [30, 90]})
+    with pytest.raises(DataError, match="segment='samples'"):
+        read("a.parquet", audio=True)
+    assert_array_equal(read("a.parquet", segment="samples")[1]["audio"], clip[30:90])
+    assert_array_equal(read("a.parquet", audio=True, segment=False)[1]["audio"], clip)
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
@@ -204,8 +265,7 @@ def test_audio_from_bytes_and_from_paths(audio, num_workers):
         {"path": cells[n]["path"], "n": torch.tensor(n), "audio": torch.tensor(clip)} for n, clip in enumerate(clips)
     ]
     assert_holds(GPUDataset(source, device="cpu", num_workers=num_workers), samples)
-    with pytest.warns(UserWarning, match="'speech'.*audio=True"):
-        assert read("a.parquet")[0]["speech"] == cells[0]
+    assert read("a.parquet")[0]["speech"] == cells[0]
 
 
 def test_rates_channels_and_segments(audio, groups_read):

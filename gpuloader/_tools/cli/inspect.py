@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    source = options.open_path(arguments)
+    source = options.open_path(arguments, needs_audio=False)
+    undecoded = None if isinstance(source, Saved) else source._undecoded()
     is_folder = isinstance(source, Files) and os.path.isdir(arguments.path)
     folders = parallel_folders(source) if is_folder else {}
     samples, scans, file_of, audio = _survey(source, folders, arguments)
@@ -69,6 +70,8 @@ def run(arguments: argparse.Namespace) -> int:
         }
         if audio:
             report["audio"] = [_audio_json(name, each) for name, each in audio.items()]
+        if undecoded:
+            report["undecoded"] = undecoded
         if folders:
             report["parallel_folders"] = folders
         print(json.dumps(report, indent=2))
@@ -78,6 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
             *([_folders_text(folders)] if folders else []),
             table(("field", "dtype", "shape", "size"), [_field_row(name, arrays.get(name)) for name in scans]),
             f"The arrays take {size(nbytes)}. {_fit_text(nbytes, device, allowance, audio)}",
+            *([f"Column {undecoded!r} has recordings. Pass --audio to decode them."] if undecoded else []),
             *(_audio_text(name, each) for name, each in audio.items()),
             *(_lengths_text(name, lengths, arguments.batch_size) for name, lengths in sequences.items()),
             *([_suspects_text(*each, file_of) for each in suspects] or ["No sample looks suspect."]),

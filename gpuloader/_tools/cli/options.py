@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import glob
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -10,17 +9,29 @@ from typing import Any
 
 import torch
 
-from gpuloader import sources
+from gpuloader import _folders, sources
 from gpuloader._dtypes import is_pcm
-from gpuloader._errors import BadSample, DataError, unknown_name, warn
+from gpuloader._errors import BadSample, DataError, unknown_name
 from gpuloader._field import Field
 from gpuloader._saved import parts
 from gpuloader._saved.container import dtype_named, is_safetensors
 from gpuloader._schema import casts, leaves, structure
+from gpuloader.sources._datasets import Manifest
 
 _PICTURES = (".png", ".svg", ".pdf")
 PATH_HELP = "a folder or a quoted glob of .npy, .npz or .pt files, recordings or .parquet files, or a manifest"
-_READ_OPTIONS = ("root", "names", "delimiter", "encoding", "allow_pickle", "files", "audio", "sample_rate", "channel")
+_READ_OPTIONS = (
+    "root",
+    "names",
+    "delimiter",
+    "encoding",
+    "allow_pickle",
+    "files",
+    "audio",
+    "sample_rate",
+    "channel",
+    "segment",
+)
 _FIELD_OPTIONS = ("dtype", "storage_dtype", "axis")
 
 
@@ -46,10 +57,16 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
         metavar="FIELD=TEMPLATE",
         help="add a field from the path that each row fills in, as in 'audio=wavs/{id}.wav'; may be repeated",
     )
-    group = parser.add_argument_group("audio (each option implies --audio)")
+    group = parser.add_argument_group("audio (a rate, a channel or a unit implies --audio)")
     group.add_argument("--audio", action="store_true", help="decode the recordings in a folder or a manifest")
     group.add_argument("--sample-rate", type=positive, metavar="HZ", help="resample; default: all must share one rate")
     group.add_argument("--channel", type=_channel, metavar="N|mean", help="from 0; default: there must be only one")
+    group.add_argument(
+        "--segment",
+        type=_segment,
+        metavar="seconds|samples|false",
+        help="the unit of a manifest's columns start and stop; 'false' if they are no segments",
+    )
 
 
 def add_fields(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +91,7 @@ def read_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _is_given(arguments: argparse.Namespace, name: str) -> bool:
     value = getattr(arguments, name, None)
-    return value is not None and value is not False  # Channel 0 is equal to False.
+    return value is not None and (value is not False or name == "segment")  # Channel 0 is equal to False.
 
 
 def refuse(
@@ -85,15 +102,16 @@ def refuse(
             raise argparse.ArgumentError(None, f"{_flag(name)} does not apply {reason}")
 
 
-def open_path(arguments: argparse.Namespace) -> Any:
-    """A saved dataset, or a dataset over files."""
+def open_path(arguments: argparse.Namespace, *, needs_audio: bool = True) -> Any:
+    """A saved dataset, or a dataset over files. With `needs_audio`, it may not be the names of recordings alone."""
     path = arguments.path
-    if is_safetensors(path if os.path.exists(path) else next(glob.iglob(path, recursive=True), path)):
+    if is_safetensors(path if os.path.exists(path) else min(_folders.matches(path), default=path)):
         refuse(arguments, "to a saved dataset")
         return parts.open_saved(path)
     source = sources.read(arguments.path, **read_options(arguments))
-    if (column := source._undecoded()) is not None:
-        warn(f"Column {column!r} names recordings, which are left as text. Pass --audio to decode them.")
+    if needs_audio and (column := source._undecoded()) is not None:
+        fix = " To keep their names, use GPUDataset(read(path)).save(out) in Python." * isinstance(source, Manifest)
+        raise DataError(f"{path}: column {column!r} has recordings, which would not be decoded. Pass --audio.{fix}")
     return source
 
 
@@ -203,6 +221,12 @@ def _channel(text: str) -> int | str:
     if text != "mean" and not re.fullmatch(r"[0-9]{1,4}", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a channel's index, from 0, or 'mean'")
     return text if text == "mean" else int(text)
+
+
+def _segment(text: str) -> str | bool:
+    if text.lower() not in ("seconds", "samples", "false"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not 'seconds', 'samples' or 'false'")
+    return text.lower() != "false" and text.lower()
 
 
 def _dtype(text: str) -> tuple[str | None, torch.dtype]:

@@ -53,12 +53,13 @@ def run(arguments: argparse.Namespace) -> int:
         number, count = arguments.part
         own = range(len(source) * number // count, len(source) * (number + 1) // count)
         facts = {"samples": len(source), "sample_rate": source.sample_rate, "channel": arguments.channel}
+        facts[parts.LISTING] = source._digest()
         part = Part(number, count, {name: fact for name, fact in facts.items() if fact is not None}, {})
         fields = options.fields_of(source, arguments, own) if own else {}
         with naming(f"part {number}/{count}, whose sample 0 is the source's sample {own.start}"):
             pack(Subset(source, own), out, fields, part=part)
     packed = SavedFile.open(out)
-    samples, names, nbytes = packed.description.samples, list(packed.columns), packed.container.size
+    samples, names, nbytes = packed.description.samples, list(packed.columns), packed.nbytes
     if arguments.json:
         print(json.dumps({"path": out, "samples": samples, "fields": names, "nbytes": nbytes}, indent=2))
     else:

@@ -1,0 +1,128 @@
+"""Which part of its recordings a row of a manifest stands for."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from gpuloader._errors import DataError
+from gpuloader.sources._audio import WHOLE, Segment
+from gpuloader.sources._cells import OFFSET, Table, excerpt, title
+from gpuloader.sources._kinds import is_audio_file
+
+Unit = Literal["seconds", "samples", False] | None
+"""The option `segment`."""
+
+_LARGEST = 1e12
+_STARTS, _STOPS = ("start", "begin", OFFSET), ("stop", "end")
+_LONGER_NAME = re.compile(r"(start|begin|stop|end)_?(?:time|s|sec|secs|seconds|sample|samples)")
+_TO_THE_END = -1
+
+
+class Bounds(NamedTuple):
+    """The columns that give each row's segment. Only the first of `starts` and of `stops` is needed."""
+
+    starts: list[str]
+    stops: list[str]
+    duration: str | None
+    in_samples: bool
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.starts, *self.stops, *filter(None, [self.duration])]
+
+
+def bounds_in(path: str, columns: Sequence[str | int], unit: Unit, *, shares_files: bool = False) -> Bounds | None:
+    """None if the rows stand for whole recordings. `shares_files` says that several rows name one recording.
+
+    Names such as `start_time` often say where a clip was once cut from, so with no unit they count only then.
+    """
+    if unit is False:
+        return None
+    names = {title(key): title(key).lower() for key in columns}
+    if (unit or shares_files) and not {*names.values()} & {*_STARTS, *_STOPS}:
+        names = {key: found[1] if (found := _LONGER_NAME.fullmatch(name)) else name for key, name in names.items()}
+    starts, stops, durations = (
+        [key for word in words for key in names if names[key] == word] for words in (_STARTS, _STOPS, ["duration"])
+    )
+    if unit is None:
+        offsets = [key for key in starts if names[key] == OFFSET]
+        if starts and (stops or (durations and not offsets)):
+            raise DataError(
+                f"{path}: the columns {starts[0]!r} and {(stops or durations)[0]!r} may pick a part of each recording. "
+                "Give their unit with segment='seconds' or segment='samples'. For whole files, pass segment=False."
+            )
+        if not (starts := offsets):
+            return None
+    elif not starts and not stops:
+        raise DataError(
+            f"{path}: segment={unit!r} needs a column start, begin or offset, or stop or end, but the columns are "
+            f"{[*names]}. Rename them, or leave the option out."
+        )
+    return Bounds(starts, stops, durations[0] if durations and not stops else None, unit == "samples")
+
+
+def segments_in(table: Table, bounds: Bounds | None) -> list[Segment]:
+    """One for each row, or none at all."""
+    if bounds is None:
+        return []
+
+    def number(row: int, columns: Sequence[str], role: str) -> float | None:
+        cells = {name: table.columns[name][row] for name in columns if table.written[name][row] not in ("", None)}
+        found = {_number(table, row, name, cell, role, in_samples=bounds.in_samples) for name, cell in cells.items()}
+        if len(found) > 1:
+            raise table.error(row, f"its columns {cells} disagree. Rename the one that is not the segment's {role}.")
+        return found.pop() if found else None
+
+    durations = [bounds.duration] if bounds.duration else []
+    roles = (bounds.starts, "start"), (durations, "duration"), (bounds.stops, "stop")
+    rows = range(len(table.lines))
+    return [_segment(table, row, [number(row, *each) for each in roles], bounds.in_samples) for row in rows]
+
+
+def spans_in(table: Table) -> dict[str | int, tuple[list[Any], list[Segment]]]:
+    """By column of SpeechBrain's `{file, start, stop}` cells, the files and segments. Paths may be mixed in."""
+    return {
+        key: (
+            [cell["file"] if _is_span(cell) else cell for cell in cells],
+            [_span(table, row, key, cell) if _is_span(cell) else WHOLE for row, cell in enumerate(cells)],
+        )
+        for key, cells in table.columns.items()
+        if dict in map(type, cells) and any(map(_is_span, cells))
+    }
+
+
+def _is_span(cell: Any) -> bool:
+    return type(cell) is dict and isinstance(cell.get("file"), str) and is_audio_file(cell["file"])
+
+
+def _span(table: Table, row: int, key: str | int, cell: dict[str, Any]) -> Segment:
+    if odd := [name for name in cell if name.lower() in (*_STARTS, *_STOPS) and name not in ("start", "stop")]:
+        raise table.error(row, f"{key!r} has the key {odd[0]!r}. Give its part as 'start' and 'stop', in samples.")
+    start, stop = (
+        None if cell.get(role) is None else _number(table, row, f"{key}.{role}", cell[role], role, in_samples=True)
+        for role in ("start", "stop")
+    )
+    # For SpeechBrain, a stop that equals the start is the end of the file.
+    return _segment(table, row, [start, None, None if stop == (start or 0) else stop], True)
+
+
+def _segment(table: Table, row: int, numbers: Sequence[float | None], in_samples: bool) -> Segment:
+    start, duration, stop = numbers
+    if stop is not None and stop != _TO_THE_END and stop <= (start or 0):
+        raise table.error(row, f"its segment stops at {stop:.12g}, but starts at {start or 0:.12g}. Correct the two.")
+    return Segment(start, duration, None if stop == _TO_THE_END else stop, in_samples)
+
+
+def _number(table: Table, row: int, name: str, value: Any, role: str, *, in_samples: bool) -> float:
+    is_duration = role == "duration"
+    is_valid = type(value) in (int, float) and (0 <= value < _LARGEST or (role, value) == ("stop", _TO_THE_END))
+    # A duration such as 2.0 is surely in seconds, whatever the other columns are in.
+    if (
+        not is_valid
+        or (is_duration and not value)
+        or (in_samples and (value % 1 or (is_duration and type(value) is float)))
+    ):
+        expected = "a whole number of samples" if in_samples else "a number of seconds"
+        least = "more than 0" if is_duration else "0 or more"
+        raise table.error(row, f"{name!r} is {excerpt(value)}. Give it as {expected}, {least}.")
+    return float(value)
