@@ -109,6 +109,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         unchanged = own is not None and _members.is_unchanged(dataset)
         if not batched and unchanged and collate_fn in (None, own) and lightning_wrappers.gives_lists(sampler):
             batched = True
+        if own is not None or options.given():
+            options.check_batch_size(batch_size)
         collation = None
         if options.given():
             given = collate_fn.collation if isinstance(collate_fn, CollateFn) and batched else collate_fn

@@ -126,7 +126,7 @@ def _decoded(array: pa.Array) -> pa.Array:
 def _holds_numbers(kind: pa.DataType) -> bool:
     if isinstance(kind, pa.BaseExtensionType):  # One that is stored as a bare number may mean anything.
         return isinstance(kind.storage_type, LISTS) and _holds_numbers(kind.storage_type)
-    if isinstance(kind, (*LISTS, pa.DictionaryType, pa.RunEndEncodedType)):
+    if isinstance(kind, LISTS) or pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
         return _holds_numbers(kind.value_type)
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 

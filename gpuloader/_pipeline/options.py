@@ -70,6 +70,11 @@ class Options:
         if self.row_length and self.bucket_by is not None and type(self.bucket_by) not in (str, int):
             raise DataError("with row_length, bucket_by must name the field to pack; it cannot be a list of lengths")
 
+    def check_batch_size(self, batch_size: Any) -> None:
+        """Only its upper limit, since torch checks the rest."""
+        if is_whole(batch_size) and int(batch_size) > (most := MAX_STEPS if self.row_length else 2**63 - 1):
+            raise DataError(f"batch_size must be at most {most:,}; found {batch_size!r}")
+
     def given(self, names: Sequence[str] | None = None) -> list[str]:
         """The names of those that were given."""
         values = ((name, getattr(self, name)) for name in names or vars(self))

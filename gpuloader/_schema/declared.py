@@ -32,7 +32,7 @@ def name_of(key: Any, structure: Node) -> str:
 
 
 def leaf_named(key: Any, structure: Node) -> str:
-    name, known = name_of(key, structure), list(structure.leaf_names())
+    name, known = name_of(key, structure), structure.fields
     if name not in known:
         raise DataError(unknown_name("field", key, known))
     return name

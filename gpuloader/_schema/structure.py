@@ -3,9 +3,10 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -43,6 +44,11 @@ class Node:
     """What a batch calls each child."""
     children: tuple["Node", ...] = ()
     container: Any = dataclasses.field(default=None, compare=False)
+
+    @functools.cached_property
+    def fields(self) -> Collection[str]:
+        """The names of the leaves, for looking one up in constant time."""
+        return dict.fromkeys(self.leaf_names())
 
     def leaf_names(self) -> Iterator[str]:
         if self.kind == "leaf":

@@ -19,16 +19,16 @@ _TO_THE_END = -1
 
 
 class Bounds(NamedTuple):
-    """The columns that give each row's segment. Only the first of `starts` and of `stops` is needed."""
+    """The columns that give each row's segment. Several `starts` or `stops` must agree."""
 
     starts: list[str]
     stops: list[str]
-    duration: str | None
+    durations: list[str]
     in_samples: bool
 
     @property
     def columns(self) -> list[str]:
-        return [*self.starts, *self.stops, *filter(None, [self.duration])]
+        return [*self.starts, *self.stops, *self.durations]
 
 
 def bounds_in(path: str, columns: Sequence[str | int], unit: Unit, *, shares_files: bool = False) -> Bounds | None:
@@ -58,7 +58,7 @@ def bounds_in(path: str, columns: Sequence[str | int], unit: Unit, *, shares_fil
             f"{path}: segment={unit!r} needs a column start, begin or offset, or stop or end, but the columns are "
             f"{[*names]}. Rename them, or leave the option out."
         )
-    return Bounds(starts, stops, durations[0] if durations and not stops else None, unit == "samples")
+    return Bounds(starts, stops, durations[:1], unit == "samples")
 
 
 def segments_in(table: Table, bounds: Bounds | None) -> list[Segment]:
@@ -73,10 +73,12 @@ def segments_in(table: Table, bounds: Bounds | None) -> list[Segment]:
             raise table.error(row, f"its columns {cells} disagree. Rename the one that is not the segment's {role}.")
         return found.pop() if found else None
 
-    durations = [bounds.duration] if bounds.duration else []
-    roles = (bounds.starts, "start"), (durations, "duration"), (bounds.stops, "stop")
-    rows = range(len(table.lines))
-    return [_segment(table, row, [number(row, *each) for each in roles], bounds.in_samples) for row in rows]
+    def segment(row: int) -> Segment:
+        start, stop = number(row, bounds.starts, "start"), number(row, bounds.stops, "stop")
+        duration = number(row, bounds.durations, "duration") if stop is None else None
+        return _segment(table, row, [start, duration, stop], bounds.in_samples)
+
+    return list(map(segment, range(len(table.lines))))
 
 
 def spans_in(table: Table) -> dict[str | int, tuple[list[Any], list[Segment]]]:

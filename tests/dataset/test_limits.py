@@ -39,9 +39,13 @@ def test_sizes_that_would_overflow(size):
     for options in ({"crop": {"data": size}}, {"row_length": size}, {"num_shapes": size}, {"max_tokens": size * 2**32}):
         with pytest.raises(DataError, match="must be at most"):
             DataLoader(data, **options)
+    with pytest.raises(DataError, match="batch_size must be at most"):
+        DataLoader(data, size, row_length=4)
+    with pytest.raises(DataError, match="batch_size must be at most"):
+        DataLoader(data, size * 2**32)
 
 
-@pytest.mark.parametrize("options", [{"num_shapes": 2**31}, {"max_tokens": 2**63 - 1}])
+@pytest.mark.parametrize("options", [{"num_shapes": 2**31}, {"max_tokens": 2**63 - 1}, {"batch_size": 2**63 - 1}])
 def test_the_largest_sizes_work(options):
     data = GPUDataset([torch.ones(2), torch.ones(3)], device="cpu")
     assert sum(batch.sum() for batch in DataLoader(data, **options)) == 5

@@ -39,6 +39,7 @@ def lines(*rows):
         ("offset,end", "0.25,0.75", "seconds", slice(2000, 6000)),
         ("offset,start,end", "0.25,0.25,1.04", "seconds", slice(2000, None)),
         ("start,duration", "0.25,0.5", "seconds", slice(2000, 6000)),
+        ("start,end,duration", "0.25,,0.5", "seconds", slice(2000, 6000)),
         ("start,end", "0.25,-1", "seconds", slice(2000, None)),
         ("start_time,end_time", "0.25,0.75", "seconds", slice(2000, 6000)),
     ],
