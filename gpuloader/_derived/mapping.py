@@ -32,7 +32,7 @@ from gpuloader._schema import declared, leaves
 from gpuloader._schema.outputs import VALUES, Output, Outputs, by_batch_name, walk
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.structure import Node, join
-from gpuloader._storage.column import Column, Columns, unattached
+from gpuloader._storage.column import Column, Columns, unattached, verify
 from gpuloader._storage.store import Store
 from gpuloader._types import Ints
 
@@ -54,6 +54,7 @@ def mapped(
         raise DataError("map needs fields with names. Make each sample a dict, or pass names= for tuples.")
     dropped = {declared.leaf_named(key, schema.structure) for key in drop}
     given = {declared.name_of(key, schema.structure): field for key, field in fields.items()}
+    verify(*store.columns().values())
     # Copies of the records, so that an upload on another thread frees nothing that is being read.
     old = {name: unattached(column) for name, column in store.columns().items()}
     mapper = _Mapper(store, old, given, dropped)

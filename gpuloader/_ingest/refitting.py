@@ -16,7 +16,7 @@ from gpuloader._schema import casts, declared
 from gpuloader._schema.format import Format
 from gpuloader._schema.outputs import Outputs
 from gpuloader._schema.spec import ragged_axes
-from gpuloader._storage.column import Column, Columns, unattached
+from gpuloader._storage.column import Column, Columns, unattached, verify
 from gpuloader._storage.store import Store
 
 _BLOCK_BYTES = 4 << 20
@@ -70,7 +70,7 @@ def _with_axes(name: str, column: Column, field: Field, count: int, *, is_sequen
         return column
     shapes = column.shapes(count)
     axes = find_axes(name, shapes, range(count), field, is_sequence=is_sequence, infer=True)
-    return Column.of(column.values, column.dtype, shapes, axes, None)
+    return dataclasses.replace(Column.of(column.values, column.dtype, shapes, axes, None), checks=column.checks)
 
 
 def with_dtypes(name: str, column: Column, field: Field) -> Column:
@@ -80,6 +80,7 @@ def with_dtypes(name: str, column: Column, field: Field) -> Column:
     same_scale = is_pcm(storage_dtype, dtype) == is_pcm(column.values.dtype, column.dtype)
     if storage_dtype == column.values.dtype and same_scale and (dtype == column.dtype or dtype.is_signed):
         return dataclasses.replace(column, dtype=dtype)  # Widening loses nothing.
+    verify(column)
     values = torch.empty(len(column.values), dtype=storage_dtype, device="cpu")
     step, clipped = _BLOCK_BYTES // column.dtype.itemsize, 0
 

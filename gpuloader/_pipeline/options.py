@@ -9,6 +9,7 @@ from torch.utils.data import default_convert
 
 from gpuloader import _runtime
 from gpuloader._errors import DataError
+from gpuloader._field import MAX_STEPS
 from gpuloader._gather.shaping import UNSHAPED, Shaping
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.padding import PaddingCollator
@@ -60,12 +61,19 @@ class Options:
         for name, value in {**counts, **{f"crop[{key!r}]": n for key, n in (self.crop or {}).items()}}.items():
             if (value is not None or name not in counts) and not (is_whole(value) and value):
                 raise DataError(f"{name} must be a positive integer; found {value!r}")
+            if int(value or 0) > (most := 2**63 - 1 if name == "max_tokens" else MAX_STEPS):
+                raise DataError(f"{name} must be at most {most:,}; found {value!r}")
         if self.seed is not None and not is_whole(self.seed):
             raise DataError(f"seed must be an integer from 0 up; found {self.seed!r}")
         for name in self.given(tuple(_NOT_WITH_ROWS)) if self.row_length else ():
             raise DataError(f"row_length cannot be combined with {name}: {_NOT_WITH_ROWS[name]}. Drop one of the two.")
         if self.row_length and self.bucket_by is not None and type(self.bucket_by) not in (str, int):
             raise DataError("with row_length, bucket_by must name the field to pack; it cannot be a list of lengths")
+
+    def check_batch_size(self, batch_size: Any) -> None:
+        """Only its upper limit, since torch checks the rest."""
+        if is_whole(batch_size) and int(batch_size) > (most := MAX_STEPS if self.row_length else 2**63 - 1):
+            raise DataError(f"batch_size must be at most {most:,}; found {batch_size!r}")
 
     def given(self, names: Sequence[str] | None = None) -> list[str]:
         """The names of those that were given."""

@@ -18,6 +18,9 @@ from gpuloader._storage.column import Columns
 from gpuloader._storage.sharding import ShardedStore
 from gpuloader._storage.store import Store
 
+_VERIFIED_AT_ONCE = 16 << 20
+"""A dataset of up to so many bytes is verified when it is loaded, which takes a few milliseconds."""
+
 
 def load(
     file: Saved,
@@ -29,6 +32,8 @@ def load(
     memory_limit: int | float,
 ) -> Store:
     saved = file.description
+    if file.nbytes <= _VERIFIED_AT_ONCE:
+        file.verify()
     with naming(file.path), naming_samples(file.label):
         if names is not None and (saved.structure.kind != "tuple" or tuple(names) != saved.structure.keys):
             raise DataError(f"its fields were named when it was saved, as {list(saved.fields)}. Leave names out.")

@@ -3,9 +3,10 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -15,7 +16,7 @@ from gpuloader._errors import BadSample, DataError
 from gpuloader._schema import leaves
 
 BARE_NAME = "data"
-MAX_DEPTH = 32
+MAX_DEPTH = leaves.MAX_DEPTH
 NONE_ADVICE = "If it failed to load, mend it or leave the sample out."
 
 _KEY_LISTINGS: tuple[Callable[[Any], Iterable[Any]], ...] = (
@@ -43,6 +44,11 @@ class Node:
     """What a batch calls each child."""
     children: tuple["Node", ...] = ()
     container: Any = dataclasses.field(default=None, compare=False)
+
+    @functools.cached_property
+    def fields(self) -> Collection[str]:
+        """The names of the leaves, for looking one up in constant time."""
+        return dict.fromkeys(self.leaf_names())
 
     def leaf_names(self) -> Iterator[str]:
         if self.kind == "leaf":
@@ -159,9 +165,11 @@ def _node(name: str, value: Any, depth: int) -> Node:
         # Of the mappings only OrderedDict can be rebuilt. Others, even dataclasses, keep values in their own ways.
         kept = not isinstance(value, Mapping) or type(value) is collections.OrderedDict
         return Node(name, "mapping", tuple(mapping), children, type(value) if kept else dict)
-    if isinstance(value, tuple) or (isinstance(value, list) and holds_arrays(value, depth)):
-        return _tuple(name, value, None, depth)
-    return Node(name if depth else BARE_NAME)
+    try:
+        is_container = isinstance(value, tuple) or (isinstance(value, list) and holds_arrays(value))
+    except leaves.BadValue as bad:
+        raise DataError(f"field {name or BARE_NAME!r}, sample 0: {bad}") from None
+    return _tuple(name, value, None, depth) if is_container else Node(name if depth else BARE_NAME)
 
 
 def _tuple(name: str, value: Sequence[Any], keys: tuple[str, ...] | None, depth: int) -> Node:
@@ -199,11 +207,13 @@ def _as_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
 
 def holds_arrays(value: Any, depth: int = 0) -> bool:
     """A list is a container only if there are arrays in it. Lists of words or of records ride along whole."""
+    if depth > MAX_DEPTH:
+        raise leaves.BadValue(leaves.TOO_DEEP)
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.ndim > 0
     mapping = as_mapping(value)
     items = mapping.values() if mapping is not None else value if isinstance(value, list | tuple) else ()
-    return depth <= MAX_DEPTH and any(holds_arrays(item, depth + 1) for item in items)
+    return any(holds_arrays(item, depth + 1) for item in items)
 
 
 def _is_array(sample: list[Any]) -> bool:
