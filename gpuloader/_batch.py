@@ -51,6 +51,8 @@ class Layout(NamedTuple):
     pad_to_multiple: int = 1
     few_widths: bool = False
     """Whether a crop or `num_shapes` holds its padded length to a few values."""
+    twins: tuple[str, ...] = ()
+    """The fields that are as long as it in every sample, with its own, though they are not aligned with it."""
 
 
 PLAIN = Layout()

@@ -52,7 +52,8 @@ class Contents:
                 # Two batches in one, such as two views of it, have the same fields but their own lengths.
                 if name != layout.name and name.endswith(f".{layout.name}"):
                     scope = name.removesuffix(layout.name)
-                    layout = layout._replace(field=scope + layout.field, leader=scope + layout.leader, name=name)
+                    field, leader, *twins = (scope + each for each in (layout.field, layout.leader, *layout.twins))
+                    layout = layout._replace(field=field, leader=leader, name=name, twins=tuple(twins))
                 self.layouts[name] = layout
 
     def name_of(self, key: str | int) -> str:

@@ -101,6 +101,13 @@ def followers_of(contents: Contents, name: str, layout: Layout) -> list[str]:
     """The waveforms that must change their lengths with this one. Any other aligned field is refused."""
     check_new_lengths(contents, name, layout)
     aligned = contents.aligned(name)
+    for other, each in contents.layouts.items():
+        if each.kind == "array" and each.leader in layout.twins and each.leader != layout.leader:
+            raise DataError(
+                f"it would put {name!r} out of step with {other!r}, which is as long in every sample. If that is a "
+                f"waveform which is to follow, pass fields={{{each.leader!r}: Field(aligned_with={layout.leader!r})}} "
+                "to the dataset. If it is independent, give it aligned_with=False."
+            )
     for other, each in aligned.items():
         is_waveform = each.kind != "array" or (each.pad_value is not None and math.prod(each.step_shape or ()) == 1)
         if not is_waveform or each.rate != 1 or layout.rate != 1 or contents.copies(name):

@@ -1,11 +1,12 @@
 """Asking the ops about a whole dataset, so that what would fail on some batch is refused when the loader is built."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from gpuloader._batch import Layout
 from gpuloader._errors import DataError
 from gpuloader._gather.shaping import Shaping
 from gpuloader._gather.view import View
@@ -18,6 +19,8 @@ from gpuloader._schema.outputs import Output, assembler, description_layout
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED
 from gpuloader._types import Ints
+
+_WAVEFORM = Layout(time_axis=1, step_shape=())
 
 
 def plan(ops: Sequence[Op], view: View, shaping: Shaping, drawn: Ints | None) -> None:
@@ -47,6 +50,21 @@ def plan(ops: Sequence[Op], view: View, shaping: Shaping, drawn: Ints | None) ->
                 refuse_to_replace(op._out, aligned)
             _add(contents, op._out, result)
             specs[op._out] = result._replace(name=op._out)
+        except DataError as error:
+            raise blamed(op, error) from None
+
+
+def plan_stream(ops: Sequence[Op], known: Mapping[str, tuple[int | None, Ints | None]]) -> None:
+    """A stream tells nothing but, for some names, the sample rate that its source declares and each sample's length."""
+    specs = {}
+    for name, (rate, lengths) in known.items():
+        longest = 0 if lengths is None else int(lengths.max(initial=0))
+        words = f"sample {lengths.argmax()}" if lengths is not None and longest else ""
+        specs[name] = SeqSpec(name, _WAVEFORM, rate, longest, functools.partial(str, words))
+    for op in (op for op in ops if op._takes_waveforms):
+        try:
+            if (name := str(op._field)) in specs:
+                specs[name if op._out is None else op._out] = op._plan(specs[name])
         except DataError as error:
             raise blamed(op, error) from None
 

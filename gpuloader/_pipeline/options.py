@@ -14,6 +14,7 @@ from gpuloader._gather.shaping import UNSHAPED, Shaping
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._pipeline.ready_made import ReadyMadeCollator
+from gpuloader._pipeline.transforming import steps_of
 from gpuloader._schema import declared
 from gpuloader._schema.outputs import Outputs, check_outputs
 from gpuloader._schema.spec import Target
@@ -82,9 +83,7 @@ class Options:
 
     @property
     def transforms(self) -> tuple[Any, ...]:
-        if isinstance(self.transform, list | tuple) and not callable(self.transform):
-            return tuple(self.transform)
-        return () if self.transform is None else (self.transform,)
+        return steps_of(self.transform)
 
     @property
     def by_length(self) -> bool:

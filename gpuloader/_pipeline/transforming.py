@@ -10,6 +10,13 @@ from gpuloader._ops.op import Op, is_op, run
 from gpuloader._schema.outputs import borrowed_class, check_namedtuple
 
 
+def steps_of(transform: Any) -> tuple[Any, ...]:
+    """What `transform=` was given, as callables in their order."""
+    if isinstance(transform, list | tuple) and not callable(transform):
+        return tuple(transform)
+    return () if transform is None else (transform,)
+
+
 def leading_ops(steps: Sequence[Any]) -> list[Op]:
     """The built-in transforms that come before any of the user's."""
     return list(itertools.takewhile(is_op, steps))

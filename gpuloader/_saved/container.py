@@ -22,7 +22,7 @@ from gpuloader._saved import atomic
 from gpuloader._schema.structure import MAX_DEPTH
 from gpuloader._storage.scattered import Values
 
-VERSIONS = ("1", "2")
+VERSIONS = ("1", "2", "3")
 BLOCK_BYTES = 8 << 20
 REMAKE = "Copy the file again, or save or pack the dataset again."
 

@@ -56,6 +56,8 @@ class Description(NamedTuple):
 
 def version_of(description: Description) -> int:
     """The earliest version of the format that can hold it, so that as many releases as possible can read the file."""
+    if any(field.aligned_with is False for field in description.fields.values()):
+        return 3
     has_audio = any(is_pcm(each.storage_dtype, each.dtype) for each in description.arrays.values())
     return 2 if has_audio or isinstance(description.outputs, dict) else 1
 

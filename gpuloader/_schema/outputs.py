@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import operator
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from torch.utils.data import get_worker_info
@@ -196,12 +196,12 @@ def _renamed(tree: Tree, old: str, new: str) -> Tree:
     return dataclasses.replace(tree, children=tuple(_renamed(child, old, new) for child in tree.children))
 
 
-def with_few_widths(tree: Tree, fields: Container[str]) -> Tree:
-    """The tree of a loader that holds the padded lengths of these fields, and of their followers, to a few values."""
+def with_layouts(tree: Tree, changed: Callable[[Layout], Layout]) -> Tree:
+    """The tree with `changed(layout)` for each sequence's own values."""
     if isinstance(tree, Group):
-        return dataclasses.replace(tree, children=tuple(with_few_widths(child, fields) for child in tree.children))
-    is_held = tree.kind == "array" and tree.layout.leader in fields
-    return dataclasses.replace(tree, layout=tree.layout._replace(few_widths=True)) if is_held else tree
+        return dataclasses.replace(tree, children=tuple(with_layouts(child, changed) for child in tree.children))
+    is_sequence = tree.kind == "array" and tree.layout.field is not None
+    return dataclasses.replace(tree, layout=changed(tree.layout)) if is_sequence else tree
 
 
 def unordered(tree: Tree) -> Any:

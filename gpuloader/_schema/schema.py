@@ -51,6 +51,8 @@ class Schema:
         """`types` has the array fields, and `targets` where they go if they name no device."""
         specs = spec.resolve(fields, types, targets, twins_.sides(twins, fields))
         tree, specs = labels.padded(outputs_.arrange(structure, fields, specs, outputs), fields, specs)
+        if groups := {name: group for group in twins for name in group}:
+            tree = outputs_.with_layouts(tree, lambda layout: layout._replace(twins=groups.get(layout.leader, ())))
         resolved = {name: _with_axis(field, specs.get(name)) for name, field in fields.items()}
         kept = None if outputs is None else dict(outputs) if isinstance(outputs, Mapping) else tuple(outputs)
         return cls(structure, specs, tree, resolved, kept, device, twins=twins)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuloader import _runtime
@@ -12,7 +13,9 @@ from gpuloader._dataset import GPUDataset
 from gpuloader._field import Field
 from gpuloader._kernels import executors
 from gpuloader._loader import DataLoader
-from gpuloader.transforms import Normalize, SpecAugment
+from gpuloader._tools.bench.audio import plain_loop
+from gpuloader._tools.bench.audio.chain import Chain
+from gpuloader.transforms import AddNoise, LogMel, Normalize, SpecAugment, SpeedPerturb
 
 _LENGTHS = (97, 1, 870, 0, 583, 256, 33)
 _BATCHES = ([2, 0, 4], [1, 3], [6, 5, 2, 2], [4], [0, 1, 3, 6] * 130)
@@ -51,7 +54,11 @@ def _problem(device: torch.device, home: Any) -> str | None:
                     return f"field {name!r} is {found.dtype} on {found.device}"
                 if not torch.equal(found.cpu(), expected):
                     return f"field {name!r} differs from the plain loop in a batch of {len(indices)}"
-        return _problem_in_transforms(data, samples) or _problem_in_rows(samples, device, home)
+        return (
+            _problem_in_transforms(data, samples)
+            or _problem_in_rows(samples, device, home)
+            or _problem_in_audio(device, home)
+        )
 
 
 def _problem_in_rows(samples: Sequence[dict[str, torch.Tensor]], device: torch.device, home: Any) -> str | None:
@@ -83,6 +90,42 @@ def _problem_in_transforms(data: GPUDataset, samples: Sequence[dict[str, torch.T
                 real.masked_fill_(masked.all(0) | masked.all(1, keepdim=True), -math.inf)
         if not (torch.allclose(found, expected, atol=1e-4) and 0 < batch["mel"].isinf().float().mean() < 0.3):
             return f"field {name!r} differs from the plain loop after the built-in transforms"
+    return None
+
+
+def _problem_in_audio(device: torch.device, home: Any) -> str | None:
+    """Each step is held to what a plain loop makes of the step before. The noise is constant, so no draw matters."""
+    waves = [np.sin(np.arange(n) / 3) * np.hanning(n) / 2 for n in (2000, 0, 700)]
+    fields = {"audio": Field(storage_dtype=torch.int16, home=home)}
+    recipes = {name: Chain(name, 16_000) for name in ("kaldi", "tacotron2")}
+    with (
+        GPUDataset(
+            [{"audio": wave.astype(np.float32)} for wave in waves], fields, device=device, progress=False
+        ) as data,
+        GPUDataset(
+            [{"audio": np.full(n, 0.5, np.float32)} for n in (9, 3000)], fields, device=device, progress=False
+        ) as hum,
+    ):
+        steps = [SpeedPerturb(speeds=[0.9]), AddNoise(hum, snr_db=20, p=1)]
+        steps += [LogMel(name, sample_rate=16_000, out=name) for name in (*recipes, "whisper")]
+        (batch,) = (each.cpu() for each in DataLoader(data, len(waves), seed=0, transform=steps))
+    for row, wave in enumerate(waves):
+        found, length = batch["audio"][row].double().numpy(), round(len(wave) / 0.9)
+        expected = np.zeros(len(found))
+        if length:
+            expected[:length] = plain_loop.with_noise(plain_loop.played(wave, 0.9)[:length], [1.0], 20)
+        if not np.allclose(found, expected, rtol=0, atol=1e-3):
+            return "field 'audio' differs from the plain loop after SpeedPerturb and AddNoise"
+        for name, chain in recipes.items():
+            mel = (batch[name][row] if chain.recipe.time_first else batch[name][row].T).double().numpy()
+            real = plain_loop.log_mel(chain, found[:length]) if length else mel[:0]
+            # As energies, since the logarithm of a nearly empty bin is mostly rounding.
+            is_near = np.allclose(np.exp(mel[: len(real)]), np.exp(real), 1e-2, 1e-5 * np.exp(real.max(initial=0)))
+            if not is_near or mel[len(real) :].any():
+                return f"the {name} log-mels differ from the plain loop"
+        lowest, peak = (float(each) for each in batch["whisper"][row].aminmax())
+        if not math.isclose(lowest, max(peak - 2, -1.5), abs_tol=1e-4) or (peak > 0) != (length > 0):
+            return "Whisper's log-mels do not keep to their range"
     return None
 
 

@@ -27,7 +27,8 @@ class GPUDataModule(DataModule):
     function with no arguments that returns any of those. All splits get the training split's structure.
 
     `options` are those of `GPUDataset` and of `DataLoader`. Only training is shuffled, which it is by default,
-    and only training takes `sampler`, `batch_sampler`, `generator`, `drop_last`, `crop` and `transform`.
+    and only training takes `sampler`, `batch_sampler`, `generator`, `drop_last` and `crop`. Of `transform`, the other
+    splits get the built-in ones that are not random. If it has a callable of yours, each must be given its own.
 
     Args:
         train: The split for `fit`.
@@ -62,6 +63,8 @@ class GPUDataModule(DataModule):
         self._splits = {name: split for name, split in given.items() if split is not None}
         self._options = _options.checked({"fields": fields, **options})
         self._own = {name: _options.checked(each or {}) for name, each in own.items()}
+        for name in (name for name in self._splits if name != "train"):
+            _options.check_transform(self._options, name, self._own[name])
         self._datasets: dict[str, Dataset[Any]] = {}
         if val is None and type(self).val_dataloader is GPUDataModule.val_dataloader:
             vars(self)["val_dataloader"] = None  # Lightning validates if it finds this hook.

@@ -8,6 +8,8 @@ from gpuloader._dataset import GPUDataset
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import Field
 from gpuloader._loader import DataLoader
+from gpuloader._ops.op import is_op
+from gpuloader._pipeline.transforming import steps_of
 from gpuloader._schema import declared
 
 
@@ -48,7 +50,7 @@ class SharedOptions(TypedDict, total=False):
 STRUCTURE = ("fields", "names", "outputs", "device")
 _OF_DATASET = tuple(inspect.signature(GPUDataset).parameters)[1:]
 _OF_LOADER = tuple(name for name in inspect.signature(DataLoader).parameters if name not in ("dataset", *STRUCTURE))
-_TRAINING_ONLY = ("shuffle", "sampler", "batch_sampler", "generator", "drop_last", "crop", "transform")
+_TRAINING_ONLY = ("shuffle", "sampler", "batch_sampler", "generator", "drop_last", "crop")
 
 
 def checked(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,9 +86,25 @@ def for_training(options: Mapping[str, Any]) -> dict[str, Any]:
     return {"shuffle": not has_order, **options}
 
 
+def check_transform(options: Mapping[str, Any], split: str, own: Mapping[str, Any]) -> None:
+    """Whether a callable of the user's is meant for evaluation cannot be told, and either guess would be silent."""
+    steps = [step for step in steps_of(options.get("transform")) if not is_op(step)]
+    if steps and "transform" not in own:
+        name = getattr(steps[0], "__name__", type(steps[0]).__name__)
+        raise DataError(
+            f"transform has your own {name}, which may be features that the {split} split needs too, or augmentation "
+            f"that it must not get. Say what that split gets: {split}_options={{'transform': [...]}}, or "
+            f"{split}_options={{'transform': None}} for nothing."
+        )
+
+
 def for_evaluation(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that hold for any split. Lengths given in `bucket_by` are the training samples'."""
+    """Those that hold for any split. Random transforms, and lengths given in `bucket_by`, are for training."""
     shared = {name: value for name, value in options.items() if name not in _TRAINING_ONLY}
+    if shared.get("transform") is not None:
+        shared["transform"] = [
+            step for step in steps_of(shared["transform"]) if is_op(step) and not step._is_random
+        ] or None
     if not isinstance(shared.get("bucket_by"), str | int):
         shared.pop("bucket_by", None)
     return shared

@@ -8,9 +8,11 @@ from typing import Any, TypeAlias
 from torch.utils.data import Dataset
 
 from gpuloader._dataset import GPUDataset
-from gpuloader._errors import DataError
+from gpuloader._errors import DataError, naming
 from gpuloader._field import given
-from gpuloader._members import members
+from gpuloader._members import members, sample_rates
+from gpuloader._schema.format import advice_to_match
+from gpuloader._schema.rates import common_rates
 from gpuloader.lightning._options import STRUCTURE
 
 Split: TypeAlias = str | Dataset | Path | Iterable[Any] | Callable[[], Any]  # type: ignore[type-arg]
@@ -43,6 +45,9 @@ def build(
         except DataError as error:
             hint = f"\nTo give it a structure of its own, pass fields, names or outputs in {name}_options."
             raise DataError(f"the {name} split: {error}{'' if like is None else hint}") from None
+    if like is not None:
+        with naming(f"the {name} split, beside the first"):
+            common_rates([sample_rates(like), sample_rates(dataset)])
     if like is not None and not own.keys() & set(STRUCTURE):
         _check_alike(name, members(dataset)[0], members(like)[0])
     return dataset
@@ -75,6 +80,6 @@ def _check_alike(name: str, dataset: GPUDataset, like: GPUDataset) -> None:
     difference = ours.difference_in_shared_fields(theirs) if unlabelled else ours.difference(theirs)
     if len(dataset) and len(like) and difference:
         raise DataError(
-            f"the {name} split's batches would be unlike the first split's: {difference}. Give both the same fields "
-            "and dtypes, as in GPUDataset(val, fields=train.fields), and declare a sequence with Field(axis=...)."
+            f"the {name} split's batches would be unlike the first split's: {difference}. "
+            + advice_to_match([ours, theirs])
         )

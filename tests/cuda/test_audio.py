@@ -1,13 +1,21 @@
 """The waveform transforms on a GPU."""
 
+import importlib.util
+import os
+from pathlib import Path
+
 import pytest
 import torch
+from hypothesis import given, settings
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from gpuloader import DataLoader, Field, GPUDataset
+from gpuloader.sources import read
 from gpuloader.transforms import AddNoise, LogMel, Normalize, SpecAugment, SpeedPerturb
 from tests.audio.oracles import ORACLES
 from tests.audio.support import dataset, hissing, layouts
+from tests.support import audio_cases
 
 WAVES = [hissing(length) for length in (5000, 1024, 9001, 799)]
 
@@ -52,20 +60,57 @@ def test_the_host_never_waits(recipe, device):
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_the_operations_do_not_grow_with_the_batch(device):
+@pytest.mark.usefixtures("each_executor")
+@settings(max_examples=20)
+@given(case=audio_cases.cases(1200))
+def test_any_chain_is_the_plain_loops(device, case):
+    audio_cases.check(case, device)
+
+
+def test_more_clips_than_a_launchs_arguments_hold(device):
+    lengths = [n % 70 for n in range(1100)]
+    audio_cases.check(audio_cases.Case(lengths, {}, True, (0.9, 1), (), "vits", audio_cases.SIZES[1]), device)
+
+
+@pytest.mark.parametrize("size", [4, 130])
+def test_the_chain_is_four_operations_and_six_launches(size, device, mock):
     class Counting(TorchDispatchMode):
-        count = 0
-
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            self.count += 1
-            return op(*args, **(kwargs or {}))
+            result = op(*args, **(kwargs or {}))
+            on_gpu.extend([op.__name__] * any(getattr(each, "is_cuda", 0) for each in tree_leaves((args, result))))
+            return result
 
-    def operations(size):
-        batch = data.batch([at % 4 for at in range(size)])
-        with Counting() as counting:
-            log_mel(speed(batch))
-        return counting.count
+    samples = [{"audio": hissing(500 + n), "text": [1] * (n + 1)} for n in range(size)]
+    on_gpu, fields = [], {"audio": Field(storage_dtype=torch.int16), "text": Field(device="cpu")}
+    loader = DataLoader(GPUDataset(samples, fields), size, seed=0, transform=chain("kaldi", device))
+    list(loader), mock.take_launches()
+    with Counting():
+        list(loader)
+    assert on_gpu == ["empty.memory_format"] * 3 + ["_fft_r2c.default"]
+    assert len(mock.take_launches()) == 5
 
-    data, speed, log_mel = dataset(WAVES, {}, device), SpeedPerturb(speeds=[0.9]), LogMel("lhotse", sample_rate=16_000)
-    operations(4)
-    assert operations(4) == operations(200)
+
+def test_a_column_that_is_closed_stays_until_its_kernels_have_run(device, mock):
+    data, stream, step = dataset(WAVES, {}, device).upload(), torch.cuda.Stream(), SpeedPerturb(speeds=[1])
+    with mock.setting("lag", 0):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(1)
+            (batch,) = DataLoader(data, 4, transform=step)
+        data.close()
+        others = [torch.full((sum(map(len, WAVES)),), 7.0, device=device) for _ in range(8)]
+    torch.cuda.synchronize()
+    assert (len(others), torch.equal(batch.audio[2].cpu(), WAVES[2])) == (8, True)
+
+
+def test_real_speech_gives_what_the_cpu_gives(device):
+    folder = Path(os.environ.get("GPULOADER_TEST_DATA", "nowhere"), "ljspeech")
+    if not folder.is_dir() or not importlib.util.find_spec("soundfile"):
+        pytest.skip("needs soundfile, and LJ Speech under GPULOADER_TEST_DATA")
+    clips, fields = read(f"{folder}/**/*.wav", sample_rate=16_000), {"audio": Field(storage_dtype=torch.int16)}
+    (found,), (expected,) = (
+        DataLoader(GPUDataset(clips, fields, device=each), 8, seed=0, transform=chain("kaldi", each))
+        for each in (device, "cpu")
+    )
+    torch.testing.assert_close(found.audio.cpu(), expected.audio, atol=1e-5, rtol=0)
+    torch.testing.assert_close(found.mel.cpu(), expected.mel, atol=0.02, rtol=0)
+    assert (found.mel.cpu() - expected.mel).abs().mean() < 1e-4

@@ -9,6 +9,7 @@ from torch.utils.data import Dataset, SequentialSampler, random_split
 from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader.lightning import GPUDataModule
 from gpuloader.lightning._options import SharedOptions as Options
+from gpuloader.transforms import LogMel, Normalize, SpecAugment, SpeedPerturb
 from tests.frameworks.support import (
     FIELDS,
     QUIET,
@@ -108,7 +109,13 @@ def test_each_split_is_built_once_and_only_when_a_stage_needs_it():
 
 
 def test_only_training_is_shuffled_cropped_augmented_and_cut_short():
-    options = {"batch_size": 4, "drop_last": True, "crop": {"x": 3}, "transform": negated}
+    options = {
+        "batch_size": 4,
+        "drop_last": True,
+        "crop": {"x": 3},
+        "transform": negated,
+        "val_options": {"transform": None},
+    }
     model = Model()
     trainer(max_epochs=1).fit(model, GPUDataModule(samples(), samples(), **options))
     train, val = model.seen["train"], model.seen["val"]
@@ -117,6 +124,42 @@ def test_only_training_is_shuffled_cropped_augmented_and_cut_short():
     assert all(len(batch["x"][0]) == 3 and batch["y"][0] != batch["id"][0] % 2 for batch in train)
     assert ids(val) == list(range(23))
     assert all(batch["x_lengths"][0] == length_of(batch["id"][0]) and batch["y"][0] == 0 for batch in val)
+
+
+def test_evaluation_gets_the_built_in_transforms_that_are_not_random():
+    clips = [{"audio": torch.rand(n) - 0.5} for n in (3000, 5000)]
+    features = [LogMel("kaldi", sample_rate=16000), Normalize("mel")]
+    steps = [SpeedPerturb(speeds=[0.5]), *features, SpecAugment("mel")]
+    module = GPUDataModule(clips, clips, clips, clips, transform=steps, batch_size=2)
+    (expected,) = DataLoader(GPUDataset(clips), 2, transform=features)
+    for loader in (module.val_dataloader(), module.test_dataloader(), module.predict_dataloader()):
+        torch.testing.assert_close(dict(next(iter(loader))), dict(expected), rtol=0, atol=0)
+    assert sorted(next(iter(module.train_dataloader())).audio_lengths.tolist()) == [6000, 10_000]
+
+
+def test_a_split_must_say_whether_it_gets_a_transform_of_the_users():
+    options = {"transform": [Normalize("x"), negated], "val_options": {"transform": [negated]}}
+    with pytest.raises(DataError, match=r"your own negated.*test_options=\{'transform': None\}"):
+        GPUDataModule(samples(), samples(), samples(), **options)
+    module = GPUDataModule(samples(), samples(), samples(), test_options={"transform": None}, **options)
+    assert [next(iter(each))["y"].item() for each in (module.val_dataloader(), module.test_dataloader())] == [1, 0]
+
+
+def test_splits_at_two_sample_rates_are_refused():
+    train, val = (
+        [{"audio": {"array": torch.ones(n), "sampling_rate": rate}} for n in (1, 2)] for rate in (8000, 16000)
+    )
+    with pytest.raises(DataError, match=r"the val split.*8,000 and 16,000 Hz"):
+        GPUDataModule(train, val).setup("fit")
+
+
+def test_the_advice_for_splits_of_two_dtypes_works():
+    splits = [GPUDataset([torch.ones(n, dtype=dtype) for n in (1, 2)]) for dtype in (torch.int32, torch.int64)]
+    with pytest.raises(DataError, match="anew with") as refusal:
+        GPUDataModule(*splits).setup("fit")
+    call = str(refusal.value).partition("anew with ")[2].rstrip(".")
+    module = GPUDataModule(*(eval(call, globals(), {"data": each}) for each in splits))
+    assert next(iter(module.val_dataloader())).dtype == torch.int64
 
 
 def test_an_evaluation_split_takes_options_of_its_own():
@@ -170,7 +213,7 @@ def test_saved_datasets_are_loaded_from_their_paths(tmp_path):
         (lambda: GPUDataModule(fields={"x": {"pad": 1}}), DataError, r"fields\['x'\] has an unknown option 'pad'"),
         (lambda: GPUDataModule(samples()).test_dataloader(), DataError, r"GPUDataModule\(test=...\)"),
         (lambda: GPUDataModule(resident(), fields=FIELDS).setup("fit"), DataError, "already a GPUDataset"),
-        (lambda: GPUDataModule(resident(), GPUDataset(samples(1))).setup("fit"), DataError, "fields=train.fields"),
+        (lambda: GPUDataModule(resident(), GPUDataset(samples(1))).setup("fit"), DataError, "anew with GPUDataset"),
         (lambda: GPUDataModule(samples(), predict=[{"y": 1}]).setup("predict"), DataError, "in predict_options"),
     ],
 )
@@ -225,7 +268,7 @@ data:
   val: {{class_path: {__name__}.Corpus}}
   fields: {{x: {{pad_value: -7.5, pad_to: 20}}, y: {{dtype: int64}}}}
   transform: {__name__}.negated
-  val_options: {{batch_size: 23}}
+  val_options: {{batch_size: 23, transform: null}}
 """)
     for arguments in (["--config=given.yaml", "--data.batch_size=5"], ["--config=config.yaml"]):
         cli = LightningCLI(Model, GPUDataModule, args=["fit", *arguments], save_config_kwargs={"overwrite": True})

@@ -6,7 +6,7 @@ from tests.kernels import native
 from tests.support import processes
 
 
-@pytest.mark.parametrize("suite", ["test_oracle.py", "test_transforms.py"])
+@pytest.mark.parametrize("suite", ["test_oracle.py", "test_transforms.py", "test_audio.py"])
 def test_the_suite_is_clean(suite):
     arguments = ("-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", f"tests/kernels/{suite}")
     done = processes.succeed(*arguments, "-k", "not torch", env=native.sanitized_env())

@@ -113,8 +113,8 @@ def test_what_is_no_file(tmp_path):
 
 def test_a_newer_version_is_named_whatever_else_changed(path):
     parts = Parts(path)
-    parts.metadata["gpuloader_version"], parts.header["mel/values"], parts.description = "3", None, None
-    refused(parts.write(path), "version '3'.*Upgrade gpuloader")
+    parts.metadata["gpuloader_version"], parts.header["mel/values"], parts.description = "9", None, None
+    refused(parts.write(path), "version '9'.*Upgrade gpuloader")
 
 
 def test_additions_that_a_reader_may_ignore(path):

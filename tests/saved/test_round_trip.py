@@ -69,6 +69,13 @@ def test_any_dataset(tmp_path_factory, data, tree, count):
         assert file.metadata()["gpuloader_version"] == "1"
 
 
+def test_an_independent_field_needs_version_3(tmp_path):
+    samples = [{"x": [1] * n, "y": [2] * n} for n in (1, 2)]
+    GPUDataset(samples, {"x": Field(pad_side="left"), "y": Field(aligned_with=False)}).save(tmp_path / "data")
+    assert b'"gpuloader_version":"3"' in (tmp_path / "data").read_bytes().replace(b" ", b"")
+    assert GPUDataset.load(tmp_path / "data").batch([0, 1]).y.tolist() == [[2, 0], [2, 2]]
+
+
 def test_a_file_of_version_1_is_still_read():
     loaded = GPUDataset.load(Path(__file__).with_name("version1.safetensors"), device="cpu")
     oracle.assert_same([loaded[index] for index in range(3)], samples())
