@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, SupportsInt, TypeVar
 
 import numpy.typing as npt
 import torch
@@ -17,13 +17,16 @@ from gpuloader._field import Field
 from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.view import View
 from gpuloader._ops import planning
-from gpuloader._order.plan import Order
-from gpuloader._order.progress import Position, Progress, position_in
+from gpuloader._order.plan import NEXT_EPOCH_ADVICE, Order, known_length
+from gpuloader._order.progress import Position, Progress
+from gpuloader._order.ranks import process_group
 from gpuloader._order.sampled import SamplerOrder, WorkerDraws
-from gpuloader._order.seeded import SeededOrder, drawn_by, process_group, rank_of
-from gpuloader._pipeline.by_length import LengthPlanner
+from gpuloader._order.seed import DefaultSeed
+from gpuloader._order.seeded import SeededOrder, drawn_by, rank_of
+from gpuloader._order.state import differences, read_state, state_of
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options, is_whole
+from gpuloader._pipeline.planner import LengthPlanner
 from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.settings import settings_of
 from gpuloader._pipeline.sharding import Sharding
@@ -47,7 +50,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         device: For a streamed or ready-made batch, as on `GPUDataset`. So are `fields`, `names` and `outputs`.
         transform: A callable from batch to batch, or a list of them, run on each batch once it is on the device.
         seed: Makes order, crops and the built-in transforms functions of seed, epoch and position alone. With
-            batching by length it defaults to 0, and `torch.manual_seed` has no effect.
+            batching by length it defaults to a `DistributedSampler`'s seed, or else is drawn from `generator`, the
+            sampler's generator or torch's random state as the loader is built.
         bucket_by: Batch samples of similar length: a field's name, or every sample's length.
         max_tokens: A cap on batch size times that field's padded length. A `batch_size` above 1 caps the count.
         num_shapes: The most combinations of padded lengths, over all sequence fields, that batches may have.
@@ -60,6 +64,9 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     __module__ = "gpuloader"
     collate_fn: Any = rebuilding.GuardedCollateFn()
     _sharding: Sharding | None = None
+    _planner: LengthPlanner | None = None
+    _running: tuple[Position, Callable[[], dict[str, Any]]] | None = None
+    """The epoch that began last, and the settings as they were then."""
 
     def __init__(
         self,
@@ -101,6 +108,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             reuse_buffers=reuse_buffers,
             row_length=row_length,
         )
+        rebuilt_from = batch_sampler, collate_fn
         options, collate_fn = rebuilding.recovered(options, batch_sampler, collate_fn)
         vars(self).update(vars(options))  # Frameworks rebuild a loader from attributes named as its arguments.
         own = _resident_collate_fn(dataset, collate_fn, options)
@@ -135,10 +143,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         )
         self.in_order = in_order
         self._is_shardable = any(_members.are_shardable(dataset))
-        self._order, collation = self._choose_order(collation)
+        self._order, collation = self._choose_order(collation, rebuilding.earlier_seed(*rebuilt_from))
+        rebuilding.refuse_losing_a_state(*rebuilt_from, self._order)
         seeded = self._order if isinstance(self._order, SeededOrder) else None
-        self._progress = Progress(self._order.sampler, drives_sampler=options.effective_seed is not None)
-        self._listener = lightning_epochs.EpochListener(self._progress)
+        self._progress = Progress(self._order.sampler, drives_sampler=options.is_seeded)
+        self._listener = lightning_epochs.EpochListener(self._progress, self._planner)
         if collation is not None:
             self._show_to_frameworks(collation, collate_fn, seeded)
         self._worker_draws = WorkerDraws(self) if seeded is None else None
@@ -167,7 +176,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return len(self._order) if self._options.by_length or self._sharding else super().__len__()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None}  # torch's, of persistent workers.
+        return {**vars(self), "_iterator": None, "_running": None}  # `_iterator` is torch's, of persistent workers.
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the iterators made from now on, and pass it on to a sampler that takes one.
@@ -180,32 +189,59 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as JSON values. After an epoch's last, that is the next epoch."""
-        return self._progress.state(self._settings(), self._order.draws_ahead())
+        progress, current = self._progress, self._progress.current
+        if progress.is_handed_over and not (
+            rebuilding.carries_order(self) and (current is None or (current.over and not self.num_workers))
+        ):
+            problem = "Accelerate's loader delivers the batches, and reads ahead, so this one cannot tell its place."
+            raise DataError(f"{problem} {rebuilding.ACCELERATE_ADVICE}")
+        position = progress.place(self._listener.waiting())
+        is_running = self._running is not None and self._running[0] is current and position.batch > 0
+        settings = self._running[1]() if self._running and is_running else self._settings()
+        return state_of(position, settings, self._order.draws_ahead())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iterator carry on from `state`. The samples before that place are not read.
+        """Make the next iterator carry on from `state`. Only an iterable dataset reads the samples before that again.
 
         Raises:
             DataError: The state is from another dataset or other settings. The message says what differs.
         """
-        position = position_in(state, {} if lightning_epochs.settings_may_differ(state) else self._settings())
-        can_skip = not isinstance(self.dataset, IterableDataset) and (self.in_order or not self.num_workers)
-        self._progress.load(position if can_skip else Position(position.epoch))
-        self._listener.on_load(position.epoch)
-        if position.batch and not can_skip:
-            warn(
-                "An iterable dataset, or in_order=False, gives no way to skip the batches already delivered, "
-                "so the epoch starts over."
+        position, saved = read_state(state)
+        if position.batch and ("out of order" in position.draws or (self.num_workers and not self.in_order)):
+            raise DataError(
+                "with in_order=False, a state does not tell which batches of its epoch were delivered. Pass "
+                f"in_order=True, or save between epochs. {NEXT_EPOCH_ADVICE}"
             )
+        if self._progress.is_handed_over and not rebuilding.carries_order(self):
+            raise DataError(
+                f"the loader that Accelerate prepared cannot follow a state. {rebuilding.ACCELERATE_ADVICE}"
+            )
+
+        def differs() -> list[str]:
+            return differences(saved, self._settings())
+
+        anyway = lightning_epochs.settings_may_differ(position)
+        found = differs() if self._planner is None else self._planner.adopt(saved, differs, anyway=anyway)
+        if found and not anyway:
+            raise DataError(
+                f"the state is from another dataset or other settings: {'; '.join(found)}. "
+                "Build the loader as it was, or begin a new epoch with set_epoch instead of loading the state."
+            )
+        self._progress.load(position)
+        self._listener.on_load(position.epoch)
+        rebuilding.listen_for_epochs(self, self._order.sampler, self._listener)
 
     def check_worker_number_rationality(self) -> None:
         if not self._is_resident:
             super().check_worker_number_rationality()
 
-    def _choose_order(self, collation: Collation | None) -> tuple[Order, Collation | None]:
-        """The order, and `collation` with the shaping that goes with it."""
-        options, seed = self._options, self._options.effective_seed
-        seeded = None if seed is None else rebuilding.seeded_order(self)
+    def _choose_order(
+        self, collation: Collation | None, earlier_seed: DefaultSeed | None
+    ) -> tuple[Order, Collation | None]:
+        """The order, and `collation` with the seed and the shaping that go with it."""
+        options = self._options
+        seed: SupportsInt | None = options.seed
+        seeded = rebuilding.seeded_order(self) if options.is_seeded else None
         buckets = None
         if self._is_shardable and (sharded := self._order_to_shard()) is not None:
             self._sharding = Sharding(self.dataset, _members.view_of, sharded)
@@ -218,8 +254,12 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
                     "batch_sampler. Wrap an iterable in GPUDataset, and give batch_size or max_tokens."
                 )
             view_of = _members.view_of if self._is_resident else None
-            planner = LengthPlanner(options, seeded, collation, self.dataset, view_of)
-            buckets, collation = planner.buckets, dataclasses.replace(collation, planned_shaping=planner.shaping)
+            if options.seed is None:
+                seed = DefaultSeed.of(seeded.sampler, self.generator, earlier_seed)
+            seeded = dataclasses.replace(seeded, seed=seed or 0)
+            planner = self._planner = LengthPlanner(options, seeded, collation, self.dataset, view_of)
+            buckets = planner.buckets
+            collation = dataclasses.replace(collation, seed=seeded.seed, planned_shaping=planner.shaping)
         elif collation is not None:
             collation = dataclasses.replace(collation, shaping=collation.resolved(collation.shaping))
         if seeded is not None:
@@ -275,8 +315,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
                 "collate_fn and no __getitem__ of your own."
             )
 
-    def _on_first_batch(self) -> list[Any] | None:
-        if self._buffers is not None and lightning_epochs.is_reading_ahead():
+    def _on_first_batch(self, position: Position, order: Order, batches: int | None) -> list[Any] | None:
+        view = self._source.view if self._sharding is None else self._view()
+        self._running = position, settings_of(self, view, order, batches, self._options)
+        self._progress.is_handed_over = False
+        if self._listener.on_first_batch() and self._buffers is not None:
             raise DataError(
                 "reuse_buffers=True cannot serve Lightning here: it reads one batch ahead when a loader has no length, "
                 "and that batch would overwrite the one in use. Give every sampler a __len__, or drop reuse_buffers."
@@ -287,7 +330,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         batch_sampler = None
         if seeded is not None and seeded.is_batched:
             batch_sampler = rebuilding.show_order(self, seeded, self._progress, self._listener)
-        elif collation.seed is not None:
+        elif collation.seed is not None and not isinstance(self.dataset, IterableDataset):
             rebuilding.show_epoch(self, self._order.sampler, self._listener)
         options = None if batch_sampler is None else self._options
         self.collate_fn = CollateFn(collation, (collate_fn,), options, batch_sampler)
@@ -296,7 +339,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return _members.view_of(self.dataset) if self._is_resident else None
 
     def _settings(self) -> dict[str, Any]:
-        return settings_of(self.dataset, self._view(), self._order, self._options)
+        order = self._order.fixed() if isinstance(self._order, SeededOrder) else self._order
+        return settings_of(self, self._view(), order, known_length(order), self._options)()
 
 
 def _resident_collate_fn(dataset: Any, collate_fn: Any, options: Options) -> CollateFn | None:

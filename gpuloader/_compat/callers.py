@@ -1,14 +1,72 @@
-"""Who is calling. The frameworks show a dataset or a loader nothing of themselves, so some workarounds must look."""
+"""Recognising the frameworks' functions and classes. They show a loader nothing of themselves, so it must look.
 
+Functions are compared by their code objects and classes by identity, never by name. No framework is imported here.
+Tested by tests/frameworks/test_recognition.py.
+"""
+
+import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any, NamedTuple
 
 
-def callers(*names: str) -> Iterator[FrameType]:
-    """This thread's running functions of these names, the innermost first, however deep they are."""
+class Known(NamedTuple):
+    """A function or class of a framework's, which may come in several packages."""
+
+    modules: tuple[str, ...]
+    name: str
+
+    def found(self) -> list[Any]:
+        """Its definitions in the packages that have been imported."""
+        found = [sys.modules.get(module) for module in self.modules]
+        for attribute in self.name.split("."):
+            found = [getattr(each, attribute) for each in found if each is not None and hasattr(each, attribute)]
+        return found
+
+    def running(self) -> dict[str, Any] | None:
+        """The local variables of this function, if this thread is inside it."""
+        codes = [getattr(inspect.unwrap(function), "__code__", None) for function in self.found()]
+        for frame in frames() if codes else ():
+            for code in codes:
+                if frame.f_code is code:
+                    return frame.f_locals
+        return None
+
+    def is_type_of(self, value: Any) -> bool:
+        return type(value) in self.found()
+
+
+def frames() -> Iterator[FrameType]:
+    """This thread's running functions, from the caller outwards."""
     frame = sys._getframe().f_back
     while frame is not None:
-        if frame.f_code.co_name in names:
-            yield frame
+        yield frame
         frame = frame.f_back
+
+
+def _accelerate(name: str) -> Known:
+    return Known(("accelerate.data_loader",), name)
+
+
+def _trainer(module: str, name: str) -> Known:
+    return Known((f"lightning.pytorch.{module}", f"pytorch_lightning.{module}"), name)
+
+
+def _fabric(module: str, name: str) -> Known:
+    return Known((f"lightning.fabric.{module}", f"lightning_fabric.{module}"), name)
+
+
+PREPARE = _accelerate("prepare_data_loader")
+SHARD_BATCHES = _accelerate("BatchSamplerShard.__init__")
+DISPATCH = _accelerate("DataLoaderDispatcher.__iter__")
+SLICE_TENSORS = _accelerate("slice_tensors")
+
+BEGIN_EPOCH = _trainer("loops.fit_loop", "_FitLoop.on_advance_start")
+LOAD_STATES = _trainer("utilities.combined_loader", "CombinedLoader._load_state_dicts")
+FETCH = _trainer("loops.fetchers", "_DataFetcher.__next__")
+PREFETCHER = _trainer("loops.fetchers", "_PrefetchDataFetcher")
+RECORDER = _trainer("overrides.distributed", "_IndexBatchSamplerWrapper")
+UNREPEATED_SAMPLER = _trainer("overrides.distributed", "UnrepeatedDistributedSamplerWrapper")
+SET_SAMPLER_EPOCH = _fabric("utilities.data", "_set_sampler_epoch")
+SAMPLER_AS_DATASET = _fabric("utilities.distributed", "_DatasetSamplerWrapper")

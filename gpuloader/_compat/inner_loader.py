@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from gpuloader._order.replay import Replay
 from gpuloader._pipeline.iterator import BatchIterator
 
 _SECONDS_TO_RECEIVE = 0.5
@@ -37,9 +38,11 @@ class WorkerIterator(BatchIterator):
     """People stop and inspect workers through the private attributes of torch's iterator, so these are passed on."""
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_fetched" not in vars(self):
+        if name.startswith("__") or "_started" not in vars(self):
             raise AttributeError(name)
-        return getattr(vars(self)["_fetched"].torch_iterator, name)
+        started = self._started
+        fetched: Any = started.batches if isinstance(started, Replay) else started
+        return getattr(fetched.torch_iterator, name)
 
 
 class ResidentIterator(BatchIterator):

@@ -12,11 +12,13 @@ from typing import Any
 from torch.utils.data import Subset
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
-from gpuloader._compat.callers import callers
+from gpuloader._compat.callers import frames
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._types import Ints
 
 _ASKING_MODULES = ("torch.utils.data._utils.fetch", "torch.utils.data.dataset")
+_HOOKS = ("__getattr__", "__getattribute__", "__getitem__", "__getitems__")
+"""A wrapper of any class does its work in these."""
 _FETCH, _SUBSET = _MapDatasetFetcher.fetch.__code__, Subset.__getitems__.__code__
 
 
@@ -26,12 +28,12 @@ def is_asked_through_a_wrapper(dataset: Any) -> bool:
     Given that, torch would bypass the wrapper's `__getitem__`. However the wrapper forwards, torch then holds an
     object other than the dataset. A wrapper that asks from a hook of its own means to.
     """
-    for frame in callers("__getattr__", "__getattribute__", "__getitem__", "__getitems__", "fetch"):
+    for frame in (frame for frame in frames() if frame.f_code.co_name in _HOOKS or frame.f_code is _FETCH):
         name, asking = frame.f_code.co_name, frame.f_locals
         if frame.f_globals.get("__name__") in _ASKING_MODULES:
             # With `data` it is collating, and `__getitem__` never asks.
             return name != "__getitem__" and "data" not in asking and asking["self"].dataset is not dataset
-        if name != "fetch" and asking.get("self") is not dataset:
+        if asking.get("self") is not dataset:
             return name.startswith("__getattr")
     return False
 

@@ -7,21 +7,23 @@ where we are, and the framework only says when to move on. Tested by tests/frame
 
 import copy
 import weakref
-from collections.abc import Mapping
 from typing import Any
 
-from gpuloader._compat.callers import callers
+from gpuloader._compat import callers
 from gpuloader._order.progress import Position, Progress
+from gpuloader._pipeline.planner import LengthPlanner
 
 _listeners: "weakref.WeakKeyDictionary[Any, dict[Any, EpochListener]]" = weakref.WeakKeyDictionary()
 """For each fit loop, the listener of each of its loaders."""
+_prefetchers: "weakref.WeakKeyDictionary[EpochListener, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
+"""For each listener whose loader a `Trainer` reads ahead, the object that holds those batches."""
 
 
 class EpochListener:
     """It stands where frameworks look for a sampler's `set_epoch`."""
 
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
+    def __init__(self, progress: Progress, planner: LengthPlanner | None) -> None:
+        self._progress, self._planner = progress, planner
         self._announced = 0
         self._lead = 0
         """By how much the framework's numbers exceed ours."""
@@ -31,7 +33,7 @@ class EpochListener:
         """The batches in each of a `Trainer`'s epochs, which `limit_train_batches` makes fewer than ours."""
 
     def set_epoch(self, epoch: int) -> None:
-        fitting = next((frame.f_locals for frame in callers("on_advance_start")), {})
+        fitting = callers.BEGIN_EPOCH.running() or {}
         loop: Any = fitting.get("self")  # The Trainer's fit loop.
         self._steps = getattr(loop, "max_batches", None)
         if getattr(loop, "total_batch_idx", -1) >= 0 and hasattr(loop, "_load_combined_loader_states"):
@@ -47,8 +49,28 @@ class EpochListener:
             self._lead = epoch - ours
         self._progress.set_epoch(epoch - self._lead)
 
+    def takes_epoch(self, epoch: int) -> bool:
+        """Take a call of a sampler's own `set_epoch`, if it is Lightning's."""
+        if is_lightnings := callers.SET_SAMPLER_EPOCH.running() is not None:
+            self.set_epoch(epoch)
+        return is_lightnings
+
+    def on_first_batch(self) -> bool:
+        """Whether a `Trainer` is asking for a batch, and will ask for the next before it uses this one."""
+        fetcher: Any = (callers.FETCH.running() or {}).get("self")
+        _prefetchers.pop(self, None)
+        if reads_ahead := callers.PREFETCHER.is_type_of(fetcher) and fetcher.length is None:
+            _prefetchers[self] = weakref.ref(fetcher)
+        return reads_ahead
+
+    def waiting(self) -> int:
+        """How many batches a `Trainer` has taken and not yet used."""
+        fetcher = _prefetchers[self]() if self in _prefetchers else None
+        return 0 if fetcher is None else len(fetcher.batches)
+
     def on_load(self, epoch: int) -> None:
         self._resumed = epoch
+        _prefetchers.pop(self, None)
 
     def on_iter(self) -> None:
         if self._progress.current is not None and self._progress.current.over:
@@ -58,6 +80,8 @@ class EpochListener:
         """Under `reload_dataloaders_every_n_epochs`, a new loader must know what the one before it had worked out."""
         if earlier is self or self._resumed is not None:
             return
+        if self._planner is not None and earlier._planner is not None:
+            self._planner.take_over(earlier._planner)
         self._announced, self._lead, self._resumed = earlier._announced, earlier._lead, earlier._resumed
         last = earlier._progress.loaded or earlier._progress.current
         if last is not None and last.epoch == self._resumed:
@@ -68,6 +92,8 @@ class EpochListener:
         last = self._progress.loaded or self._progress.current
         if last is None or last.epoch != self._resumed:
             return None
+        if self.waiting():  # The Trainer began this pass before it announced the epoch.
+            return last.epoch
         finished = last.begun if self._steps is None else last.over or last.batch >= self._steps
         if finished and last.begun:
             self._resumed = None
@@ -79,14 +105,6 @@ class EpochListener:
         return position.epoch
 
 
-def settings_may_differ(state: Any) -> bool:
+def settings_may_differ(position: Position) -> bool:
     """Between epochs a `Trainer` may change a loader's settings, as its Tuner does."""
-    return isinstance(state, Mapping) and not state.get("position") and any(callers("_load_state_dicts"))
-
-
-def is_reading_ahead() -> bool:
-    """Whether a `Trainer` is asking for a batch, and will ask for the next before it uses this one."""
-    fetchers = (frame.f_locals.get("self") for frame in callers("__next__"))
-    return any(
-        type(each).__name__ == "_PrefetchDataFetcher" and getattr(each, "length", 0) is None for each in fetchers
-    )
+    return not position.batch and callers.LOAD_STATES.running() is not None

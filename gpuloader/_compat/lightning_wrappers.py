@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler, WeightedRandomSampler
 
+from gpuloader._compat import callers
 from gpuloader._order import seeded
 from gpuloader._order.plan import Share
 
 
 def is_recorder(batch_sampler: Any) -> bool:
     """Whether this is the wrapper in which Lightning, to predict, notes the indices that a batch sampler gives."""
-    return type(batch_sampler).__name__ == "_IndexBatchSamplerWrapper"
+    return callers.RECORDER.is_type_of(batch_sampler)
 
 
 def unwrapped(batch_sampler: Any) -> Any:
@@ -30,7 +31,7 @@ def new_record(batch_sampler: Any) -> list[Any] | None:
 
 def share_of(sampler: Any) -> Share | None:
     """To predict on several ranks, Lightning wraps the loader's sampler so that no sample is repeated."""
-    if type(sampler).__name__ != "UnrepeatedDistributedSamplerWrapper":
+    if not callers.UNREPEATED_SAMPLER.is_type_of(sampler):
         return seeded.share_of(sampler)
     inner = share_of(_inside(sampler))
     return inner and Share(inner.shuffle or sampler.shuffle, sampler.rank, sampler.num_replicas, in_step=False)
@@ -57,5 +58,5 @@ def gives_lists(sampler: Any) -> bool:
 
 def _inside(sampler: Any) -> Any:
     """The sampler inside one of Lightning's distributed wrappers, or None if this is not one."""
-    is_wrapper = isinstance(sampler, DistributedSampler) and type(sampler.dataset).__name__ == "_DatasetSamplerWrapper"
-    return getattr(sampler.dataset, "_sampler", None) if is_wrapper else None
+    dataset: Any = getattr(sampler, "dataset", None) if isinstance(sampler, DistributedSampler) else None
+    return dataset._sampler if callers.SAMPLER_AS_DATASET.is_type_of(dataset) else None

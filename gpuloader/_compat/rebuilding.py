@@ -6,25 +6,35 @@ So those two carry the order, the epoch and the options. Tested by tests/framewo
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler, get_worker_info
 
-from gpuloader._compat import accelerate_dispatch, accelerate_sharding
+from gpuloader._compat import accelerate_dispatch, accelerate_sharding, callers
 from gpuloader._compat import lightning_wrappers as wrappers
 from gpuloader._compat.lazy_samples import LazySamples
 from gpuloader._compat.lightning_epochs import EpochListener
 from gpuloader._errors import DataError
 from gpuloader._gather.program import BatchInfo
 from gpuloader._ops.context import context_of
+from gpuloader._order.epoch_hook import EpochHook
+from gpuloader._order.plan import EpochPlan, Order
 from gpuloader._order.progress import Progress
-from gpuloader._order.seeded import SeededOrder
+from gpuloader._order.ranks import process_group
+from gpuloader._order.seed import DefaultSeed
+from gpuloader._order.seeded import SeededOrder, rank_of
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options
 from gpuloader._pipeline.sources import as_list
 from gpuloader._pipeline.transforming import transformed
+
+ACCELERATE_ADVICE = (
+    "Count epochs and batches yourself, and resume with prepared.set_epoch(epoch) and "
+    "accelerator.skip_first_batches(prepared, batches)."
+)
 
 
 class SeededBatchSampler:
@@ -36,6 +46,8 @@ class SeededBatchSampler:
     """
 
     asked_size: ClassVar[int | None] = None
+    _multiple = 1
+    """The number of batches is brought up to a multiple of this."""
 
     def __init__(self, sampler: Any, batch_size: int | None = None, drop_last: bool = False) -> None:
         progress = Progress(sampler, drives_sampler=True)
@@ -50,14 +62,37 @@ class SeededBatchSampler:
         """The epoch and position of the batch just given to a loader that is not ours."""
         return self
 
+    @property
+    def drop_last(self) -> bool:
+        """Reading it is the only sign that Accelerate gives as it shards a batch sampler."""
+        if (sharding := callers.SHARD_BATCHES.running()) is not None:
+            self._multiple = accelerate_sharding.multiple_to_deal(self.order, sharding)
+            self._progress.is_handed_over = True
+        return bool(vars(self)["drop_last"])
+
+    @drop_last.setter
+    def drop_last(self, value: bool) -> None:
+        vars(self)["drop_last"] = value  # Lightning's wrapper for prediction copies it from there.
+
     def __len__(self) -> int:
-        return len(self.order)
+        count = len(self.order)
+        return count + -count % self._multiple
 
     def __iter__(self) -> Iterator[list[int]]:
-        epoch = self._progress.begin_untracked()
-        for position, indices in enumerate(self.order.batches(epoch, {})):
-            self.latest = epoch, position
-            yield as_list(indices) if self.order.is_batched else [indices]
+        position = self._progress.begin_untracked()
+        order, epoch, first = self.order.fixed(), position.epoch, position.batch
+        if self._multiple == 1:
+            batches: Iterator[Any] = itertools.islice(order.batches(epoch, {}), first, None)
+        else:
+            indices, starts, sizes = order.plan(epoch)
+            left = len(sizes) - first
+            batches = (
+                EpochPlan(indices, starts[first:], sizes[first:]).in_steps(left + -left % self._multiple).batches()
+            )
+        for number, batch in enumerate(batches, first):
+            self.latest = epoch, number
+            yield as_list(batch) if order.is_batched else [batch]
+        position.over = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (self.asked_size,), vars(self)
@@ -90,6 +125,7 @@ class CollateFn:
     _calls: int = 0
 
     def __getstate__(self) -> dict[str, Any]:
+        accelerate_dispatch.refuse_fetching(self.not_batch_first)
         return {**vars(self), "sampler": None}  # A worker has no use for it.
 
     @functools.cached_property
@@ -101,7 +137,7 @@ class CollateFn:
     def __call__(self, samples: Any) -> Any:
         collation = self.collation
         if self.not_batch_first:
-            accelerate_dispatch.warn_of_fetching(self.not_batch_first)
+            accelerate_dispatch.refuse_fetching(self.not_batch_first)
         if collation.reuses_buffers:
             raise DataError(
                 "reuse_buffers=True needs gpuloader's own loader, but this one was rebuilt, as Accelerate's prepare() "
@@ -120,9 +156,8 @@ class CollateFn:
         """Another loader tells us neither epoch nor position, so we ask our batch sampler, or else count calls."""
         self._calls += 1
         worker = get_worker_info()  # A worker's count starts over in each epoch, but its seed is new.
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        rank = torch.distributed.get_rank() if distributed else 0
-        seed = torch.initial_seed() if self.collation.seed is None else self.collation.seed
+        rank = process_group()[0]
+        seed = torch.initial_seed() if self.collation.seed is None else int(self.collation.seed)
         if worker is None and self.sampler is not None and self.sampler.latest is not None:
             (epoch, position), self.sampler.latest = self.sampler.latest, None
             return seed, epoch, rank, position
@@ -139,11 +174,27 @@ class GuardedCollateFn:
         if loader is None:
             return self
         collate_fn = vars(loader)["collate_fn"]
-        if isinstance(collate_fn, CollateFn) and collate_fn.not_batch_first:
-            accelerate_dispatch.refuse_preparing(collate_fn.not_batch_first)
-        if vars(loader).get("_is_shardable"):
-            accelerate_sharding.check_preparing(is_split=vars(loader).get("_sharding") is not None)
+        if "_source" in vars(loader) and (preparing := callers.PREPARE.running()) is not None:
+            _hand_over(loader, collate_fn, preparing)
         return collate_fn
+
+
+def _hand_over(loader: Any, collate_fn: Any, preparing: dict[str, Any]) -> None:
+    """Refuse what Accelerate's own loader would get wrong."""
+    if isinstance(collate_fn, CollateFn):
+        in_rows = collate_fn.collation.request(()).shaping.rows is not None
+        accelerate_dispatch.refuse_preparing(preparing, collate_fn.not_batch_first, in_rows=in_rows)
+    if loader._is_shardable:
+        accelerate_sharding.check_preparing(preparing, is_split=loader._sharding is not None)
+    loaded = loader._progress.loaded
+    if loaded is not None and (loaded.epoch or loaded.batch) and not carries_order(loader):
+        raise DataError(f"Accelerate's prepare() would lose this loader's loaded state. {ACCELERATE_ADVICE}")
+    loader._progress.is_handed_over = True
+
+
+def carries_order(loader: DataLoader[Any]) -> bool:
+    """Whether the loader's batch sampler has its order and its place, so that a framework's loader has them too."""
+    return isinstance(wrappers.unwrapped(loader.batch_sampler), SeededBatchSampler)
 
 
 def recovered(options: Options, batch_sampler: Any, collate_fn: Any) -> tuple[Options, Any]:
@@ -156,6 +207,26 @@ def recovered(options: Options, batch_sampler: Any, collate_fn: Any) -> tuple[Op
     if collate_fn.options is not None and isinstance(wrappers.unwrapped(batch_sampler), SeededBatchSampler):
         options = dataclasses.replace(collate_fn.options, **{name: getattr(options, name) for name in options.given()})
     return options, collate_fn.replaces[0] if options.given() and collate_fn.replaces else collate_fn
+
+
+def earlier_seed(batch_sampler: Any, collate_fn: Any) -> DefaultSeed | None:
+    """The default seed of the loader from which a framework is rebuilding one with these arguments."""
+    seed = collate_fn.collation.seed if _is_rebuilt(batch_sampler, collate_fn) else None
+    return seed if isinstance(seed, DefaultSeed) else None
+
+
+def refuse_losing_a_state(batch_sampler: Any, collate_fn: Any, order: Order) -> None:
+    """A loader that is rebuilt for several ranks cannot follow a state that the one before it had loaded."""
+    earlier = collate_fn.sampler if _is_rebuilt(batch_sampler, collate_fn) else None
+    if earlier is not None and earlier._progress.loaded is not None and rank_of(order)[1] > rank_of(earlier.order)[1]:
+        raise DataError(
+            "this loader has loaded a state, which would be lost as it is rebuilt for more ranks. Load the state "
+            "afterwards, with fabric.load or trainer.fit(ckpt_path=...)."
+        )
+
+
+def _is_rebuilt(batch_sampler: Any, collate_fn: Any) -> bool:
+    return isinstance(collate_fn, CollateFn) and isinstance(wrappers.unwrapped(batch_sampler), SeededBatchSampler)
 
 
 def seeded_order(loader: DataLoader[Any]) -> SeededOrder | None:
@@ -193,8 +264,18 @@ def show_epoch(loader: DataLoader[Any], sampler: Any, listener: EpochListener) -
 
     The copy keeps its class, by which Lightning decides how to shard it.
     """
-    ignored = wrappers.is_recorder(loader.batch_sampler) or isinstance(loader.dataset, IterableDataset)
+    ignored = wrappers.is_recorder(loader.batch_sampler)
     if not ignored and not isinstance(sampler, DistributedSampler) and isinstance(loader.sampler, Sampler):
         twin: Any = copy.copy(loader.sampler)
         twin.set_epoch = listener.set_epoch
         vars(loader)["sampler"] = twin
+
+
+def listen_for_epochs(loader: DataLoader[Any], sampler: Any, listener: EpochListener) -> None:
+    """Have Lightning's epochs reach the listener of a loader that has loaded a state, whatever its sampler."""
+    if carries_order(loader):
+        return
+    if (hook := EpochHook.put_on(sampler)) is not None:
+        hook.offer_to(listener.takes_epoch)
+    elif not hasattr(loader.sampler, "set_epoch"):
+        show_epoch(loader, sampler, listener)

@@ -45,16 +45,21 @@ class _Bucket:
 
 
 class Buckets:
-    """`widths` is each sample's padded length. With `exact`, only samples of one width share a bucket."""
+    """`widths` is each sample's padded length. With `exact`, only samples of one width share a bucket.
 
-    def __init__(self, widths: Ints, limits: Limits, share: Share, *, drop_last: bool, exact: bool) -> None:
+    Where there are too few samples to give the ranks equal steps, some repeat, or unless `may_repeat` are left out.
+    """
+
+    def __init__(
+        self, widths: Ints, limits: Limits, share: Share, *, drop_last: bool, exact: bool, may_repeat: bool = True
+    ) -> None:
         self._share, self._drop_last = share, drop_last
         self._ranked, ranked = longest_first(widths)
         buckets = _by_width(ranked, limits, drop_last) if exact else _by_closeness(ranked, limits, drop_last)
         evening = share.in_step and not drop_last
         if evening and _rounded_up(_batches(buckets), share.ranks) > len(ranked):
             buckets = _cut(ranked, limits, drop_last, tolerance=0, required=1)  # The fewest batches there can be.
-        repeats = _split_tail(buckets, -_batches(buckets) % share.ranks) if evening else 0
+        repeats = _split_tail(buckets, -_batches(buckets) % share.ranks) * may_repeat if evening else 0
         if not share.in_step and 0 < _batches(buckets) < share.ranks:  # Lightning refuses a rank with no batch.
             _split_tail(buckets, share.ranks - _batches(buckets))
 

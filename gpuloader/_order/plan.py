@@ -10,6 +10,8 @@ from gpuloader._types import Ints
 Draws: TypeAlias = dict[str, Any]
 """What an epoch's order can be drawn from again, filled in as it is first drawn."""
 
+NEXT_EPOCH_ADVICE = "To go on with the next epoch instead, call loader.set_epoch(state['epoch'] + 1)."
+
 
 class Share(NamedTuple):
     """One rank's share of every sample."""
@@ -34,6 +36,16 @@ class EpochPlan(NamedTuple):
         """The first `count` batches of `indices`. The last may be short."""
         starts = np.arange(count, dtype=np.int64) * size
         return cls(indices, starts, np.minimum(size, len(indices) - starts))
+
+    def in_steps(self, steps: int) -> "EpochPlan":
+        """With the last batches halved until there are `steps`. Only if each is down to one sample do some repeat."""
+        starts, sizes = self.starts.astype(np.int64), self.sizes.astype(np.int64)
+        while len(sizes) < steps and len(halved := np.flatnonzero(sizes > 1)[len(sizes) - steps :]):
+            moved = sizes[halved] // 2
+            sizes[halved] -= moved
+            starts = np.insert(starts, halved + 1, starts[halved] + sizes[halved])
+            sizes = np.insert(sizes, halved + 1, moved)
+        return EpochPlan(self.indices, np.resize(starts, steps), np.resize(sizes, steps))
 
     def batches(self) -> Iterator[Ints]:
         batches = map(self.indices.__getitem__, map(slice, self.starts.data, (self.starts + self.sizes).data))

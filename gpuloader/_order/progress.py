@@ -1,21 +1,17 @@
-"""Which epoch it is and how far it has come, and the state that lets another loader carry on from there."""
+"""Which epoch it is and how far it has come."""
 
-import base64
 import copy
 import dataclasses
-import math
-import zlib
-from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from gpuloader._errors import DataError, check_version, warn
+from gpuloader._errors import DataError
+from gpuloader._order.epoch_hook import EpochHook
 from gpuloader._order.plan import Draws
 
-VERSION = 1
-_FORMAT = "gpuloader.DataLoader"
-_DAMAGED = "the loader state is damaged; pass what state_dict() returned, unchanged"
+_Counted = int
+"""Earlier releases gave a sampler its epoch as this type, so stored checkpoints name it."""
 
 
 @dataclasses.dataclass
@@ -32,17 +28,18 @@ class Position:
     over: bool = False
 
 
-class _Counted(int):
-    """An epoch that we put on a sampler. Any `set_epoch` there replaces it with a plain int, and so is seen."""
-
-
 class Progress:
     """The one owner of a loader's place. The epoch is what `set_epoch` said, here or on the sampler, or a count."""
+
+    is_handed_over = False
+    """Whether Accelerate's loader delivers the batches in the place of ours."""
+    _readings = 0
+    """Passes over the batch sampler alone, since the loader's place last changed."""
 
     def __init__(self, sampler: Any, *, drives_sampler: bool) -> None:
         """Unless `drives_sampler`, a sampler's epoch changes only when it is told to, as in torch."""
         self._sampler, self._drives_sampler = sampler, drives_sampler
-        self._sampler_has_epoch = isinstance(sampler, DistributedSampler)
+        self._sampler_has_epoch = isinstance(sampler, DistributedSampler) and hasattr(sampler, "epoch")
         self._epoch_left = getattr(sampler, "epoch", None)
         """The sampler's `epoch` as we left it."""
         self._epoch_set: int | None = None
@@ -51,8 +48,9 @@ class Progress:
         """Where the next iterator is to begin."""
         self.current: Position | None = None
         """Of the newest iterator."""
-        if self._sampler_has_epoch and sampler.epoch == 0:
-            sampler.epoch = _Counted(0)
+        hook = EpochHook.put_on(sampler) if self._sampler_has_epoch and drives_sampler else None
+        if hook is not None and sampler.epoch == 0:
+            hook.counted = 0
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch_set = epoch
@@ -73,15 +71,26 @@ class Progress:
         self._epoch_left = getattr(self._sampler, "epoch", None)
 
     def begin(self, position: Position) -> None:
-        position.begun, self.loaded = True, None
+        if position.epoch < self._epoch_loaded:
+            raise DataError(
+                f"the loaded state is in epoch {self._epoch_loaded}, but the epoch was then set to {position.epoch}, "
+                "which would repeat epochs. Count on from the state, as in range(state['epoch'], epochs); to start "
+                "over, build a new loader."
+            )
+        position.begun, self.loaded, self._epoch_loaded, self._readings = True, None, 0, 0
         self.note_sampler()
-        self._count_epoch()
+        if self._drives_sampler or not self._sampler_has_epoch:
+            self._epoch_counted = self._upcoming() + 1
 
-    def begin_untracked(self) -> int:
-        """Begin an epoch whose batches someone else delivers, and return its number."""
-        epoch = self._prepare_epoch()
-        self._count_epoch()
-        return epoch
+    def begin_untracked(self) -> Position:
+        """A pass whose batches someone else delivers. Only Accelerate's moves the loader's own place."""
+        if self.is_handed_over:
+            self.begin(position := self.next_pass())
+            return position
+        epoch = self._prepare_epoch(ahead=self._readings)
+        self._readings += 1
+        resumes = self.loaded is not None and self.loaded.epoch == epoch and self._readings == 1
+        return Position(epoch, self.loaded.batch if self.loaded and resumes else 0)
 
     def carry_on_from(self, position: Position) -> None:
         """Make the next iterator of that epoch begin there."""
@@ -91,36 +100,37 @@ class Progress:
         """`carry_on_from`, and count epochs on from there until told otherwise."""
         self.carry_on_from(position)
         self._epoch_set, self._epoch_counted, self._epoch_loaded = None, position.epoch, position.epoch
-        self._tell_sampler(_Counted(position.epoch))
+        self._readings = 0
+        self._tell_sampler(position.epoch, is_counted=True)
 
-    def state(self, settings: Mapping[str, Any], draws_ahead: Draws) -> dict[str, Any]:
+    def place(self, waiting: int = 0) -> Position:
+        """Where a state would go on. The caller's framework holds `waiting` batches that it has not used yet."""
         position = self.current or self.loaded
         if position is None or self._told() not in (None, position.epoch):
-            position = Position(self._upcoming())
-        elif position.over:
-            position = Position(position.epoch + 1)
-        draws = dict(position.draws or draws_ahead)
-        if "generator" in draws:  # Compressed only now, since most epochs are never saved.
-            draws["generator"] = base64.b64encode(zlib.compress(draws["generator"], 1)).decode()
-        place = {"epoch": int(position.epoch), "position": position.batch, "draws": draws}
-        return {"format": _FORMAT, "version": VERSION, **place, "settings": copy.deepcopy(dict(settings))}
+            return Position(self._upcoming())
+        if waiting:
+            return Position(position.epoch, max(position.batch - waiting, 0), position.draws)
+        return Position(position.epoch + 1) if position.over else position
 
     def _told(self) -> int | None:
         """The epoch that was last set, if any was."""
-        if self._sampler_has_epoch and not isinstance(self._sampler.epoch, _Counted):
-            return int(self._sampler.epoch)
+        if self._sampler_has_epoch:
+            hook = EpochHook.of(self._sampler)
+            if hook is None or hook.counted != self._sampler.epoch:
+                return int(self._sampler.epoch)
         return self._epoch_set
 
     def _upcoming(self) -> int:
         told = self._told()
         return self._epoch_counted if told is None else told
 
-    def _prepare_epoch(self) -> int:
-        """The upcoming epoch, which a sampler that we drive is now set to."""
-        if self._drives_sampler and self._told() is None:
-            self._follow_own_sampler()
-            self._tell_sampler(_Counted(self._epoch_counted))
-        return self._upcoming()
+    def _prepare_epoch(self, ahead: int = 0) -> int:
+        """The upcoming epoch, which a sampler that we drive is now set to. `ahead` adds to one that is counted."""
+        if not self._drives_sampler or self._told() is not None:
+            return self._upcoming()
+        self._follow_own_sampler()
+        self._tell_sampler(self._epoch_counted + ahead, is_counted=True)
+        return self._epoch_counted + ahead
 
     def _follow_own_sampler(self) -> None:
         """If the user has set the epoch on a sampler of their own, the count goes on from there."""
@@ -129,47 +139,10 @@ class Progress:
             if isinstance(epoch, int) and epoch >= 0 and epoch != self._epoch_left:
                 self._epoch_counted = int(epoch)
 
-    def _count_epoch(self) -> None:
-        loaded, self._epoch_loaded = self._epoch_loaded, 0
-        if self._upcoming() < loaded:
-            warn(
-                f"The loaded state is in epoch {loaded}, but the epoch was then set to {self._upcoming()}, so the "
-                "state is not used. Carry on from state['epoch']; under Fabric, give the loader a seed."
-            )
-        if self._drives_sampler or not self._sampler_has_epoch:
-            self._epoch_counted = self._upcoming() + 1
-
-    def _tell_sampler(self, epoch: int) -> None:
-        if callable(getattr(self._sampler, "set_epoch", None)):
+    def _tell_sampler(self, epoch: int, *, is_counted: bool = False) -> None:
+        if (hook := EpochHook.of(self._sampler)) is not None:
+            hook.pass_on(epoch)
+            hook.counted = getattr(self._sampler, "epoch", None) if is_counted and self._drives_sampler else None
+        elif callable(getattr(self._sampler, "set_epoch", None)):
             self._sampler.set_epoch(epoch)
         self.note_sampler()
-
-
-def position_in(state: Any, settings: Mapping[str, Any]) -> Position:
-    """The place that a state describes. It must have been saved under these settings."""
-    if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
-        raise DataError("this is not a gpuloader.DataLoader state; pass what state_dict() returned")
-    check_version("loader state", state.get("version"), VERSION)
-    epoch, batch, draws, saved = (state.get(key) for key in ("epoch", "position", "draws", "settings"))
-    counts_are_sound = all(type(count) is int and count >= 0 for count in (epoch, batch))
-    if not (counts_are_sound and isinstance(draws, Mapping) and isinstance(saved, Mapping)):
-        raise DataError(_DAMAGED)
-    differences = [
-        f"{name} is {value!r} here and {saved.get(name)!r} in the state"
-        for name, value in settings.items()
-        if saved.get(name) != value
-    ]
-    if differences:
-        raise DataError(
-            f"the state is from another dataset or other settings: {'; '.join(differences)}. "
-            "Build the loader as it was, or begin a new epoch with set_epoch instead of loading the state."
-        )
-    position = Position(state["epoch"], state["position"], dict(draws))
-    if position.batch >= (settings.get("batches") or math.inf):
-        raise DataError(_DAMAGED)
-    try:
-        if "generator" in draws:
-            position.draws["generator"] = zlib.decompress(base64.b64decode(draws["generator"]))
-    except (TypeError, ValueError, zlib.error):
-        raise DataError(_DAMAGED) from None
-    return position

@@ -8,10 +8,27 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
-from gpuloader._order.plan import Draws, EpochPlan
+from gpuloader._order.plan import Draws, EpochPlan, Order
 from gpuloader._types import Ints
+
+_TORCHS = (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 
 class SamplerOrder:
@@ -34,7 +51,9 @@ class SamplerOrder:
             generator = getattr(source, "generator", None)
         else:
             batches = iter(given)
-            generator = (source.generator or torch.default_generator) if hasattr(source, "generator") else None
+            generator = getattr(source, "generator", False)
+            if generator is None and (type(source) in _TORCHS or "generator" in draws):
+                generator = torch.default_generator
         return _repeatable(batches, generator, draws) if isinstance(generator, torch.Generator) else batches
 
     def draws_ahead(self) -> Draws:
@@ -85,6 +104,13 @@ def is_default(sampler: Any) -> bool:
     if type(sampler) is RandomSampler:
         return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
     return type(sampler) is SequentialSampler
+
+
+def own_samplers(order: Order) -> list[Any]:
+    """The order's samplers, outermost first, that are not torch's, and so may draw in any way."""
+    outer = order.given if isinstance(order, SamplerOrder) else order.sampler
+    samplers = {id(each): each for each in (outer, getattr(outer, "sampler", outer), order.sampler)}
+    return [each for each in samplers.values() if type(each) not in (*_TORCHS, range)]
 
 
 def _slices(sampler: Any, batch_size: int, drop_last: bool, draws: Draws) -> Iterator[Ints]:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 import torch
@@ -17,7 +17,9 @@ from torch.utils.data import (
 )
 
 from gpuloader._order.plan import Draws, EpochPlan, Order, Planner, Share
+from gpuloader._order.ranks import process_group
 from gpuloader._order.sampled import is_default
+from gpuloader._order.seed import DefaultSeed
 from gpuloader._order.weighted import WeightedBuckets
 from gpuloader._types import Ints
 
@@ -38,7 +40,8 @@ def drawn_by(sampler: Any, count: int) -> Ints | None:
     """The samples that a sampler is known to give, sooner or later, or None for all `count` of them."""
     drawn = np.empty(0, np.int64)
     if type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
-        covered = len(sampler.dataset if isinstance(sampler, DistributedSampler) else sampler.data_source)
+        samples: Any = sampler.dataset if isinstance(sampler, DistributedSampler) else sampler.data_source
+        covered = len(samples)
         return None if covered == count else np.arange(min(covered, count))
     if type(sampler) is WeightedRandomSampler:
         drawn = np.flatnonzero(sampler.weights.cpu().numpy())
@@ -67,7 +70,7 @@ class SeededOrder:
     drop_last: bool
     share: Share | None
     reseed: Callable[[Any, np.random.Generator], Any] = reseeded
-    seed: int = 0
+    seed: SupportsInt = 0
     buckets: Callable[[], Planner] | None = None
     """For batching by length: those of the dataset as it is now."""
     weighted: WeightedRandomSampler | None = None
@@ -84,10 +87,27 @@ class SeededOrder:
     def __len__(self) -> int:
         return len(self._batched(self.sampler) if self.buckets is None else self._planner(self.buckets()))
 
+    def fixed(self) -> "SeededOrder":
+        """This order for the samples and weights as they are now, with a seed on which the ranks agree."""
+        if self.buckets is None:
+            return self
+        self.agree_on_seed(*rank_of(self))
+        buckets = self.buckets()
+        return dataclasses.replace(self, buckets=lambda: buckets)
+
+    def agree_on_seed(self, rank: int, ranks: int) -> None:
+        if isinstance(self.seed, DefaultSeed) and (self.share is None or self.share.shuffle):
+            self.seed.agree(rank, ranks)
+
+    def plan(self, epoch: int) -> EpochPlan:
+        """The batches of an order that has `buckets`."""
+        assert self.buckets is not None
+        return self._planner(self.buckets()).plan(self._generator(epoch))
+
     def batches(self, epoch: int, draws: Draws) -> Iterator[Any]:
-        generator = np.random.default_rng([_ORDER, self.seed, epoch])
         if self.buckets is not None:
-            return self._planner(self.buckets()).plan(generator).batches()
+            return self.plan(epoch).batches()
+        generator = self._generator(epoch)
         if self.share is None:
             sampler = self.reseed(self.sampler, generator)
             return iter(self._batched(sampler) if self.is_batched else sampler)
@@ -96,6 +116,9 @@ class SeededOrder:
 
     def draws_ahead(self) -> Draws:
         return {}
+
+    def _generator(self, epoch: int) -> np.random.Generator:
+        return np.random.default_rng([_ORDER, int(self.seed), epoch])
 
     def _planner(self, buckets: Planner) -> Planner:
         # Asked each time, since a loader may be made before the process group is.
@@ -116,14 +139,9 @@ class SeededOrder:
 def rank_of(order: Order) -> tuple[int, int]:
     """Which rank takes this order, and of how many."""
     if isinstance(order.sampler, DistributedSampler):
-        return order.sampler.rank, int(order.sampler.num_replicas)
+        return getattr(order.sampler, "rank", 0), int(
+            getattr(order.sampler, "num_replicas", 1)
+        )  # A subclass may lack them.
     # torch has no distributed form of its weighted sampler, so only the process group can say.
     splits = isinstance(order, SeededOrder) and order.splits_draw and None not in (order.buckets, order.weighted)
     return process_group() if splits else (0, 1)
-
-
-def process_group() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return 0, 1

@@ -57,6 +57,7 @@ class ShardedPlanner:
         *,
         drop_last: bool,
         by_length: bool = False,
+        may_repeat: bool = True,
     ) -> None:
         """With `by_length`, the planners' batches lie longest first, and those of like length are to share a step."""
         self._share, self._own, self._by_length = share, shares[share.rank], by_length
@@ -68,6 +69,8 @@ class ShardedPlanner:
             if rank == share.rank:
                 self._planner = planner
         self._steps = (min if drop_last else max)(counts) if share.in_step else counts[share.rank]
+        if not may_repeat and share.in_step:
+            self._steps = min(self._steps, *map(len, shares))
         self.sizes = np.concatenate(sizes)
 
     def __len__(self) -> int:
@@ -79,18 +82,6 @@ class ShardedPlanner:
         indices, starts, sizes = self._planner.plan(own)
         kept = own.permutation(len(sizes))[: self._steps] if shuffle else np.arange(len(sizes))[: self._steps]
         kept = kept[starts[kept].argsort()]
-        starts, sizes = _split(starts[kept].astype(np.int64), sizes[kept].astype(np.int64), self._steps)
+        _, starts, sizes = EpochPlan(indices, starts[kept], sizes[kept]).in_steps(self._steps)
         steps = generator.permutation(self._steps) if shuffle and self._by_length else slice(None)
         return EpochPlan(self._own[indices], starts[steps], sizes[steps])
-
-
-def _split(starts: Ints, sizes: Ints, steps: int) -> tuple[Ints, Ints]:
-    """Halve the last batches until there are `steps`. Only if each is down to one sample do some come twice."""
-    while len(sizes) < steps and len(halved := np.flatnonzero(sizes > 1)[len(sizes) - steps :]):
-        moved = sizes[halved] // 2
-        sizes[halved] -= moved
-        starts, sizes = (
-            np.insert(starts, halved + 1, starts[halved] + sizes[halved]),
-            np.insert(sizes, halved + 1, moved),
-        )
-    return np.resize(starts, steps), np.resize(sizes, steps)

@@ -1,18 +1,18 @@
 """From `bucket_by`, `max_tokens`, `num_shapes` and `row_length` to a plan, and to the shaping of its batches."""
 
 import dataclasses
-import hashlib
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._errors import DataError
 from gpuloader._field import Field, declares_sequence
 from gpuloader._gather.shaping import Rows, Shapes, Shaping, sequence_named
 from gpuloader._gather.view import View
+from gpuloader._ingest import randomness
 from gpuloader._kernels.measuring import padded_length
 from gpuloader._order.boundaries import best_boundaries, filling
 from gpuloader._order.buckets import Buckets, Limits
@@ -20,9 +20,10 @@ from gpuloader._order.plan import Planner, Share
 from gpuloader._order.rows import PackedRows
 from gpuloader._order.seeded import SeededOrder
 from gpuloader._order.shards import ShardedPlanner
-from gpuloader._order.weighted import Draw, WeightedBuckets, draw_of, weights_of
+from gpuloader._order.weighted import Draw, WeightedBuckets, draw_of
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options
+from gpuloader._schema import declared, structure
 from gpuloader._types import Ints
 
 _NO_BATCHES = Buckets(np.empty(0, np.int64), Limits(None, 1), Share(shuffle=False), drop_last=False, exact=False)
@@ -50,52 +51,11 @@ class _Measure(NamedTuple):
     """Tokens to each step of `widths`."""
 
 
-class LengthPlanner:
-    """Plans the buckets, and plans them again if the dataset has other samples, as a `Subset` may between epochs."""
-
-    def __init__(
-        self,
-        options: Options,
-        order: SeededOrder,
-        collation: Collation,
-        dataset: Any,
-        view_of: Callable[[Any], View] | None,
-    ) -> None:
-        """`view_of` is None for a dataset that is not resident."""
-        self._arguments, self._dataset, self._view_of = (options, order, collation), dataset, view_of
-        self._planned_for: Any = None
-        self.buckets()
-
-    def buckets(self) -> Planner:
-        view = None if self._view_of is None else self._view_of(self._dataset)
-        mapping = None if view is None or view.mapping is None else hashlib.blake2b(view.mapping.data).digest()
-        samples = len(self._dataset), view and view.stores, mapping, self._streamed_lengths(), self._weighting()
-        if samples != self._planned_for:
-            plan = _plan_rows if self._arguments[0].row_length else _plan
-            self._buckets, shaping = plan(*self._arguments, view, samples[0])
-            self._shaping, self._planned_for = self._arguments[2].resolved(shaping), samples
-        return self._buckets
-
-    def shaping(self) -> Shaping:
-        """That of the latest buckets."""
-        return self._shaping
-
-    def _streamed_lengths(self) -> bytes | None:
-        """They are all that a plan knows of streamed samples. Only where those may be swapped are they read again."""
-        if self._view_of is not None or not isinstance(self._dataset, Subset | ConcatDataset):
-            return None
-        return hashlib.blake2b(_as_array(self._arguments[0].bucket_by).tobytes()).digest()
-
-    def _weighting(self) -> tuple[int, bytes] | None:
-        """torch's sampler reads its weights afresh in each epoch, and a curriculum may change them."""
-        sampler = self._arguments[1].weighted
-        return None if sampler is None else (sampler.num_samples, hashlib.blake2b(weights_of(sampler).data).digest())
-
-
-def _plan(
-    options: Options, order: SeededOrder, collation: Collation, view: View | None, count: int
+def plan_buckets(
+    options: Options, order: SeededOrder, collation: Collation, view: View | None, dataset: Any, *, as_before: bool
 ) -> tuple[Planner, Shaping]:
-    """The buckets of `count` samples, and `collation.shaping` with any fixed shapes and budget added."""
+    """The buckets of the dataset's samples, and `collation.shaping` with any fixed shapes and budget added."""
+    count = len(dataset)
     source = _share(order, options, count) if order.weighted is None else draw_of(order.weighted, count)
     max_tokens, size = options.max_tokens, order.batch_size
     limits = Limits(max_tokens and int(max_tokens), None if max_tokens and size == 1 else size)
@@ -110,7 +70,13 @@ def _plan(
     if options.bucket_by is None or type(options.bucket_by) in (str, int):
         measure = _of_field(options.bucket_by, view, paddings)
     else:
-        measure = _of_lengths(options.bucket_by, count, paddings)
+        lengths = _checked_lengths(options.bucket_by, count)
+        if shaping.crop and not as_before:
+            at = int(lengths.argmax())
+            paddings, owners = _owners_of_length(int(lengths[at]), at, dataset, view, options, fields, paddings)
+        else:
+            owners = paddings
+        measure = _of_lengths(lengths, owners)
     if isinstance(source, Draw) and len(source.indices) < count:  # Samples that are never drawn have no say.
         measure = measure._replace(lengths=measure.lengths[source.indices], widths=measure.widths[source.indices])
         view = view and view.subset(source.indices)
@@ -133,15 +99,20 @@ def _plan(
     if isinstance(source, Draw):
         return WeightedBuckets(widths, limits, source, drop_last=order.drop_last, exact=exact), shaping
 
+    # A budget's batches vary in size anyway, so none is short. Fixed shapes, or one size for all, are to be kept.
+    varies = not exact and limits.batch_size(int(widths.min())) != limits.batch_size(int(widths.max()))
+    drop_last = order.drop_last and (as_before or not varies)
+    ends = {"drop_last": drop_last, "may_repeat": drop_last == order.drop_last}
+
     def buckets_of(own: Ints | slice, share: Share) -> Planner:
-        return Buckets(widths[own], limits, share, drop_last=order.drop_last, exact=exact)
+        return Buckets(widths[own], limits, share, exact=exact, **ends)
 
     if order.shares is None:
         return buckets_of(slice(None), source), shaping
-    return ShardedPlanner(buckets_of, order.shares(), source, drop_last=order.drop_last, by_length=True), shaping
+    return ShardedPlanner(buckets_of, order.shares(), source, by_length=True, **ends), shaping
 
 
-def _plan_rows(
+def plan_rows(
     options: Options, order: SeededOrder, collation: Collation, view: View | None, count: int
 ) -> tuple[Planner, Shaping]:
     """The rows of `count` samples, and `collation.shaping` with them added."""
@@ -151,13 +122,16 @@ def _plan_rows(
         raise DataError("row_length needs a batch_size, which is the number of rows in a batch")
     if not count:
         return _NO_BATCHES, collation.shaping
-    field = _field_to_pack(options.bucket_by, view)
+    field = _field_to_pack(options.bucket_by, view, length)
     lengths = view.lengths(field)
     if lengths.max() > length:
         index = int((lengths > length).argmax())
+        specs = [spec for name, spec in view.schema.specs.items() if field in (name, spec.aligned_with)]
+        multiple = math.lcm(*(spec.pad_to_multiple for spec in specs))
+        enough = view.schema.specs[field].pad_to or -(-lengths.max() // multiple) * multiple
         raise DataError(
             f"sample {index} has length {lengths[index]} in {field!r}, which exceeds row_length={length}, and no "
-            f"sample is cut. Raise row_length to {lengths.max()}, or leave such samples out with a Subset."
+            f"sample is cut. Raise row_length to {enough}, or leave such samples out with a Subset."
         )
     most_sequences = []
 
@@ -171,7 +145,9 @@ def _plan_rows(
     else:
         packed = ShardedPlanner(rows_of, order.shares(), share, drop_last=order.drop_last)
     rows = Rows(field, length, max(most_sequences), size if order.drop_last else None)
-    return packed, dataclasses.replace(collation.shaping, rows=rows)
+    shaping = dataclasses.replace(collation.shaping, rows=rows)
+    shaping.applied_to(view.schema)  # It refuses the fields that cannot lie in rows.
+    return packed, shaping
 
 
 def _share(order: SeededOrder, options: Options, count: int) -> Share:
@@ -197,8 +173,8 @@ def _share(order: SeededOrder, options: Options, count: int) -> Share:
     return order.share
 
 
-def _field_to_pack(key: Any, view: View) -> str:
-    name = _field_named(key, view, _paddings(view.schema.fields, {}))
+def _field_to_pack(key: Any, view: View, row_length: int) -> str:
+    name = _field_named(key, view, _paddings(view.schema.fields, {}), row_length)
     spec = view.schema.specs[name]
     if spec.rate != 1:
         raise DataError(
@@ -215,20 +191,31 @@ def _paddings(fields: Mapping[Any, Field], crop: Mapping[Any, int]) -> dict[Any,
     return {key: _Padding(crop.get(key), field.pad_to, field.pad_to_multiple or 1) for key, field in own.items()}
 
 
-def _field_named(key: Any, view: View, paddings: Mapping[Any, _Padding]) -> str:
+def _field_named(key: Any, view: View, paddings: Mapping[Any, _Padding], row_length: int | None = None) -> str:
     if key is None:
         if not paddings:
             raise DataError(
                 "no field is a sequence, so there is no length to batch by. If its arrays just happen to be equally "
                 "long, pass fields={name: Field(axis=...)} to GPUDataset, and name it in bucket_by."
             )
-        if len(paddings) > 1:
+        usable = [name for name in paddings if _can_batch_by(name, view, row_length)]
+        if len(paddings) > 1 and usable:
             raise DataError(
-                f"say which field's length to batch by, as in bucket_by={next(iter(paddings))!r}; "
+                f"say which field's length to batch by, as in bucket_by={usable[0]!r}; "
                 f"the fields that are ragged on their own are {list(paddings)}"
             )
-        (key,) = paddings
+        key = next(iter(paddings))
     return sequence_named(key, view.schema, "bucket_by")
+
+
+def _can_batch_by(name: str, view: View, row_length: int | None) -> bool:
+    try:
+        sequence_named(name, view.schema, "bucket_by")
+        if row_length is not None:
+            view.schema.in_rows(name, row_length)
+    except DataError:
+        return False
+    return True
 
 
 def _of_field(key: Any, view: View | None, paddings: Mapping[Any, _Padding]) -> _Measure:
@@ -245,18 +232,62 @@ def _of_field(key: Any, view: View | None, paddings: Mapping[Any, _Padding]) -> 
     return _Measure((leader,), lengths if leader == name else view.lengths(name), widths, spec.rate)
 
 
-def _as_array(given: Any) -> np.ndarray[Any, Any]:
+def as_array(given: Any) -> np.ndarray[Any, Any]:
     return np.asarray(given.cpu() if isinstance(given, torch.Tensor) else given)
 
 
-def _of_lengths(given: Any, count: int, paddings: Mapping[Any, _Padding]) -> _Measure:
-    lengths = _as_array(given)
+def _checked_lengths(given: Any, count: int) -> Ints:
+    lengths = as_array(given)
     if lengths.shape != (count,) or lengths.dtype.kind not in "iu" or lengths.min() < 0:
         raise DataError(
             f"bucket_by must be a field's name, or a whole number from 0 up for each of the {count} samples; "
             f"found {lengths.dtype} values of shape {list(lengths.shape)}"
         )
-    lengths = lengths.astype(np.int64, copy=False)
+    return lengths.astype(np.int64, copy=False)
+
+
+def _owners_of_length(
+    length: int,
+    index: int,
+    dataset: Any,
+    view: View | None,
+    options: Options,
+    fields: Mapping[Any, Field],
+    paddings: dict[Any, _Padding],
+) -> tuple[dict[Any, _Padding], dict[Any, _Padding]]:
+    """The paddings with their crops, and those of the fields that have this length in this sample, or else all.
+
+    A streamed sample is read only if that can make a difference. It also tells which names stand for which positions.
+    """
+    if view is not None:
+        owners = [key for key in paddings if length in view.lengths(key)[index : index + 1]]
+    elif len(paddings) < 2 and options.windows.keys() <= paddings.keys():
+        owners = []
+    else:
+        with randomness.preserved():
+            sample = dataset[index]
+        found = structure.infer(sample, options.names)
+        windows = {declared.name_of(key, found): window for key, window in options.windows.items()}
+        names = {key: declared.name_of(key, found) for key in paddings}
+        paddings = {key: padding._replace(window=windows.get(names[key])) for key, padding in paddings.items()}
+        shapes = dict(zip(found.leaf_names(), map(_shape_of, found.flatten(sample, index, [])), strict=True))
+        owners = [key for key in paddings if length in _sizes(shapes.get(names[key], ()), fields.get(key))]
+    return paddings, {key: paddings[key] for key in owners} or paddings
+
+
+def _shape_of(value: Any) -> tuple[int, ...]:
+    if isinstance(value, list | tuple):
+        return len(value), *(_shape_of(value[0]) if value else ())
+    return tuple(getattr(value, "shape", ()))
+
+
+def _sizes(shape: tuple[int, ...], field: Field | None) -> tuple[int, ...]:
+    """Those that may be a sequence's length."""
+    axis = None if field is None else field.axis
+    return (shape[axis],) if isinstance(axis, int) and -len(shape) <= axis < len(shape) else shape
+
+
+def _of_lengths(lengths: Ints, paddings: Mapping[Any, _Padding]) -> _Measure:
     candidates = {key: padding for key, padding in paddings.items() if padding.pad_to is None} or paddings
     # If they could be several fields' lengths, the cap must hold for whichever is padded the most.
     each = [padding.widths(lengths) for padding in set(candidates.values())] or [lengths]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, SupportsInt
 
 import torch
 
@@ -35,7 +35,7 @@ class Collation:
     """Of the stores that it may gather from."""
     shaping: Shaping = UNSHAPED
     transforms: tuple[Callable[[Any], Any], ...] = ()
-    seed: int | None = None
+    seed: SupportsInt | None = None
     reuses_buffers: bool = False
     planned_shaping: Callable[[], Shaping] | None = None
     """For batching by length: `shaping`, with what the epoch's plan adds."""

@@ -83,8 +83,9 @@ class Options:
         return bool(self.given(("bucket_by", "max_tokens", "num_shapes", "row_length")))
 
     @property
-    def effective_seed(self) -> int | None:
-        return int(self.seed or 0) if self.seed is not None or self.by_length else None
+    def is_seeded(self) -> bool:
+        """Whether the loader has a seed, given or not."""
+        return self.seed is not None or self.by_length
 
     @property
     def windows(self) -> dict[Any, int]:
@@ -126,7 +127,8 @@ class Options:
         shaping = UNSHAPED
         if self.crop or self.sort_within_batch is not None:
             shaping = Shaping(self.windows, self.sort_within_batch)
-        return Collation(base.collator, base.schema, shaping, self.transforms, self.effective_seed, self.reuse_buffers)
+        seed = None if self.seed is None else int(self.seed)
+        return Collation(base.collator, base.schema, shaping, self.transforms, seed, self.reuse_buffers)
 
 
 def _named_targets(own: Collation | None) -> dict[str, Target]:

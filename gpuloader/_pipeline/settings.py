@@ -1,23 +1,52 @@
 """What a loader state records of the dataset, the order and the options, so that another loader's state is refused."""
 
+import numbers
 import zlib
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandomSampler
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from gpuloader._gather.view import View
-from gpuloader._order.plan import Order, known_length
+from gpuloader._order.plan import Order
 from gpuloader._order.seeded import SeededOrder, rank_of
 from gpuloader._order.weighted import weights_of
 from gpuloader._pipeline.options import Options
 
 
-def settings_of(dataset: Any, view: View | None, order: Order, options: Options) -> dict[str, Any]:
-    """The names are part of the state's format. One that was added later is there only if it applies."""
-    return {**_of_dataset(dataset, view), **_of_order(order), **_of_options(options)}
+def settings_of(
+    loader: DataLoader[Any], view: View | None, order: Order, batches: int | None, options: Options
+) -> Callable[[], dict[str, Any]]:
+    """A function that gives the settings as they are now, even if it is called after a Subset or the weights change.
+
+    Their names are part of the state's format. One that was added later is there only if it applies.
+    """
+    dataset = loader.dataset
+    settings = {**_of_order(order), "batches": batches, **_of_options(options, order)}
+    if isinstance(dataset, IterableDataset):
+        settings["workers"] = max(loader.num_workers, 1)
+    if subsets := _subsets(dataset):
+        settings["samples"] = len(dataset) if view is None else view.count  # type: ignore[arg-type]
+        if view is None:
+            settings["checksum of the streamed subset"] = _checksum_of_indices(*subsets)
+    return lambda: {**_of_dataset(dataset, view), **settings}
+
+
+def _subsets(dataset: Any) -> list[Any]:
+    """The indices of each `Subset` in it."""
+    if isinstance(dataset, ConcatDataset):
+        return [indices for part in dataset.datasets for indices in _subsets(part)]
+    return [dataset.indices, *_subsets(dataset.dataset)] if isinstance(dataset, Subset) else []
 
 
 def _of_dataset(dataset: Any, view: View | None) -> dict[str, Any]:
@@ -37,8 +66,9 @@ def _of_order(order: Order) -> dict[str, Any]:
     buckets, sampler_settings = None if seeded is None or seeded.buckets is None else seeded.buckets(), None
     if isinstance(sampler, DistributedSampler):
         # Frameworks seed the sampler in ways of their own, on which an order that replaces it does not depend.
-        seed = int(sampler.seed) if seeded is None or seeded.share is None else None
-        sampler_settings = [bool(sampler.shuffle), seed, bool(sampler.drop_last)]
+        shuffle, seed, drop_last = (getattr(sampler, name, 0) for name in ("shuffle", "seed", "drop_last"))
+        follows = (seeded is None or seeded.share is None) and isinstance(seed, numbers.Real)
+        sampler_settings = [bool(shuffle), int(seed) if follows else None, bool(drop_last)]
     sharded = seeded is not None and seeded.shares is not None
     weighted = None if seeded is None or buckets is None else seeded.weighted
     return {
@@ -48,9 +78,8 @@ def _of_order(order: Order) -> dict[str, Any]:
         "batch_size": order.batch_size,
         "drop_last": bool(order.drop_last),
         "checksum of the planned batch sizes": None if buckets is None else _checksum(buckets.sizes),
-        "batches": known_length(order),
-        **({"seed of the order": str(seeded.seed)} if seeded is not None and sharded else {}),
-        **({} if weighted is None else _of_weights(weighted)),
+        **({"seed of the order": str(int(seeded.seed))} if seeded is not None and sharded else {}),
+        **(_of_choice(sampler) if weighted is None else _of_weights(weighted)),
     }
 
 
@@ -59,12 +88,22 @@ def _of_weights(sampler: WeightedRandomSampler) -> dict[str, Any]:
     return {"num_samples": int(sampler.num_samples), "checksum of the weights": _checksum(bits)}
 
 
-def _of_options(options: Options) -> dict[str, Any]:
+def _of_choice(sampler: Any) -> dict[str, Any]:
+    """For those of torch's samplers that choose among the samples."""
+    if type(sampler) is WeightedRandomSampler:
+        return {"checksum of the sampler's choice": _of_weights(sampler)["checksum of the weights"]}
+    if type(sampler) is SubsetRandomSampler:
+        return {"checksum of the sampler's choice": _checksum_of_indices(sampler.indices)}
+    return {}
+
+
+def _of_options(options: Options, order: Order) -> dict[str, Any]:
+    seed = order.seed if options.by_length and isinstance(order, SeededOrder) else options.seed
     bucket_by = options.bucket_by
     if bucket_by is not None and type(bucket_by) not in (str, int):
         bucket_by = f"lengths {_checksum(bucket_by.cpu() if isinstance(bucket_by, torch.Tensor) else bucket_by)}"
     return {
-        "seed": None if options.effective_seed is None else str(options.effective_seed),
+        "seed": None if seed is None else str(int(seed)),
         "bucket_by": bucket_by,
         "max_tokens": options.max_tokens and int(options.max_tokens),
         "num_shapes": options.num_shapes and int(options.num_shapes),
@@ -72,6 +111,14 @@ def _of_options(options: Options) -> dict[str, Any]:
         "crop": {str(key): window for key, window in options.windows.items()},
         **({} if options.row_length is None else {"row_length": int(options.row_length)}),
     }
+
+
+def _checksum_of_indices(*indices: Any) -> str | None:
+    """None for indices that are not integers, which torch allows."""
+    try:
+        return _checksum(*(each.cpu() if isinstance(each, torch.Tensor) else each for each in indices))
+    except (TypeError, ValueError, OverflowError):
+        return None
 
 
 def _checksum(*arrays: Any) -> str:

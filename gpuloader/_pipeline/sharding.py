@@ -9,7 +9,8 @@ import numpy as np
 from gpuloader._errors import DataError
 from gpuloader._gather.view import View
 from gpuloader._order.plan import Planner, Share
-from gpuloader._order.seeded import SeededOrder, process_group
+from gpuloader._order.ranks import process_group
+from gpuloader._order.seeded import SeededOrder
 from gpuloader._order.shards import FixedBatches, ShardedPlanner, deal
 from gpuloader._storage.sharding import Shard, ShardedStore
 from gpuloader._storage.store import Store

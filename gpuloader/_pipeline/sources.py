@@ -38,16 +38,19 @@ class BatchSource:
     """None where the batches are those of torch's loader."""
     may_run_ahead = True
     """False where fetching runs the user's dataset in this process, which torch does only on demand."""
+    view: View | None = None
+    """The stored samples of the epoch that began last."""
 
-    def fetch(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[tuple[Any, Any]]:
-        """For each batch of one epoch, its indices if they are known, and what `deliver` needs.
-
-        Unlike a generator, the iterator must carry on after it has raised.
-        """
+    def fetch(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[Any]:
+        """Start an epoch, as its iterator is made. Unlike a generator, the result must carry on after it has raised."""
         raise NotImplementedError
 
+    def begin(self, loader: DataLoader[Any], fetched: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
+        """At the epoch's first batch: for each, its indices if they are known, and what `deliver` needs."""
+        return fetched
+
     def reading_ahead(self, entries: Iterator[Any], request: Request, first: int, foreseeable: int) -> Iterator[Any]:
-        """What `fetch` last gave, from position `first`. The order may be asked early for `foreseeable` batches."""
+        """What `begin` last gave, from position `first`. The order may be asked early for `foreseeable` batches."""
         return entries
 
     def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
@@ -80,14 +83,20 @@ class _ResidentSource(BatchSource):
         self._read_ahead = ReadAhead()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_gatherer": None}  # It may be over shards, which a copy takes from its own stores.
+        return {
+            **vars(self),
+            "_gatherer": None,
+            "view": None,
+        }  # They may be over shards, which a copy takes from its own stores.
 
-    def fetch(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[tuple[Any, Any]]:
-        batches = start() if self._draws is None else self._draws.start(start, loader.generator)
-        view = self._view_of(loader.dataset)
+    def fetch(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[Any]:
+        return start() if self._draws is None else self._draws.start(start, loader.generator)
+
+    def begin(self, loader: DataLoader[Any], fetched: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
+        view = self.view = self._view_of(loader.dataset)
         if self._gatherer is None or self._gatherer.stores != view.stores:
             self._gatherer = self._gatherer_class(view.stores)
-        return zip(batches, itertools.repeat((loader, view, self._gatherer)))
+        return zip(fetched, itertools.repeat((loader, view, self._gatherer)))
 
     def reading_ahead(self, entries: Iterator[Any], request: Request, first: int, foreseeable: int) -> Iterator[Any]:
         if not (pages.CAN_ASK and any(store.mapped for store in self._gatherer.stores)):

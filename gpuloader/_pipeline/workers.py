@@ -1,14 +1,16 @@
 """The batch source of any dataset that is not resident: torch's own loader and workers."""
 
+import bisect
 import collections
 import dataclasses
+import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from gpuloader import _runtime
 from gpuloader._gather.program import BatchInfo
@@ -27,6 +29,7 @@ class WorkerSource(BatchSource):
         self._persistent: tuple[Any, _RelaySampler] | None = None
         self._gpu: torch.device | None = None
         self._dataset: Any = None
+        self._firsts: dict[int, int] = {}
         self._pins_batches = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -35,6 +38,7 @@ class WorkerSource(BatchSource):
     def fetch(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[tuple[Any, Any]]:
         gpu = self._gpu = None if self.collation is None else first_gpu(_devices_of(self.collation))
         self._dataset, self.may_run_ahead = loader.dataset, loader.num_workers > 0
+        self._firsts = _firsts(loader.dataset) if self.collation is not None else {}
         self._pins_batches = loader.pin_memory and gpu is None and _runtime.is_cuda(_runtime.concrete(None))
         inner, relay = self._persistent or self._inner(loader)
         if loader.persistent_workers:
@@ -52,7 +56,7 @@ class WorkerSource(BatchSource):
     def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
         if self.collation is None:
             return fetched, None
-        request = request._replace(sample_indices=_underlying(self._dataset, indices))
+        request = request._replace(sample_indices=_underlying(self._dataset, indices, self._firsts))
         if self._pins_batches:  # Pinning copies the outputs, so they must be written.
             request = request._replace(defers_writing=False, left_in_columns=())
         batch, info = self.collation.collator.finish(fetched, request)
@@ -120,16 +124,41 @@ class _WithIndices(Iterator[tuple[Any, Any]]):
         return indices if self.in_order else None, fetched
 
 
-def _underlying(dataset: Any, indices: Any) -> Ints | None:
-    """A batch's indices in the dataset under any subsets, as a resident one reports them, if they are integers."""
+def _sources(dataset: Any) -> list[Any]:
+    """The datasets under any subsets and concatenations."""
+    if isinstance(dataset, ConcatDataset):
+        return [source for part in dataset.datasets if len(part) for source in _sources(part)]  # type: ignore[arg-type]
+    return _sources(dataset.dataset) if isinstance(dataset, Subset) else [dataset]
+
+
+def _firsts(dataset: Any) -> dict[int, int]:
+    """By `id`, where each source's numbers begin. They lie end to end, and one that recurs is counted once."""
+    sources = {id(source): source for source in _sources(dataset)}
+    counts = (len(source) if isinstance(source, Sized) else 0 for source in list(sources.values())[:-1])
+    return dict(zip(sources, itertools.accumulate(counts, initial=0), strict=False))
+
+
+def _underlying(dataset: Any, indices: Any, firsts: dict[int, int]) -> Ints | None:
+    """A batch's indices under any subsets and concatenations, as a resident dataset has them, if they are integers."""
     if not isinstance(indices, list | tuple | range | torch.Tensor) or getattr(indices, "ndim", 1) != 1:
         return None
-    while isinstance(dataset, Subset):
-        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
     try:
+        if isinstance(dataset, Subset | ConcatDataset):
+            indices = [_number(dataset, index, firsts) for index in indices]
         return np.fromiter(map(operator.index, indices), np.int64)
-    except TypeError:
+    except (TypeError, LookupError):  # A subclass may number its samples in a way of its own.
         return None
+
+
+def _number(dataset: Any, index: Any, firsts: dict[int, int]) -> int:
+    if isinstance(dataset, Subset):
+        return _number(dataset.dataset, dataset.indices[index], firsts)
+    at = operator.index(index)
+    at += len(dataset) if at < 0 else 0
+    if not isinstance(dataset, ConcatDataset):
+        return firsts[id(dataset)] + at
+    part = bisect.bisect_right(dataset.cumulative_sizes, at)
+    return _number(dataset.datasets[part], at - (dataset.cumulative_sizes[part - 1] if part else 0), firsts)
 
 
 def _devices_of(collation: Collation) -> list[torch.device]:

@@ -37,6 +37,11 @@ def odd_ones():
     return {"sampler": WeightedRandomSampler([number % 2 for number in range(COUNT)], 60), "max_tokens": MAX_TOKENS}
 
 
+def seeded_by_rank(data, **options):
+    torch.manual_seed(distributed.get_rank())
+    return DataLoader(data, **options)
+
+
 def report(name, **values):
     assert Path(gpuloader.__file__).is_relative_to(ROOT)
     Path(f"{name}-{distributed.get_rank()}.json").write_text(json.dumps(values))
@@ -97,7 +102,7 @@ def ddp():
 
     two_ranks().fit(Reporting("drawn-wrapped"), DataLoader(data, **odd_ones()))
     two_ranks().fit(Reporting("drawn-module"), module(samples(COUNT), **odd_ones()))
-    two_ranks(use_distributed_sampler=False).fit(Reporting("drawn-unwrapped"), DataLoader(data, **odd_ones()))
+    two_ranks(use_distributed_sampler=False).fit(Reporting("drawn-unwrapped"), seeded_by_rank(data, **odd_ones()))
     two_ranks().fit(OnRows("rows"), module(samples(COUNT), **ROWS))
 
     saving = pl.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
@@ -126,9 +131,9 @@ def train(name, model, loader, begin=lambda epoch: None):
 def torchrun():
     distributed.init_process_group("gloo")
     data, model = resident(COUNT), nn.parallel.DistributedDataParallel(nn.Linear(3, 2))
-    loader = DataLoader(data, sampler=DistributedSampler(data), max_tokens=MAX_TOKENS)
+    loader = DataLoader(data, sampler=DistributedSampler(data, seed=distributed.get_rank()), max_tokens=MAX_TOKENS)
     train("torchrun", model, loader, loader.set_epoch)
-    train("drawn-torchrun", model, DataLoader(data, **odd_ones()))
+    train("drawn-torchrun", model, seeded_by_rank(data, **odd_ones()))
 
     fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
     fabric.launch()
@@ -138,8 +143,8 @@ def torchrun():
     if "accelerate" in sys.argv:
         from accelerate import Accelerator
 
-        train("accelerate", model, Accelerator(cpu=True).prepare(DataLoader(data, **BY_LENGTH)))
-        train("drawn-accelerate", model, Accelerator(cpu=True).prepare(DataLoader(data, **odd_ones())))
+        train("accelerate", model, Accelerator(cpu=True).prepare(seeded_by_rank(data, **BY_LENGTH)))
+        train("drawn-accelerate", model, Accelerator(cpu=True).prepare(seeded_by_rank(data, **odd_ones())))
     # A DDP model that outlives the group ends gloo's threads while it holds the GIL, which they may be waiting for.
     del model
     gc.collect()

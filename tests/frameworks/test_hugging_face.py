@@ -6,7 +6,7 @@ from torch import nn
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader._storage.store import Store
-from tests.frameworks.support import FIELDS, epochs_of, every_addition, length_of, plain, resident, samples
+from tests.frameworks.support import FIELDS, epochs_of, every_addition, ids, length_of, plain, resident, samples
 from tests.support import oracle
 
 accelerate = pytest.importorskip("accelerate")
@@ -37,7 +37,7 @@ def test_prepare_keeps_the_fast_path_and_every_addition_and_starts_no_worker(acc
 @pytest.mark.usefixtures("fast_path_only")
 def test_prepare_keeps_rows(accelerator):
     def make():
-        return DataLoader(resident(), 2, True, row_length=20)
+        return DataLoader(resident(), 2, True, row_length=20, seed=0)
 
     prepared = accelerator.prepare(make())
     assert prepared.collate_fn.collation.request(()).shaping.rows.length == 20
@@ -47,7 +47,9 @@ def test_prepare_keeps_rows(accelerator):
 def test_prepare_keeps_streaming(accelerator):
     def make():
         lengths = [length_of(number) for number in range(23)]
-        return DataLoader(samples(), shuffle=True, fields=FIELDS, bucket_by=lengths, max_tokens=40, crop={"x": 8})
+        return DataLoader(
+            samples(), shuffle=True, fields=FIELDS, bucket_by=lengths, max_tokens=40, crop={"x": 8}, seed=0
+        )
 
     assert epochs_of(accelerator.prepare(make()), 2) == epochs_of(make(), 2)
 
@@ -135,14 +137,83 @@ def test_the_dispatcher_is_refused_fields_that_it_would_cut(accelerator, layout)
 
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "multiprocessing_context": "fork"}])
 @pytest.mark.parametrize("layout", [{"batch_first": False}, {"layout": "packed"}])
-@pytest.mark.filterwarnings("error:.*dispatcher would cut")
-def test_the_dispatcher_is_warned_of_whoever_calls_collate(accelerator, layout, workers):
+def test_the_dispatcher_is_refused_whoever_calls_collate(accelerator, layout, workers):
     data = GPUDataset(Clips(), {"x": Field(axis=0, **layout)}, device="cpu")
     for kind, collate_fn in (torch.utils.data.DataLoader, data.collate), (DataLoader, lambda each: data.collate(each)):
         loader = kind(Clips(), 4, collate_fn=collate_fn, **workers)
         expected = list(loader)
         accelerator.dataloader_config.dispatch_batches = None
-        with pytest.raises(UserWarning, match="dispatch_batches=False"):
+        with pytest.raises(DataError, match="dispatch_batches=False"):
             list(accelerator.prepare(loader))
         accelerator.dataloader_config.dispatch_batches = False
         oracle.assert_same(list(accelerator.prepare(loader)), expected)
+
+
+def test_the_dispatcher_is_refused_rows_and_workers_that_are_not_forked(accelerator):
+    rows = DataLoader(resident(), 2, row_length=20)
+    data = GPUDataset(Clips(), {"x": Field(axis=0, batch_first=False)}, device="cpu")
+    spawning = torch.utils.data.DataLoader(
+        Clips(), 4, collate_fn=data.collate, num_workers=1, multiprocessing_context="spawn"
+    )
+    accelerator.dataloader_config.dispatch_batches = True
+    for loader in (rows, spawning):
+        with pytest.raises(DataError, match="dispatch_batches=False"):
+            list(accelerator.prepare(loader))
+    accelerator.dataloader_config.dispatch_batches = False
+    assert sorted(ids(epochs_of(accelerator.prepare(rows), 1))) == list(range(23))
+
+
+def on_ranks(make, ranks):
+    prepare = accelerate.data_loader.prepare_data_loader
+    return [prepare(make(), num_processes=ranks, process_index=rank) for rank in range(ranks)]
+
+
+@pytest.mark.usefixtures("accelerator")
+@pytest.mark.parametrize("ranks", [2, 3, 5])
+@pytest.mark.parametrize(
+    "options",
+    [{"max_tokens": 40}, {"shuffle": True, "seed": 1, "max_tokens": 40}, {"batch_size": 2, "row_length": 20}],
+)
+def test_by_length_every_sample_comes_once_over_the_ranks(ranks, options):
+    prepared = on_ranks(lambda: DataLoader(resident(), **options), ranks)
+    for _ in range(2):
+        epochs = [epochs_of(loader, 1) for loader in prepared]
+        assert len({*map(len, epochs), *map(len, prepared)}) == 1
+        assert sorted(number for epoch in epochs for number in ids(epoch)) == list(range(23))
+
+
+@pytest.mark.usefixtures("accelerator")
+def test_ranks_that_cannot_agree_or_would_be_split_twice_are_refused():
+    data = resident()
+    with pytest.raises(DataError, match="same seed="):
+        on_ranks(lambda: DataLoader(data, shuffle=True, max_tokens=40), 2)
+    with pytest.raises(DataError, match="would split again"):
+        on_ranks(lambda: DataLoader(data, sampler=torch.utils.data.DistributedSampler(data, 2, 0), max_tokens=40), 2)
+
+
+@pytest.mark.parametrize("loads_first", [False, True])
+def test_a_prepared_loader_follows_a_loaded_state(accelerator, loads_first):
+    loader, later = (DataLoader(resident(), shuffle=True, max_tokens=40, crop={"x": 8}) for _ in range(2))
+    epochs_of(loader, 1)
+    next(batches := iter(loader))
+    if loads_first:
+        later.load_state_dict(loader.state_dict())
+    prepared = accelerator.prepare(later)
+    if not loads_first:
+        later.load_state_dict(loader.state_dict())
+    assert epochs_of(prepared, 2) == [*map(plain, batches), *epochs_of(loader, 1)]
+    assert later.state_dict() == loader.state_dict()
+
+
+def test_states_that_accelerate_would_lose_or_outrun_are_refused_and_the_advice_works(accelerator):
+    data = resident()
+    loader, later, seeded = DataLoader(data, 4), DataLoader(data, 4), DataLoader(data, 4, seed=0)
+    next(batches := iter(loader))
+    later.load_state_dict(loader.state_dict())
+    with pytest.raises(DataError, match="skip_first_batches"):
+        accelerator.prepare(later)
+    next(iter(prepared := accelerator.prepare(seeded)))
+    with pytest.raises(DataError, match="skip_first_batches"):
+        seeded.state_dict()
+    prepared.set_epoch(0)
+    assert epochs_of(accelerator.skip_first_batches(prepared, 1), 1) == list(map(plain, batches))

@@ -63,8 +63,6 @@ def test_batches_by_length_are_sharded_once_and_the_ranks_end_with_equal_weights
     first, second = epochs(folder, name)
     assert ids(first) != ids(second)
     for batches in (first, second):
-        if name == "accelerate":  # It evens out the ranks by repeating a batch.
-            batches = list({tuple(batch["id"]): batch for batch in batches}.values())
         assert sorted(ids(batches)) == list(range(COUNT))
         assert all(len(batch["x"]) * len(batch["x"][0]) <= MAX_TOKENS for batch in batches)
         assert len({len(batch["id"]) for batch in batches}) > 2
@@ -92,9 +90,11 @@ def test_seed_governs_a_weighted_sampler_that_lightning_wraps(ddp):
 )
 def test_each_rank_takes_its_own_part_of_one_weighted_draw(launcher, name, request):
     both = reports(request.getfixturevalue(launcher), f"drawn-{name}")
+    torch.manual_seed(0)  # As rank 0 was. Lightning's wrapper has a seed of its own.
+    drawn = int(DataLoader(resident(COUNT), **ranks.odd_ones()).state_dict()["settings"]["seed"])
     for rank, each in enumerate(both):
-        options = ranks.odd_ones()
-        options["sampler"] = DistributedSamplerWrapper(options["sampler"], 2, rank)
+        options, seed = ranks.odd_ones(), drawn if name in ("unwrapped", "torchrun") else 0
+        options["sampler"] = DistributedSamplerWrapper(options["sampler"], 2, rank, seed=seed)
         assert each["train"] == epochs_of(DataLoader(resident(COUNT), **options), 2)
     assert both[0]["train"] != both[1]["train"]
     assert both[0]["weights"] == both[1]["weights"]
@@ -103,6 +103,7 @@ def test_each_rank_takes_its_own_part_of_one_weighted_draw(launcher, name, reque
 
 @pytest.mark.skipif(not HAS_ACCELERATE, reason="needs accelerate")
 def test_accelerate_splits_a_weighted_draw_once(launched):
+    torch.manual_seed(0)  # As rank 0 was.
     loader = DataLoader(resident(COUNT), **ranks.odd_ones())
     whole = epochs_of(loader, 1)
     for rank, each in enumerate(reports(launched, "drawn-accelerate")):

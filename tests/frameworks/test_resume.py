@@ -2,10 +2,12 @@
 
 import lightning.pytorch as pl
 import pytest
+import torch
 from lightning.fabric import Fabric
-from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
+from lightning.fabric.utilities.data import _update_dataloader
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, SequentialSampler
 
-from gpuloader import DataLoader
+from gpuloader import DataError, DataLoader
 from gpuloader.lightning import GPUDataModule
 from tests.frameworks.support import (
     FIELDS,
@@ -165,10 +167,68 @@ def test_under_fabric_which_counts_epochs_from_zero_again(tmp_path):
     assert epochs_of(second, 3) == [*map(plain, batches), *epochs_of(first, 2)]
 
 
-def test_with_no_seed_fabrics_count_wins_and_draws_a_warning():
-    data = resident()
-    loader = DataLoader(data, sampler=DistributedSampler(data, 1, 0))
-    loader.set_epoch(2)
+def test_under_fabric_with_no_seed_and_a_distributed_sampler(tmp_path):
+    fabric, data = Fabric(accelerator="cpu"), resident()
+    first, second = (
+        fabric.setup_dataloaders(DataLoader(data, 4, sampler=DistributedSampler(data, 2, 0))) for _ in "12"
+    )
+    epochs_of(first, 2)
+    batches = iter(first)
+    next(batches)
+    fabric.save(tmp_path / "fabric.ckpt", {"loader": first})
+    fabric.load(tmp_path / "fabric.ckpt", {"loader": second})
+    assert epochs_of(second, 3) == [*map(plain, batches), *epochs_of(first, 2)]
+
+
+class Clips(IterableDataset):
+    def __iter__(self):
+        return iter(samples(COUNT))
+
+
+class SizedClips(Clips):
+    def __len__(self):
+        return COUNT
+
+
+def distributed_with_no_seed():
+    data = resident(COUNT)
+    return {"train_dataloaders": DataLoader(data, 5, sampler=DistributedSampler(data, 1, 0))}
+
+
+def sequential():
+    return {"train_dataloaders": DataLoader(resident(COUNT), 5)}
+
+
+def iterable():
+    return {"train_dataloaders": DataLoader(Clips(), 5, fields=FIELDS)}
+
+
+def sized_iterable():
+    return {"train_dataloaders": DataLoader(SizedClips(), 5, fields=FIELDS)}
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 5}], ids=str)
+@pytest.mark.parametrize("data", [distributed_with_no_seed, sequential, iterable, sized_iterable])
+def test_loaders_with_no_seed_and_iterable_datasets(data, limit, tmp_path):
+    assert len(check_every_checkpoint(data, tmp_path, **limit)) in (5, 6)
+
+
+def test_a_reloaded_loader_keeps_the_seed_that_the_checkpoint_had(tmp_path):
+    def fitted_from(seed, checkpoint=None, **options):
+        model = Model()
+        torch.manual_seed(seed)
+        data = GPUDataModule(samples(COUNT), fields=FIELDS, max_tokens=40)
+        trainer(max_epochs=3, reload_dataloaders_every_n_epochs=1, **options).fit(model, data, ckpt_path=checkpoint)
+        return model.seen["train"]
+
+    whole = fitted_from(1, callbacks=[Saving(tmp_path)])
+    assert fitted_from(2) != whole
+    assert fitted_from(2, tmp_path / "0.ckpt") == whole[1:]
+
+
+def test_a_state_that_rebuilding_for_more_ranks_would_lose_is_refused():
+    loader = loaders()["train_dataloaders"]
+    next(iter(loader))
     loader.load_state_dict(loader.state_dict())
-    with pytest.warns(UserWarning, match="state is in epoch 2, but the epoch was then set to 0"):
-        next(iter(Fabric(accelerator="cpu").setup_dataloaders(loader)))
+    with pytest.raises(DataError, match="Load the state afterwards"):
+        _update_dataloader(loader, DistributedSampler(loader.dataset, 2, 0))

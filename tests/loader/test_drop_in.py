@@ -121,7 +121,7 @@ def test_an_attribute_that_the_source_had_is_explained_and_the_source_is_let_go(
 @pytest.mark.parametrize("options", [{"max_tokens": 30}, {"batch_size": 3, "num_shapes": 2}])
 def test_batching_by_length_follows_a_subset_that_changes(options, rebuilt):
     def make(subset):
-        ours = DataLoader(subset, shuffle=True, **options)
+        ours = DataLoader(subset, shuffle=True, seed=0, **options)
         ours.set_epoch(1)
         parts = {"batch_sampler": ours.batch_sampler, "collate_fn": ours.collate_fn}
         return torch.utils.data.DataLoader(subset, **parts) if rebuilt else ours

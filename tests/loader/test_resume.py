@@ -17,7 +17,7 @@ from torch.utils.data import (
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader.transforms import SpecAugment
-from tests.dataset.test_sources import Lazy, Stream
+from tests.dataset.test_sources import Lazy
 from tests.support import corpora, oracle
 
 SAMPLES = corpora.utterances(14)
@@ -224,14 +224,6 @@ def test_resuming_reads_no_sample_twice():
     next(iter(loader))
     list(resumed(make, loader))
     assert sorted(reads) == list(range(12))
-
-
-def test_an_iterable_dataset_starts_its_epoch_over_with_a_warning():
-    loader = DataLoader(Stream(), 10, fields=corpora.FIELDS)
-    next(iter(loader))
-    with pytest.warns(UserWarning, match="starts over"):
-        loader.load_state_dict(loader.state_dict())
-    assert len(list(loader)) == 5
 
 
 @pytest.mark.parametrize(

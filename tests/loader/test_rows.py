@@ -68,7 +68,7 @@ def test_waveforms_in_rows():
 )
 def test_options_that_rows_cannot_keep(options):
     with pytest.raises(DataError, match=f"field 'x', which has {next(iter(options))}"):
-        list(rows_of(GPUDataset(SAMPLES, {"x": Field(**options)}), bucket_by="x"))
+        rows_of(GPUDataset(SAMPLES, {"x": Field(**options)}), bucket_by="x")
 
 
 @needs_whole_graphs

@@ -186,3 +186,14 @@ def test_sample_index_counts_under_subsets_as_it_does_when_resident():
 
 def test_a_collate_fn_may_return_none_to_skip_a_batch():
     assert list(DataLoader([0], collate_fn=lambda _: None, fields={"x": Field(device="cpu")})) == [None]
+
+
+def test_sample_index_under_subsets_and_concatenations_is_that_of_stored_samples():
+    def indices(first, second, **options):
+        subset, join = torch.utils.data.Subset, torch.utils.data.ConcatDataset
+        joined = subset(join([subset(first, [4, -1]), second, subset(first, [1])]), [5, 0, 1, 3, -3])
+        return next(iter(DataLoader(joined, 5, **options))).sample_index.tolist()
+
+    sources, options = [[{"x": n} for n in range(count)] for count in (6, 3)], {"outputs": ("x", "sample_index")}
+    stored = [GPUDataset(source, **options) for source in sources]
+    assert indices(*sources, **options) == indices(*stored) == [1, 4, 5, 7, 7]

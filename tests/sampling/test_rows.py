@@ -161,7 +161,7 @@ def test_epochs_differ_only_when_shuffled_and_the_seed_decides_how():
         loader = DataLoader(DATA, 3, row_length=20, **options)
         return indices(loader), indices(loader)
 
-    first, second = epochs(shuffle=True)
+    first, second = epochs(shuffle=True, seed=0)
     assert first != second
     assert sorted(itertools.chain(*first)) == sorted(itertools.chain(*second)) == list(range(40))
     assert epochs(shuffle=True, seed=0) == (first, second) != epochs(shuffle=True, seed=1)

@@ -102,7 +102,7 @@ def test_one_very_short_sample_is_not_copied_to_fill_the_budget():
 
 def test_ranks_take_equal_steps_through_one_draw(become_rank):
     def loader():
-        return DataLoader(dataset(SPREAD), sampler=WeightedRandomSampler(SPREAD, 600), max_tokens=800)
+        return DataLoader(dataset(SPREAD), sampler=WeightedRandomSampler(SPREAD, 600), max_tokens=800, seed=0)
 
     parts, loaders = [], [loader() for _ in range(3)]
     for rank, each in enumerate(loaders):  # They were made before there was a process group.
@@ -119,7 +119,7 @@ def test_ranks_crop_the_same_sample_differently(become_rank):
     data, windows = GPUDataset([torch.arange(999)], {"data": Field(axis=0)}), []
     for rank in range(2):
         become_rank(rank, 2)
-        loader = DataLoader(data, sampler=WeightedRandomSampler([1], 8), max_tokens=2, crop={"data": 2})
+        loader = DataLoader(data, sampler=WeightedRandomSampler([1], 8), max_tokens=2, crop={"data": 2}, seed=0)
         windows.append(torch.cat(list(loader)).tolist())
     assert windows[0] != windows[1]
 

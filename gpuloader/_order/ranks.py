@@ -1,0 +1,43 @@
+"""The default process group: this process's place in it, and a way to agree on a number with no collective."""
+
+import time
+from typing import Any
+
+import torch
+
+_SECONDS_FOR_RANK_0 = 5.0
+
+
+def process_group() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return 0, 1
+
+
+def agreed(topic: str, origin: int, proposal: int) -> int | None:
+    """The proposal that all ranks get for this topic, or None if there is no process group with a store to keep it.
+
+    It is rank 0's. If rank 0 is late or never asks, it is that of the first rank to stop waiting, so none can hang.
+
+    Args:
+        origin: What this rank was seeded with. A new origin opens a new round. Asking again does not, so a rank that
+            makes one more loader than the others stays in their round.
+    """
+    rank, ranks = process_group()
+    if ranks == 1:
+        return None
+    try:
+        c10d: Any = torch.distributed.distributed_c10d
+        store = c10d.PrefixStore(f"gpuloader/{topic}", c10d._get_default_store())
+        if not store.check([own := f"rank {rank}/{origin}"]):
+            store.set(own, str(store.add(f"rank {rank}", 1)))
+        deadline = time.monotonic() + _SECONDS_FOR_RANK_0 * (rank > 0)
+        while True:
+            alike = f"rank 0/{origin}"
+            key = f"round {int(store.get(alike if store.check([alike]) else own))}"
+            if store.check([key]) or time.monotonic() >= deadline:
+                return int(store.compare_set(key, "", str(proposal)))
+            time.sleep(0.01)
+    except (RuntimeError, ValueError):
+        return None

@@ -1,0 +1,74 @@
+"""One pass over an epoch: its batches from where it resumes, and what must not change while it lasts."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from gpuloader._gather.request import PLAIN_REQUEST, Request
+from gpuloader._order.plan import Order, known_length
+from gpuloader._order.progress import Position
+from gpuloader._order.ranks import process_group
+from gpuloader._order.replay import Replay
+from gpuloader._order.sampled import own_samplers
+from gpuloader._order.seeded import SeededOrder
+from gpuloader._pipeline.ready_made import FlatBatch
+from gpuloader._pipeline.sources import BatchSource
+from gpuloader._pipeline.unpadded import UnpaddedBatch
+from gpuloader._storage.column import Column
+
+_CHECKED_INDICES, _CHECKED_SAMPLES = 32, 2
+"""How many batches, of a sampler's and of an iterable dataset's, a replay is checked against."""
+
+
+class Epoch:
+    """The order is planned as late as can be, since a framework makes the iterator before its hooks change a Subset."""
+
+    def __init__(self, order: Order, position: Position, source: BatchSource) -> None:
+        self._order, self._position, self._source = order, position, source
+
+    @functools.cached_property
+    def plan(self) -> tuple[Order, Request]:
+        """The order and the shaping that goes with it, as they are when first needed."""
+        order = self._order.fixed() if isinstance(self._order, SeededOrder) else self._order
+        collation = self._source.collation
+        return order, PLAIN_REQUEST if collation is None else collation.request(())
+
+    def length(self) -> int | None:
+        return known_length(self.plan[0])
+
+    def fetch(self, loader: DataLoader[Any]) -> Iterator[Any]:
+        """What the source fetches, from the first batch that has not been delivered."""
+        first = self._position.batch
+        fetch = functools.partial(self._source.fetch, loader, functools.partial(self._indices, first))
+        if not isinstance(loader.dataset, IterableDataset):
+            return fetch()
+        return self._replay(fetch, [loader.dataset, loader], first, _CHECKED_SAMPLES, _samples_in)
+
+    def _indices(self, first: int) -> Iterator[Any]:
+        order, position = self._order, self._position
+        if isinstance(order, SeededOrder) and (order.share or order.buckets):
+            plans = (self.plan[0].batches(position.epoch, position.draws) for _ in range(1))
+            batches: Iterator[Any] = itertools.chain.from_iterable(plans)
+        elif owners := own_samplers(order):
+            start = functools.partial(order.batches, position.epoch, position.draws)
+            batches = self._replay(start, owners, first, _CHECKED_INDICES)
+            return batches if position.stop is None else itertools.islice(batches, max(position.stop - first, 0))
+        else:
+            batches = order.batches(position.epoch, position.draws)
+        return itertools.islice(batches, first, position.stop) if first or position.stop is not None else batches
+
+    def _replay(self, start: Callable[[], Iterator[Any]], owners: list[Any], first: int, *checks: Any) -> Replay:
+        ranks = [process_group()[0], *(getattr(owner, "__dict__", {}).get("rank") for owner in owners)]
+        rank = [each for each in ranks if type(each) is int]
+        return Replay(start, owners, self._position.draws, first, rank, *checks)
+
+
+def _samples_in(entry: tuple[Any, Any]) -> Any:
+    fetched = entry[1]
+    if not isinstance(fetched, UnpaddedBatch):
+        return fetched.values if isinstance(fetched, FlatBatch) else fetched
+    columns = fetched.columns.values()
+    return [(each.joined() if each.samples else each).values if isinstance(each, Column) else each for each in columns]
