@@ -45,7 +45,7 @@ def loader_over(lengths: Lengths, **options: Any) -> DataLoader[Any]:
     """A shuffling loader whose samples are never read."""
     shuffle = "sampler" not in options
     return DataLoader(
-        range(len(lengths)), shuffle=shuffle, bucket_by=lengths, fields={"data": Field(axis=0)}, **options
+        range(len(lengths)), shuffle=shuffle, bucket_by=lengths, fields={"data": Field(axis=0)}, seed=0, **options
     )
 
 

@@ -32,12 +32,9 @@ def agreed(topic: str, origin: int, proposal: int) -> int | None:
         store = c10d.PrefixStore(f"gpuloader/{topic}", c10d._get_default_store())
         if not store.check([own := f"rank {rank}/{origin}"]):
             store.set(own, str(store.add(f"rank {rank}", 1)))
-        deadline = time.monotonic() + _SECONDS_FOR_RANK_0 * (rank > 0)
-        while True:
-            alike = f"rank 0/{origin}"
-            key = f"round {int(store.get(alike if store.check([alike]) else own))}"
-            if store.check([key]) or time.monotonic() >= deadline:
-                return int(store.compare_set(key, "", str(proposal)))
+        key, deadline = f"round {int(store.get(own))}", time.monotonic() + _SECONDS_FOR_RANK_0
+        while rank and not store.check([key]) and time.monotonic() < deadline:
             time.sleep(0.01)
+        return int(store.compare_set(key, "", str(proposal)))
     except (RuntimeError, ValueError):
         return None

@@ -27,11 +27,12 @@ class DefaultSeed:
     def of(cls, sampler: Any, generator: torch.Generator | None, earlier: "DefaultSeed | None") -> "DefaultSeed":
         """`earlier` is that of the loader from which a framework has rebuilt this one."""
         if isinstance(sampler, DistributedSampler) and (earlier is None or earlier.source != "state"):
-            value = int(getattr(sampler, "seed", 0)) % 2**64
+            value = int(getattr(sampler, "seed", None) or 0) % 2**64
             return cls(value, "sampler", value)
         if earlier is not None:
             return dataclasses.replace(earlier)
-        generator = generator or getattr(sampler, "generator", None) or torch.default_generator
+        choices = generator, getattr(sampler, "generator", None), torch.default_generator
+        generator = next(each for each in choices if isinstance(each, torch.Generator))
         return cls(draw_seed(generator) % 2**32, "generator", generator.initial_seed())
 
     def __int__(self) -> int:
@@ -44,7 +45,7 @@ class DefaultSeed:
         # A sampler may be for another rank than this process's. Its seed is then all there is to go by.
         if self.source == "sampler" and (rank, ranks) != process_group():
             return
-        if (value := agreed(self.topic, self.origin, self.value)) is not None:
+        if (value := agreed(f"{self.source} {self.topic}", self.origin, self.value)) is not None:
             self.value, self.is_agreed = value, True
         elif self.source == "generator":
             raise DataError(

@@ -61,7 +61,7 @@ def test_a_batch_that_failed_is_not_counted(where, done, error):
 
 
 def test_an_interruption_while_the_next_batch_is_prefetched_loses_neither(monkeypatch):
-    loader, fail = DataLoader(GPUDataset(range(12), device="cpu"), 4), failing_once(KeyboardInterrupt, 8)
+    loader, fail = DataLoader(GPUDataset(range(16), device="cpu"), 4), failing_once(KeyboardInterrupt, 8)
     deliver = GatherSource.deliver
     monkeypatch.setattr(GatherSource, "deliver", lambda self, indices, *rest: deliver(self, fail(indices), *rest))
     monkeypatch.setattr(GatherSource, "prefetch_device", lambda self: "as if a GPU")
@@ -71,7 +71,7 @@ def test_an_interruption_while_the_next_batch_is_prefetched_loses_neither(monkey
     with pytest.raises(KeyboardInterrupt):
         next(batches)
     assert loader.state_dict()["position"] == 1
-    assert values(batches) == ALL[1:]
+    assert values(batches) == [*ALL[1:], [12, 13, 14, 15]]
 
 
 def weighted(number, **options):
