@@ -167,6 +167,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         if self._is_resident and self.collate_fn is not self._source_chosen_for:  # torch lets users assign another.
             self._source, self._source_chosen_for = self._choose_source(None), self.collate_fn
             self._check_reuse()
+        if lightning_epochs.is_resuming():
+            rebuilding.listen_for_epochs(self, self._order.sampler, self._listener)
         self._listener.on_iter()
         parts = self._order, self._progress, self._source, self._prefetcher, self._buffers
         return (ResidentIterator if self._is_resident else WorkerIterator)(self, *parts, on_begin=self._on_first_batch)

@@ -63,6 +63,7 @@ DISPATCH = _accelerate("DataLoaderDispatcher.__iter__")
 SLICE_TENSORS = _accelerate("slice_tensors")
 
 BEGIN_EPOCH = _trainer("loops.fit_loop", "_FitLoop.on_advance_start")
+SET_UP_DATA = _trainer("loops.fit_loop", "_FitLoop.setup_data")
 LOAD_STATES = _trainer("utilities.combined_loader", "CombinedLoader._load_state_dicts")
 FETCH = _trainer("loops.fetchers", "_DataFetcher.__next__")
 PREFETCHER = _trainer("loops.fetchers", "_PrefetchDataFetcher")

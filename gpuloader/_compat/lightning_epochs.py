@@ -37,7 +37,10 @@ class EpochListener:
         loop: Any = fitting.get("self")  # The Trainer's fit loop.
         self._steps = getattr(loop, "max_batches", None)
         if getattr(loop, "total_batch_idx", -1) >= 0 and hasattr(loop, "_load_combined_loader_states"):
+            reads_ahead = self in _prefetchers
             loop._load_combined_loader_states()  # Still undone if `estimated_stepping_batches` was read.
+            if reads_ahead and self not in _prefetchers:  # The batch that it holds is from before the state.
+                iter(loop._data_fetcher)
         if hasattr(loop, "_combined_loader"):
             listeners = _listeners.setdefault(loop, {})
             self._take_over(listeners.get(fitting.get("i"), self))
@@ -103,6 +106,12 @@ class EpochListener:
         self._progress.carry_on_from(position)
         self._resumed = position.epoch
         return position.epoch
+
+
+def is_resuming() -> bool:
+    """Whether a `Trainer` that has a checkpoint is setting up its loaders. It may never load their states itself."""
+    setting_up = callers.SET_UP_DATA.running()
+    return setting_up is not None and setting_up["self"].trainer.ckpt_path is not None
 
 
 def settings_may_differ(position: Position) -> bool:

@@ -272,7 +272,7 @@ def show_epoch(loader: DataLoader[Any], sampler: Any, listener: EpochListener) -
 
 
 def listen_for_epochs(loader: DataLoader[Any], sampler: Any, listener: EpochListener) -> None:
-    """Have Lightning's epochs reach the listener of a loader that has loaded a state, whatever its sampler."""
+    """Have Lightning's epochs reach the listener of a loader that resumes, whatever its sampler."""
     if carries_order(loader):
         return
     if (hook := EpochHook.put_on(sampler)) is not None:

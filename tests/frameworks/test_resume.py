@@ -215,7 +215,7 @@ def test_loaders_with_no_seed_and_iterable_datasets(data, limit, tmp_path):
 
 @pytest.mark.parametrize("data", [distributed_with_no_seed, sequential, iterable])
 def test_loaders_with_no_seed_although_estimated_stepping_batches_was_read(data, tmp_path):
-    check_every_checkpoint(data, tmp_path, Scheduled, max_steps=5)
+    check_every_checkpoint(data, tmp_path, Scheduled, max_epochs=2)
 
 
 def test_a_reloaded_loader_keeps_the_seed_that_the_checkpoint_had(tmp_path):
