@@ -107,7 +107,9 @@ def rows(corpus_of: Callable[[str], Corpus]) -> Iterator[Pair]:
     for name, length in (("tokens", 1024), ("tts", 20_000), ("asr", 20_000)):
         corpus = corpus_of(name)
         data = GPUDataset(corpus, corpus.fields, device="cpu", progress=False)
-        packed = DataLoader(data, 32 if name == "tokens" else 1, shuffle=True, row_length=length, drop_last=True)
+        packed = DataLoader(
+            data, 32 if name == "tokens" else 1, shuffle=True, row_length=length, drop_last=True, seed=0
+        )
 
         def bytes_in(loader: DataLoader[Any]) -> float:
             return sum(each.nbytes for batch in loader for each in batch.values() if torch.is_tensor(each)) / len(

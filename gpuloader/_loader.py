@@ -16,13 +16,12 @@ from gpuloader._errors import DataError
 from gpuloader._field import Field
 from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.view import View
-from gpuloader._ops import planning
 from gpuloader._order.plan import NEXT_EPOCH_ADVICE, Order, known_length
 from gpuloader._order.progress import Position, Progress
 from gpuloader._order.ranks import process_group
 from gpuloader._order.sampled import SamplerOrder, WorkerDraws
 from gpuloader._order.seed import DefaultSeed
-from gpuloader._order.seeded import SeededOrder, drawn_by, rank_of
+from gpuloader._order.seeded import SeededOrder, rank_of
 from gpuloader._order.state import differences, read_state, state_of
 from gpuloader._pipeline import early_checks
 from gpuloader._pipeline.collation import Collation
@@ -33,7 +32,6 @@ from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.settings import settings_of
 from gpuloader._pipeline.sharding import Sharding
 from gpuloader._pipeline.sources import BatchSource, GatherSource, SampleSource
-from gpuloader._pipeline.transforming import leading_ops
 from gpuloader._pipeline.workers import WorkerSource
 from gpuloader._schema.format import advice_to_match
 from gpuloader._schema.schema import Schema
@@ -162,8 +160,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._prefetcher = Prefetcher()
         self._buffers = ReusedBuffers() if options.reuse_buffers else None
         self._check_reuse()
-        self._plan_transforms()
-        self._check_dataset()
+        self._check_early()
         if self._is_resident:
             self.multiprocessing_context = None
             # Written directly, since torch forbids changing `persistent_workers`.
@@ -308,29 +305,21 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         view_of = _members.view_of if self._sharding is None else self._sharding.view_of
         return (GatherSource if gathers else SampleSource)(collation, view_of, self._worker_draws, unchanged)
 
-    def _plan_transforms(self) -> None:
-        """Refuse now what the built-in transforms would refuse at some batch, as far as the stored data tells."""
-        collation = self._source.collation
-        ops = (
-            [] if collation is None or not isinstance(self._source, GatherSource) else leading_ops(collation.transforms)
-        )
-        if collation is not None and ops and (view := _members.view_of(self.dataset)).count:
-            planning.plan(ops, view, collation.request(()).shaping, drawn_by(self._order.sampler, view.count))
-
-    def _check_dataset(self) -> None:
-        """Refuse crops that would go apart, fields that rows cannot hold, and a stream at the wrong sample rate."""
+    def _check_early(self) -> None:
+        """Refuse now what some batch would be refused for, as far as the dataset tells without a sample being read."""
         if (collation := self._source.collation) is None:
             return
-        if isinstance(collation.collator, PaddingCollator) and not isinstance(self._source, GatherSource):
-            rates, outputs = _members.sample_rates(self.dataset), collation.collator.outputs
-            early_checks.check_rates(leading_ops(collation.transforms), rates, outputs)
-        if (collation.shaping.crop or self._options.row_length) and collation.schema and (view := self._view()):
-            shaping = collation.request(()).shaping
-            for store in view.stores:
-                store.crops.update(shaping.crop.items())
-            if view.count:
-                shaping.applied_to(view.schema)
-                early_checks.check_crops(view, shaping.crop)
+        is_gathered, is_shaped = (
+            isinstance(self._source, GatherSource),
+            collation.shaping.crop or self._options.row_length,
+        )
+        if collation.schema and is_shaped and (view := self._view()):
+            early_checks.check_shaping(view, collation.request(()).shaping)
+        if is_gathered and collation.transforms:
+            early_checks.check_transforms(_members.view_of(self.dataset), collation, self._order.sampler)
+        elif collation.transforms:
+            lengths = None if isinstance(self._options.bucket_by, str | int) else self._options.bucket_by
+            early_checks.check_stream(_members.sample_rates(self.dataset), lengths, collation, self._order.sampler)
 
     def _check_reuse(self) -> None:
         if self._buffers is not None and not isinstance(self._source, GatherSource):

@@ -1,34 +1,59 @@
 """What a loader refuses when it is built, from what its dataset tells without a sample being read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
-from gpuloader._batch import Layout
-from gpuloader._errors import DataError
+import numpy as np
+
+from gpuloader._gather.shaping import Shaping
 from gpuloader._gather.view import View
-from gpuloader._ops.op import Op, blamed
-from gpuloader._ops.seq import SeqSpec
+from gpuloader._ops import planning
+from gpuloader._order.seeded import drawn_by
+from gpuloader._pipeline.by_length import as_array
+from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.padding import PaddingCollator
+from gpuloader._pipeline.transforming import leading_ops
 from gpuloader._schema import twins
-from gpuloader._schema.outputs import Outputs, by_batch_name
-
-_WAVEFORM = Layout(time_axis=1, step_shape=())
+from gpuloader._schema.outputs import by_batch_name
 
 
-def check_crops(view: View, crop: Mapping[str, int]) -> None:
-    """Refuse two crops that are plainly meant as one window, such as 32 mel frames and 8,192 steps of audio."""
+def check_shaping(view: View, shaping: Shaping) -> None:
+    """Refuse fields that rows cannot hold, and two crops that are plainly meant as one, as a mel's and its audio's."""
+    crop = shaping.crop
+    for store in view.stores:
+        store.crops.update(crop.items())
+    if not view.count:
+        return
+    shaping.applied_to(view.schema)
     pairs = [pair for pair in twins.cropped_pairs(view.schema.fields, crop) if crop[pair[0]] != crop[pair[1]]]
     for fine, coarse in twins.crops_in_one_ratio(pairs, crop, view.lengths):
         if view.lengths(coarse).max(initial=0) > crop[coarse]:
             raise twins.separate_windows_error(fine, coarse, crop)
 
 
-def check_rates(ops: Sequence[Op], sample_rates: Mapping[str, int], outputs: Outputs | None) -> None:
-    """Ask a stream's first transforms whether they take waveforms at the rates that its source declares."""
-    names = {name: name for name in sample_rates} if outputs is None else by_batch_name(outputs, str)
-    rates = {name: sample_rates.get(field) for name, field in names.items()}
-    for op in ops:
-        if op._takes_waveforms and (rate := rates.get(str(op._field))):
-            try:
-                op._plan(SeqSpec(str(op._field), _WAVEFORM, rate, 0, str))
-            except DataError as error:
-                raise blamed(op, error) from None
-        rates.pop(str(op._out), None)
+def check_transforms(view: View, collation: Collation, sampler: Any) -> None:
+    """Ask the built-in transforms that come first about every sample that the sampler is known to give."""
+    if (ops := leading_ops(collation.transforms)) and view.count:
+        planning.plan(ops, view, collation.request(()).shaping, drawn_by(sampler, view.count))
+
+
+def check_stream(sample_rates: Mapping[str, int], lengths: Any, collation: Collation, sampler: Any) -> None:
+    """Ask them about the rates that a stream's source declares, and about any `lengths` that its budget goes by."""
+    if not isinstance(collation.collator, PaddingCollator):
+        return
+    shaping, outputs = collation.request(()).shaping, collation.collator.outputs
+    known: dict[str, Any] = {name: (rate, None) for name, rate in sample_rates.items()}
+    if (
+        lengths is not None
+        and shaping.budget is not None
+        and len(fields := shaping.budget[0]) == 1
+        and not shaping.crop
+    ):
+        lengths = as_array(lengths)
+        drawn = drawn_by(sampler, len(lengths))
+        lengths = lengths if drawn is None else lengths * np.isin(np.arange(len(lengths)), drawn)
+        known[str(fields[0])] = sample_rates.get(fields[0]), lengths
+    names = {name: name for name in known} if outputs is None else by_batch_name(outputs, str)
+    planning.plan_stream(
+        leading_ops(collation.transforms), {new: known[old] for new, old in names.items() if old in known}
+    )
