@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, SubsetRandomSampler, WeightedRandomSampler
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
-from gpuloader._ops import op
+from gpuloader._ops import run
 from gpuloader._ops.context import next_draws
 from gpuloader.transforms import AddNoise, LogMel, Normalize, SpecAugment, SpeedPerturb
 from tests.audio.support import hissing
@@ -51,9 +51,9 @@ def test_the_chain_is_the_same_in_a_loader_after_the_users_code_and_in_a_step(fi
     data = GPUDataset(clips(*LENGTHS), {"audio": Field(**field)}, outputs=outputs)
     steps = [SpeedPerturb(), AddNoise(GPUDataset(clips(50, 7000)), p=0.8), KALDI, Normalize("mel"), SpecAugment("mel")]
     drawn = []
-    monkeypatch.setattr(op, "next_draws", lambda context: drawn.append(next_draws(context)) or drawn[-1])
+    monkeypatch.setattr(run, "next_draws", lambda context: drawn.append(next_draws(context)) or drawn[-1])
     expected = first(data, *steps, **options)
-    monkeypatch.setattr(op, "next_draws", lambda context: drawn.append(drawn.pop(0)) or drawn[-1])
+    monkeypatch.setattr(run, "next_draws", lambda context: drawn.append(drawn.pop(0)) or drawn[-1])
     oracle.assert_same(first(data, lambda batch: batch.to("cpu", copy=True), *steps, **options), expected)
     batch = first(data, **options)
     for step in steps:

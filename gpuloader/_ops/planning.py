@@ -11,8 +11,10 @@ from gpuloader._errors import DataError
 from gpuloader._gather.shaping import Shaping
 from gpuloader._gather.view import View
 from gpuloader._ingest.chunk import label_in
+from gpuloader._ops.alignment import followers_of, in_the_way, refuse_to_replace
 from gpuloader._ops.contents import Contents
-from gpuloader._ops.op import Op, blamed, followers_of, in_the_way, refuse_to_replace
+from gpuloader._ops.op import Op
+from gpuloader._ops.run import blamed
 from gpuloader._ops.seq import SeqSpec
 from gpuloader._ops.taking import layout_in
 from gpuloader._schema.outputs import Output, assembler, description_layout

@@ -8,8 +8,6 @@ import numpy as np
 import torch
 
 from gpuloader import _runtime
-from gpuloader._batch import Layout
-from gpuloader._errors import DataError
 from gpuloader._gather.program import GatherProgram
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import Shapes, Shaping
@@ -47,19 +45,6 @@ def put(contents: Contents, name: str, seq: Seq, descriptions: Sequence[tuple[st
             value = value.to(old[key].dtype)
         layout = description_layout(kind, key, seq.layout) if seq.layout.field is not None else None
         contents.set(key, value, layout)
-
-
-def check_new_lengths(contents: Contents, name: str, layout: Layout) -> None:
-    """Refuse to give a field other lengths where the batch could not tell them."""
-    if layout.in_rows:
-        raise DataError("it changes lengths, which rows cannot follow. Apply it with map instead.")
-    for copy in contents.copies(name):
-        theirs = contents.descriptions(copy)
-        for key, kind in (each for each in contents.descriptions(name) if each in theirs):
-            raise DataError(
-                f"it changes the lengths of {name!r}, but {key!r} also describes its copy {copy!r}. "
-                f"Give each its own in outputs: '{name}_{kind}' and '{copy}_{kind}'."
-            )
 
 
 def _longest_piece(seq: Seq) -> int:

@@ -6,7 +6,8 @@ from typing import Any
 
 from gpuloader._batch import Batch, Traits, TupleBatch, batch_class, tensors_in, visit
 from gpuloader._ops.context import Context, running
-from gpuloader._ops.op import Op, is_op, run
+from gpuloader._ops.op import Op, is_op
+from gpuloader._ops.run import run
 from gpuloader._schema.outputs import borrowed_class, check_namedtuple
 
 
