@@ -18,6 +18,7 @@ from gpuloader._errors import DataError
 from gpuloader._types import DeviceLike
 
 CPU = torch.device("cpu")
+_ANY_GPU = torch.device("cuda")
 _PORTABLE_AND_MAPPED = 0b11
 _RELAXED_CAPTURE_MODE = 2
 
@@ -65,6 +66,8 @@ def existing_device(device: DeviceLike, wanted_by: str) -> torch.device:
 
 def concrete(device: torch.device | None) -> torch.device:
     """The device that `device` means right now: None is the accelerator, and no index is the current one."""
+    if (device is None or device == _ANY_GPU) and torch.cuda.is_initialized():  # A stream asks for each batch.
+        return torch.device("cuda", torch.cuda.current_device())
     device = device or accelerator() or CPU
     if device == CPU or device.index is not None:
         return device

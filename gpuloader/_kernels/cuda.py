@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Sequence
 from importlib import resources
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -17,6 +17,8 @@ from gpuloader._storage.column import Column
 
 TOO_LARGE = -1
 _ON_DEVICE, _PINNED, _STAGED = range(3)
+_Bound: TypeAlias = tuple[tuple[bytes, bytes, int], list[torch.Tensor], set[int]]
+"""`DeviceInputs` in host.h, the tensors that it points to, and the streams that have read them."""
 
 
 def source(name: str) -> str:
@@ -47,6 +49,7 @@ class CudaGather:
             {job.column, each} if job.sequence else set() for job, each in zip(jobs, leaders, strict=True)
         ]
         self._stream, self._launch = _runtime.stream_reader(device), host.extension.launch_gather
+        self._all_staged: _Bound | None = None
 
     def __call__(self, inputs: Inputs, measures: Measures, outs: list[torch.Tensor], staging: Staging | None) -> None:
         reachable, tensors, streams = inputs.prepared.get(self) or inputs.prepared.setdefault(self, self._bind(inputs))
@@ -71,8 +74,16 @@ class CudaGather:
         staging.send(buffer, staged)
         return staged
 
-    def _bind(self, inputs: Inputs) -> tuple[tuple[bytes, bytes, int], list[torch.Tensor], set[int]]:
-        """`DeviceInputs` in host.h, the tensors that it points to, and the streams that have read them."""
+    def _bind(self, inputs: Inputs) -> _Bound:
+        if len(inputs.firsts) > 1 or any(
+            each is not None for (one,) in inputs.columns for each in _source(one, self._device)
+        ):
+            return self._described(inputs)
+        if self._all_staged is None:  # As in each batch of a stream.
+            self._all_staged = self._described(inputs)
+        return self._all_staged
+
+    def _described(self, inputs: Inputs) -> _Bound:
         addresses, tensors, values_reach, lacks_offsets = [], [], [], set()
         for number, parts in enumerate(inputs.columns):
             reach = _ON_DEVICE
