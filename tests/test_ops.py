@@ -130,6 +130,8 @@ def test_an_equally_long_waveform_must_say_whether_it_follows():
         DataLoader(GPUDataset(samples), transform=step)
     with pytest.raises(DataError, match="as long in every sample"):
         step(GPUDataset(samples).batch([0]))
+    with pytest.raises(DataError, match="as long in every sample"):
+        first(samples, step, fields={"audio": Field(axis=0), "clean": Field(axis=0)})
     found = [first(GPUDataset(samples, {"clean": Field(aligned_with=each)}), step) for each in ("audio", False)]
     assert [each.clean.shape[1] for each in found] == [4000, 2000]
 
@@ -261,3 +263,30 @@ def test_under_torch_compile():
     batch = GPUDataset(clips(*LENGTHS)).batch([0, 1])
     compiled = torch.compile(lambda each: Normalize("audio", eps=0.1)(each).audio * 2, backend="eager")
     torch.testing.assert_close(compiled(batch), Normalize("audio", eps=0.1)(batch).audio * 2)
+    masked = torch.compile(lambda each: SpecAugment("audio", freq_masks=0, value=9)(each).audio, backend="eager")
+    assert 0 < (masked(batch) == 9).sum(1).max() <= 200
+
+
+def test_the_padding_of_a_field_that_the_user_made_is_written_before_it_is_read():
+    def made(batch):
+        return {"w": batch.audio.masked_fill(~batch.audio_mask, 5), "w_lengths": batch.audio_lengths}
+
+    data = GPUDataset(clips(900, 900, 900, 900, 900, 300), {"audio": Field(mask=True)})
+    batch = first(data, made, SpeedPerturb("w", [2]), SpeedPerturb("w", [0.5, 0.25]))
+    padding = torch.arange(batch.w.shape[1]) >= batch.w_lengths[:, None]
+    assert padding[:5].any()
+    assert (batch.w[padding] == 5).all()
+
+
+def test_names_and_positions_count_the_fields_that_earlier_ops_added():
+    waves = [each["audio"] for each in clips(*LENGTHS)]
+    with pytest.raises(DataError, match="Did you mean 'mel'"):
+        first(GPUDataset(waves), KALDI, Normalize("mell"))
+    pairs, log_mel = GPUDataset([(wave, 1) for wave in waves]), LogMel("kaldi", sample_rate=16_000, field=0)
+    for position in (2, -2):
+        oracle.assert_same(first(pairs, log_mel, Normalize(position)), first(pairs, log_mel, Normalize("mel")))
+
+
+def test_other_values_stay_as_they_are_whatever_their_names():
+    batch = KALDI({**GPUDataset(clips(*LENGTHS)).batch([0]), "a.b": 1, "a": {"b": 2}, 1: "int", "1": "str"})
+    assert [batch["a.b"], batch["a"], batch[1], batch["1"]] == [1, {"b": 2}, "int", "str"]

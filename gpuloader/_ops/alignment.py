@@ -1,7 +1,7 @@
 """What must move with a field whose lengths change, and what stands in the way."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from gpuloader._batch import PLAIN, Layout
 from gpuloader._errors import DataError
@@ -21,17 +21,22 @@ def check_new_lengths(contents: Contents, name: str, layout: Layout) -> None:
             )
 
 
+def refuse_twins(contents: Contents, name: str, layout: Layout, twins: Container[str]) -> None:
+    """Refuse to change a field's lengths beside one of these, which are as long but would not follow."""
+    for other, each in contents.layouts.items():
+        if each.kind == "array" and each.leader in twins and each.leader != layout.leader:
+            raise DataError(
+                f"it would put {name!r} out of step with {other!r}, which is as long in every sample. If that is a "
+                f"waveform which is to follow, pass fields={{{each.leader!r}: Field(aligned_with={layout.leader!r})}}. "
+                "If it is independent, give it aligned_with=False."
+            )
+
+
 def followers_of(contents: Contents, name: str, layout: Layout) -> list[str]:
     """The waveforms that must change their lengths with this one. Any other aligned field is refused."""
     check_new_lengths(contents, name, layout)
     aligned = contents.aligned(name)
-    for other, each in contents.layouts.items():
-        if each.kind == "array" and each.leader in layout.twins and each.leader != layout.leader:
-            raise DataError(
-                f"it would put {name!r} out of step with {other!r}, which is as long in every sample. If that is a "
-                f"waveform which is to follow, pass fields={{{each.leader!r}: Field(aligned_with={layout.leader!r})}} "
-                "to the dataset. If it is independent, give it aligned_with=False."
-            )
+    refuse_twins(contents, name, layout, layout.twins)
     for other, each in aligned.items():
         is_waveform = each.kind != "array" or (each.pad_value is not None and math.prod(each.step_shape or ()) == 1)
         if not is_waveform or each.rate != 1 or layout.rate != 1 or contents.copies(name):

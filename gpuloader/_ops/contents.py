@@ -61,10 +61,11 @@ class Contents:
         batch = self._batch
         if type(key) is str and key in self.values:
             return key
-        if self._is_bare and str(key) not in self.values:
+        if self._is_bare and not self._added:
             return BARE_NAME
-        if isinstance(batch, TupleBatch) and isinstance(key, int) and -len(batch) <= key < len(batch):
-            key = batch.keys()[key]
+        names = (*batch.keys(), *self._added) if isinstance(batch, TupleBatch) else ()
+        if isinstance(key, int) and -len(names) <= key < len(names):
+            key = names[key]
         if (name := str(key)) in self.values:
             return name
         inside = [each for each in self.values if each.startswith(f"{name}.")]
@@ -124,14 +125,14 @@ class Contents:
         if not self._changed:
             return self._batch
         batch = {BARE_NAME: None} if self._is_bare else self._batch
-        return self._rebuilt(batch, "", [*self._added, *[BARE_NAME] * self._is_bare])
+        return self._rebuilt(batch, "", self._added)
 
     def _rebuilt(self, holder: Any, prefix: str, added: list[str]) -> Any:
         items = {}
         for key, value in [*_items(holder), *((name, None) for name in added)]:
             name = f"{prefix}{key}"
             if not isinstance(value, _CONTAINERS):
-                value = self.values[name]
+                value = self.values[name] if name in self._changed or self._is_bare else value
             elif any(each.startswith(f"{name}.") for each in self._changed):
                 value = self._rebuilt(value, f"{name}.", [])
             items[key] = value

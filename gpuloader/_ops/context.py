@@ -80,6 +80,17 @@ class Context:
             starts = windows.place if layout.in_rows else windows.lead
         return Steps(lengths_of(measures, sequence), starts, program.schema.sample_rates.get(layout.field))
 
+    def as_long_as(self, layout: Layout) -> list[str]:
+        """The fields whose samples in this batch are as long as this one's. A stream has no other way to tell twins."""
+        if self.info is None or layout.leader not in (schema := self.info.program.schema).measured:
+            return []
+        names = [name for name in schema.measured if schema.fields[name].aligned_with is None]
+        if layout.leader not in names or len(names) == 1:
+            return []
+        extents = {name: windows_of(self.info.measures, self.info.program.sequence_of[name]).extent for name in names}
+        own = extents[layout.leader]
+        return [name for name in names if own.any() and np.array_equal(extents[name], own)]
+
     def index_of(self, row: int) -> Any:
         """Of the sample in one row of the gathered batch, or None."""
         if not isinstance(self.indices, np.ndarray | list | tuple | range) or self.info is None:

@@ -11,6 +11,7 @@ from gpuloader import _runtime
 from gpuloader._gather.program import GatherProgram
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import Shapes, Shaping
+from gpuloader._kernels.executors import executor_for
 from gpuloader._ops.contents import Contents
 from gpuloader._ops.seq import Seq
 from gpuloader._schema.outputs import Group, Output, description_layout
@@ -55,7 +56,7 @@ def _longest_piece(seq: Seq) -> int:
 def _gathered(seq: Seq, wanted: tuple[tuple[str, torch.device], ...]) -> Mapping[Any, torch.Tensor]:
     """What a gather makes of samples that have these lengths and no values."""
     lengths, is_packed = seq.host_lengths, seq.layout.batch_axis is None
-    program = _program(is_packed, seq.layout.left, wanted)
+    program = _program(is_packed, seq.layout.left, wanted, tuple(executor_for(device) for _, device in wanted))
     column = Column(_NO_VALUES, torch.float32, (RAGGED,), np.append(0, lengths.cumsum()))
     shaping = Shaping(shapes=None if is_packed else Shapes("x", {"x": np.array([[seq.width]])}))
     bound = program.bind([{"x": column}], [len(lengths)])
@@ -63,7 +64,10 @@ def _gathered(seq: Seq, wanted: tuple[tuple[str, torch.device], ...]) -> Mapping
 
 
 @functools.lru_cache(maxsize=64)
-def _program(is_packed: bool, left: bool, wanted: tuple[tuple[Any, torch.device], ...]) -> GatherProgram:
+def _program(
+    is_packed: bool, left: bool, wanted: tuple[tuple[Any, torch.device], ...], executors: Any
+) -> GatherProgram:
+    """`executors` are part of the key, since `doctor` puts each in charge in turn."""
     side = "left" if left else "right"
     spec = Spec(torch.float32, torch.float32, (RAGGED,), HELD, HELD, bytes(4), 1, None, side, True, None, 1, is_packed)
     outputs = tuple(Output(str(at), kind, "x", Target(device)) for at, (kind, device) in enumerate(wanted))

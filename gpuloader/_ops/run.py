@@ -16,7 +16,7 @@ from gpuloader._gather.windows import ColumnWindows
 from gpuloader._ingest.chunk import label_in
 from gpuloader._kernels.stages import Queue
 from gpuloader._ops import waves
-from gpuloader._ops.alignment import check_new_lengths, followers_of, in_the_way, refuse_to_replace
+from gpuloader._ops.alignment import check_new_lengths, followers_of, in_the_way, refuse_to_replace, refuse_twins
 from gpuloader._ops.contents import Contents
 from gpuloader._ops.context import Context, Made, Steps, next_draws
 from gpuloader._ops.putting import put
@@ -64,6 +64,8 @@ class _Run:
         longest = int(seq.host_lengths.max(initial=0)) if op._takes_waveforms else 0
         op._plan(SeqSpec(name, seq.layout, seq.sample_rate, longest, functools.partial(self._longest_sample, seq)))
         followers = followers_of(contents, name, seq.layout) if op._changes_lengths else []
+        if op._changes_lengths and self._context is not None:
+            refuse_twins(contents, name, seq.layout, self._context.as_long_as(seq.layout))
         draws = next_draws(self._context) if op._is_random else None
         for other in followers:
             self._resize(other, op._apply(self._take(other, op), draws, self._queue), [])

@@ -25,7 +25,7 @@ def take(contents: Contents, name: str, layout: Layout, context: Context | None)
         wanted = " and ".join(f"'{name}_{kind}'" for kind in kinds)
         raise DataError(
             f"it cannot tell which steps of {name!r} are real, since the batch does not say. Run it as the loader's "
-            f"transform, before your own, or add {wanted} to the outputs."
+            f"transform, before your own, or add {wanted} to the outputs, and have your transform return that too."
         )
     seq = Seq(values, steps.lengths, layout, known.sample_rate if known else None, steps.starts)
     is_plain = isinstance(seq.lengths, np.ndarray) or (seq.lengths.is_cpu and is_ordinary(seq.lengths))
@@ -173,7 +173,7 @@ def _from_mask(mask: Any, values: torch.Tensor, name: str, layout: Layout) -> St
             f"field {name!r} has shape {list(values.shape)}, which does not fit its mask, and the batch does not hold "
             f"its lengths. A transform that changes one must change both, so that the mask is {shape}."
         )
-    real = torch.as_tensor(mask) != 0
+    real = torch.as_tensor(mask, device=getattr(mask, "device", "cpu")) != 0
     begun, unfinished = real.cumsum(1) > 0, real.flip(1).cumsum(1).flip(1) > 0
     lengths = (begun & unfinished).sum(1)
     return Steps(lengths, (~begun).sum(1) * (lengths > 0), None)

@@ -96,7 +96,9 @@ def resampled(
     before = 0 if is_packed or starts is None else starts
     if out.numel():
         places = flat_starts(result), lengths, before, 0 if is_packed else width - before - lengths
-        audio.resample(queue, waves, out, places, pad_of(seq, waves.memory), filters, chosen)
+        if isinstance(pad := pad_of(seq, waves.memory), torch.Tensor):
+            queue.flush()  # Every sample reads it, and queued work may have yet to write it.
+        audio.resample(queue, waves, out, places, pad, filters, chosen)
     if is_final:
         return result
     queue.flush()

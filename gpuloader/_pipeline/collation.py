@@ -60,9 +60,18 @@ class Collation:
         shaping = self.shaping if self.planned_shaping is None else self.planned_shaping()
         ops = leading_ops(self.transforms)
         # An output that is left in its column has no buffer to reuse.
-        waveforms = () if self.reuses_buffers else tuple(dict.fromkeys(op._field for op in ops if op._takes_waveforms))
+        waveforms = (
+            ()
+            if self.reuses_buffers
+            else tuple(dict.fromkeys(op._field for op in ops if op._takes_waveforms and not _counts_back(op._field)))
+        )
         return Request(shaping, key, defers_writing=bool(ops), left_in_columns=waveforms)
 
     @property
     def is_random(self) -> bool:
         return bool(self.shaping.crop or self.transforms)
+
+
+def _counts_back(field: str | int) -> bool:
+    """A position from the end may be that of a field which an earlier op adds."""
+    return isinstance(field, int) and field < 0

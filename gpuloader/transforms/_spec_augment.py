@@ -61,11 +61,12 @@ class SpecAugment(Op):
         return spec
 
     def _apply(self, seq: Seq, draws: Draws, queue: Queue) -> Seq:
-        # Whole numbers, so that the masks are the same on every device.
-        numbers = draws.words(2 * len(seq.lengths) * (self.time_masks + self.freq_masks))
+        shape = 2, len(seq.lengths), self.time_masks + self.freq_masks
         bounds = min(self.freq_width, 2**62), min(self.time_width, 2**62), round(self.time_ratio * 2**20)
-        masks = Masks(self.time_masks, self.freq_masks, bounds, self.value, numbers)
+        masks = Masks(self.time_masks, self.freq_masks, bounds, self.value)
         overflows = self.value and torch.finfo(seq.values.dtype).max < abs(self.value) < math.inf  # torch refuses that.
         if overflows or not _features.suits_kernels(seq):
-            return _torch_forms.applied(_torch_forms.masked, seq, queue, masks)
-        return _features.queued(seq, queue, self._empty, masks=masks)
+            # Whole numbers, and the same that the kernels make of their words, so that the masks are too.
+            numbers = draws.generator().integers(0, 2**62, shape)
+            return _torch_forms.applied(_torch_forms.masked, seq, queue, masks, numbers)
+        return _features.queued(seq, queue, self._empty, masks=masks._replace(draws=draws.words(math.prod(shape))))

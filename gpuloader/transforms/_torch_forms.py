@@ -11,6 +11,7 @@ from gpuloader._batch import Layout
 from gpuloader._kernels.features import Masks
 from gpuloader._kernels.stages import Queue
 from gpuloader._ops.seq import Seq
+from gpuloader._types import Ints
 
 
 def applied(form: Callable[..., torch.Tensor], seq: Seq, queue: Queue, *arguments: Any) -> Seq:
@@ -50,11 +51,9 @@ def _on_device(statistic: torch.Tensor, device: torch.device) -> torch.Tensor:
     return numbers.view(statistic.shape)
 
 
-def masked(tensor: torch.Tensor, seq: Seq, masks: Masks) -> torch.Tensor:
+def masked(tensor: torch.Tensor, seq: Seq, masks: Masks, draws: Ints) -> torch.Tensor:
     steps = _BatchFirst(tensor, seq)
     values, lengths, (freq_width, time_width, time_share) = steps.values, steps.lengths, masks.bounds
-    draws = (np.frombuffer(masks.draws, np.uint64) >> np.uint64(2)).astype(np.int64)
-    draws = draws.reshape(2, len(lengths), masks.time_masks + masks.freq_masks)
     time_draws, freq_draws = _runtime.send(draws, values.device).split([masks.time_masks, masks.freq_masks], -1)
     widest = (lengths * time_share >> 20).clamp(max=time_width)
     first, last = map(steps.spread, _spans(time_draws, widest[:, None], lengths[:, None]))

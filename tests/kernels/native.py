@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import hashlib
 import importlib.util
 import os
 import shutil
@@ -10,7 +11,6 @@ import struct
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -22,6 +22,7 @@ from gpuloader import _runtime
 from gpuloader._kernels import cuda, executors, host
 
 KERNELS = Path(cuda.__file__).parent
+_TESTS = Path(__file__).parents[1]
 SANITIZED = "GPULOADER_TESTS_SANITIZED" in os.environ
 _FLAGS = ["-O1", "-g", "-fPIC", "-shared", "-Wall", "-Wextra", "-Werror", "-Wno-unknown-pragmas"]
 _SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -44,16 +45,23 @@ def sanitized_env():
 
 
 def _build(command, name):
+    """Each test process needs the same builds, so they are kept under a digest of all that goes into them."""
     _require_compiler()
-    output = Path(_folder().name, name)
-    env = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-    subprocess.run([*command, *_FLAGS, *(_SANITIZERS if SANITIZED else ()), "-o", output], check=True, env=env)
+    command = [*map(str, command), *_FLAGS, *(_SANITIZERS if SANITIZED else ())]
+    sources = [
+        *KERNELS.glob("*.[ch]"),
+        *KERNELS.glob("*.cu"),
+        *_TESTS.glob("*/on_host.h"),
+        *_TESTS.glob("kernels/*.cpp"),
+    ]
+    digest = hashlib.sha256(b"".join([repr(command).encode(), *map(Path.read_bytes, sorted(sources))])).hexdigest()
+    output = _TESTS.parent / "build" / "tests" / digest[:16] / name
+    if not output.exists():
+        output.parent.mkdir(parents=True, exist_ok=True)
+        env = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        subprocess.run([*command, "-o", f"{output}.{os.getpid()}"], check=True, env=env)
+        os.replace(f"{output}.{os.getpid()}", output)
     return str(output)
-
-
-@functools.cache
-def _folder():
-    return tempfile.TemporaryDirectory()
 
 
 @functools.cache
@@ -82,7 +90,7 @@ def _extension():
         _require_compiler()
         assert host.BUILT, "there is a compiler, so the install should have built the C extension"
         return host.extension
-    command = ["gcc", "-std=c11", f"-I{sysconfig.get_path('include')}", *KERNELS.glob("*.c")]
+    command = ["gcc", "-std=c11", f"-I{sysconfig.get_path('include')}", *sorted(KERNELS.glob("*.c"))]
     return importlib.util.module_from_spec(importlib.util.spec_from_file_location("_host", _build(command, "_host.so")))
 
 

@@ -69,6 +69,6 @@ def test_drawing_with_replacement():
 
 def test_giving_the_datasets_options_to_another_dataset():
     data = GPUDataset([{"id": n, "x": torch.ones(n)} for n in (2, 3)], {"x": Field(pad_value=-1)})
-    advised(r"GPUDataset\(data, data.fields, \.\.\.\)", data, outputs=["x"])
+    advised(r"GPUDataset\(data, \.\.\.\)", data, outputs=["x"])
     (batch,) = DataLoader(GPUDataset(data, data.fields, outputs=["x"]), 2)
     assert {name: value.tolist() for name, value in batch.items()} == {"x": [[1, 1, -1], [1, 1, 1]]}
