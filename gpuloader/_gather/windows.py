@@ -28,27 +28,26 @@ class ColumnWindows:
         sequence: int,
     ) -> None:
         self.shape, self.ndim, self.device = shape, len(shape), device
-        self._parts, self._measures, self._sequence = inputs.columns[column], measures, sequence
+        self._inputs, self._column, self._measures, self._sequence = inputs, column, measures, sequence
 
     def waves(self) -> Waves:
         """For a kernel on the current stream."""
-        parts, samples, own = self._parts, windows_of(self._measures, 0), windows_of(self._measures, self._sequence)
+        parts = self._inputs.columns[self._column]
+        samples, own = windows_of(self._measures, 0), windows_of(self._measures, self._sequence)
         if len(parts) == 1:
-            read, addresses = parts, parts[0].addresses_at(samples.start)
+            addresses = parts[0].addresses_at(samples.start)
         else:
-            read, addresses = [], np.empty_like(samples.start)
+            addresses = np.empty_like(samples.start)
             for part in np.unique(samples.part).tolist():
-                read = [*read, parts[part]]
                 addresses[samples.part == part] = parts[part].addresses_at(samples.start[samples.part == part])
         if _runtime.is_cuda(self.device):
-            _runtime.keep_for_current_stream([column.tensor for column in read], self.device)
+            streams = self._inputs.prepared.setdefault((ColumnWindows, self._column), set())
+            if (stream := _runtime.current_stream(self.device)) not in streams:  # torch remembers it until it is freed.
+                _runtime.keep_for_current_stream([each.tensor for each in parts], self.device)
+                streams.add(stream)
         stored = parts[0].values.dtype
-        return Waves(
-            addresses + own.skip * stored.itemsize,
-            own.length,
-            stored == torch.int16,
-            [each.values for each in read] + [read],
-        )
+        memory = [(each, each.values) for each in parts]
+        return Waves(addresses + own.skip * stored.itemsize, own.length, stored == torch.int16, memory)
 
 
 def is_waveform(spec: Spec) -> bool:

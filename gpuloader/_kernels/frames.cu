@@ -8,7 +8,8 @@ SHARED float heard(const Recipe& r, const Wave& wave, i64 at) {
   return read_step(wave, at) - (r.emphasis == WAVEFORM_EMPHASIS ? EMPHASIS * read_step(wave, at - 1) : 0);
 }
 
-extern "C" __global__ void __launch_bounds__(STAGE_THREADS) gpuloader_frames(const __grid_constant__ StageArgs args) {
+extern "C" __global__ void __launch_bounds__(STAGE_THREADS, 4)
+    gpuloader_frames(const __grid_constant__ StageArgs args) {
   constexpr u32 AT_ONCE = STAGE_THREADS / WARP;
   const Recipe& r = args.header.recipe;
   const Framed f = row_of<Framed>(args);

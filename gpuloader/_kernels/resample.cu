@@ -31,7 +31,8 @@ SHARED void filter_steps(const Resampled& r, u32 thread, u32 threads, float scal
   }
 }
 
-extern "C" __global__ void __launch_bounds__(STAGE_THREADS) gpuloader_resample(const __grid_constant__ StageArgs args) {
+extern "C" __global__ void __launch_bounds__(STAGE_THREADS, 4)
+    gpuloader_resample(const __grid_constant__ StageArgs args) {
   const Resampled r = row_of<Resampled>(args);
   const u32 thread = block_of(args) * STAGE_THREADS + threadIdx.x, threads = args.blocks * STAGE_THREADS;
   if (!r.filter) {

@@ -27,6 +27,12 @@ def chain(recipe, device, home="auto"):
     return [SpeedPerturb(), AddNoise(noise, p=0.8), *mel]
 
 
+def assert_same_mels(found, expected):
+    """Slowing a clip leaves its top bins all but empty, and there the logarithm shows each FFT's own rounding."""
+    torch.testing.assert_close(found, expected, atol=0.1, rtol=0)
+    assert (found - expected).abs().mean() < 1e-4
+
+
 def assert_as_on_the_cpu(recipe, device, layout, home="auto"):
     layout = {**layout, "storage_dtype": torch.int16, "lengths_device": "same"}
     (found,), (expected,) = (
@@ -34,7 +40,9 @@ def assert_as_on_the_cpu(recipe, device, layout, home="auto"):
         for each in (device, "cpu")
     )
     assert (found.mel.device, found.audio_lengths.device, found.mel_lengths.is_cpu) == (device, device, True)
-    torch.testing.assert_close(dict(found.cpu()), dict(expected), atol=2e-3, rtol=0)
+    found, expected = dict(found.cpu()), dict(expected)
+    assert_same_mels(found.pop("mel"), expected.pop("mel"))
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("recipe", ORACLES)
@@ -73,7 +81,7 @@ def test_more_clips_than_a_launchs_arguments_hold(device):
 
 
 @pytest.mark.parametrize("size", [4, 130])
-def test_the_chain_is_four_operations_and_six_launches(size, device, mock):
+def test_the_chain_is_four_operations_and_five_launches(size, device, mock):
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **(kwargs or {}))
@@ -112,5 +120,4 @@ def test_real_speech_gives_what_the_cpu_gives(device):
         for each in (device, "cpu")
     )
     torch.testing.assert_close(found.audio.cpu(), expected.audio, atol=1e-5, rtol=0)
-    torch.testing.assert_close(found.mel.cpu(), expected.mel, atol=0.02, rtol=0)
-    assert (found.mel.cpu() - expected.mel).abs().mean() < 1e-4
+    assert_same_mels(found.mel.cpu(), expected.mel)

@@ -13,7 +13,8 @@ from tests.support.columns import assert_as_rows
 @pytest.mark.parametrize("order", [range(3, 17), [19, 0, 12, 3, 3, 11] * 20])
 def test_it_gives_what_its_rows_give_and_held_fields_stay_held(home, order, device):
     source = Subset(corpora.homed(home).upload() + corpora.homed(home, first=10).upload(), order)
-    assert assert_as_rows(source)["origins"] == {"mel": device, "speaker": torch.device("cpu")}
+    found = assert_as_rows(source, source.dataset.datasets[0].fields)
+    assert found["origins"] == {"mel": device, "speaker": torch.device("cpu")}
     batch, samples = GPUDataset(source).batch([1, 0]), corpora.utterances() + corpora.utterances(first=10)
     assert (batch["mel"].device, batch["speaker"].device.type) == (device, "cpu")
-    oracle.assert_same(batch["mel"], oracle.pad([samples[order[at]]["mel"] for at in (1, 0)], axes=(1,)))
+    oracle.assert_same(batch["mel"], oracle.pad([samples[order[at]]["mel"] for at in (1, 0)], (1,), -11.5))

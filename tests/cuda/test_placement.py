@@ -89,6 +89,11 @@ def test_another_kind_of_accelerator_is_served_by_torch_operations(home, mock, m
         dataset(0, large=Field(home="device")).upload()
 
 
+def test_the_default_device_is_the_same_before_cuda_has_started(device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    assert _runtime.concrete(None) == device
+
+
 def test_before_torch_had_an_accelerator_module(monkeypatch):
     monkeypatch.delattr(torch, "accelerator", raising=False)
     assert _runtime.accelerator() == torch.device("cuda")

@@ -93,6 +93,8 @@ def test_heavy_clipping_on_the_gpu_is_refused(device):
         written(1.5)
     assert data[0]["x"].tolist() == [0] * 4
     assert written(1.001) == [32767 / 32768] * 4
+    with pytest.raises(DataError, match="field 'x', sample 0"):
+        data.write([0], {"x": torch.full((1, 4), 1.5)})
 
 
 @pytest.mark.filterwarnings("error")
