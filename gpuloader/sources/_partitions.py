@@ -5,14 +5,16 @@ import glob
 import os
 import re
 import urllib.parse
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
 from gpuloader._errors import DataError
 
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
-_SPLIT = re.compile(r"(?<![a-z])(?:train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?)(?![a-z])", re.I)
+_SPLIT = re.compile(
+    r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev|test(?:ing)?|eval(?:uation)?)(?:data)?(?:set)?(?![a-z])", re.I
+)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -20,20 +22,39 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 def refuse_splits(folder: str, paths: Sequence[str]) -> None:
     """Raise `DataError` if the folder's files are named for several splits, as Hugging Face names them."""
     names = [os.path.relpath(path, folder).split(os.sep) for path in paths]
-    for split_of in (_split_in_folders, _split_in_shard, _split_in_name):
+    suffix = os.path.splitext(paths[0])[1]
+
+    def whole(parts: Sequence[str]) -> str:
+        return os.path.join(glob.escape(folder), *parts) + suffix
+
+    def refusal(splits: Iterable[str], one: str | None) -> DataError:
+        fix = f"Give the glob for one, as in read({one!r})" if one else "Move each into a folder, and read that"
+        return DataError(
+            f"{folder}: it holds the splits {', '.join(sorted(splits))}, which would be joined. {fix}. "
+            f"To join them, use read({whole(['**', '*'])!r})."
+        )
+
+    for split_of in (_split_in_folders, _split_in_shard):
         patterns = collections.defaultdict(set)
         for split, pattern in filter(None, map(split_of, names)):
             patterns[split].add(pattern)
         if len(patterns) > 1:
             # The longest name is the start of no other, so its glob takes nothing else.
             split = max(patterns, key=lambda name: (name.startswith("train"), len(name)))
-            one = os.path.join(*max(patterns[split], key=lambda parts: len("".join(parts))))
-            one, every = (os.path.join(glob.escape(folder), each) for each in (one, os.path.join("**", "*")))
-            suffix = os.path.splitext(paths[0])[1]
-            raise DataError(
-                f"{folder}: it holds the splits {', '.join(sorted(patterns))}, which would be joined. Give the glob "
-                f"for one, as in read({one + suffix!r}). To join them, use read({every + suffix!r})."
-            )
+            raise refusal(patterns, whole(max(patterns[split], key=lambda parts: len("".join(parts)))))
+
+    groups = collections.defaultdict(list)
+    for parts in names:
+        named = [*(name for name in parts[:-1] if "=" not in name), parts[-1]]
+        if words := {word.lower() for name in named for word in _SPLIT.findall(name)}:
+            groups["+".join(sorted(words))].append(parts)
+    if len(groups) > 1:
+        for split in sorted(groups, key=lambda name: "train" not in name):
+            for one in map(whole, _globs_for(groups[split][0])):
+                found = [os.path.relpath(path, folder).split(os.sep) for path in glob.glob(one, recursive=True)]
+                if sorted(found) == sorted(groups[split]):
+                    raise refusal(groups, one)
+        raise refusal(groups, None)
 
 
 def _split_in_folders(names: list[str]) -> tuple[str, tuple[str, ...]] | None:
@@ -49,9 +70,17 @@ def _split_in_shard(names: list[str]) -> tuple[str, tuple[str, ...]] | None:
     return found and (found[1], (*["**"][: len(names) - 1], f"{glob.escape(found[1])}-*"))
 
 
-def _split_in_name(names: list[str]) -> tuple[str, tuple[str, ...]] | None:
-    found = _SPLIT.search(names[-1])
-    return found and (found[0].lower(), (*["**"][: len(names) - 1], f"{'*' * bool(found.start())}{found[0]}*"))
+def _globs_for(names: list[str]) -> Iterator[tuple[str, ...]]:
+    """Globs, less the suffix, that take this file and may take the rest of its split."""
+    *folders, file = names
+    stem = os.path.splitext(file)[0]
+    for depth, name in enumerate([*folders, stem]):
+        for found in _SPLIT.finditer(name):
+            start = glob.escape(name[: found.end()])
+            for pattern in (f"{start}*", f"*{found[1]}*", f"*{found[0]}"):
+                yield (*["**"][:depth], pattern, *(["**", "*"] if depth < len(folders) else []))
+    yield (*map(glob.escape, folders), "*")
+    yield (*map(glob.escape, folders), glob.escape(stem))
 
 
 def partitions(given: str, paths: Sequence[str], stored: Container[str]) -> pa.Table:

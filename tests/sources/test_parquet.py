@@ -210,8 +210,15 @@ def test_partitions_are_fields():
         ("en/train.100/0000", "en/train.100/0001", "en/test/0000"),
         ("split=train/a", "split=train/b", "split=held/a"),
         ("train_0", "en_train", "dev"),
+        ("train/0", "train/1", "test"),
+        ("train_0", "train_1", "test/0"),
+        ("eval_harness_train_0", "eval_harness_train_1", "eval_harness_test"),
+        ("eval/train/0", "eval/train/1", "eval/test/0"),
+        ("trainset_0", "trainset_1", "testset"),
+        ("TrainData/0", "TrainData/1", "TestData/0"),
+        ("train_0", "train_1", "pretrain_test"),
     ],
-    ids=range(7),
+    ids=range(14),
 )
 def test_splits_are_not_joined_and_both_globs_work(names):
     for n, name in enumerate(names):
