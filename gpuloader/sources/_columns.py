@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from gpuloader._errors import DataError
 from gpuloader.sources._audio import Segment
+from gpuloader.sources._bounds import Unit, bounds_in
 from gpuloader.sources._cells import BadLine, Table, excerpt, title
 from gpuloader.sources._kinds import is_array_file, is_audio_file
 from gpuloader.sources._paths import fill
-from gpuloader.sources._segments import Unit, bounds_in, segments_in, spans_in
+from gpuloader.sources._segments import segments_in, spans_in
 
 _ARRAYS = ("array files", ".npy, .npz or .pt")
 _AUDIO = ("audio files", "an extension of audio, such as .wav or .flac")
@@ -56,7 +57,14 @@ def lay_out(table: Table, templates: Mapping[str, str], unit: Unit, *, audio: bo
         raise DataError(f"{table.path}: cells of {{file, start, stop}} are always in samples. Leave segment= out.")
     if whole := [field for field in recordings if field not in segments]:
         shares_files = len(set(files[whole[0]])) < len(table.lines)
-        bounds = bounds_in(table.path, list(table.columns), unit, shares_files=shares_files)
+        titled = {title(key): cells for key, cells in table.columns.items()}
+        bounds = bounds_in(
+            table.path,
+            titled,
+            unit,
+            shares_files=shares_files,
+            is_numeric=lambda name: any(type(cell) in (int, float) for cell in titled[name]),
+        )
         segments |= dict.fromkeys(whole, segments_in(table, bounds))
     return Layout(columns, files, recordings, segments)
 

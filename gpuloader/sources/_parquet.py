@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from gpuloader._errors import DataError, naming
 from gpuloader._ingest import arrow
 from gpuloader.sources._audio import HIGHEST_RATE, WHOLE, AudioFile, Channel, Decoder, Recording, Segment, Waveform
+from gpuloader.sources._bounds import Bounds, Unit, bounds_in
 from gpuloader.sources._cells import Columns, Table, excerpt
 from gpuloader.sources._columns import check_added, check_template
 from gpuloader.sources._datasets import Source, labels_for
@@ -21,7 +22,7 @@ from gpuloader.sources._kinds import is_audio_file
 from gpuloader.sources._partitions import refuse_splits
 from gpuloader.sources._paths import fill, locate
 from gpuloader.sources._row_groups import RowGroup, RowGroups, holds_files
-from gpuloader.sources._segments import Bounds, Unit, bounds_in, segments_in
+from gpuloader.sources._segments import segments_in
 
 
 class _Loaded(NamedTuple):
@@ -86,7 +87,11 @@ class Parquet(Source):
             self._labels[column] = next(each for each in labels_for(field) if each not in taken)
         if self._audio:
             shares_files = bool(named) and len(set(fill(named[0], templates[named[0]], table))) < len(table.lines)
-            self._bounds = bounds_in(first.path, self._names, unit, shares_files=shares_files)
+            kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
+            numeric = {each.name for each in schema if any(is_kind(each.type) for is_kind in kinds)}
+            self._bounds = bounds_in(
+                first.path, self._names, unit, shares_files=shares_files, is_numeric=numeric.__contains__
+            )
             sample_rate = sample_rate or _declared_rate(self._groups.notes, self._cells.values())
         if sample_rate is not None:
             self._decoder = Decoder.resampling(sample_rate, channel)

@@ -1,64 +1,15 @@
 """Which part of its recordings a row of a manifest stands for."""
 
-import re
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-from gpuloader._errors import DataError
 from gpuloader.sources._audio import WHOLE, Segment
-from gpuloader.sources._cells import OFFSET, Table, excerpt, title
+from gpuloader.sources._bounds import STARTS, STOPS, Bounds
+from gpuloader.sources._cells import Table, excerpt
 from gpuloader.sources._kinds import is_audio_file
 
-Unit = Literal["seconds", "samples", False] | None
-"""The option `segment`."""
-
 _LARGEST = 1e12
-_STARTS, _STOPS = ("start", "begin", OFFSET), ("stop", "end")
-_LONGER_NAME = re.compile(r"(start|begin|stop|end)_?(?:time|s|sec|secs|seconds|sample|samples)")
 _TO_THE_END = -1
-
-
-class Bounds(NamedTuple):
-    """The columns that give each row's segment. Several `starts` or `stops` must agree."""
-
-    starts: list[str]
-    stops: list[str]
-    durations: list[str]
-    in_samples: bool
-
-    @property
-    def columns(self) -> list[str]:
-        return [*self.starts, *self.stops, *self.durations]
-
-
-def bounds_in(path: str, columns: Sequence[str | int], unit: Unit, *, shares_files: bool = False) -> Bounds | None:
-    """None if the rows stand for whole recordings. `shares_files` says that several rows name one recording.
-
-    Names such as `start_time` often say where a clip was once cut from, so with no unit they count only then.
-    """
-    if unit is False:
-        return None
-    names = {title(key): title(key).lower() for key in columns}
-    if (unit or shares_files) and not {*names.values()} & {*_STARTS, *_STOPS}:
-        names = {key: found[1] if (found := _LONGER_NAME.fullmatch(name)) else name for key, name in names.items()}
-    starts, stops, durations = (
-        [key for word in words for key in names if names[key] == word] for words in (_STARTS, _STOPS, ["duration"])
-    )
-    if unit is None:
-        offsets = [key for key in starts if names[key] == OFFSET]
-        if starts and (stops or (durations and not offsets)):
-            raise DataError(
-                f"{path}: the columns {starts[0]!r} and {(stops or durations)[0]!r} may pick a part of each recording. "
-                "Give their unit with segment='seconds' or segment='samples'. For whole files, pass segment=False."
-            )
-        if not (starts := offsets):
-            return None
-    elif not starts and not stops:
-        raise DataError(
-            f"{path}: segment={unit!r} needs a column start, begin or offset, or stop or end, but the columns are "
-            f"{[*names]}. Rename them, or leave the option out."
-        )
-    return Bounds(starts, stops, durations[:1], unit == "samples")
 
 
 def segments_in(table: Table, bounds: Bounds | None) -> list[Segment]:
@@ -98,7 +49,7 @@ def _is_span(cell: Any) -> bool:
 
 
 def _span(table: Table, row: int, key: str | int, cell: dict[str, Any]) -> Segment:
-    if odd := [name for name in cell if name.lower() in (*_STARTS, *_STOPS) and name not in ("start", "stop")]:
+    if odd := [name for name in cell if name.lower() in (*STARTS, *STOPS) and name not in ("start", "stop")]:
         raise table.error(row, f"{key!r} has the key {odd[0]!r}. Give its part as 'start' and 'stop', in samples.")
     start, stop = (
         None if cell.get(role) is None else _number(table, row, f"{key}.{role}", cell[role], role, in_samples=True)

@@ -42,6 +42,13 @@ def lines(*rows):
         ("start,end,duration", "0.25,,0.5", "seconds", slice(2000, 6000)),
         ("start,end", "0.25,-1", "seconds", slice(2000, None)),
         ("start_time,end_time", "0.25,0.75", "seconds", slice(2000, 6000)),
+        ("onset,offset", "0.25,0.75", "seconds", slice(2000, 6000)),
+        ("onset_s,offset_s", "0.25,0.75", "seconds", slice(2000, 6000)),
+        ("start,end_time", "0.25,0.75", "seconds", slice(2000, 6000)),
+        ("begin_time,end", "0.25,0.75", "seconds", slice(2000, 6000)),
+        ("offset,endTime", "0.25,0.75", "seconds", slice(2000, 6000)),
+        ("Start Time,End Time", "0.25,0.75", "seconds", slice(2000, 6000)),
+        ("segment_start,segment_end", "0.25,0.75", "seconds", slice(2000, 6000)),
     ],
 )
 def test_a_pair_of_columns_needs_its_unit(header, row, unit, part):
@@ -120,3 +127,27 @@ def test_the_flag(capsys):
         assert main(["inspect", path, "--json", *flags]) == 0
         exec(json.loads(capsys.readouterr().out)["code"], made := {})
         assert made["data"].lengths_of("audio").tolist() == lengths
+
+
+@pytest.mark.parametrize("unit", [None, "seconds", "samples"])
+@pytest.mark.parametrize(
+    "header",
+    ["start_ms,end_ms", "start_frame,end", "start,length", "offset,duration_ms", "onset_ms,offset", "from,to"],
+)
+def test_a_pair_that_is_not_understood_is_refused(header, unit):
+    first, last = header.split(",")
+    with pytest.raises(DataError, match=f"'{first}' and '{last}'.*Name them start and stop.*segment=False"):
+        read(csv(header, "0,10", "10,20"), audio=True, segment=unit)
+    assert_array_equal(read("a.csv", audio=True, segment=False)[1]["audio"], CLIP)
+    assert_array_equal(read(csv("start,stop", "0,10", "10,20"), segment="samples")[1]["audio"], CLIP[10:20])
+
+
+def test_a_unit_in_a_name_is_not_overruled():
+    with pytest.raises(DataError, match="do so in samples"):
+        read(csv("start_sec,end_sec", "0,1"), segment="samples")
+
+
+def test_other_columns_leave_the_segment_alone():
+    path = csv("offset,duration,start_time,end_time", *["0.25,0.5,70,71"] * 2)
+    assert_array_equal(read(path, audio=True)[1]["audio"], CLIP[2000:6000])
+    assert_array_equal(read(csv("from,to", "en,fr", "en,de"), audio=True)[1]["audio"], CLIP)
