@@ -9,6 +9,7 @@ from gpuloader._errors import DataError
 from gpuloader._gather.program import BatchInfo, Bound, GatherProgram
 from gpuloader._gather.request import PLAIN_REQUEST, Request
 from gpuloader._schema.schema import Schema
+from gpuloader._storage.column import builds
 from gpuloader._storage.store import Store, joined_schema
 from gpuloader._types import Ints
 
@@ -47,6 +48,9 @@ class Gatherer:
         return program.run(bound, indices, request)
 
     def ready(self) -> tuple[GatherProgram, Bound]:
+        if builds:
+            for store in self.stores:
+                store.verify()
         ready = self._ready  # Read once: another thread may close a store at any moment.
         if ready is None or self._forks != _forks:
             for store in self.stores:

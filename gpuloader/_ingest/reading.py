@@ -17,10 +17,12 @@ from gpuloader._schema import declared
 from gpuloader._schema.format import Format, renamed
 from gpuloader._schema.outputs import Outputs
 from gpuloader._schema.structure import Node
+from gpuloader._storage.column import building
 from gpuloader._storage.store import Store
 from gpuloader._text import table
 
 
+@building()
 def read(
     source: Any,
     fields: declared.Fields,

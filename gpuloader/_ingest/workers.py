@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from gpuloader._storage.column import builds
+
 _POLL_SECONDS = 1.0
 _GRACE_SECONDS = 0.2
 _TASKS_AHEAD = 2
@@ -91,6 +93,7 @@ def answers(
 
 
 def _start_watching(stop: Any, worker: int) -> None:
+    builds.append(None)  # A spawned worker does not inherit its parent's.
     threading.Thread(target=_exit_when_unwanted, args=(stop, os.getppid()), daemon=True).start()
 
 

@@ -1,8 +1,9 @@
 """One field of every sample, unpadded."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -154,6 +155,20 @@ def verify(*columns: Any) -> None:
         for check in column.checks:
             check()
         column.checks = ()  # They keep the file mapped.
+
+
+builds: list[None] = []
+"""An entry for each dataset that this process is reading a source for. A source may read in threads of its own."""
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """Meanwhile, whatever is read from a saved file may be copied for good, so it is verified."""
+    builds.append(None)
+    try:
+        yield
+    finally:
+        builds.pop()
 
 
 Columns: TypeAlias = Mapping[str, Column | Objects]

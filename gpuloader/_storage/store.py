@@ -18,7 +18,7 @@ from gpuloader._dtypes import from_storage
 from gpuloader._errors import warn
 from gpuloader._schema.schema import Devices, Schema
 from gpuloader._storage import homes, placement
-from gpuloader._storage.column import Column, Columns, verify
+from gpuloader._storage.column import Column, Columns, builds, verify
 from gpuloader._storage.placement import MemoryPlan, Place
 
 DEFAULT_MEMORY_LIMIT = 0.5
@@ -52,6 +52,9 @@ class Store:
 
     writes = 0
     """To any store, which tells whether a batch that was made early may be out of date."""
+
+    _read_in_order = 0
+    """How many samples `sample` has given one after another, from the first on."""
 
     def __init__(
         self,
@@ -194,9 +197,17 @@ class Store:
         if warning := plan.spill_warning():
             warn(warning)
 
+    def verify(self) -> None:
+        """Raise `DataError` if a field comes from a damaged file. Each is read only the first time."""
+        verify(*self.arrays.values(), *self.objects.values())
+
     def sample(self, index: int) -> Any:
         """A copy of one sample in the source's structure, each field on its device."""
         self.check_usable()
+        # `list(data)` ends before any build starts. A pass in order has read every value anyway.
+        self._read_in_order = index + 1 if index in (0, self._read_in_order) else 0
+        if builds or self._read_in_order == self.count:
+            self.verify()
         devices, values = self.devices(), {}
         for name, column in self.columns().items():
             if isinstance(column, Column):

@@ -5,10 +5,10 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from gpuloader import DataError, Field, GPUDataset
-from gpuloader._saved import loading
+from gpuloader._saved import loading, packing
 
 DAMAGE = {"x": (np.float32(3).tobytes() * 4, np.float32(7).tobytes() * 4), "text": (b"hello", b"jello")}
 COPIES = {
@@ -16,6 +16,7 @@ COPIES = {
     "map": lambda data, name: data.map(lambda batch: {"copy": batch[name]}, drop=["x"]),
     "dataset": lambda data, name: GPUDataset(data).save("new"),
     "join": lambda data, name: GPUDataset(ConcatDataset([Subset(data, [0]), data])),
+    "list": lambda data, name: GPUDataset(list(data)),
     "values_of": lambda data, name: data.values_of(name),
     "write": lambda data, name: data.write([1], {name: data.batch([0])[name]}),
     "pickle after a write": lambda data, name: (data.write([0], {"n": torch.tensor([5])}), pickle.dumps(data)),
@@ -57,3 +58,34 @@ def test_options_do_not_hide_damage(name, field, monkeypatch):
     monkeypatch.setattr(loading, "_VERIFIED_AT_ONCE", 0)
     with refusal(name):
         GPUDataset.load("part-1", {"x": field}).save("new")
+
+
+class Wrapper:
+    def __init__(self, data):
+        self.data = data
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return self.data[index]
+
+
+BUILDS = {
+    "generator": lambda data: GPUDataset(data[i] for i in [0]),
+    "batches": lambda data: GPUDataset({"x": data.batch([i])["x"][0]} for i in [0]),
+    "wrapper": lambda data: GPUDataset(Wrapper(data)),
+    "workers": lambda data: GPUDataset(Wrapper(data), num_workers=1),
+    "stack": lambda data: GPUDataset(StackDataset(a=Subset(data, [0]))),
+    "pack": lambda data: packing.pack(Wrapper(data), "new", {}, overwrite=False),
+}
+
+
+@pytest.mark.parametrize("build", BUILDS.values(), ids=BUILDS)
+def test_a_large_file_is_verified_when_a_build_reads_it_but_not_for_one_sample(name, build, monkeypatch):
+    monkeypatch.setattr(loading, "_VERIFIED_AT_ONCE", 0)
+    data = GPUDataset.load("part-1", device="cpu")
+    assert data[1]["text"] == "hello"
+    with pytest.raises(DataError, match=f"part-1: it is damaged: '{name}/values'"):
+        build(data)
+    assert data[0]["n"] == 0
