@@ -88,7 +88,7 @@ class _Mapper:
 
     def __init__(self, store: Store, old: Columns, given: Mapping[str, Field], dropped: set[str]) -> None:
         self._schema, self._old, self._given, self._dropped = store.schema, old, given, dropped
-        self._program = GatherProgram(store.schema, store.devices())
+        self._program, self._count = GatherProgram(store.schema, store.devices()), store.count
         self._bound, self._staging = self._program.bind([old], [store.count]), Staging()
         self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
         self._builders: dict[str, ColumnBuilder] = {}
@@ -145,10 +145,11 @@ class _Mapper:
         return stop - start
 
     def check_padding(self, steps: Sequence[Callable[[Any], Any]]) -> None:
-        def run(indices: Ints) -> tuple[dict[Any, Any], BatchInfo]:
+        def run(schema: Schema, indices: Ints) -> tuple[dict[Any, Any], BatchInfo]:
+            program = GatherProgram(schema, self._program.devices)
             request = Request(key=(self._seed, 0), staging=self._staging)
             with torch.inference_mode(False), torch.no_grad(), randomness.preserved():
-                batch, info = self._program.run(self._bound, indices, request)
+                batch, info = program.run(program.bind([self._old], [self._count]), indices, request)
                 return flattened(transformed(steps, batch, context_of(info, request, indices))), info
 
         with naming("map"):

@@ -1,17 +1,23 @@
 """Refusing a result of `map` that has no lengths, and so is stored whole, though its shape follows the padding."""
 
 import contextlib
+import dataclasses
+import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gpuloader._errors import DataError
 from gpuloader._gather.program import BatchInfo
 from gpuloader._kernels.description import TALLEST, WIDTH, size_at
+from gpuloader._schema.outputs import with_layouts
 from gpuloader._schema.schema import Schema
 from gpuloader._storage.column import Column, Columns
 from gpuloader._types import Ints
+
+Run: TypeAlias = Callable[[Schema, Ints], tuple[Mapping[str, Any], BatchInfo]]
+"""Gives the function's results for some samples, which are padded as the schema says."""
 
 
 class PaddingCheck:
@@ -32,24 +38,16 @@ class PaddingCheck:
             if getattr(value, "ndim", 0) > 1:
                 self._compare(name, value)
 
-    def finish(self, run: Callable[[Ints], tuple[Mapping[str, Any], BatchInfo]]) -> None:
-        """`run` gives the results for some samples."""
+    def finish(self, run: Run) -> None:
         for field, widths in self._widths.items() if self._shapes else ():
             column, (width, *others) = self._columns[field], widths
             assert isinstance(column, Column)
             lengths = column.lengths().reshape(-1, len(width))
             if others or (lengths >= width).all():
                 continue
-            values: Mapping[str, Any] = {}
-            trial_width = width
-            if self._schema.specs[self._schema.specs[field].aligned_with or field].pad_to is None:
-                with contextlib.suppress(
-                    Exception
-                ):  # The function need not work for a batch that it was not meant for.
-                    values, info = run(np.full(self._batch_size, lengths.sum(axis=1).argmin()))
-                    trial_width = self._widths_of(field, info)
+            values = self._trial(run, np.full(self._batch_size, lengths.sum(axis=1).argmin()), field, width)
             for name, shape in self._shapes.items():
-                if trial_width != width and hasattr(values.get(name), "shape"):
+                if hasattr(values.get(name), "shape"):
                     self._compare(name, values[name])
                 elif any(
                     shape.count(size) > column.shape.count(size) * (len(shape) < len(column.shape)) for size in width
@@ -60,14 +58,42 @@ class PaddingCheck:
                         "To store each row whole, give a list of them."
                     )
 
+    def _trial(self, run: Run, indices: Ints, field: str, width: tuple[int, ...]) -> Mapping[str, Any]:
+        """The results for a narrower batch, or none if the function takes none.
+
+        A wider one is never tried, as an index beyond a model's table of positions would leave a GPU unusable.
+        """
+        common = {name: math.gcd(*min(widths)) for name, widths in self._widths.items()}
+        halves = {name: size // 2 for name, size in common.items() if size and size % 2 == 0}
+        own = {name: spec.pad_to_multiple for name, spec in self._schema.specs.items()}
+        for multiples in ({}, own, halves) if max(own.values()) > 1 else ({}, halves):
+            with contextlib.suppress(Exception):  # The function need not work for a batch that it was not meant for.
+                values, info = run(_padded_to_multiples(self._schema, multiples), indices)
+                if self._widths_of(field, info) != width:
+                    return values
+        return {}
+
     def _compare(self, name: str, value: Any) -> None:
         shape = list(value.shape[1:])
         if shape != self._shapes.setdefault(name, shape):
             raise DataError(
                 f"field {name!r} has samples of shape {shape} in one batch and {self._shapes[name]} in another. "
-                f"If it is padded, fn must give '{name}_lengths' beside it."
+                f"If it is padded, fn must give '{name}_lengths' beside it. "
+                "To store each row whole, give a list of them."
             )
 
     def _widths_of(self, name: str, info: BatchInfo) -> tuple[int, ...]:
         sizes = (TALLEST, WIDTH)[-len(self._schema.specs[name].axes) :]
         return tuple(info.measures[0][size_at(info.program.sequence_of[name], size)] for size in sizes)
+
+
+def _padded_to_multiples(schema: Schema, multiples: Mapping[Any, int]) -> Schema:
+    """The schema with these multiples, or else 1, in place of its `pad_to` and `pad_to_multiple`."""
+
+    def options(name: str | None) -> dict[str, Any]:
+        is_free = name in schema.specs and schema.specs[name].aligned_with is None
+        return {"pad_to": None, "pad_to_multiple": multiples.get(name, 1) if is_free else 1}
+
+    specs = {name: dataclasses.replace(spec, **options(name)) for name, spec in schema.specs.items()}
+    tree = with_layouts(schema.tree, lambda layout: layout._replace(**options(layout.leader)))
+    return dataclasses.replace(schema, specs=specs, tree=tree)

@@ -328,3 +328,14 @@ def test_a_trial_batch_tells_a_strided_result_from_a_pooled_one():
     with pytest.raises(DataError, match="'y_lengths' beside it"):
         data.map(lambda batch: {"y": batch.x[:, ::2]})
     assert data.map(lambda batch: {"y": batch.x.sum(1)}).values_of("y").tolist() == [[2] * 6, [6] * 6]
+
+
+@pytest.mark.parametrize("field", [Field(pad_to=16), Field(pad_to_multiple=16)], ids=["pad_to", "pad_to_multiple"])
+def test_a_trial_batch_is_narrower_whatever_the_field_is_padded_to(field):
+    data = GPUDataset([{"x": torch.ones(n), "mask": torch.ones(n)} for n in (3, 5)], {"x": field, "mask": field})
+    for cut in (lambda x: x[:, 1:], lambda x: x[:, ::2], lambda x: x.unfold(1, 6, 3)):
+        with pytest.raises(DataError, match=r"'y_lengths' beside it.*a list of them"):
+            data.map(lambda batch, cut=cut: {"y": cut(batch.x * batch.mask)})
+    assert data.map(lambda batch: {"y": list(batch.x[:, 1:])})[0]["y"].shape == (15,)
+    only_at_16 = data.map(lambda batch: {"y": batch.x @ batch.x.new_ones(16, 2)})
+    assert only_at_16.values_of("y").tolist() == [[3, 3], [5, 5]]
