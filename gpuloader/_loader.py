@@ -315,6 +315,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         )
         if collation.schema and is_shaped and (view := self._view()):
             early_checks.check_shaping(view, collation.request(()).shaping)
+        if collation.schema:
+            early_checks.check_sides(collation.schema, self._view)
         if is_gathered and collation.transforms:
             early_checks.check_transforms(_members.view_of(self.dataset), collation, self._order.sampler)
         elif collation.transforms:

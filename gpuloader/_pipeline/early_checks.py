@@ -1,6 +1,6 @@
 """What a loader refuses when it is built, from what its dataset tells without a sample being read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._pipeline.transforming import leading_ops
 from gpuloader._schema import twins
 from gpuloader._schema.outputs import by_batch_name
+from gpuloader._schema.schema import Schema
 
 
 def check_shaping(view: View, shaping: Shaping) -> None:
@@ -25,10 +26,25 @@ def check_shaping(view: View, shaping: Shaping) -> None:
     if not view.count:
         return
     shaping.applied_to(view.schema)
-    pairs = [pair for pair in twins.cropped_pairs(view.schema.fields, crop) if crop[pair[0]] != crop[pair[1]]]
+    pairs = [
+        (a, b) for a, b in twins.cropped_pairs(view.schema.fields, crop) if a not in twins.of(b, view.schema.twins)
+    ]
     for fine, coarse in twins.crops_in_one_ratio(pairs, crop, view.lengths):
         if view.lengths(coarse).max(initial=0) > crop[coarse]:
+            if crop[fine] == crop[coarse]:
+                raise twins.near_twins_error(fine, coarse, view.lengths)
             raise twins.separate_windows_error(fine, coarse, crop)
+
+
+def check_sides(schema: Schema, view_of: Callable[[], View | None]) -> None:
+    """Refuse fields that are padded on opposite sides only because of samples that a subset leaves out."""
+    pairs = [pair for pair in twins.opposite_pairs(schema.fields, schema.specs) if schema.gathered.issuperset(pair)]
+    if not pairs or (view := view_of()) is None or view.mapping is None or not view.count:
+        return
+    for name, left in pairs:
+        lengths, spec = view.lengths(name), schema.specs[schema.specs[left].aligned_with or left]
+        if np.array_equal(lengths, view.lengths(left)) and (np.ptp(lengths) or spec.pad_to or spec.pad_to_multiple > 1):
+            raise twins.sides_in_subset_error(name, left)
 
 
 def check_transforms(view: View, collation: Collation, sampler: Any) -> None:

@@ -27,7 +27,10 @@ class TwinWatch:
                 if np.ptp(lengths[name]) or is_widened or spec.pad_to or spec.pad_to_multiple > 1:
                     raise twins.opposite_sides_error(name, left, schema.fields)
         if self._cropped:
-            self._cropped = twins.crops_in_one_ratio(self._cropped, self.crop, lambda name: arrays[name].lengths())
+            lengths = {name: arrays[name].lengths() for pair in self._cropped for name in pair}
+            self._cropped = twins.crops_in_one_ratio(self._cropped, self.crop, lengths.__getitem__)
             for fine, coarse in self._cropped:
-                if arrays[coarse].lengths().max() > self.crop[coarse]:
+                if lengths[coarse].max() > self.crop[coarse]:
+                    if self.crop[fine] == self.crop[coarse] and not np.array_equal(lengths[fine], lengths[coarse]):
+                        raise twins.near_twins_error(fine, coarse, lengths.__getitem__)
                     raise twins.separate_windows_error(fine, coarse, self.crop)

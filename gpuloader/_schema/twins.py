@@ -84,8 +84,8 @@ def crops_in_one_ratio(
     """Those pairs of cropped fields whose lengths are in the ratio of their windows, as a mel's and its audio's are."""
 
     def are_in_ratio(fine: str, coarse: str) -> bool:
-        slack = 0 if crop[fine] == crop[coarse] else ALIGNMENT_SLACK
-        return bool((np.abs(lengths_of(fine) * crop[coarse] / crop[fine] - lengths_of(coarse)) <= slack).all())
+        apart = np.abs(lengths_of(fine) * crop[coarse] / crop[fine] - lengths_of(coarse))
+        return bool((apart <= ALIGNMENT_SLACK).all())
 
     return [pair for pair in pairs if are_in_ratio(*pair)]
 
@@ -110,6 +110,21 @@ def separate_windows_error(fine: str, coarse: str, crop: Mapping[str, int]) -> D
     )
 
 
+def near_twins_error(name: str, other: str, lengths_of: Callable[[str], Ints]) -> DataError:
+    """For two fields with crops of one length that are no twins, though their lengths differ by little or nothing."""
+    own, others = lengths_of(name), lengths_of(other)
+    if (odd := own != others).any():
+        problem = f"nearly equally long (one sample has {own[odd][0]} and {others[odd][0]} steps)"
+        fix = "cut them to one length in every sample"
+    else:
+        problem = "equally long in this subset, but not in the dataset under it"
+        fix = "store the subset with GPUDataset(subset)"
+    return DataError(
+        f"fields {name!r} and {other!r} are {problem}, so each would get a window of its own. "
+        f"If they belong together, {fix}. {_if_independent(name)}"
+    )
+
+
 def opposite_pairs(fields: Mapping[str, Field], specs: Mapping[str, Spec]) -> list[tuple[str, str]]:
     """Each field that is padded on the right by default, with each left-padded one that it would follow as a twin."""
     names = [name for name, spec in specs.items() if len(spec.axes) == 1 and _may_be_a_twin(name, fields)]
@@ -121,6 +136,14 @@ def opposite_sides_error(name: str, left: str, fields: Mapping[str, Field]) -> D
     return DataError(
         f"field {name!r} is as long as {left!r} in every sample so far, but would be padded on the right while that "
         f"is padded on the left. {_advice(name, left, fields)}"
+    )
+
+
+def sides_in_subset_error(name: str, left: str) -> DataError:
+    return DataError(
+        f"field {name!r} is as long as {left!r} in this subset, but not in the dataset under it, so it would be padded "
+        f"on the right while that is padded on the left. If they belong together, give the dataset "
+        f"fields={{{name!r}: Field(pad_side='left')}}. {_if_independent(name)}"
     )
 
 

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from torch.utils.data import Subset
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
 from tests.support.advice import advised_fields, evaluated, refusal
@@ -155,3 +156,29 @@ def test_the_field_that_is_offered_for_bucket_by_is_accepted(first, options):
     data = GPUDataset([{"x": torch.ones(n + 1, 2), "y": torch.ones(n)} for n in (2, 3)], {"x": first})
     name = evaluated(re.search(r"bucket_by=('\w+')", refusal(lambda: DataLoader(data, **options)))[1])
     assert len(list(DataLoader(data, bucket_by=name, **options))) == 1
+
+
+def test_crops_of_fields_that_are_nearly_equally_long_are_refused():
+    samples = [*PAIRS, PAIRS[0] | {"b": PAIRS[0]["b"][:-1]}]
+    data = GPUDataset(samples)
+    for source, options in ((data, {}), (GPUDataset(PAIRS) + data, {}), (samples, {"fields": DECLARED})):
+        with pytest.raises(DataError, match=r"has 29 and 30 steps.*cut them to one length"):
+            only(source, crop=CROP, **options)
+    (apart,) = advised_fields(lambda: DataLoader(data, crop=CROP))
+    assert only(GPUDataset(data, apart), crop=CROP).b.shape == (5, 4)
+
+
+def test_fields_that_are_equally_long_only_in_a_subset_are_refused():
+    def subset(fields):
+        return Subset(GPUDataset([*PAIRS, PAIRS[0] | {"b": PAIRS[1]["b"]}], fields), range(4))
+
+    with pytest.raises(DataError, match=r"GPUDataset\(subset\)"):
+        DataLoader(subset(None), 4, crop=CROP)
+    together, apart = advised_fields(lambda: DataLoader(subset(LEFT), 4))
+    for batch in (
+        only(GPUDataset(subset(None)), crop=CROP),
+        only(GPUDataset(subset(LEFT))),
+        only(subset(LEFT | together)),
+    ):
+        assert torch.equal(batch.a, batch.b)
+    assert only(subset(LEFT | apart)).b[:, 0].all()
