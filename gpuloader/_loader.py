@@ -113,6 +113,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         options, collate_fn = rebuilding.recovered(options, batch_sampler, collate_fn)
         vars(self).update(vars(options))  # Frameworks rebuild a loader from attributes named as its arguments.
         batched = batch_size is not None or batch_sampler is not None or options.by_length
+        tells_rates = not _may_resample(collate_fn) and (options.given() or _members.members(dataset))
+        sample_rates = _members.sample_rates(dataset) if tells_rates else {}
         own = _resident_collate_fn(dataset, options, collates=batched and collate_fn is None)
         self._options, self._is_resident = options, own is not None
         unchanged = own is not None and _members.is_gatherable(dataset)
@@ -125,7 +127,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             given = collate_fn.collation if isinstance(collate_fn, CollateFn) and batched else collate_fn
             merged = _members.with_their_options(dataset, options) if batched and collate_fn is None else options
             collation = merged.collation(given, own.collation if own else None, batched=batched, unchanged=unchanged)
-            collation = collation.at_rates(_members.sample_rates(dataset))
+            collation = collation.at_rates(sample_rates)
 
         super().__init__(
             dataset,
@@ -319,7 +321,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             early_checks.check_sides(collation.schema, self._view)
         if is_gathered and collation.transforms:
             early_checks.check_transforms(_members.view_of(self.dataset), collation, self._order.sampler)
-        elif collation.transforms:
+        elif collation.transforms and isinstance(collation.collator, PaddingCollator):
             lengths = None if isinstance(self._options.bucket_by, str | int) else self._options.bucket_by
             early_checks.check_stream(_members.sample_rates(self.dataset), lengths, collation, self._order.sampler)
 
@@ -359,11 +361,16 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         return settings_of(self, self._view(), order, known_length(order), self._options)()
 
 
+def _may_resample(collate_fn: Any) -> bool:
+    """Whether it is the user's own, after which the rates that the dataset declares need not hold."""
+    is_ours = isinstance(collate_fn, CollateFn) and isinstance(collate_fn.collation.collator, PaddingCollator)
+    return collate_fn is not None and not is_ours
+
+
 def _resident_collate_fn(dataset: Any, options: Options, *, collates: bool) -> CollateFn | None:
     """The `collate` of a resident dataset, or None for any other. `collates`: the user left collating to the loader."""
     if not (found := _members.members(dataset)):
         return None
-    _members.sample_rates(dataset)
     schemas = _members.schemas(dataset)
     if (difference := _members.difference(dataset, ignoring="storage_dtype")) is None:
         schema = Schema.joined(schemas)

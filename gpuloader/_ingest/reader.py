@@ -100,7 +100,11 @@ class Reader(Dataset[bytes]):
 
     def _refuse_draws(self, were_made: bool) -> None:
         if were_made and self._refuses_random:
-            raise DataError(f"reading the source drew random numbers. {randomness.ADVICE}")
+            raise DataError(
+                f"reading the source drew random numbers. {randomness.ADVICE} "
+                "A loop over a DataLoader draws a seed even if it does not shuffle; if that is the only draw, give "
+                "that loader generator=torch.Generator()."
+            )
 
     def _blocks(self) -> Iterator[Block] | None:
         def blocks(read: Callable[[structure.Node], Iterator[Block]]) -> Iterator[Block]:

@@ -83,9 +83,12 @@ class LogMel(Op):
     def _plan(self, spec: SeqSpec) -> SeqSpec:
         recipe = self._recipe
         if spec.sample_rate and spec.sample_rate != recipe.sample_rate:
+            fix = f"Make them agree, as with read(..., sample_rate={recipe.sample_rate})."
+            if spec.name.rpartition(".")[2] == "array":
+                fix += " If it is a cell's array, resample it with map, which must also return the new sampling_rate."
             raise DataError(
                 f"field {spec.name!r} was recorded at {spec.sample_rate:,} Hz, but its sample_rate is "
-                f"{recipe.sample_rate:,}. Make them agree, as with read(..., sample_rate={recipe.sample_rate})."
+                f"{recipe.sample_rate:,}. {fix}"
             )
         if recipe.scaling == "whisper" and spec.longest > WHISPER_STEPS:
             raise DataError(

@@ -137,3 +137,26 @@ def test_corpora_with_other_columns_are_told_which_to_drop():
     with pytest.raises(DataError, match=r"only some have the fields \['number'\].*drop="):
         DataLoader(at(8000) + labelled, max_tokens=20_000)
     assert len(DataLoader(at(8000) + labelled.map(dict, drop=["number"]), max_tokens=20_000)) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 0}, {"transform": lambda batch: batch}])
+def test_a_collate_fn_of_the_users_may_join_two_rates(options):
+    for join in (at(8000) + at(16000), read("8000", audio=True) + read("16000", audio=True)):
+        (batch,) = DataLoader(join, 4, collate_fn=lambda samples: torch.tensor(len(samples)), **options)
+        assert batch == 4
+    with pytest.raises(DataError, match="at 8,000 and 16,000 Hz"):
+        DataLoader(at(8000) + at(16000), 4, collate_fn=at(8000).collate, **options)
+
+
+def test_a_map_that_resamples_cells_is_told_to_return_their_rate():
+    def resampled(**rate):
+        def halve(batch):
+            cell = batch["audio"]
+            return {"audio": {"array": cell["array"][:, ::2], "array_lengths": cell["array_lengths"] // 2, **rate}}
+
+        return GPUDataset(cells(32000, 32000, 32000)).map(halve)
+
+    log_mel = LogMel("kaldi", sample_rate=16000, field="audio.array")
+    with pytest.raises(DataError, match="map, which must also return the new sampling_rate"):
+        first(resampled(), log_mel)
+    assert first(resampled(sampling_rate=torch.full((3,), 16000)), log_mel).mel.shape == (2, 1, 80)

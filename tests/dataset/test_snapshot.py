@@ -99,3 +99,14 @@ def test_objects_ride_along_whole_and_a_source_may_raise_for_unknown_attributes(
 
     clip = types.SimpleNamespace(mel=torch.ones(2))
     assert GPUDataset(Forwarding(lambda n: {"clip": clip})).batch([0, 1]).clip == [clip, clip]
+
+
+@pytest.mark.parametrize("loader", [torch.utils.data.DataLoader, DataLoader])
+def test_a_loaders_seed_is_named_as_a_draw(loader):
+    def features(**options):
+        for (rows,) in loader(TensorDataset(torch.ones(6, 2)), 2, **options):
+            yield from rows
+
+    with pytest.raises(DataError, match=r"DataLoader draws a seed.*generator=torch\.Generator\(\)"):
+        GPUDataset(features())
+    assert len(GPUDataset(features(generator=torch.Generator()))) == 6
