@@ -90,7 +90,7 @@ class PaddingCheck:
 def _padded_to_multiples(schema: Schema, multiples: Mapping[Any, int]) -> Schema:
     """The schema with these multiples, or else 1, in place of its `pad_to` and `pad_to_multiple`."""
 
-    def options(name: str | None) -> dict[str, Any]:
+    def options(name: Any) -> dict[str, Any]:
         is_free = name in schema.specs and schema.specs[name].aligned_with is None
         return {"pad_to": None, "pad_to_multiple": multiples.get(name, 1) if is_free else 1}
 
