@@ -14,6 +14,7 @@ from gpuloader._order.ranks import process_group
 from gpuloader._order.replay import Replay
 from gpuloader._order.sampled import own_samplers
 from gpuloader._order.seeded import SeededOrder
+from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.ready_made import FlatBatch
 from gpuloader._pipeline.sources import BatchSource
 from gpuloader._pipeline.unpadded import UnpaddedBatch
@@ -26,23 +27,23 @@ _CHECKED_INDICES, _CHECKED_SAMPLES = 32, 2
 class Epoch:
     """The order is planned as late as can be, since a framework makes the iterator before its hooks change a Subset."""
 
-    def __init__(self, order: Order, position: Position, source: BatchSource) -> None:
-        self._order, self._position, self._source = order, position, source
+    def __init__(self, order: Order, position: Position, collation: Collation | None) -> None:
+        """It must not hold the source, whose persistent workers hold it: they would outlive their loader."""
+        self._order, self._position, self._collation = order, position, collation
 
     @functools.cached_property
     def plan(self) -> tuple[Order, Request]:
         """The order and the shaping that goes with it, as they are when first needed."""
         order = self._order.fixed() if isinstance(self._order, SeededOrder) else self._order
-        collation = self._source.collation
-        return order, PLAIN_REQUEST if collation is None else collation.request(())
+        return order, PLAIN_REQUEST if self._collation is None else self._collation.request(())
 
     def length(self) -> int | None:
         return known_length(self.plan[0])
 
-    def fetch(self, loader: DataLoader[Any]) -> Iterator[Any]:
+    def fetch(self, source: BatchSource, loader: DataLoader[Any]) -> Iterator[Any]:
         """What the source fetches, from the first batch that has not been delivered."""
         first = self._position.batch
-        fetch = functools.partial(self._source.fetch, loader, functools.partial(self._indices, first))
+        fetch = functools.partial(source.fetch, loader, functools.partial(self._indices, first))
         if not isinstance(loader.dataset, IterableDataset):
             return fetch()
         return self._replay(fetch, [loader.dataset, loader], first, _CHECKED_SAMPLES, _samples_in)

@@ -105,14 +105,14 @@ class BatchIterator(Iterator[Any]):
 
     def _open(self) -> None:
         self._position = self._progress.next_pass()
-        self._epoch = Epoch(self._order, self._position, self._source)
-        self._started = self._epoch.fetch(self._loader)
+        self._epoch = Epoch(self._order, self._position, self._source.collation)
+        self._started = self._epoch.fetch(self._source, self._loader)
         self._progress.note_sampler()
 
     def _begin(self) -> None:
         """Fix the order only now: the epoch may be set, or a state loaded, after the iterator was made."""
         if self._position.begun:  # It was interrupted.
-            self._started, self._ahead = self._epoch.fetch(self._loader), []
+            self._started, self._ahead = self._epoch.fetch(self._source, self._loader), []
         elif self._progress.is_stale(self._position):
             self._open()
         position, collation, loader = self._position, self._source.collation, self._loader

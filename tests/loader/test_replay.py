@@ -1,5 +1,6 @@
 """Resuming an iterable dataset, or a sampler of the user's that draws random numbers."""
 
+import gc
 import itertools
 import json
 import random
@@ -140,3 +141,18 @@ def test_a_state_from_batches_out_of_order_is_refused():
     next(iter(loader))
     with pytest.raises(DataError, match="in_order=True"):
         DataLoader(range(8), 2).load_state_dict(loader.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["plain", "sampler", "iterable"])
+def test_persistent_workers_stop_as_their_loader_is_dropped(kind):
+    dataset = Stream("python") if kind == "iterable" else range(COUNT)
+    sampler = OwnSampler("python") if kind == "sampler" else None
+    loader = DataLoader(dataset, 4, sampler=sampler, num_workers=1, persistent_workers=True)
+    gc.disable()
+    try:
+        list(loader)
+        (worker,) = loader._iterator._workers
+        del loader
+        assert not worker.is_alive()
+    finally:
+        gc.enable()
