@@ -10,6 +10,7 @@ from typing import Any
 from gpuloader._errors import DataError, check_version
 from gpuloader._order.plan import Draws
 from gpuloader._order.progress import Position
+from gpuloader._order.replay import notes_at
 
 VERSION = 1
 _FORMAT = "gpuloader.DataLoader"
@@ -23,7 +24,7 @@ def state_of(position: Position, settings: Mapping[str, Any], draws_ahead: Draws
     if "generator" in draws:  # Compressed only now, since most epochs are never saved.
         draws["generator"] = _packed(draws["generator"])
     if (replay := draws.pop("replay", None)) and position.batch:
-        draws["replay"] = _packed(json.dumps(replay).encode())
+        draws["replay"] = _packed(json.dumps(notes_at(replay, position.batch)).encode())
     place = {"epoch": int(position.epoch), "position": position.batch, "draws": draws}
     return {"format": _FORMAT, "version": VERSION, **place, "settings": copy.deepcopy(dict(settings))}
 

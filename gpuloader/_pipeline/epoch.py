@@ -5,9 +5,11 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from gpuloader._gather.request import PLAIN_REQUEST, Request
+from gpuloader._order import checksums
 from gpuloader._order.plan import Order, known_length
 from gpuloader._order.progress import Position
 from gpuloader._order.ranks import process_group
@@ -19,9 +21,6 @@ from gpuloader._pipeline.ready_made import FlatBatch
 from gpuloader._pipeline.sources import BatchSource
 from gpuloader._pipeline.unpadded import UnpaddedBatch
 from gpuloader._storage.column import Column
-
-_CHECKED_INDICES, _CHECKED_SAMPLES = 32, 2
-"""How many batches, of a sampler's and of an iterable dataset's, a replay is checked against."""
 
 
 class Epoch:
@@ -46,7 +45,7 @@ class Epoch:
         fetch = functools.partial(source.fetch, loader, functools.partial(self._indices, first))
         if not isinstance(loader.dataset, IterableDataset):
             return fetch()
-        return self._replay(fetch, [loader.dataset, loader], first, _CHECKED_SAMPLES, _samples_in)
+        return self._replay(fetch, [loader.dataset, loader], first, _checksum_of_fetched)
 
     def _indices(self, first: int) -> Iterator[Any]:
         order, position = self._order, self._position
@@ -55,21 +54,31 @@ class Epoch:
             batches: Iterator[Any] = itertools.chain.from_iterable(plans)
         elif owners := own_samplers(order):
             start = functools.partial(order.batches, position.epoch, position.draws)
-            batches = self._replay(start, owners, first, _CHECKED_INDICES)
+            batches = self._replay(start, owners, first, checksums.of_indices)
             return batches if position.stop is None else itertools.islice(batches, max(position.stop - first, 0))
         else:
             batches = order.batches(position.epoch, position.draws)
         return itertools.islice(batches, first, position.stop) if first or position.stop is not None else batches
 
-    def _replay(self, start: Callable[[], Iterator[Any]], owners: list[Any], first: int, *checks: Any) -> Replay:
+    def _replay(self, start: Callable[[], Iterator[Any]], owners: list[Any], first: int, checksum: Any) -> Replay:
         ranks = [process_group()[0], *(getattr(owner, "__dict__", {}).get("rank") for owner in owners)]
         rank = [each for each in ranks if type(each) is int]
-        return Replay(start, owners, self._position.draws, first, rank, *checks)
+        return Replay(start, owners, self._position.draws, first, rank, checksum)
 
 
-def _samples_in(entry: tuple[Any, Any]) -> Any:
+def _checksum_of_fetched(entry: tuple[Any, Any], checksum: int) -> int:
     fetched = entry[1]
     if not isinstance(fetched, UnpaddedBatch):
-        return fetched.values if isinstance(fetched, FlatBatch) else fetched
-    columns = fetched.columns.values()
-    return [(each.joined() if each.samples else each).values if isinstance(each, Column) else each for each in columns]
+        return checksums.of_batch(fetched.values if isinstance(fetched, FlatBatch) else fetched, checksum)
+    columns = list(fetched.columns.values())
+    columns = list(filter(_is_exact, columns)) or columns  # Signals are not copied together unless they count.
+    values = [
+        (each.joined() if each.samples else each).values if isinstance(each, Column) else each for each in columns
+    ]
+    return checksums.of_batch(values, checksum)
+
+
+def _is_exact(column: Any) -> bool:
+    if isinstance(column, Column):
+        return column.values.dtype in (torch.int32, torch.int64)
+    return len(column) > 0 and isinstance(column[0], str)

@@ -98,7 +98,7 @@ def test_an_order_that_does_not_repeat_is_refused_and_the_next_epoch_can_follow(
     state, rest = stopped(LOADERS[kind]("own list"), 5)
     later = LOADERS[kind]("own list")
     later.load_state_dict(state)
-    with pytest.raises(DataError, match=r"does not repeat batch .*set_epoch\(state\['epoch'\] \+ 1\)"):
+    with pytest.raises(DataError, match=r"does not repeat the first 5 batches .*set_epoch\(state\['epoch'\] \+ 1\)"):
         list(later)
     later.set_epoch(state["epoch"] + 1)
     assert len(list(later)) == len(rest) + 5
@@ -156,3 +156,44 @@ def test_persistent_workers_stop_as_their_loader_is_dropped(kind):
         assert not worker.is_alive()
     finally:
         gc.enable()
+
+
+class Shards(IterableDataset):
+    def __init__(self, kind=int):
+        self.kind = kind
+
+    def __iter__(self):
+        for first in (0, 40):
+            yield from map(self.kind, (first + torch.randperm(40)).tolist())
+
+
+@pytest.mark.parametrize("training_draws", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(range(80), 1, sampler=Shards()),
+        lambda: DataLoader(GPUDataset(range(80)), 1, sampler=Shards(), num_workers=2),
+        lambda: DataLoader(Shards(), 1),
+        lambda: DataLoader(Shards(float), 1),
+        lambda: DataLoader(Shards(float), 1, fields={"data": Field()}),
+        lambda: DataLoader(Shards(lambda at: torch.full((999,), at, dtype=torch.bfloat16)), 1),
+    ],
+)
+def test_a_late_draw_is_replayed_or_refused(make, training_draws):
+    loader, later = make(), make()
+    batches = iter(loader)
+    for _ in itertools.islice(batches, 60):
+        torch.rand(int(training_draws))
+    later.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    if training_draws:
+        with pytest.raises(DataError, match="Shards does not repeat the first 60 batches"):
+            list(later)
+    else:
+        assert values(later) == values(batches)
+
+
+def test_floats_from_a_persistent_workers_second_epoch_are_refused():
+    loader, later = (DataLoader(Shards(float), 4, num_workers=1, persistent_workers=True) for _ in range(2))
+    later.load_state_dict(stopped(loader)[0])
+    with pytest.raises(DataError, match="does not repeat"):
+        list(later)
