@@ -8,6 +8,7 @@ from gpuloader import _runtime
 from gpuloader._errors import DataError
 from gpuloader._gather.program import BatchInfo, Bound, GatherProgram
 from gpuloader._gather.request import PLAIN_REQUEST, Request
+from gpuloader._schema import labels, twins
 from gpuloader._schema.schema import Schema
 from gpuloader._storage.store import Store, joined_schema
 from gpuloader._types import Ints
@@ -31,13 +32,14 @@ class Gatherer:
     def __init__(self, stores: Sequence[Store], schema: Schema | None = None) -> None:
         """`schema` is another way to read the same columns, if not the stores' own."""
         self.stores, self._schema = tuple(stores), schema or joined_schema(stores)
+        self._is_reread = schema is not None
         self._program: GatherProgram | None = None
         self._bound: Bound | None = None
         self._ready: tuple[GatherProgram, Bound] | None = None
         self._forks = _forks
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Gatherer, (self.stores, self._schema)
+        return Gatherer, (self.stores, self._schema if self._is_reread else None)
 
     def batch(self, indices: Ints, request: Request = PLAIN_REQUEST) -> tuple[Any, BatchInfo]:
         """`indices` number the samples one store after another."""
@@ -53,6 +55,7 @@ class Gatherer:
                 store.upload()
                 store.readers.add(self)
             if self._program is None:
+                self._check_padding()
                 self._check_devices()
                 self._program = GatherProgram(self._schema, self.stores[0].devices())
             parts = [store.columns(for_gather=True) for store in self.stores]
@@ -69,6 +72,12 @@ class Gatherer:
 
     def release(self) -> None:
         self._ready = self._bound = None
+
+    def _check_padding(self) -> None:
+        """A pickle opens whatever its options are, so that `GPUDataset(old, fields=...)` can mend them."""
+        if not self._is_reread:
+            labels.check(self._schema.tree, self._schema.fields, self._schema.specs)
+            twins.check_sides(self._schema.twins, self._schema.fields)
 
     def _check_devices(self) -> None:
         first, *others = (

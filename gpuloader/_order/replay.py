@@ -95,8 +95,8 @@ class Replay(Iterator[Any]):
         if expected and expected != [found]:
             raise DataError(
                 f"the {self._subject} does not repeat the first {self._first} batches of the saved epoch, so what is "
-                "left of that epoch is not known. Have its __iter__ draw from a generator that it seeds with the epoch, "
-                f"and shuffle a copy, not its own list. {NEXT_EPOCH_ADVICE}"
+                "left of that epoch is not known. Have its __iter__ draw from a generator that it seeds with the "
+                f"epoch, and shuffle a copy, not its own list. {NEXT_EPOCH_ADVICE}"
             )
         self._notes.update({"sums from": self._first, "sums": array.array("I", expected) or None})
 

@@ -12,8 +12,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader as TorchLoader
 
-from gpuloader import Batch, DataError, DataLoader, GPUDataset, TupleBatch
+from gpuloader import Batch, DataError, DataLoader, Field, GPUDataset, TupleBatch
 from gpuloader._batch import tensors_in
+from gpuloader._saved import pickling
 from gpuloader.transforms import Normalize
 from tests.saved import files
 from tests.saved.make_pickles import ARCHIVE, MAKERS, NESTED, SPEECH, SPEECH_FIELDS, TUPLES, Pair, Tagged
@@ -239,3 +240,33 @@ def test_a_copy_outlives_its_original():
     with GPUDataset(SPEECH, SPEECH_FIELDS, device="cpu") as data:
         copied = copy.deepcopy(data)
     same(copied.batch([1, 3]), speech_batch([1, 3]))
+
+
+@pytest.mark.parametrize(
+    ("fields", "dropped", "fix"),
+    [
+        ({"labels": Field(pad_value=0)}, "labels", Field(dtype=torch.int64, storage_dtype=torch.uint8)),
+        (
+            {"a": Field(pad_side="left"), "b": Field(pad_side="right"), "c": Field(pad_side="right")},
+            "c",
+            Field(aligned_with="a"),
+        ),
+    ],
+)
+def test_a_pickle_whose_padding_is_refused_opens_and_can_be_mended(fields, dropped, fix):
+    samples = [dict.fromkeys(fields, torch.ones(length, dtype=torch.uint8)) for length in (1, 3)]
+    data = GPUDataset(samples, fields)
+    state = pickling.state_of(data._store)
+    state["fields"][dropped] = Field(axis=0)  # As 0.1.0 allowed.
+    data._store = GPUDataset._restore(state)
+    data = pickle.loads(pickle.dumps(data))
+    same(data[1], samples[1])
+    for use in (
+        lambda: data.batch([0, 1]),
+        lambda: list(DataLoader(data, 2)),
+        lambda: data.collate(samples),
+    ):
+        with pytest.raises(DataError, match=f"field '{dropped}'"):
+            use()
+    padded = GPUDataset(data, {dropped: fix}).batch([0, 1])[dropped]
+    assert padded[0].tolist() == ([1, -100, -100] if dropped == "labels" else [0, 0, 1])
