@@ -39,8 +39,9 @@ def test_the_code_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch):
         pytest.importorskip(library)
     monkeypatch.chdir(tmp_path)
     if page.name == "README.md":
-        Path("recordings").mkdir()
-        pytest.importorskip("soundfile").write("recordings/a.wav", [0.1] * 8000, 8000)
+        for folder in ("recordings", "noises"):
+            Path(folder).mkdir()
+            pytest.importorskip("soundfile").write(f"{folder}/a.wav", [0.1] * 8000, 8000)
     namespace = {"__name__": "__main__", "print": record}
     for number, block in enumerate(code_of(page), 1):
         printed, shown = {}, shown_in(block)
