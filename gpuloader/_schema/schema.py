@@ -10,7 +10,7 @@ import torch
 from gpuloader import _runtime
 from gpuloader._batch import Layout
 from gpuloader._errors import DataError
-from gpuloader._field import Field
+from gpuloader._field import Field, leader_of
 from gpuloader._schema import labels, spec
 from gpuloader._schema import outputs as outputs_
 from gpuloader._schema import twins as twins_
@@ -51,7 +51,8 @@ class Schema:
         """`types` has the array fields, and `targets` where they go if they name no device."""
         specs = spec.resolve(fields, types, targets, twins_.sides(twins, fields))
         tree, specs = labels.padded(outputs_.arrange(structure, fields, specs, outputs), fields, specs)
-        if groups := {name: group for group in twins for name in group}:
+        unaligned = (group for group in twins if len({leader_of(fields[name]) or name for name in group}) > 1)
+        if groups := {name: group for group in unaligned for name in group}:
             tree = outputs_.with_layouts(tree, lambda layout: layout._replace(twins=groups.get(layout.leader, ())))
         resolved = {name: _with_axis(field, specs.get(name)) for name, field in fields.items()}
         kept = None if outputs is None else dict(outputs) if isinstance(outputs, Mapping) else tuple(outputs)

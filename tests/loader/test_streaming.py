@@ -32,6 +32,12 @@ def test_any_fields_give_the_resident_batch(case):
     assert type(batch) is type(GPUDataset(case.samples, case.fields).batch([0]))
 
 
+def test_an_aligned_field_that_happens_to_be_as_long_gives_the_resident_class():
+    samples, fields = [{"a": [1], "b": [2]}], {"a": Field(axis=0), "b": Field(axis=0, aligned_with="a", rate=2)}
+    (batch,) = DataLoader(samples, fields=fields)
+    assert type(batch) is type(GPUDataset(samples, fields).batch([0]))
+
+
 @pytest.mark.parametrize(
     "view",
     [
