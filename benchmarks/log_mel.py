@@ -84,9 +84,9 @@ def milliseconds(*loaders: Iterable[Any]) -> list[float]:
 def growth_over_batch(corpus: Corpus, transforms: list[Callable[[Any], Any]]) -> float | None:
     """How far resident memory peaks while the corpus becomes one batch, over that batch's bytes. Only Linux tells.
 
-    Short clips first load the code and start the threads. Their buffers are too small to serve the real batch.
+    A few short clips first load the code and start the threads. Their buffers are too small to serve the real batch.
     """
-    short = [{"audio": sample["audio"][:2000]} for sample in corpus.samples]
+    short = [{"audio": sample["audio"][:2000]} for sample in corpus.samples[:4]]
     warm_up, loader = (
         DataLoader(GPUDataset(samples, corpus.fields, device=CPU, progress=False), len(samples), transform=transforms)
         for samples in (short, corpus.samples)

@@ -18,8 +18,13 @@ def address(array: Any, /) -> int:
     """Of a contiguous numpy array."""
 
 def all_below(numbers: Ints, limit: int, /) -> bool: ...
-def scan(tensors: tuple[Any, ...], cls: type, dtype: torch.dtype, shape: tuple[int, ...], /) -> bytearray | None:
-    """Each tensor's address and then their offsets, as int64, if all are plain host memory of this type and shape."""
+def scan(
+    tensors: tuple[Any, ...], cls: type, dtype: torch.dtype, shape: tuple[int, ...], exchange: object, /
+) -> bytearray | None:
+    """Each tensor's address and then their offsets, as int64, if all are plain host memory of this type and shape.
+
+    `exchange` is the class's DLPack table, through which that is quicker to tell, or None.
+    """
 
 def measure(sequences: bytes, inputs: bytes, indices: Ints, limits: Ints = ..., draws: Any = ..., /) -> Measures: ...
 def draw(key: tuple[int, ...], count: int, /) -> bytes | None:

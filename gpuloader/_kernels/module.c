@@ -3,6 +3,7 @@
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
+#include "dlpack.h"
 #include "host.h"
 #include "launch.h"
 
@@ -71,23 +72,56 @@ static int is(PyObject* found, PyObject* wanted) {
   return found == wanted;
 }
 
-/* The size of the axis that `shape` has as -1, or 1 if it has none. -1 if the tensor has another shape. */
-static i64 length_in(PyObject* tensor, PyObject* shape) {
+/* What a tensor's length has come to after one more axis. */
+static i64 with_axis(i64 length, i64 size, PyObject* shape, Py_ssize_t axis) {
+  const i64 wanted = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
+  return wanted < 0 ? size : size == wanted ? length : -1;
+}
+
+/* The size of the axis that `shape` has as -1, or 1 if it has none. -1 unless it is contiguous host memory of that
+ * shape. */
+static i64 length_by_attributes(PyObject* tensor, PyObject* shape, i64* address) {
+  if (!is(PyObject_GetAttr(tensor, names[IS_CPU]), Py_True) ||
+      !is(PyObject_CallMethodObjArgs(tensor, names[IS_CONTIGUOUS], NULL), Py_True))
+    return -1;
   PyObject* own = PyObject_GetAttr(tensor, names[SHAPE]);
   i64 length = own && PyTuple_Size(own) == PyTuple_Size(shape) ? 1 : -1;
-  for (Py_ssize_t axis = 0; length >= 0 && axis < PyTuple_Size(shape); axis++) {
-    const i64 size = PyLong_AsLongLong(PyTuple_GetItem(own, axis)),
-              wanted = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
-    length = wanted < 0 ? size : size == wanted ? length : -1;
-  }
+  for (Py_ssize_t axis = 0; length >= 0 && axis < PyTuple_Size(shape); axis++)
+    length = with_axis(length, PyLong_AsLongLong(PyTuple_GetItem(own, axis)), shape, axis);
   Py_XDECREF(own);
+  PyObject* number = length >= 0 ? PyObject_CallMethodObjArgs(tensor, names[DATA_PTR], NULL) : NULL;
+  if (!number) return -1;
+  *address = (i64)(uintptr_t)address_in(number);
+  Py_DECREF(number);
   return length;
 }
 
+/* The same in one call, where torch has the table. */
+static i64 length_by_dlpack(const DLPackExchange* exchange, PyObject* tensor, PyObject* shape, i64* address) {
+  DLTensor own;
+  if (exchange->describe(tensor, &own) || own.device_type != DL_CPU || own.rank != PyTuple_Size(shape)) return -1;
+  i64 length = 1, elements = 1, is_contiguous = 1;
+  for (Py_ssize_t axis = own.rank - 1; length >= 0 && axis >= 0; elements *= own.shape[axis--]) {
+    is_contiguous &= own.shape[axis] == 1 || own.strides[axis] == elements;
+    length = with_axis(length, own.shape[axis], shape, axis);
+  }
+  *address = own.data ? (i64)((uintptr_t)own.data + own.byte_offset) : 0;
+  return is_contiguous || !elements ? length : -1;
+}
+
+/* Null unless the capsule holds a table that we can read. */
+static const DLPackExchange* exchange_in(PyObject* capsule) {
+  static const char name[] = "dlpack_exchange_api";
+  const DLPackExchange* exchange = PyCapsule_IsValid(capsule, name) ? PyCapsule_GetPointer(capsule, name) : NULL;
+  return exchange && exchange->major == 1 && exchange->describe ? exchange : NULL;
+}
+
 static PyObject* py_scan(PyObject* module, PyObject* args) {
-  PyObject *tensors, *type, *dtype, *shape;
+  PyObject *tensors, *type, *dtype, *shape, *capsule;
   (void)module;
-  if (!PyArg_ParseTuple(args, "O!OOO!", &PyTuple_Type, &tensors, &type, &dtype, &PyTuple_Type, &shape)) return NULL;
+  if (!PyArg_ParseTuple(args, "O!OOO!O", &PyTuple_Type, &tensors, &type, &dtype, &PyTuple_Type, &shape, &capsule))
+    return NULL;
+  const DLPackExchange* exchange = exchange_in(capsule);
   const Py_ssize_t count = PyTuple_Size(tensors);
   PyObject* table = PyByteArray_FromStringAndSize(NULL, (2 * count + 1) * (Py_ssize_t)sizeof(i64));
   if (!table) return NULL;
@@ -95,15 +129,13 @@ static PyObject* py_scan(PyObject* module, PyObject* args) {
   for (Py_ssize_t at = 0; length >= 0 && at < count; at++) {
     PyObject* t = PyTuple_GetItem(tensors, at);
     const int plain = (PyObject*)Py_TYPE(t) == type && is(PyObject_GetAttr(t, names[DTYPE]), dtype) &&
-                      is(PyObject_GetAttr(t, names[IS_CPU]), Py_True) &&
                       is(PyObject_GetAttr(t, names[REQUIRES_GRAD]), Py_False) &&
-                      is(PyObject_CallMethodObjArgs(t, names[IS_CONTIGUOUS], NULL), Py_True) &&
                       is(PyObject_CallMethodObjArgs(t, names[IS_NEG], NULL), Py_False);
-    length = plain ? length_in(t, shape) : -1;
-    PyObject* address = length >= 0 ? PyObject_CallMethodObjArgs(t, names[DATA_PTR], NULL) : NULL;
-    addresses[at] = address ? (i64)(uintptr_t)address_in(address) : 0, offsets[at + 1] = offsets[at] + length;
-    if (!address || (length && !addresses[at])) length = -1;
-    Py_XDECREF(address);
+    length = !plain     ? -1
+             : exchange ? length_by_dlpack(exchange, t, shape, addresses + at)
+                        : length_by_attributes(t, shape, addresses + at);
+    if (length > 0 && !addresses[at]) length = -1;
+    offsets[at + 1] = offsets[at] + length;
   }
   if (length >= 0) return table;
   Py_DECREF(table);

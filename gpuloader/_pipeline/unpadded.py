@@ -22,6 +22,7 @@ from gpuloader._schema.spec import RAGGED, ArrayType
 from gpuloader._schema.structure import Node
 from gpuloader._storage.column import Column, Objects, objects_of
 
+_EXCHANGE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 _WORTH_A_COPY = 256 << 10
 _INTEGER = ArrayType(torch.int64, torch.int64, ())
 _KIND = operator.attrgetter("dtype", "device", "ndim", "layout", "is_nested")
@@ -152,7 +153,7 @@ def _as_before(values: Sequence[Any], field: Field, like: ArrayType) -> Column |
     if not host.BUILT or ragged > 1 or dtype.is_complex or storage_dtype != dtype or field.storage_dtype:
         return None
     samples = tuple(values)
-    if (found := host.extension.scan(samples, torch.Tensor, dtype, shape)) is None:
+    if (found := host.extension.scan(samples, torch.Tensor, dtype, shape, _EXCHANGE)) is None:
         return None
     table = np.frombuffer(found, np.int64)
     addresses, offsets = table[: len(samples)], table[len(samples) :] if ragged else None
