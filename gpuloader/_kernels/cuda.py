@@ -76,7 +76,7 @@ class CudaGather:
 
     def _bind(self, inputs: Inputs) -> _Bound:
         if len(inputs.firsts) > 1 or any(
-            each is not None for (one,) in inputs.columns for each in _source(one, self._device)
+            one.uploaded_offsets or _is_readable(one, self._device) for (one,) in inputs.columns
         ):
             return self._described(inputs)
         if self._all_staged is None:  # As in each batch of a stream.
@@ -108,8 +108,10 @@ class CudaGather:
         return (reaches, table, uploaded), tensors, set()
 
 
+def _is_readable(column: Column, device: torch.device) -> bool:
+    return not column.samples and (column.values.device == device or homes.kernel_can_read(column.values, device))
+
+
 def _source(column: Column, device: torch.device) -> tuple[torch.Tensor | None, ...]:
     """A column's values, offsets and sizes, as far as `device` can read them."""
-    values = column.values
-    readable = not column.samples and (values.device == device or homes.kernel_can_read(values, device))
-    return column.tensor if readable else None, *column.uploaded_offsets.get(device, (None, None))
+    return column.tensor if _is_readable(column, device) else None, *column.uploaded_offsets.get(device, (None, None))

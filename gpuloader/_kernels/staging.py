@@ -15,13 +15,16 @@ class Staging:
     """The page-locked buffers of one iterator."""
 
     def __init__(self) -> None:
-        self._in_flight: collections.deque[tuple[torch.Tensor, Any]] = collections.deque()
+        self._in_flight: collections.deque[tuple[torch.Tensor, Any, torch.device]] = collections.deque()
+        self._spent: dict[torch.device, Any] = {}
+        """Making an event costs more than recording one again."""
 
     def free_buffer(self, nbytes: int, device: torch.device) -> torch.Tensor:
         if len(self._in_flight) == _BUFFERS:
-            buffer, copied = self._in_flight.popleft()
+            buffer, copied, its_device = self._in_flight.popleft()
             # A queued copy keeps its source from being freed, not from being overwritten.
             _runtime.wait_on_host(copied)
+            self._spent[its_device] = copied
             if buffer.numel() >= nbytes:
                 return buffer
         return _runtime.staging_bytes(1 << (nbytes - 1).bit_length(), device)  # As torch would round it.
@@ -29,4 +32,5 @@ class Staging:
     def send(self, buffer: torch.Tensor, destination: torch.Tensor) -> None:
         """Queue one copy of as much of `buffer` as `destination` holds."""
         destination.copy_(buffer[: destination.numel()], non_blocking=True)
-        self._in_flight.append((buffer, _runtime.record_event(destination.device)))
+        device = destination.device
+        self._in_flight.append((buffer, _runtime.record_event(device, self._spent.pop(device, None)), device))

@@ -1,5 +1,6 @@
 """A list of samples as unpadded columns. A streaming worker makes these, and a gather program pads them."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -129,8 +130,9 @@ def _column(
     # With nothing in them they could be lists of anything, but only those of text need no declaring.
     if types <= {list, tuple} and plain and like is None and not any(values) and not array_options(field):
         return objects_of([[] for _ in values])
-    if types == {int} and like == _INTEGER and plain and -(2**63) <= min(values) <= max(values) < 2**63:
-        return Column(torch.from_numpy(np.array(values, np.int64)), torch.int64, ())
+    if types == {int} and like == _INTEGER and plain:
+        with contextlib.suppress(OverflowError):  # The long way round gives the error.
+            return Column(torch.from_numpy(np.fromiter(values, np.int64, len(values))), torch.int64, ())
     if all(issubclass(each, torch.Tensor) for each in types):
         column = _of_tensors(name, values, field, is_sequence)
         if column is not None:
