@@ -75,7 +75,7 @@ def test_on_a_busy_card_a_field_with_a_choice_stays_on_the_host(is_foreseen, dev
 
 def test_memory_that_another_process_holds_is_not_free(mock):
     data = GPUDataset([torch.ones(25 * MB)], memory_limit=10**12)
-    with mock.setting("device_mb", (torch.cuda.memory_reserved() >> 20) + 105):
+    with mock.setting("device_mb", (torch.cuda.memory_allocated() >> 20) + 105):
         assert [place.home for place in data.plan().places] == ["host"]
     assert [place.home for place in data.plan().places] == ["device"]
 
