@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gpuloader import DataLoader, Field, GPUDataset
+from gpuloader._kernels import stages
 from gpuloader.sources import read
 from gpuloader.transforms import AddNoise, LogMel, Normalize, SpecAugment, SpeedPerturb
 from tests.audio.oracles import ORACLES
@@ -73,6 +74,24 @@ def test_the_host_never_waits(recipe, device):
 @given(case=audio_cases.cases(1200))
 def test_any_chain_is_the_plain_loops(device, case):
     audio_cases.check(case, device)
+
+
+def test_joined_datasets_are_read_where_each_lies(device):
+    joined, order = dataset(WAVES[:1], {}, device) + dataset(WAVES[1:], {}, device), [2, 0, 3]
+    (batch,) = DataLoader(joined, batch_sampler=[order], transform=SpeedPerturb(speeds=[1]))
+    assert batch.audio_lengths.tolist() == [len(WAVES[at]) for at in order]
+    for row, at in zip(batch.audio.cpu(), order, strict=True):
+        assert torch.equal(row[: len(WAVES[at])], WAVES[at])
+
+
+def test_what_autograd_or_vmap_follows_is_kept_from_the_kernels(device):
+    def note(tensor):
+        seen.append(stages.is_ordinary(tensor))
+        return tensor
+
+    seen, plain = [], torch.ones(2, 3, device=device)
+    note(plain), note(plain.clone().requires_grad_()), torch.vmap(note)(plain)
+    assert seen == [True, False, False]
 
 
 def test_more_clips_than_a_launchs_arguments_hold(device):
