@@ -24,7 +24,7 @@ _SEQUENCE_METHODS = frozenset({"count", "index"})
 """Fields win over these, as on a namedtuple."""
 
 
-class Layout(NamedTuple):
+class Geometry(NamedTuple):
     """How to read a value of a batch, and what it is to the others. A transform needs nothing else to be told."""
 
     batch_axis: int | None = 0
@@ -55,7 +55,7 @@ class Layout(NamedTuple):
     """The fields that are as long as it in every sample, with its own, though they are not aligned with it."""
 
 
-PLAIN = Layout()
+PLAIN = Geometry()
 
 
 class Traits(NamedTuple):
@@ -64,15 +64,15 @@ class Traits(NamedTuple):
     names: tuple[str, ...] = ()
     """Of a `TupleBatch`'s positions."""
     held: frozenset[Any] = frozenset()
-    layouts: tuple[tuple[Any, Layout], ...] = ()
+    geometries: tuple[tuple[Any, Geometry], ...] = ()
     """Of the tensors that are not `PLAIN`."""
     namedtuple: type | None = None
     """The user's class, a namedtuple or another container, whose own methods and properties the batch borrows."""
 
-    def layout(self, name: Any) -> Layout:
-        for key, layout in self.layouts:
+    def geometry(self, name: Any) -> Geometry:
+        for key, geometry in self.geometries:
             if key == name:
-                return layout
+                return geometry
         return PLAIN
 
 
@@ -112,9 +112,9 @@ class Named:
             if isinstance(value, Named) and (count := value._count()) is not None:
                 return count
             if isinstance(value, torch.Tensor | np.ndarray) and value.ndim:
-                layout = self._traits.layout(name)
-                if layout.batch_axis is not None:
-                    return value.shape[layout.batch_axis] - layout.surplus
+                geometry = self._traits.geometry(name)
+                if geometry.batch_axis is not None:
+                    return value.shape[geometry.batch_axis] - geometry.surplus
         return None
 
     def to(self: _Self, *args: Any, **options: Any) -> _Self:
@@ -186,19 +186,21 @@ class Named:
         cls = type(self)
         if "_traits" not in vars(cls):
             return cls, (self._values.copy(),)
-        names, held, layouts, _ = self._traits
-        plain = {"names": names, "held": list(held), "layouts": [(key, *layout) for key, layout in layouts]}
+        names, held, geometries, _ = self._traits
+        plain = {"names": names, "held": list(held), "layouts": [(key, *geometry) for key, geometry in geometries]}
         return cls.__base__, (), {"version": 2, "values": self._values.copy(), **plain}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        layouts = (
-            tuple((key, Layout(*layout)) for key, *layout in state["layouts"]) if state["version"] in (1, 2) else ()
+        geometries = (
+            tuple((key, Geometry(*geometry)) for key, *geometry in state["layouts"])
+            if state["version"] in (1, 2)
+            else ()
         )
         if state["version"] == 1:
-            layouts = migrated(layouts)
+            geometries = migrated(geometries)
         else:
             check_version("pickled batch", state["version"], 2)
-        traits = Traits(state["names"], frozenset(state["held"]), layouts)
+        traits = Traits(state["names"], frozenset(state["held"]), geometries)
         object.__setattr__(self, "__class__", batch_class(cast(Any, type(self)), traits))
         object.__setattr__(self, "_values", state["values"])
 
@@ -385,17 +387,17 @@ def _as_on_the_namedtuple(name: str, batch: Any) -> Any:
     return getattr(batch._traits.namedtuple._make(batch), name)
 
 
-def migrated(layouts: tuple[tuple[Any, Layout], ...]) -> tuple[tuple[Any, Layout], ...]:
-    """The layouts of a batch pickled before version 2.
+def migrated(geometries: tuple[tuple[Any, Geometry], ...]) -> tuple[tuple[Any, Geometry], ...]:
+    """The geometries of a batch pickled before version 2.
 
     In place of `field` they have the key of their lengths, or False if those do not tell where a sample begins.
     """
-    found = dict(layouts)
-    for key, old in layouts:
+    found = dict(geometries)
+    for key, old in geometries:
         if old.time_axis is not None:
             field = str(old.field or key)
             found[key] = old._replace(field=field, leader=field, rate=2 if old.field is False else 1)
-            found |= {old.field: Layout(field=field, kind="lengths", leader=field)} if old.field else {}
+            found |= {old.field: Geometry(field=field, kind="lengths", leader=field)} if old.field else {}
     return tuple(found.items())
 
 

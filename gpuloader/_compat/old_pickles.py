@@ -7,7 +7,7 @@ import sys
 import types
 from typing import Any
 
-from gpuloader._batch import Traits, batch_class, migrated
+from gpuloader._batch import Geometry, Traits, batch_class, migrated
 from gpuloader._compat.rebuilding import CollateFn
 from gpuloader._errors import DataError
 from gpuloader._pipeline.collation import Collation
@@ -64,7 +64,7 @@ def _become(record: Any, new: Any) -> None:
 
 
 def _old_batch(base: Any, traits: Traits, values: Any) -> Any:
-    return batch_class(base, traits._replace(layouts=migrated(traits.layouts)))(values)
+    return batch_class(base, traits._replace(geometries=migrated(traits.geometries)))(values)
 
 
 def install() -> None:
@@ -73,7 +73,7 @@ def install() -> None:
         _names_in(module).update(dict.fromkeys(names.split(), _Record))
     _names_in("_store.store")["Store"] = _names_in("_saved.loading")["MappedStore"] = _OldStore
     _names_in("_collate.collate")["Collate"] = _OldCollate
-    _names_in("_batch")["_restore"] = _old_batch
+    _names_in("_batch").update(_restore=_old_batch, Layout=Geometry)
 
 
 def _names_in(module: str) -> dict[str, Any]:

@@ -57,11 +57,11 @@ def _by_field(store: Store, indices: Ints, values: Any) -> dict[str, Any]:
             if name in found:
                 raise DataError(f"write was given field {name!r} twice, the second time as {key!r}; give it once")
             found[name] = value
-            if is_batch and (layout := values._traits.layout(key)).field == name and not layout.few_widths:
-                uncropped.add(layout.leader)
+            if is_batch and (geometry := values._traits.geometry(key)).field == name and not geometry.few_widths:
+                uncropped.add(geometry.leader)
         elif output.kind == "lengths":
             _check_lengths(store, output.field, indices, value)
-            uncropped.add(output.layout.leader)
+            uncropped.add(output.geometry.leader)
         elif not is_batch:
             raise DataError(f"{key!r} is not stored but made for each batch, so it cannot be written; leave it out")
     for name, value in found.items():

@@ -11,7 +11,7 @@ import numpy as np
 from gpuloader._errors import DataError
 from gpuloader._gather.program import BatchInfo
 from gpuloader._kernels.description import TALLEST, WIDTH, size_at
-from gpuloader._schema.outputs import with_layouts
+from gpuloader._schema.outputs import with_geometries
 from gpuloader._schema.schema import Schema
 from gpuloader._storage.column import Column, Columns
 from gpuloader._types import Ints
@@ -95,5 +95,5 @@ def _padded_to_multiples(schema: Schema, multiples: Mapping[Any, int]) -> Schema
         return {"pad_to": None, "pad_to_multiple": multiples.get(name, 1) if is_free else 1}
 
     specs = {name: dataclasses.replace(spec, **options(name)) for name, spec in schema.specs.items()}
-    tree = with_layouts(schema.tree, lambda layout: layout._replace(**options(layout.leader)))
+    tree = with_geometries(schema.tree, lambda geometry: geometry._replace(**options(geometry.leader)))
     return dataclasses.replace(schema, specs=specs, tree=tree)

@@ -32,7 +32,7 @@ from gpuloader._kernels.description import (
     Job,
     Measures,
     Ragged,
-    pack_jobs,
+    encode_jobs,
     size_at,
     windows_of,
 )
@@ -100,7 +100,7 @@ class GatherProgram:
         self._variants: dict[Any, GatherProgram] = {}
         self._assemble = assembler(schema.tree, [*made, *self._others, *unwritten])
         on_host = groups.get((host.for_jobs, _runtime.CPU)) if len(groups) == 1 else None
-        self._host_jobs = None if on_host is None else pack_jobs([job for _, job in on_host])
+        self._host_jobs = None if on_host is None else encode_jobs([job for _, job in on_host])
         self.uses_cuda = any(_runtime.is_cuda(device) for _, device in groups)
 
     def bind(self, parts: Sequence[Columns], counts: Sequence[int]) -> Bound:

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpuloader._errors import DataError
 from gpuloader._schema import declared, twins
-from gpuloader._schema.outputs import with_layouts
+from gpuloader._schema.outputs import with_geometries
 from gpuloader._schema.schema import Schema
 from gpuloader._types import Ints
 
@@ -99,7 +99,7 @@ class Shaping:
         if self.rows is not None:
             schema = schema.in_rows(self.rows.field, self.rows.length)
         few = self.crop if self.shapes is None else schema.specs
-        tree = with_layouts(schema.tree, lambda layout: layout._replace(few_widths=layout.leader in few))
+        tree = with_geometries(schema.tree, lambda geometry: geometry._replace(few_widths=geometry.leader in few))
         return dataclasses.replace(schema, tree=tree)
 
     def check_budget(self, count: int, widths: Mapping[str, int]) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from gpuloader import _runtime
 from gpuloader._kernels import host, torch_ops
-from gpuloader._kernels.description import TOTAL, Inputs, Job, Measures, Ragged, pack_jobs
+from gpuloader._kernels.description import TOTAL, Inputs, Job, Measures, Ragged, encode_jobs
 from gpuloader._kernels.staging import Staging
 from gpuloader._storage import homes
 from gpuloader._storage.column import Column
@@ -43,7 +43,7 @@ class CudaGather:
 
     def __init__(self, jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.device) -> None:
         self._jobs, self._sequences, self._device = jobs, sequences, device
-        self._packed, self._kernel = pack_jobs(jobs), kernel("gather", device)
+        self._packed, self._kernel = encode_jobs(jobs), kernel("gather", device)
         leaders = (sequences[sequences[job.sequence].leader].column for job in jobs)
         self._offsets_needed = [
             {job.column, each} if job.sequence else set() for job, each in zip(jobs, leaders, strict=True)

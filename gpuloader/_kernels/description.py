@@ -150,7 +150,7 @@ def lengths_of(measures: Measures, sequence: int) -> Ints:
     return np.ndarray(sizes[TOTAL], np.int64, table, 8 * first, (8 * _WINDOW_WORDS,)).copy()
 
 
-def pack_jobs(jobs: Sequence[Job]) -> bytes:
+def encode_jobs(jobs: Sequence[Job]) -> bytes:
     return b"".join(
         _JOB.pack(
             job.pad * (16 // len(job.pad)),

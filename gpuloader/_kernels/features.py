@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gpuloader._batch import Layout
+from gpuloader._batch import Geometry
 from gpuloader._kernels import host
 from gpuloader._kernels.stages import FEATURES, Queue, Stage
 from gpuloader._types import Ints
@@ -41,7 +41,7 @@ class Features(NamedTuple):
     """The work on one contiguous tensor. Its lengths and starts have been checked."""
 
     tensor: torch.Tensor
-    layout: Layout
+    geometry: Geometry
     lengths: Ints
     starts: Ints | None
     """Of each sample along the time axis, or None for 0s."""
@@ -57,25 +57,25 @@ class Features(NamedTuple):
             queue.add(self, len(self.lengths), self.tensor.device)
 
     def packed(self) -> Stage:
-        tensor, layout, lengths, _, (kind, eps, given), masks = self
-        shape, steps = tensor.shape, layout.step_shape or ()
-        width, step_stride = shape[layout.time_axis or 0], math.prod(shape[(layout.time_axis or 0) + 1 :])
+        tensor, geometry, lengths, _, (kind, eps, given), masks = self
+        shape, steps = tensor.shape, geometry.step_shape or ()
+        width, step_stride = shape[geometry.time_axis or 0], math.prod(shape[(geometry.time_axis or 0) + 1 :])
         features = math.prod(steps)
-        inner = features if layout.batch_axis == 1 else step_stride
+        inner = features if geometry.batch_axis == 1 else step_stride
         mean = 0 if given is None else given.data_ptr()
         addresses = tensor.data_ptr(), mean, mean and mean + 4 * features
         geometry = features // inner, inner, steps[-1] if steps else 1, width * step_stride, step_stride
         header = _HEADER.pack(*addresses, *geometry, kind, masks.time_masks, masks.freq_masks, eps, masks.value)
-        offsets = self._offsets(width, step_stride, features if layout.batch_axis == 1 else features * width)
+        offsets = self._offsets(width, step_stride, features if geometry.batch_axis == 1 else features * width)
         rows = host.extension.utterances(header, offsets, lengths, masks.draws, masks.bounds)
         return Stage(FEATURES, header, rows, -(-features // _TO_A_BLOCK), tensor.nbytes, self)
 
     def _has_the_steps_of(self, other: "Features") -> bool:
-        return self.tensor is other.tensor and self.lengths is other.lengths and self.layout == other.layout
+        return self.tensor is other.tensor and self.lengths is other.lengths and self.geometry == other.geometry
 
     def _offsets(self, width: int, step_stride: int, sample_stride: int) -> Ints:
         """Of each sample's first real step."""
-        if self.layout.batch_axis is not None:
+        if self.geometry.batch_axis is not None:
             offsets = np.arange(0, len(self.lengths) * sample_stride, sample_stride, dtype=np.int64)
             return offsets if self.starts is None else offsets + self.starts * step_stride
         assert self.starts is not None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpuloader._kernels.description import Inputs, Job, Measures, Ragged, Run, pack_jobs
+from gpuloader._kernels.description import Inputs, Job, Measures, Ragged, Run, encode_jobs
 from gpuloader._storage.column import Column
 from gpuloader._storage.scattered import Scattered
 
@@ -35,7 +35,7 @@ class Pending(NamedTuple):
 
 
 def for_jobs(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.device) -> Run:
-    packed, gather, threads = pack_jobs(jobs), extension.gather, torch.get_num_threads
+    packed, gather, threads = encode_jobs(jobs), extension.gather, torch.get_num_threads
 
     def run(inputs: Inputs, measures: Measures, outs: list[torch.Tensor], staging: Any) -> None:
         gather(measures, packed, outs, threads())

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Container, Sequence
 
-from gpuloader._batch import PLAIN, Layout
+from gpuloader._batch import PLAIN, Geometry
 from gpuloader._errors import DataError
 from gpuloader._ops.contents import Contents
 
 
-def check_new_lengths(contents: Contents, name: str, layout: Layout) -> None:
+def check_new_lengths(contents: Contents, name: str, geometry: Geometry) -> None:
     """Refuse to give a field other lengths where the batch could not tell them."""
-    if layout.in_rows:
+    if geometry.in_rows:
         raise DataError("it changes lengths, which rows cannot follow. Apply it with map instead.")
     for copy in contents.copies(name):
         theirs = contents.descriptions(copy)
@@ -21,25 +21,26 @@ def check_new_lengths(contents: Contents, name: str, layout: Layout) -> None:
             )
 
 
-def refuse_twins(contents: Contents, name: str, layout: Layout, twins: Container[str]) -> None:
+def refuse_twins(contents: Contents, name: str, geometry: Geometry, twins: Container[str]) -> None:
     """Refuse to change a field's lengths beside one of these, which are as long but would not follow."""
-    for other, each in contents.layouts.items():
-        if each.kind == "array" and each.leader in twins and each.leader != layout.leader:
+    for other, each in contents.geometries.items():
+        if each.kind == "array" and each.leader in twins and each.leader != geometry.leader:
             raise DataError(
                 f"it would put {name!r} out of step with {other!r}, which is as long in every sample. If that is a "
-                f"waveform which is to follow, pass fields={{{each.leader!r}: Field(aligned_with={layout.leader!r})}}. "
+                "waveform which is to follow, "
+                f"pass fields={{{each.leader!r}: Field(aligned_with={geometry.leader!r})}}. "
                 "If it is independent, give it aligned_with=False."
             )
 
 
-def followers_of(contents: Contents, name: str, layout: Layout) -> list[str]:
+def followers_of(contents: Contents, name: str, geometry: Geometry) -> list[str]:
     """The waveforms that must change their lengths with this one. Any other aligned field is refused."""
-    check_new_lengths(contents, name, layout)
+    check_new_lengths(contents, name, geometry)
     aligned = contents.aligned(name)
-    refuse_twins(contents, name, layout, layout.twins)
+    refuse_twins(contents, name, geometry, geometry.twins)
     for other, each in aligned.items():
         is_waveform = each.kind != "array" or (each.pad_value is not None and math.prod(each.step_shape or ()) == 1)
-        if not is_waveform or each.rate != 1 or layout.rate != 1 or contents.copies(name):
+        if not is_waveform or each.rate != 1 or geometry.rate != 1 or contents.copies(name):
             raise DataError(
                 f"it would put {name!r} out of step with {other!r}, which is aligned with it. "
                 "Leave that out of the outputs, and compute it afterwards, as LogMel does."
@@ -56,6 +57,6 @@ def refuse_to_replace(name: str, aligned: Sequence[str]) -> None:
 
 def in_the_way(contents: Contents, name: str, source: str) -> list[str]:
     """What is aligned with the field that an op's result replaces, besides the field that the result is made of."""
-    check_new_lengths(contents, name, contents.layouts.get(name, PLAIN))
-    field = contents.layouts.get(source, PLAIN).field
+    check_new_lengths(contents, name, contents.geometries.get(name, PLAIN))
+    field = contents.geometries.get(source, PLAIN).field
     return [other for other, each in contents.aligned(name).items() if each.field != field]

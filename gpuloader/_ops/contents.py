@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gpuloader._batch import PLAIN, Batch, Layout, Named, Traits, TupleBatch, batch_class
+from gpuloader._batch import PLAIN, Batch, Geometry, Named, Traits, TupleBatch, batch_class
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._schema.structure import BARE_NAME
 
@@ -22,39 +22,41 @@ class Contents:
     """Changes are made here, and the batch that was given stays as it was.
 
     Attributes:
-        layouts: Of the sequences and of the values that describe them.
+        geometries: Of the sequences and of the values that describe them.
     """
 
-    def __init__(self, batch: Any, layouts: Mapping[str, Layout]) -> None:
-        """`layouts` are for the values whose container has none for them."""
+    def __init__(self, batch: Any, geometries: Mapping[str, Geometry]) -> None:
+        """`geometries` are for the values whose container has none for them."""
         self._batch, self._is_bare = batch, not isinstance(batch, (Named, Mapping))
         self.values: dict[str, Any] = {}
-        self.layouts: dict[str, Layout] = {}
-        self.new_layouts: dict[str, Layout] = {}
+        self.geometries: dict[str, Geometry] = {}
+        self.new_geometries: dict[str, Geometry] = {}
         self._changed: set[str] = set()
         self._added: list[str] = []
         if not self._is_bare:
-            self._read(batch, "", layouts)
+            self._read(batch, "", geometries)
         elif hasattr(batch, "device"):
-            self.values[BARE_NAME], self.layouts[BARE_NAME] = batch, layouts.get(BARE_NAME, PLAIN)
+            self.values[BARE_NAME], self.geometries[BARE_NAME] = batch, geometries.get(BARE_NAME, PLAIN)
         else:
             raise DataError(f"it needs a batch whose fields have names, such as a dict; found {type(batch)}")
 
-    def _read(self, holder: Any, prefix: str, fallback: Mapping[str, Layout]) -> None:
-        own = dict(holder._traits.layouts) if isinstance(holder, Named) else {}
+    def _read(self, holder: Any, prefix: str, fallback: Mapping[str, Geometry]) -> None:
+        own = dict(holder._traits.geometries) if isinstance(holder, Named) else {}
         for key, value in _items(holder):
             name = f"{prefix}{key}"
             if isinstance(value, _CONTAINERS):
                 self._read(value, f"{name}.", fallback)
                 continue
             self.values[name] = value
-            if (layout := own.get(key) or fallback.get(name)) is not None and layout.field is not None:
+            if (geometry := own.get(key) or fallback.get(name)) is not None and geometry.field is not None:
                 # Two batches in one, such as two views of it, have the same fields but their own lengths.
-                if name != layout.name and name.endswith(f".{layout.name}"):
-                    scope = name.removesuffix(layout.name)
-                    field, leader, *twins = (scope + each for each in (layout.field, layout.leader, *layout.twins))
-                    layout = layout._replace(field=field, leader=leader, name=name, twins=tuple(twins))
-                self.layouts[name] = layout
+                if name != geometry.name and name.endswith(f".{geometry.name}"):
+                    scope = name.removesuffix(geometry.name)
+                    field, leader, *twins = (
+                        scope + each for each in (geometry.field, geometry.leader, *geometry.twins)
+                    )
+                    geometry = geometry._replace(field=field, leader=leader, name=name, twins=tuple(twins))
+                self.geometries[name] = geometry
 
     def name_of(self, key: str | int) -> str:
         """The name of the value that a transform was given by name or position."""
@@ -77,9 +79,11 @@ class Contents:
 
     def descriptions(self, name: str) -> list[tuple[str, str]]:
         """The name and kind of each value that describes this sequence. The batch's own come before those by name."""
-        field = self.layouts.get(name, PLAIN).field
+        field = self.geometries.get(name, PLAIN).field
         found = [
-            (other, each.kind) for other, each in self.layouts.items() if each.field == field and each.kind != "array"
+            (other, each.kind)
+            for other, each in self.geometries.items()
+            if each.field == field and each.kind != "array"
         ]
         named = ((f"{name}_{kind}", kind) for kind in DESCRIPTIONS)
         if copies := self.copies(name):
@@ -87,35 +91,37 @@ class Contents:
             found = sorted(
                 (each for each in found if each[0] not in taken), key=lambda each: each[0] != f"{name}_{each[1]}"
             )
-        return found + [each for each in named if each[0] in self.values and each[0] not in self.layouts]
+        return found + [each for each in named if each[0] in self.values and each[0] not in self.geometries]
 
     def copies(self, name: str) -> list[str]:
         """The other names under which `outputs` put this sequence in the batch."""
-        field = self.layouts.get(name, PLAIN).field
+        field = self.geometries.get(name, PLAIN).field
         return [
             other
-            for other, each in self.layouts.items()
+            for other, each in self.geometries.items()
             if each.field == field and each.kind == "array" and other != name
         ]
 
-    def aligned(self, name: str) -> dict[str, Layout]:
+    def aligned(self, name: str) -> dict[str, Geometry]:
         """The other sequences whose steps go with this one's, and the values that describe those."""
-        own = self.layouts.get(name, PLAIN)
+        own = self.geometries.get(name, PLAIN)
         return {
-            other: each for other, each in self.layouts.items() if each.leader == own.leader and each.field != own.field
+            other: each
+            for other, each in self.geometries.items()
+            if each.leader == own.leader and each.field != own.field
         }
 
     # ---- Changes ----
 
-    def set(self, name: str, value: Any, layout: Layout | None = None) -> None:
+    def set(self, name: str, value: Any, geometry: Geometry | None = None) -> None:
         """A new value goes at the top of the batch. New lengths are held."""
         if name not in self.values:
             self._added.append(name)
         if value is not self.values.get(name):
             self.values[name] = value
             self._changed.add(name)
-        if layout is not None and layout != self.layouts.get(name):
-            self.layouts[name] = self.new_layouts[name] = layout
+        if geometry is not None and geometry != self.geometries.get(name):
+            self.geometries[name] = self.new_geometries[name] = geometry
             self._changed.add(name)
 
     def batch(self) -> Any:
@@ -137,23 +143,25 @@ class Contents:
                 value = self._rebuilt(value, f"{name}.", [])
             items[key] = value
         is_ours = isinstance(holder, Named)
-        layouts = {key: self.new_layouts[name] for key in items if (name := f"{prefix}{key}") in self.new_layouts}
-        if not (added or (is_ours and layouts)):
+        geometries = {
+            key: self.new_geometries[name] for key in items if (name := f"{prefix}{key}") in self.new_geometries
+        }
+        if not (added or (is_ours and geometries)):
             return type(holder)(items.values() if isinstance(holder, TupleBatch) else items) if is_ours else items
         traits = holder._traits if is_ours else Traits()
         if not is_ours:
-            layouts = {key: self.layouts[key] for key in items if key in self.layouts}
+            geometries = {key: self.geometries[key] for key in items if key in self.geometries}
         held = traits.held - {
-            key for key, each in layouts.items() if each.kind == "array" and _is_off_the_cpu(items[key])
+            key for key, each in geometries.items() if each.kind == "array" and _is_off_the_cpu(items[key])
         }
-        held |= {key for key, each in layouts.items() if each.kind == "lengths" and key in added}
-        layouts = dict(traits.layouts) | layouts
+        held |= {key for key, each in geometries.items() if each.kind == "lengths" and key in added}
+        geometries = dict(traits.geometries) | geometries
         if isinstance(holder, TupleBatch):
             namedtuple = None if added else traits.namedtuple
-            return batch_class(TupleBatch, Traits(tuple(items), held, tuple(layouts.items()), namedtuple))(
+            return batch_class(TupleBatch, Traits(tuple(items), held, tuple(geometries.items()), namedtuple))(
                 items.values()
             )
-        return batch_class(Batch, Traits((), held, tuple(layouts.items())))(items)
+        return batch_class(Batch, Traits((), held, tuple(geometries.items())))(items)
 
 
 def _items(holder: Any) -> Iterable[tuple[Any, Any]]:

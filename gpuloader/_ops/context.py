@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gpuloader._batch import Layout
+from gpuloader._batch import Geometry
 from gpuloader._field import Field
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import PLAIN_REQUEST, Request
@@ -60,7 +60,7 @@ class Context:
     request: Request
     numbers: Iterator[int]
     """Those that the next random transforms are to draw with."""
-    layouts: dict[str, Layout]
+    geometries: dict[str, Geometry]
     """By name. They serve when the user's code has put the values in a plain dict."""
     delivered: Any = None
     """The batch as the first transform of the user's got it."""
@@ -69,26 +69,26 @@ class Context:
     held: dict[int, Any] = dataclasses.field(default_factory=dict)
     """Held tensors by id. They are kept, so that no new one takes an id of theirs."""
 
-    def gathered(self, layout: Layout) -> Steps | None:
+    def gathered(self, geometry: Geometry) -> Steps | None:
         """The real steps that the gather gave a field."""
-        if self.info is None or layout.field not in self.info.program.schema.measured:
+        if self.info is None or geometry.field not in self.info.program.schema.measured:
             return None
         program, measures, starts = self.info.program, self.info.measures, None
-        sequence = program.sequence_of[layout.field]
-        if layout.in_rows or (layout.left and layout.rate > 1):
+        sequence = program.sequence_of[geometry.field]
+        if geometry.in_rows or (geometry.left and geometry.rate > 1):
             windows = windows_of(measures, sequence)
-            starts = windows.place if layout.in_rows else windows.lead
-        return Steps(lengths_of(measures, sequence), starts, program.schema.sample_rates.get(layout.field))
+            starts = windows.place if geometry.in_rows else windows.lead
+        return Steps(lengths_of(measures, sequence), starts, program.schema.sample_rates.get(geometry.field))
 
-    def as_long_as(self, layout: Layout) -> list[str]:
+    def as_long_as(self, geometry: Geometry) -> list[str]:
         """The fields whose samples in this batch are as long as this one's. A stream has no other way to tell twins."""
-        if self.info is None or layout.leader not in (schema := self.info.program.schema).measured:
+        if self.info is None or geometry.leader not in (schema := self.info.program.schema).measured:
             return []
         names = [name for name in schema.measured if schema.fields[name].aligned_with is None]
-        if layout.leader not in names or len(names) == 1:
+        if geometry.leader not in names or len(names) == 1:
             return []
         extents = {name: windows_of(self.info.measures, self.info.program.sequence_of[name]).extent for name in names}
-        own = extents[layout.leader]
+        own = extents[geometry.leader]
         return [name for name in names if own.any() and np.array_equal(extents[name], own)]
 
     def index_of(self, row: int) -> Any:
@@ -108,7 +108,7 @@ running: contextvars.ContextVar[Context | None] = contextvars.ContextVar("gpuloa
 
 def context_of(info: BatchInfo | None, request: Request, indices: Any = None) -> Context:
     numbers = itertools.count(2 if request.shaping.crop else 1)
-    return Context(info, indices, request, numbers, {} if info is None else info.program.schema.layouts)
+    return Context(info, indices, request, numbers, {} if info is None else info.program.schema.geometries)
 
 
 def next_draws(context: Context | None) -> Draws:

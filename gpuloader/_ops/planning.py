@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gpuloader._batch import Layout
+from gpuloader._batch import Geometry
 from gpuloader._errors import DataError
 from gpuloader._gather.shaping import Shaping
 from gpuloader._gather.view import View
@@ -16,20 +16,20 @@ from gpuloader._ops.contents import Contents
 from gpuloader._ops.op import Op
 from gpuloader._ops.run import blamed
 from gpuloader._ops.seq import SeqSpec
-from gpuloader._ops.taking import layout_in
-from gpuloader._schema.outputs import Output, assembler, description_layout
+from gpuloader._ops.taking import geometry_in
+from gpuloader._schema.outputs import Output, assembler, description_geometry
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED
 from gpuloader._types import Ints
 
-_WAVEFORM = Layout(time_axis=1, step_shape=())
+_WAVEFORM = Geometry(time_axis=1, step_shape=())
 
 
 def plan(ops: Sequence[Op], view: View, shaping: Shaping, drawn: Ints | None) -> None:
     """`ops` are a loader's first transforms. `drawn` has the samples that its batches may hold, or is None for all."""
     schema = shaping.applied_to(view.schema)
     stand_ins = [_stand_in(output, schema) for output in schema.delivered]
-    contents = Contents(assembler(schema.tree, schema.delivered)(stand_ins), schema.layouts)
+    contents = Contents(assembler(schema.tree, schema.delivered)(stand_ins), schema.geometries)
     specs: dict[str, SeqSpec] = {}
 
     def spec_of(name: str) -> SeqSpec:
@@ -40,9 +40,9 @@ def plan(ops: Sequence[Op], view: View, shaping: Shaping, drawn: Ints | None) ->
     for op in ops:
         try:
             name = contents.name_of(op._field)
-            layout = layout_in(contents, name, op._axis, is_waveform=op._takes_waveforms)
-            result = op._plan(spec_of(name)._replace(layout=layout))
-            for other in followers_of(contents, name, layout) if op._changes_lengths else ():
+            geometry = geometry_in(contents, name, op._axis, is_waveform=op._takes_waveforms)
+            result = op._plan(spec_of(name)._replace(geometry=geometry))
+            for other in followers_of(contents, name, geometry) if op._changes_lengths else ():
                 specs[other] = op._plan(spec_of(other))
             if op._out is None:
                 specs[name] = result
@@ -85,16 +85,16 @@ def _stand_in(output: Output, schema: Schema) -> Any:
 
 
 def _stored(name: str, contents: Contents, view: View, shaping: Shaping, drawn: Ints | None) -> SeqSpec:
-    layout = contents.layouts.get(name)
-    if layout is None or layout.field is None:
-        return SeqSpec(name, layout_in(contents, name, 0, is_waveform=False), None, 0, str)
-    lengths = view.lengths(layout.field) if drawn is None else view.subset(drawn).lengths(layout.field)
-    rate, longest = view.schema.sample_rates.get(layout.field), int(lengths.max(initial=0))
+    geometry = contents.geometries.get(name)
+    if geometry is None or geometry.field is None:
+        return SeqSpec(name, geometry_in(contents, name, 0, is_waveform=False), None, 0, str)
+    lengths = view.lengths(geometry.field) if drawn is None else view.subset(drawn).lengths(geometry.field)
+    rate, longest = view.schema.sample_rates.get(geometry.field), int(lengths.max(initial=0))
     if not longest:
-        return SeqSpec(name, layout, rate, 0, str)
+        return SeqSpec(name, geometry, rate, 0, str)
     index = int(lengths.argmax() if drawn is None else drawn[lengths.argmax()])
-    longest = min(longest, shaping.crop.get(layout.leader, longest) * layout.rate)
-    return SeqSpec(name, layout, rate, longest, functools.partial(_named, view, index))
+    longest = min(longest, shaping.crop.get(geometry.leader, longest) * geometry.rate)
+    return SeqSpec(name, geometry, rate, longest, functools.partial(_named, view, index))
 
 
 def _named(view: View, index: int) -> str:
@@ -108,10 +108,10 @@ def _named(view: View, index: int) -> str:
 
 
 def _add(contents: Contents, name: str, spec: SeqSpec) -> None:
-    old = contents.layouts.get(name)
+    old = contents.geometries.get(name)
     field = f"{name} planned" if old is None else old.field
-    layout = spec.layout._replace(field=field, leader=field, name=name)
-    shape = [1, *(layout.step_shape or ())]
-    shape.insert(layout.time_axis or 0, 1)
-    contents.set(name, torch.empty(shape, dtype=torch.float32, device="meta"), layout)
-    contents.set(f"{name}_lengths", None, description_layout("lengths", f"{name}_lengths", layout))
+    geometry = spec.geometry._replace(field=field, leader=field, name=name)
+    shape = [1, *(geometry.step_shape or ())]
+    shape.insert(geometry.time_axis or 0, 1)
+    contents.set(name, torch.empty(shape, dtype=torch.float32, device="meta"), geometry)
+    contents.set(f"{name}_lengths", None, description_geometry("lengths", f"{name}_lengths", geometry))

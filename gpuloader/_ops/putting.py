@@ -14,7 +14,7 @@ from gpuloader._gather.shaping import Shapes, Shaping
 from gpuloader._kernels.executors import executor_for
 from gpuloader._ops.contents import Contents
 from gpuloader._ops.seq import Seq
-from gpuloader._schema.outputs import Group, Output, description_layout
+from gpuloader._schema.outputs import Group, Output, description_geometry
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import HELD, RAGGED, Spec, Target
 from gpuloader._schema.structure import Node
@@ -25,7 +25,7 @@ _NO_VALUES = torch.empty(0, dtype=torch.float32, device="cpu")
 
 def put(contents: Contents, name: str, seq: Seq, descriptions: Sequence[tuple[str, str]]) -> None:
     """`descriptions` has the name and kind of each value that is to be made again, in its dtype and on its device."""
-    contents.set(name, seq.values, seq.layout if seq.layout.field is not None else None)
+    contents.set(name, seq.values, seq.geometry if seq.geometry.field is not None else None)
     old = {
         key: torch.as_tensor(contents.values[key], device=getattr(contents.values[key], "device", "cpu"))
         for key, kind in descriptions
@@ -36,7 +36,7 @@ def put(contents: Contents, name: str, seq: Seq, descriptions: Sequence[tuple[st
     for key, kind in descriptions:
         value: Any
         if kind == "max_length":
-            value = int(seq.host_lengths.max(initial=0) if seq.layout.batch_axis is None else _longest_piece(seq))
+            value = int(seq.host_lengths.max(initial=0) if seq.geometry.batch_axis is None else _longest_piece(seq))
         elif kind == "lengths":
             value = _runtime.send(seq.host_lengths.copy(), old[key].device if key in old else _runtime.CPU)
         else:
@@ -44,8 +44,8 @@ def put(contents: Contents, name: str, seq: Seq, descriptions: Sequence[tuple[st
             value = value.clone() if any(value is each for each in contents.values.values()) else value
         if key in old and value.dtype != old[key].dtype:
             value = value.to(old[key].dtype)
-        layout = description_layout(kind, key, seq.layout) if seq.layout.field is not None else None
-        contents.set(key, value, layout)
+        geometry = description_geometry(kind, key, seq.geometry) if seq.geometry.field is not None else None
+        contents.set(key, value, geometry)
 
 
 def _longest_piece(seq: Seq) -> int:
@@ -55,8 +55,8 @@ def _longest_piece(seq: Seq) -> int:
 
 def _gathered(seq: Seq, wanted: tuple[tuple[str, torch.device], ...]) -> Mapping[Any, torch.Tensor]:
     """What a gather makes of samples that have these lengths and no values."""
-    lengths, is_packed = seq.host_lengths, seq.layout.batch_axis is None
-    program = _program(is_packed, seq.layout.left, wanted, tuple(executor_for(device) for _, device in wanted))
+    lengths, is_packed = seq.host_lengths, seq.geometry.batch_axis is None
+    program = _program(is_packed, seq.geometry.left, wanted, tuple(executor_for(device) for _, device in wanted))
     column = Column(_NO_VALUES, torch.float32, (RAGGED,), np.append(0, lengths.cumsum()))
     shaping = Shaping(shapes=None if is_packed else Shapes("x", {"x": np.array([[seq.width]])}))
     bound = program.bind([{"x": column}], [len(lengths)])

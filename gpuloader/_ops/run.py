@@ -21,7 +21,7 @@ from gpuloader._ops.contents import Contents
 from gpuloader._ops.context import Context, Made, Steps, next_draws
 from gpuloader._ops.putting import put
 from gpuloader._ops.seq import Seq, SeqSpec
-from gpuloader._ops.taking import layout_in, take
+from gpuloader._ops.taking import geometry_in, take
 
 if TYPE_CHECKING:
     from gpuloader._ops.op import Op
@@ -47,7 +47,7 @@ class _Run:
     """Ops that follow each other share a batch's sequences, and so can work in place and have their kernels fused."""
 
     def __init__(self, batch: Any, context: Context | None, is_untouched: bool) -> None:
-        self._contents = Contents(batch, {} if context is None else context.layouts)
+        self._contents = Contents(batch, {} if context is None else context.geometries)
         self._context, self._is_untouched = context, is_untouched
         self._seqs: dict[str, Seq] = {}
         self._made: dict[str, Field | None] = {}
@@ -62,10 +62,10 @@ class _Run:
         name = contents.name_of(op._field)
         seq = self._take(name, op)
         longest = int(seq.host_lengths.max(initial=0)) if op._takes_waveforms else 0
-        op._plan(SeqSpec(name, seq.layout, seq.sample_rate, longest, functools.partial(self._longest_sample, seq)))
-        followers = followers_of(contents, name, seq.layout) if op._changes_lengths else []
+        op._plan(SeqSpec(name, seq.geometry, seq.sample_rate, longest, functools.partial(self._longest_sample, seq)))
+        followers = followers_of(contents, name, seq.geometry) if op._changes_lengths else []
         if op._changes_lengths and self._context is not None:
-            refuse_twins(contents, name, seq.layout, self._context.as_long_as(seq.layout))
+            refuse_twins(contents, name, seq.geometry, self._context.as_long_as(seq.geometry))
         draws = next_draws(self._context) if op._is_random else None
         for other in followers:
             self._resize(other, op._apply(self._take(other, op), draws, self._queue), [])
@@ -73,7 +73,7 @@ class _Run:
         if op._out is not None:
             self._add(op._out, result, name, op)
         elif op._changes_lengths:
-            fields = {contents.layouts[other].field for other in followers}
+            fields = {contents.geometries[other].field for other in followers}
             orphans = [(key, each.kind) for key, each in contents.aligned(name).items() if each.field not in fields]
             self._resize(name, result, orphans)
         else:
@@ -88,7 +88,9 @@ class _Run:
                 contents.set(name, self._seqs[name].values)
         self._queue.flush()
         if context is not None:
-            context.layouts = context.layouts | contents.new_layouts if contents.new_layouts else context.layouts
+            context.geometries = (
+                context.geometries | contents.new_geometries if contents.new_geometries else context.geometries
+            )
             for name, seq in self._seqs.items():
                 assert isinstance(seq.values, torch.Tensor)
                 tensor = weakref.ref(seq.values)
@@ -99,17 +101,17 @@ class _Run:
 
     def _take(self, name: str, op: "Op") -> Seq:
         contents, context = self._contents, self._context
-        seq, layout = self._seqs.get(name), contents.layouts.get(name, PLAIN)
+        seq, geometry = self._seqs.get(name), contents.geometries.get(name, PLAIN)
         is_as_gathered = self._is_untouched and context is not None and seq is None
-        # The layout of floats that the user's code has not had is right, and needs no second look.
-        if not (self._is_untouched and layout.pad_value and op._axis is None) or op._takes_waveforms:
-            own, layout = layout, layout_in(contents, name, op._axis, is_waveform=op._takes_waveforms)
-            is_as_gathered = is_as_gathered and own.time_axis == layout.time_axis
-        if is_as_gathered and context is not None and (steps := context.gathered(layout)) is not None:
-            seq = Seq(contents.values[name], steps.lengths, layout, steps.sample_rate, steps.starts, True)
-        elif seq is None or seq.layout.time_axis != layout.time_axis:
+        # The geometry of floats that the user's code has not had is right, and needs no second look.
+        if not (self._is_untouched and geometry.pad_value and op._axis is None) or op._takes_waveforms:
+            own, geometry = geometry, geometry_in(contents, name, op._axis, is_waveform=op._takes_waveforms)
+            is_as_gathered = is_as_gathered and own.time_axis == geometry.time_axis
+        if is_as_gathered and context is not None and (steps := context.gathered(geometry)) is not None:
+            seq = Seq(contents.values[name], steps.lengths, geometry, steps.sample_rate, steps.starts, True)
+        elif seq is None or seq.geometry.time_axis != geometry.time_axis:
             self._queue.flush()
-            seq = take(contents, name, layout, context)
+            seq = take(contents, name, geometry, context)
         is_fixed = op._is_random or op._takes_waveforms or isinstance(seq.lengths, np.ndarray) or seq.lengths.is_cpu
         if (
             is_fixed
@@ -131,9 +133,9 @@ class _Run:
 
     def _resize(self, name: str, result: Seq, orphans: list[tuple[str, str]]) -> None:
         """`orphans` describe fields that were in step with this one, but are not in the batch."""
-        layout = result.layout
-        if layout.rate != 1:  # Nothing of its leader is in the batch.
-            result = result._replace(layout=layout._replace(leader=layout.field, rate=1))
+        geometry = result.geometry
+        if geometry.rate != 1:  # Nothing of its leader is in the batch.
+            result = result._replace(geometry=geometry._replace(leader=geometry.field, rate=1))
         self._seqs[name] = result
         self._made.setdefault(name, None)
         put(self._contents, name, result, self._contents.descriptions(name) + orphans)
@@ -141,19 +143,19 @@ class _Run:
     def _add(self, name: str, result: Seq, source: str, op: "Op") -> None:
         """A new field, with its lengths. One of that name gives way, and what described it describes the new one."""
         contents, field = self._contents, f"{name} from {source}"
-        layout = result.layout._replace(field=field, leader=field, name=name)
+        geometry = result.geometry._replace(field=field, leader=field, name=name)
         descriptions = contents.descriptions(name)
-        if name in contents.layouts and contents.aligned(name):
-            aligned, old = in_the_way(contents, name, source), contents.layouts[name]
+        if name in contents.geometries and contents.aligned(name):
+            aligned, old = in_the_way(contents, name, source), contents.geometries[name]
             if self._is_in_step(name, result):
-                layout = layout._replace(field=old.field, leader=old.leader, rate=old.rate)
+                geometry = geometry._replace(field=old.field, leader=old.leader, rate=old.rate)
             elif aligned:
                 refuse_to_replace(name, aligned)
         elif name in contents.values:
-            check_new_lengths(contents, name, contents.layouts.get(name, PLAIN))
+            check_new_lengths(contents, name, contents.geometries.get(name, PLAIN))
         if (f"{name}_lengths", "lengths") not in descriptions:
             descriptions.append((f"{name}_lengths", "lengths"))
-        self._seqs[name] = result = result._replace(layout=layout)
+        self._seqs[name] = result = result._replace(geometry=geometry)
         self._made[name] = op._stored_as
         put(contents, name, result, descriptions)
         if self._context is not None and (lengths := contents.values[f"{name}_lengths"]).is_cpu:
@@ -162,13 +164,13 @@ class _Run:
     def _is_in_step(self, name: str, result: Seq) -> bool:
         """Whether a result has just the real steps of the field that it replaces."""
         old, context = self._seqs.get(name), self._context
-        layout = self._contents.layouts[name]
-        if old is None and context is not None and self._is_untouched and (steps := context.gathered(layout)):
-            old = Seq(self._contents.values[name], steps.lengths, layout)
+        geometry = self._contents.geometries[name]
+        if old is None and context is not None and self._is_untouched and (steps := context.gathered(geometry)):
+            old = Seq(self._contents.values[name], steps.lengths, geometry)
         elif old is None:
             self._queue.flush()
-            old = take(self._contents, name, layout, context)
-        is_padded_alike = layout.batch_axis is None or (old.width == result.width and not layout.left)
+            old = take(self._contents, name, geometry, context)
+        is_padded_alike = geometry.batch_axis is None or (old.width == result.width and not geometry.left)
         return is_padded_alike and old.lengths.tolist() == result.lengths.tolist()
 
     def _longest_sample(self, seq: Seq) -> str:

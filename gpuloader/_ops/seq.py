@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gpuloader._batch import Layout
+from gpuloader._batch import Geometry
 from gpuloader._errors import DataError
 from gpuloader._gather.windows import ColumnWindows
 from gpuloader._types import Ints
@@ -14,7 +14,7 @@ from gpuloader._types import Ints
 
 class SeqSpec(NamedTuple):
     name: str
-    layout: Layout
+    geometry: Geometry
     sample_rate: int | None
     longest: int
     """The length of the longest sample, or 0 if that is not known."""
@@ -29,7 +29,7 @@ class Seq(NamedTuple):
     """Queued work may still have to write them."""
     lengths: Ints | torch.Tensor
     """A tensor if only torch operations may read them, as on a GPU. An op on waveforms always gets an array."""
-    layout: Layout
+    geometry: Geometry
     sample_rate: int | None = None
     starts: Ints | torch.Tensor | None = None
     """Where each sample begins on the time axis, if its length does not tell. Rows are counted end to end."""
@@ -39,7 +39,7 @@ class Seq(NamedTuple):
     @property
     def width(self) -> int:
         """The size of the time axis."""
-        return self.values.shape[self.layout.time_axis or 0]
+        return self.values.shape[self.geometry.time_axis or 0]
 
     @property
     def host_lengths(self) -> Ints:
@@ -51,26 +51,26 @@ class Seq(NamedTuple):
         if self.starts is not None:
             assert isinstance(self.starts, np.ndarray)
             return self.starts
-        if self.layout.batch_axis is None:
+        if self.geometry.batch_axis is None:
             return np.asarray(self.host_lengths.cumsum() - self.host_lengths)
-        return self.width - self.host_lengths if self.layout.left else None
+        return self.width - self.host_lengths if self.geometry.left else None
 
     def on_host(self, name: str) -> "Seq":
         """The same with its lengths in an array, and checked against its shape. For those on a GPU, the host waits."""
         seq = self._replace(
             lengths=_as_array(self.lengths), starts=None if self.starts is None else _as_array(self.starts)
         )
-        lengths, layout, shape = seq.host_lengths, self.layout, list(self.values.shape)
+        lengths, geometry, shape = seq.host_lengths, self.geometry, list(self.values.shape)
         fits = lengths.ndim == 1 and lengths.min(initial=0) >= 0
-        if fits and layout.batch_axis is not None:
-            fits = len(lengths) == shape[layout.batch_axis] and (
+        if fits and geometry.batch_axis is not None:
+            fits = len(lengths) == shape[geometry.batch_axis] and (
                 self.starts is None or len(self.starts) == len(lengths)
             )
         if fits and (starts := seq.host_starts()) is not None:
-            room = self.width * (shape[0] if layout.in_rows else 1)
+            room = self.width * (shape[0] if geometry.in_rows else 1)
             fits = starts.min(initial=0) >= 0 and (starts + lengths).max(initial=0) <= room
-        if fits and not layout.in_rows:
-            fits = lengths.sum() == self.width if layout.batch_axis is None else lengths.max(initial=0) <= self.width
+        if fits and not geometry.in_rows:
+            fits = lengths.sum() == self.width if geometry.batch_axis is None else lengths.max(initial=0) <= self.width
         if not fits:
             raise DataError(
                 f"field {name!r} has shape {shape}, which does not fit its lengths, "

@@ -27,7 +27,7 @@ def suits_kernels(seq: Seq) -> bool:
 def flat_starts(seq: Seq) -> Ints:
     """Where each waveform begins, in the field laid out batch-first and flattened."""
     starts = seq.host_starts()
-    if seq.layout.batch_axis is None:
+    if seq.geometry.batch_axis is None:
         assert starts is not None
         return starts
     rows = np.arange(len(seq.lengths)) * seq.width
@@ -36,18 +36,18 @@ def flat_starts(seq: Seq) -> Ints:
 
 def flattened(tensor: torch.Tensor, seq: Seq) -> torch.Tensor:
     """The field's `tensor` batch-first, flat and in float32."""
-    return tensor.movedim(seq.layout.batch_axis or 0, 0).reshape(-1).float()
+    return tensor.movedim(seq.geometry.batch_axis or 0, 0).reshape(-1).float()
 
 
 def laid_out(flat: torch.Tensor, like: Seq, width: int) -> torch.Tensor:
     """The reverse of `flattened`, for a time axis of this size."""
-    rows = flat.view(len(like.lengths), width).T if like.layout.batch_axis == 1 else flat
+    rows = flat.view(len(like.lengths), width).T if like.geometry.batch_axis == 1 else flat
     return rows.contiguous().view(shape_of(like, width)).to(like.values.dtype)
 
 
 def shape_of(like: Seq, width: int) -> list[int]:
     shape = list(like.values.shape)
-    shape[like.layout.time_axis or 0] = width
+    shape[like.geometry.time_axis or 0] = width
     return shape
 
 
@@ -55,7 +55,7 @@ def is_flat(seq: Seq) -> bool:
     """Whether the field is already what `flattened` would make of it, but for its shape."""
     values = seq.values
     is_in_order = isinstance(values, ColumnWindows) or (values.is_contiguous() and not values.is_neg())
-    return is_in_order and values.dtype == torch.float32 and seq.layout.batch_axis != 1
+    return is_in_order and values.dtype == torch.float32 and seq.geometry.batch_axis != 1
 
 
 def waves_of(seq: Seq, queue: Queue) -> Waves:
@@ -69,9 +69,9 @@ def waves_of(seq: Seq, queue: Queue) -> Waves:
 
 
 def pad_of(seq: Seq, flat: torch.Tensor) -> Any:
-    """What the field is padded with. If the layout does not say, that is an element of its padding in `flat`."""
-    if seq.layout.pad_value is not None:
-        return float(seq.layout.pad_value)
+    """What the field is padded with. If the geometry does not say, that is an element of its padding in `flat`."""
+    if seq.geometry.pad_value is not None:
+        return float(seq.geometry.pad_value)
     starts = flat_starts(seq)
     ends = np.append(0, starts + seq.host_lengths)
     gaps = np.flatnonzero(np.append(starts, flat.numel()) > ends)
@@ -88,8 +88,8 @@ def resampled(
     chosen: Ints | int = 0,
 ) -> Seq:
     """`seq` through the filters that are `chosen`, in a new tensor. `like` has the result's lengths and starts."""
-    waves, lengths, is_packed = waves_of(seq, queue), like.host_lengths, seq.layout.batch_axis is None
-    is_final = seq.values.dtype == torch.float32 and seq.layout.batch_axis != 1
+    waves, lengths, is_packed = waves_of(seq, queue), like.host_lengths, seq.geometry.batch_axis is None
+    is_final = seq.values.dtype == torch.float32 and seq.geometry.batch_axis != 1
     out = empty(shape_of(seq, width), seq.values.device)
     result = like._replace(values=out, is_owned=True)
     starts = result.host_starts()

@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from gpuloader import _runtime
-from gpuloader._batch import PLAIN, Batch, Layout, TupleBatch, tensors_in, visit
+from gpuloader._batch import PLAIN, Batch, Geometry, TupleBatch, tensors_in, visit
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import given
 from gpuloader._gather.program import BatchInfo
@@ -120,7 +120,7 @@ def _take_apart(
             item,
             values,
             None,
-            traits and _leaf(key in traits.held, traits.layout(key)),
+            traits and _leaf(key in traits.held, traits.geometry(key)),
         )
         for key, item in items.items()
     )
@@ -128,8 +128,8 @@ def _take_apart(
     return Group("tuple" if mapping is None else "mapping", tuple(items), children, namedtuple)
 
 
-def _leaf(held: bool, layout: Layout) -> Output:
-    return Output("", "array", "", HELD if held else Target(None), layout)
+def _leaf(held: bool, geometry: Geometry) -> Output:
+    return Output("", "array", "", HELD if held else Target(None), geometry)
 
 
 def _name_of(key: Any, tree: Tree) -> str:

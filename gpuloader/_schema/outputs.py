@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from torch.utils.data import get_worker_info
 
-from gpuloader._batch import PLAIN, Batch, Layout, Traits, TupleBatch, added_names, batch_class
+from gpuloader._batch import PLAIN, Batch, Geometry, Traits, TupleBatch, added_names, batch_class
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import Field, leader_of
 from gpuloader._schema.declared import name_of
@@ -25,7 +25,7 @@ class Output:
     kind: Literal["array", "objects", "lengths", "mask", "cu_seqlens", "max_length", "positions", "segments", "index"]
     field: str = ""
     target: Target = HELD
-    layout: Layout = PLAIN
+    geometry: Geometry = PLAIN
     pad_value: bytes | None = None
     """Set if it is not padded as the field's other copies are."""
 
@@ -47,7 +47,7 @@ class Group:
         traits = Traits(
             self.keys if self.kind == "tuple" else (),
             frozenset(key for key, each in outputs.items() if each.target.held and each.kind not in _NOT_TENSORS),
-            tuple((key, each.layout) for key, each in outputs.items() if each.layout != PLAIN),
+            tuple((key, each.geometry) for key, each in outputs.items() if each.geometry != PLAIN),
             self.namedtuple,
         )
         return batch_class(TupleBatch if self.kind == "tuple" else Batch, traits)
@@ -192,16 +192,16 @@ def check_outputs(outputs: Any) -> None:
 def _renamed(tree: Tree, old: str, new: str) -> Tree:
     if isinstance(tree, Output):
         name = new + tree.name.removeprefix(old)
-        return dataclasses.replace(tree, name=name, layout=tree.layout._replace(name=tree.layout.name and name))
+        return dataclasses.replace(tree, name=name, geometry=tree.geometry._replace(name=tree.geometry.name and name))
     return dataclasses.replace(tree, children=tuple(_renamed(child, old, new) for child in tree.children))
 
 
-def with_layouts(tree: Tree, changed: Callable[[Layout], Layout]) -> Tree:
-    """The tree with `changed(layout)` for each sequence's own values."""
+def with_geometries(tree: Tree, changed: Callable[[Geometry], Geometry]) -> Tree:
+    """The tree with `changed(geometry)` for each sequence's own values."""
     if isinstance(tree, Group):
-        return dataclasses.replace(tree, children=tuple(with_layouts(child, changed) for child in tree.children))
-    is_sequence = tree.kind == "array" and tree.layout.field is not None
-    return dataclasses.replace(tree, layout=changed(tree.layout)) if is_sequence else tree
+        return dataclasses.replace(tree, children=tuple(with_geometries(child, changed) for child in tree.children))
+    is_sequence = tree.kind == "array" and tree.geometry.field is not None
+    return dataclasses.replace(tree, geometry=changed(tree.geometry)) if is_sequence else tree
 
 
 def unordered(tree: Tree) -> Any:
@@ -218,9 +218,9 @@ def _default(node: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec])
         name, spec = node.name, specs.get(node.name)
         if spec is None:
             return Output(name, "objects", name), []
-        layout = layout_of(name, fields[name], specs)
-        added = [output for output, wanted in _additions(name, fields[name], spec, layout) if wanted]
-        return Output(name, "array", name, spec.target, layout), added
+        geometry = geometry_of(name, fields[name], specs)
+        added = [output for output, wanted in _additions(name, fields[name], spec, geometry) if wanted]
+        return Output(name, "array", name, spec.target, geometry), added
     trees = [_default(child, fields, specs) for child in node.children]
     children, added = tuple(tree for tree, _ in trees), [each for _, more in trees for each in more]
     if node.kind == "tuple":
@@ -237,7 +237,7 @@ def _selected(
     present = [(node.name, _default(node, fields, specs)[0]) for node in _nodes(structure) if node.name in asked]
     spare: dict[str, Tree] = {_SAMPLE_INDEX.name: _SAMPLE_INDEX}
     for name, spec in specs.items():
-        for output, wanted in _additions(name, fields[name], spec, layout_of(name, fields[name], specs)):
+        for output, wanted in _additions(name, fields[name], spec, geometry_of(name, fields[name], specs)):
             if wanted:
                 present.append((output.name, output))
             else:
@@ -273,12 +273,12 @@ def _why_not_made(output: str, fields: Mapping[str, Field], specs: Mapping[str, 
     return None
 
 
-def _additions(name: str, field: Field, spec: Spec, layout: Layout) -> Iterator[tuple[Output, bool]]:
+def _additions(name: str, field: Field, spec: Spec, geometry: Geometry) -> Iterator[tuple[Output, bool]]:
     """What a field can add, and whether it does so unasked."""
 
     def output(kind: Any, target: Target = spec.target, option: bool | str | None = None) -> Output:
         own = option if isinstance(option, str) else f"{name}_{kind}"
-        return Output(own, kind, name, target, description_layout(kind, own, layout))
+        return Output(own, kind, name, target, description_geometry(kind, own, geometry))
 
     if not spec.axes:
         return
@@ -298,14 +298,14 @@ def _additions(name: str, field: Field, spec: Spec, layout: Layout) -> Iterator[
             yield output("max_length", HELD), unasked
 
 
-def layout_of(name: str, field: Field, specs: Mapping[str, Spec]) -> Layout:
+def geometry_of(name: str, field: Field, specs: Mapping[str, Spec]) -> Geometry:
     """Of a field's own values."""
     spec = specs[name]
     if len(spec.axes) != 1:
         return PLAIN
     leader = spec.aligned_with or name
     padded_as = specs[leader] if spec.rate == 1 else spec
-    return Layout(
+    return Geometry(
         batch_axis=None if spec.in_rows else spec.batch_axis,
         time_axis=spec.axes[0] + (not spec.packed) if spec.batch_first else 0,
         left=spec.pad_side == "left" and not spec.packed,
@@ -321,13 +321,15 @@ def layout_of(name: str, field: Field, specs: Mapping[str, Spec]) -> Layout:
     )
 
 
-def description_layout(kind: str, name: str, of: Layout) -> Layout:
-    """Of the lengths, mask and so on of a field that has the layout `of`."""
+def description_geometry(kind: str, name: str, of: Geometry) -> Geometry:
+    """Of the lengths, mask and so on of a field that has the geometry `of`."""
     if of.field is None:
         return PLAIN
     bounds_samples = kind == "cu_seqlens" and of.batch_axis is None and not of.in_rows
     by_sample = kind == "lengths" or bounds_samples or (kind != "cu_seqlens" and of.batch_axis is not None)
-    return Layout(0 if by_sample else None, None, False, of.field, int(bounds_samples), kind, name, of.leader, of.rate)
+    return Geometry(
+        0 if by_sample else None, None, False, of.field, int(bounds_samples), kind, name, of.leader, of.rate
+    )
 
 
 def _nodes(node: Node) -> Iterator[Node]:

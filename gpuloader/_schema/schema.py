@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from gpuloader import _runtime
-from gpuloader._batch import Layout
+from gpuloader._batch import Geometry
 from gpuloader._errors import DataError
 from gpuloader._field import Field, leader_of
 from gpuloader._schema import labels, spec
@@ -53,7 +53,9 @@ class Schema:
         tree, specs = labels.padded(outputs_.arrange(structure, fields, specs, outputs), fields, specs)
         unaligned = (group for group in twins if len({leader_of(fields[name]) or name for name in group}) > 1)
         if groups := {name: group for group in unaligned for name in group}:
-            tree = outputs_.with_layouts(tree, lambda layout: layout._replace(twins=groups.get(layout.leader, ())))
+            tree = outputs_.with_geometries(
+                tree, lambda geometry: geometry._replace(twins=groups.get(geometry.leader, ()))
+            )
         resolved = {name: _with_axis(field, specs.get(name)) for name, field in fields.items()}
         kept = None if outputs is None else dict(outputs) if isinstance(outputs, Mapping) else tuple(outputs)
         return cls(structure, specs, tree, resolved, kept, device, twins=twins)
@@ -87,9 +89,9 @@ class Schema:
         return {output.field for output in self.delivered if output.kind == "array"}
 
     @functools.cached_property
-    def layouts(self) -> dict[str, Layout]:
+    def geometries(self) -> dict[str, Geometry]:
         """By its name in a batch, that of each sequence and of each output that describes one."""
-        return {output.name: output.layout for output in self.delivered if output.layout.field is not None}
+        return {output.name: output.geometry for output in self.delivered if output.geometry.field is not None}
 
     @functools.cached_property
     def measured(self) -> list[str]:

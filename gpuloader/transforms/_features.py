@@ -38,7 +38,7 @@ def queued(seq: Seq, queue: Queue, empty: Empty, **work: Any) -> Seq:
     if not (seq.is_owned and source.dtype == torch.float32 and source.is_contiguous()):
         tensor = empty(source.shape, source.device)
         _copy(source, tensor, seq, queue)
-    Features(tensor, seq.layout, seq.host_lengths, seq.host_starts(), **work).add_to(queue)
+    Features(tensor, seq.geometry, seq.host_lengths, seq.host_starts(), **work).add_to(queue)
     if source.dtype != torch.float32:
         queue.flush()
         tensor = source.copy_(tensor) if seq.is_owned else tensor.to(source.dtype)
@@ -48,7 +48,7 @@ def queued(seq: Seq, queue: Queue, empty: Empty, **work: Any) -> Seq:
 def _copy(source: torch.Tensor, tensor: torch.Tensor, seq: Seq, queue: Queue) -> None:
     """On the host, each sample is copied just before its turn, so that it is still in the cache."""
     is_plain = source.dtype == torch.float32 and source.is_contiguous() and not source.is_neg()
-    if is_plain and seq.layout.batch_axis == 0 and stages.is_on_host(source.device):
+    if is_plain and seq.geometry.batch_axis == 0 and stages.is_on_host(source.device):
         sizes = np.full(len(source), source.numel() // len(source))
         firsts = np.arange(len(source)) * sizes
         audio.resample(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gpuloader import _runtime
-from gpuloader._batch import Layout
+from gpuloader._batch import Geometry
 from gpuloader._errors import DataError, naming
 from gpuloader._field import Field
 from gpuloader._kernels import audio
@@ -95,18 +95,25 @@ class LogMel(Op):
                 f"{spec.longest_sample()} lasts {spec.longest / WHISPER_RATE:.2f} s in field {spec.name!r}, but "
                 "Whisper takes at most 30. Split the clip, crop it, or leave it out with a Subset."
             )
-        return spec._replace(layout=self._layout(spec.layout), sample_rate=None, longest=recipe.count(spec.longest))
+        return spec._replace(
+            geometry=self._geometry(spec.geometry), sample_rate=None, longest=recipe.count(spec.longest)
+        )
 
-    def _layout(self, source: Layout) -> Layout:
+    def _geometry(self, source: Geometry) -> Geometry:
         recipe, few_widths = self._recipe, source.few_widths or source.pad_to is not None
         options: dict[str, Any] = {"step_shape": (recipe.n_mels,), "pad_value": repr(self._pad_value)}
-        return Layout(0, 1 if recipe.time_first else 2, few_widths=few_widths, **options)
+        return Geometry(0, 1 if recipe.time_first else 2, few_widths=few_widths, **options)
 
     def _apply(self, seq: Seq, draws: Any, queue: Queue) -> Seq:
-        recipe, lengths, device, layout = self._recipe, seq.host_lengths, seq.values.device, self._layout(seq.layout)
+        recipe, lengths, device, geometry = (
+            self._recipe,
+            seq.host_lengths,
+            seq.values.device,
+            self._geometry(seq.geometry),
+        )
         counts = computed = recipe.counts(lengths)
         # From the padded length, so that waveforms of few shapes give spectrograms of as few.
-        width = recipe.count(int(lengths.max(initial=0)) if seq.layout.batch_axis is None else seq.width)
+        width = recipe.count(int(lengths.max(initial=0)) if seq.geometry.batch_axis is None else seq.width)
         if recipe.scaling == "whisper":  # Only the frames that touch a waveform are computed, as the rest are silent.
             width = WHISPER_STEPS // recipe.hop_length
             computed = np.minimum(-((recipe.framing.first - lengths) // recipe.hop_length), width) * (lengths > 0)
@@ -117,8 +124,8 @@ class LogMel(Op):
             pad = math.log(recipe.floor) if recipe.scaling == "whisper" else self._pad_value
             audio.log_mel(queue, waves.waves_of(seq, queue), spectrum_of(recipe), mels, computed, pad)
             if recipe.scaling == "each bin":
-                Features(mels, layout, counts, None, Statistics(UNBIASED_STATISTICS, _NEMO_EPS)).add_to(queue)
-            return Seq(mels, counts, layout, is_owned=True)
+                Features(mels, geometry, counts, None, Statistics(UNBIASED_STATISTICS, _NEMO_EPS)).add_to(queue)
+            return Seq(mels, counts, geometry, is_owned=True)
 
         waveforms = Waveforms.of(seq, queue, self._empty)
         with torch.autocast(device.type, enabled=False):
@@ -128,7 +135,7 @@ class LogMel(Op):
                 mels = _standardised(_log_mels(recipe, waveforms, counts, width, 0), counts, self._pad_value)
             else:
                 mels = _log_mels(recipe, waveforms, counts, width, self._pad_value)
-        return Seq(mels.movedim(1, layout.time_axis or 0).contiguous(), counts, layout)
+        return Seq(mels.movedim(1, geometry.time_axis or 0).contiguous(), counts, geometry)
 
 
 # ---- The torch form ----

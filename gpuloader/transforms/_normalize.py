@@ -49,7 +49,7 @@ class Normalize(Op):
             raise DataError("Normalize: mean must be finite and std must be positive")
 
     def _plan(self, spec: SeqSpec) -> SeqSpec:
-        step = spec.layout.step_shape or ()
+        step = spec.geometry.step_shape or ()
         for statistic in self._given:
             sizes = zip(reversed(statistic.shape), reversed(step), strict=False)
             if statistic.ndim > len(step) or any(size not in (1, wanted) for size, wanted in sizes):
@@ -74,7 +74,7 @@ class Normalize(Op):
 
     def _table(self, seq: Seq) -> torch.Tensor:
         """The mean and scale of each feature, on the field's device. Each stream has its own, and so need not wait."""
-        device, step = seq.values.device, seq.layout.step_shape or ()
+        device, step = seq.values.device, seq.geometry.step_shape or ()
         key = step, device, _runtime.stream_reader(device)() if _runtime.is_cuda(device) else 0
         values = [each.numpy().tobytes() for each in self._given]  # They may be the user's, who may update them.
         if self._tables.get(key, (None,))[0] != values:

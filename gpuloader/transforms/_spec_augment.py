@@ -56,7 +56,7 @@ class SpecAugment(Op):
     _axis = property(lambda self: self.axis)
 
     def _plan(self, spec: SeqSpec) -> SeqSpec:
-        if self.freq_masks and not spec.layout.step_shape:
+        if self.freq_masks and not spec.geometry.step_shape:
             raise DataError(f"field {spec.name!r} has no axis but time; pass freq_masks=0")
         return spec
 

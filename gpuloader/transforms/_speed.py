@@ -68,7 +68,7 @@ class SpeedPerturb(Op):
         return min(self._fractions)
 
     def _plan(self, spec: SeqSpec) -> SeqSpec:
-        longest, pad_to = _length(spec.longest, *self._slowest.as_integer_ratio()), spec.layout.pad_to
+        longest, pad_to = _length(spec.longest, *self._slowest.as_integer_ratio()), spec.geometry.pad_to
 
         def slowed() -> str:
             return f"{spec.longest_sample()}, played at a speed of {float(self._slowest):g},"
@@ -91,20 +91,22 @@ class SpeedPerturb(Op):
         waveforms = Waveforms.of(seq, queue, self._empty)
         with torch.autocast(device.type, enabled=False):
             played = _played(waveforms, speeds, drawn)
-        if seq.layout.batch_axis is None:
+        if seq.geometry.batch_axis is None:
             flat = played.values.index_select(0, played.steps())
         else:
             pad = waves.pad_of(seq, waveforms.values)
-            flat = played.padded(width, pad, width - played.lengths if seq.layout.left else 0).reshape(-1)
+            flat = played.padded(width, pad, width - played.lengths if seq.geometry.left else 0).reshape(-1)
         return result._replace(values=waves.laid_out(flat, seq, width), is_owned=False)
 
     def _width(self, seq: Seq, lengths: Ints) -> int:
         """The new size of the time axis. Where the old one was fixed or one of few, so is this."""
-        layout = seq.layout
-        if layout.batch_axis is None or layout.pad_to is not None:
-            return layout.pad_to if layout.batch_axis is not None and layout.pad_to else int(lengths.sum())
-        longest = _length(seq.width, *self._slowest.as_integer_ratio()) if layout.few_widths else lengths.max(initial=0)
-        return int(longest + -longest % layout.pad_to_multiple)
+        geometry = seq.geometry
+        if geometry.batch_axis is None or geometry.pad_to is not None:
+            return geometry.pad_to if geometry.batch_axis is not None and geometry.pad_to else int(lengths.sum())
+        longest = (
+            _length(seq.width, *self._slowest.as_integer_ratio()) if geometry.few_widths else lengths.max(initial=0)
+        )
+        return int(longest + -longest % geometry.pad_to_multiple)
 
 
 def _length(length: Any, numerator: Any, denominator: Any) -> Any:

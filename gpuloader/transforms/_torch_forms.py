@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from gpuloader import _runtime
-from gpuloader._batch import Layout
+from gpuloader._batch import Geometry
 from gpuloader._kernels.features import Masks
 from gpuloader._kernels.stages import Queue
 from gpuloader._ops.seq import Seq
@@ -17,15 +17,15 @@ from gpuloader._types import Ints
 def applied(form: Callable[..., torch.Tensor], seq: Seq, queue: Queue, *arguments: Any) -> Seq:
     """The field after `form(tensor, seq, *arguments)`. A form sees a field in rows packed, as `[total, ...]`."""
     queue.flush()
-    tensor, time_axis = seq.values, seq.layout.time_axis or 0
+    tensor, time_axis = seq.values, seq.geometry.time_axis or 0
     assert isinstance(tensor, torch.Tensor)
-    if not seq.layout.in_rows:
+    if not seq.geometry.in_rows:
         return seq._replace(values=form(tensor, seq, *arguments), is_owned=False)
     lengths, starts = seq.host_lengths, seq.host_starts()
     steps = (starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(lengths.sum())
     real = tuple(_runtime.send(np.stack(np.divmod(steps, seq.width)), tensor.device))
     packed, rows = tensor.movedim(time_axis, 1)[real], tensor.clone()
-    rows.movedim(time_axis, 1).index_put_(real, form(packed, Seq(packed, lengths, Layout(None, 0)), *arguments))
+    rows.movedim(time_axis, 1).index_put_(real, form(packed, Seq(packed, lengths, Geometry(None, 0)), *arguments))
     return seq._replace(values=rows, is_owned=False)
 
 
@@ -85,10 +85,10 @@ class _BatchFirst:
     """A sequence field, seen as `[B, T, ...]` if it is padded and as `[1, total, ...]` if it is packed."""
 
     def __init__(self, tensor: torch.Tensor, seq: Seq) -> None:
-        layout = seq.layout
-        self.packed = layout.batch_axis is None
-        time_axis = layout.time_axis or 0
-        self._axes = (0, time_axis + 1) if layout.batch_axis is None else (layout.batch_axis, time_axis)
+        geometry = seq.geometry
+        self.packed = geometry.batch_axis is None
+        time_axis = geometry.time_axis or 0
+        self._axes = (0, time_axis + 1) if geometry.batch_axis is None else (geometry.batch_axis, time_axis)
         self.values = (tensor[None] if self.packed else tensor).movedim(self._axes, (0, 1))
         self.lengths = _moved(seq.lengths, tensor.device)
         """int64 `[B]`, on the field's device."""
@@ -100,7 +100,7 @@ class _BatchFirst:
             self.step = self.step - self.spread(self.lengths.cumsum(0) - self.lengths)
         elif seq.starts is not None:
             self.step = self.step - self.spread(_moved(seq.starts, tensor.device))
-        elif layout.left:
+        elif geometry.left:
             self.step = self.step - self.spread(width - self.lengths)
         self.real = self.per_step((self.step >= 0) & (self.step < self.spread(self.lengths)))
 
