@@ -64,8 +64,8 @@ class Features(NamedTuple):
         inner = features if geometry.batch_axis == 1 else step_stride
         mean = 0 if given is None else given.data_ptr()
         addresses = tensor.data_ptr(), mean, mean and mean + 4 * features
-        geometry = features // inner, inner, steps[-1] if steps else 1, width * step_stride, step_stride
-        header = _HEADER.pack(*addresses, *geometry, kind, masks.time_masks, masks.freq_masks, eps, masks.value)
+        sizes = features // inner, inner, steps[-1] if steps else 1, width * step_stride, step_stride
+        header = _HEADER.pack(*addresses, *sizes, kind, masks.time_masks, masks.freq_masks, eps, masks.value)
         offsets = self._offsets(width, step_stride, features if geometry.batch_axis == 1 else features * width)
         rows = host.extension.utterances(header, offsets, lengths, masks.draws, masks.bounds)
         return Stage(FEATURES, header, rows, -(-features // _TO_A_BLOCK), tensor.nbytes, self)
