@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, SupportsInt, TypeVar
+from typing import Any, TypeVar
 
 import numpy.typing as npt
 import torch
-from torch.utils.data import BatchSampler, Dataset, IterableDataset, Sampler
+from torch.utils.data import Dataset, IterableDataset, Sampler
 
 from gpuloader import _members
 from gpuloader._compat import lightning_epochs, lightning_wrappers, rebuilding
@@ -18,14 +18,13 @@ from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.view import View
 from gpuloader._order.plan import NEXT_EPOCH_ADVICE, Order, known_length
 from gpuloader._order.progress import Position, Progress
-from gpuloader._order.ranks import process_group
 from gpuloader._order.sampled import SamplerOrder, WorkerDraws
-from gpuloader._order.seed import DefaultSeed
-from gpuloader._order.seeded import SeededOrder, rank_of
+from gpuloader._order.seeded import SeededOrder
 from gpuloader._order.state import differences, read_state, state_of
 from gpuloader._pipeline import early_checks
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options, is_whole
+from gpuloader._pipeline.ordering import build_ordering
 from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._pipeline.planner import LengthPlanner
 from gpuloader._pipeline.prefetch import Prefetcher
@@ -150,7 +149,23 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         )
         self.in_order = in_order
         self._is_shardable = any(_members.are_shardable(dataset))
-        self._order, collation = self._choose_order(collation, rebuilding.earlier_seed(*rebuilt_from))
+        self._order, self._planner, self._sharding = build_ordering(
+            dataset,
+            options,
+            collation,
+            followed=SamplerOrder(self.sampler, lightning_wrappers.unwrapped(self.batch_sampler)),
+            seeded=rebuilding.seeded_order(self),
+            generator=generator,
+            earlier_seed=rebuilding.earlier_seed(*rebuilt_from),
+            view_of=_members.view_of if self._is_resident else None,
+            shardable=_members.are_shardable(dataset),
+            are_alike=_members.difference(dataset) is None,
+            is_unchanged=self._is_resident and _members.is_unchanged(dataset),
+        )
+        if collation is not None and self._planner is not None and isinstance(self._order, SeededOrder):
+            collation = dataclasses.replace(collation, seed=self._order.seed, planned_shaping=self._planner.shaping)
+        elif collation is not None:
+            collation = dataclasses.replace(collation, shaping=collation.resolved(collation.shaping))
         rebuilding.refuse_losing_a_state(*rebuilt_from, self._order)
         seeded = self._order if isinstance(self._order, SeededOrder) else None
         self._progress = Progress(self._order.sampler, drives_sampler=options.is_seeded)
@@ -243,59 +258,6 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def check_worker_number_rationality(self) -> None:
         if not self._is_resident:
             super().check_worker_number_rationality()
-
-    def _choose_order(
-        self, collation: Collation | None, earlier_seed: DefaultSeed | None
-    ) -> tuple[Order, Collation | None]:
-        """The order, and `collation` with the seed and the shaping that go with it."""
-        options = self._options
-        seed: SupportsInt | None = options.seed
-        seeded = rebuilding.seeded_order(self) if options.is_seeded else None
-        buckets = None
-        if self._is_shardable and (sharded := self._order_to_shard()) is not None:
-            self._sharding = Sharding(self.dataset, _members.view_of, sharded)
-            seeded, buckets = dataclasses.replace(sharded, shares=self._sharding.shares), self._sharding.batches
-            seed = int(sharded.sampler.seed) % 2**64 if seed is None else seed
-        if collation is not None and options.by_length:
-            if seeded is None:
-                raise DataError(
-                    "batching by length makes the batches itself, so it needs a map-style dataset and no "
-                    "batch_sampler. Wrap an iterable in GPUDataset, and give batch_size or max_tokens."
-                )
-            view_of = _members.view_of if self._is_resident else None
-            if options.seed is None:
-                seed = DefaultSeed.of(seeded.sampler, self.generator, earlier_seed)
-            seeded = dataclasses.replace(seeded, seed=seed or 0)
-            planner = self._planner = LengthPlanner(options, seeded, collation, self.dataset, view_of)
-            buckets = planner.buckets
-            collation = dataclasses.replace(collation, seed=seeded.seed, planned_shaping=planner.shaping)
-        elif collation is not None:
-            collation = dataclasses.replace(collation, shaping=collation.resolved(collation.shaping))
-        if seeded is not None:
-            return dataclasses.replace(seeded, seed=seed or 0, buckets=buckets), collation
-        return SamplerOrder(self.sampler, lightning_wrappers.unwrapped(self.batch_sampler)), collation
-
-    def _order_to_shard(self) -> SeededOrder | None:
-        """For data loaded with `shard=True`: the order to take, or None if no sampler splits it among ranks."""
-        order = rebuilding.seeded_order(self)
-        given = order or SamplerOrder(self.sampler, lightning_wrappers.unwrapped(self.batch_sampler))
-        if isinstance(given.sampler, BatchSampler):  # Given as `sampler`, it hides the one that has the rank.
-            given = SamplerOrder(None, given.sampler)
-        draws_by_length = order is not None and order.weighted is not None and self._options.by_length
-        if rank_of(given)[1] == 1 and not (draws_by_length and process_group()[1] > 1):
-            return None
-        if order is None or order.share is None:
-            kind = type(self.batch_sampler if order is None else order.weighted or order.sampler).__name__
-            problem = f"it cannot follow a {kind}. Use torch's DistributedSampler, or under Lightning shuffle="
-        elif order.batch_size is None and not self._options.by_length:
-            problem = "it needs batches. Give a batch_size"
-        elif not (self._is_resident and all(_members.are_shardable(self.dataset))) or _members.difference(self.dataset):
-            problem = "the datasets that are joined must be alike, and all have it. Load them all in the same way"
-        elif not _members.is_unchanged(self.dataset):
-            problem = "it would bypass your own __getitem__. Use a transform"
-        else:
-            return order
-        raise DataError(f"shard=True keeps each rank to its own stored samples, so {problem}, or drop shard=True.")
 
     def _choose_source(self, collation: Collation | None) -> BatchSource:
         if not self._is_resident:

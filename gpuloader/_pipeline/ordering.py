@@ -1,0 +1,104 @@
+"""Building a loader's order from its samplers and options."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, SupportsInt
+
+import torch
+from torch.utils.data import BatchSampler
+
+from gpuloader._errors import DataError
+from gpuloader._gather.view import View
+from gpuloader._order.plan import Order
+from gpuloader._order.ranks import process_group
+from gpuloader._order.sampled import SamplerOrder
+from gpuloader._order.seed import DefaultSeed
+from gpuloader._order.seeded import SeededOrder, rank_of
+from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.options import Options
+from gpuloader._pipeline.planner import LengthPlanner
+from gpuloader._pipeline.sharding import Sharding
+
+
+class Ordering(NamedTuple):
+    """A loader's order, with the objects that keep the order in step with the dataset."""
+
+    order: Order
+    planner: LengthPlanner | None
+    """Set if the loader batches by length."""
+    sharding: Sharding | None
+    """Set if each rank keeps to its own stored samples."""
+
+
+def build_ordering(
+    dataset: Any,
+    options: Options,
+    collation: Collation | None,
+    *,
+    followed: SamplerOrder,
+    seeded: SeededOrder | None,
+    generator: torch.Generator | None,
+    earlier_seed: DefaultSeed | None,
+    view_of: Callable[[Any], View] | None,
+    shardable: Sequence[bool],
+    are_alike: bool,
+    is_unchanged: bool,
+) -> Ordering:
+    """Return the order in which a loader gives its samples.
+
+    Args:
+        followed: The order that follows the loader's samplers as torch would.
+        seeded: An order that can replace those samplers, or None if the user's batch sampler or an iterable dataset
+            forms the batches.
+        generator: The loader's `generator`.
+        earlier_seed: The default seed of the loader from which a framework is rebuilding this loader.
+        view_of: Gives the stored samples of a resident dataset. None for any other dataset.
+        shardable: For each `GPUDataset` in `dataset`, whether it was loaded with `shard=True`.
+        are_alike: Whether those datasets can be gathered from together.
+        is_unchanged: Whether `dataset` gives its stored samples, with no `__getitem__` of the user's.
+    """
+    seed: SupportsInt | None = options.seed
+    order, buckets, planner, sharding = seeded if options.is_seeded else None, None, None, None
+    if any(shardable) and _is_split(followed, seeded, options):
+        if seeded is None or seeded.share is None:
+            kind = type(followed.given if seeded is None else seeded.weighted or seeded.sampler).__name__
+            raise _cannot_shard(
+                f"it cannot follow a {kind}. Use torch's DistributedSampler, or under Lightning shuffle="
+            )
+        if seeded.batch_size is None and not options.by_length:
+            raise _cannot_shard("it needs batches. Give a batch_size")
+        if view_of is None or not all(shardable) or not are_alike:
+            raise _cannot_shard(
+                "the datasets that are joined must be alike, and all have it. Load them all in the same way"
+            )
+        if not is_unchanged:
+            raise _cannot_shard("it would bypass your own __getitem__. Use a transform")
+        sharding = Sharding(dataset, view_of, seeded)
+        order, buckets = dataclasses.replace(seeded, shares=sharding.shares), sharding.batches
+        seed = int(seeded.sampler.seed) % 2**64 if seed is None else seed
+    if collation is not None and options.by_length:
+        if order is None:
+            raise DataError(
+                "batching by length makes the batches itself, so it needs a map-style dataset and no "
+                "batch_sampler. Wrap an iterable in GPUDataset, and give batch_size or max_tokens."
+            )
+        if options.seed is None:
+            seed = DefaultSeed.of(order.sampler, generator, earlier_seed)
+        planner = LengthPlanner(options, dataclasses.replace(order, seed=seed or 0), collation, dataset, view_of)
+        buckets = planner.buckets
+    if order is None:
+        return Ordering(followed, None, None)
+    return Ordering(dataclasses.replace(order, seed=seed or 0, buckets=buckets), planner, sharding)
+
+
+def _is_split(followed: SamplerOrder, seeded: SeededOrder | None, options: Options) -> bool:
+    """Tell whether the samples are split among several ranks."""
+    given: Order = followed if seeded is None else seeded
+    if isinstance(given.sampler, BatchSampler):  # Given as `sampler`, it hides the sampler that has the rank.
+        given = SamplerOrder(None, given.sampler)
+    draws_by_length = seeded is not None and seeded.weighted is not None and options.by_length
+    return rank_of(given)[1] > 1 or (draws_by_length and process_group()[1] > 1)
+
+
+def _cannot_shard(problem: str) -> DataError:
+    return DataError(f"shard=True keeps each rank to its own stored samples, so {problem}, or drop shard=True.")
