@@ -15,7 +15,7 @@ from gpuloader import _runtime
 from gpuloader._compat import old_pickles
 from gpuloader._compat.lazy_samples import LazySamples, is_asked_through_a_wrapper, samples_of_a_bypassed_wrapper
 from gpuloader._compat.rebuilding import CollateFn
-from gpuloader._derived import mapping, overwriting
+from gpuloader._derived import mapping, overwriting, reformatting
 from gpuloader._dtypes import from_storage
 from gpuloader._errors import DataError
 from gpuloader._field import Field
@@ -23,7 +23,7 @@ from gpuloader._gather.gatherer import Gatherer
 from gpuloader._gather.request import Request
 from gpuloader._gather.samples import SampleGatherer
 from gpuloader._gather.view import checked_index, checked_indices
-from gpuloader._ingest import reading, refitting
+from gpuloader._ingest import reading
 from gpuloader._ingest.padded import Padded
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import is_whole
@@ -34,8 +34,8 @@ from gpuloader._saved.file import Saved
 from gpuloader._schema import declared
 from gpuloader._storage import homes, placement
 from gpuloader._storage.column import Column, verify
-from gpuloader._storage.sharding import ShardedStore
 from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT, Store
+from gpuloader._storage.stored import Stored
 from gpuloader._types import DeviceLike
 
 _Self = TypeVar("_Self", bound="GPUDataset")
@@ -85,16 +85,16 @@ class GPUDataset(Dataset[Any]):
         device = None if device is None else _runtime.existing_device(device, "the dataset")
         other = store_of(source)
         if other is not None and memory_limit is DEFAULT_MEMORY_LIMIT:  # The very object, so none was given.
-            memory_limit = other.memory_limit
+            memory_limit = other.store.memory_limit
         memory_limit = placement.check_limit(memory_limit)
         if isinstance(source, Saved):
-            self._store = loading.load(
+            self._stored = loading.load(
                 source, self._given, names=names, outputs=outputs, device=device, memory_limit=memory_limit
             )
         elif other is not None and other.count and (names is None or tuple(names) == other.schema.structure.keys):
-            self._store = refitting.reformatted(other, self._given, outputs, device, memory_limit)
+            self._stored = reformatting.reformatted(other, self._given, outputs, device, memory_limit)
         else:
-            self._store = reading.read(
+            self._stored = reading.read(
                 source,
                 self._given,
                 names=names,
@@ -124,25 +124,37 @@ class GPUDataset(Dataset[Any]):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint * (name in names)}")
 
     @functools.cached_property
+    def _stored(self) -> Stored:
+        """The constructor sets this. An unpickled dataset has it under the name that pickles use."""
+        stored: Stored = vars(self).pop("_store")
+        return stored
+
+    @property
+    def _store(self) -> Store:
+        return self._stored.store
+
+    @functools.cached_property
     def _gatherer(self) -> Gatherer:
-        return Gatherer([self._store])
+        return Gatherer([self._stored])
 
     @functools.cached_property
     def _sample_gatherer(self) -> SampleGatherer:
-        return SampleGatherer([self._store])
+        return SampleGatherer([self._stored])
 
     @functools.cached_property
     def _collate_fn(self) -> CollateFn:
-        return CollateFn(Collation(PaddingCollator.like(self._store.schema), self._store.schema))
+        return CollateFn(Collation(PaddingCollator.like(self._stored.schema), self._stored.schema))
 
     def __getstate__(self) -> dict[str, Any]:
         derived = ("_gatherer", "_sample_gatherer", "_collate_fn", *old_pickles.ATTRIBUTES)
-        return {name: value for name, value in vars(self).items() if name not in derived}
+        return {
+            "_store" if name == "_stored" else name: each for name, each in vars(self).items() if name not in derived
+        }
 
     @classmethod
-    def _restore(cls, state: dict[str, Any]) -> Store:
+    def _restore(cls, state: dict[str, Any]) -> Stored:
         """Pickles name this method, so that they need name no private module. It must stay."""
-        return pickling.store_from(state)
+        return pickling.stored_from(state)
 
     @classmethod
     def from_padded(
@@ -205,7 +217,7 @@ class GPUDataset(Dataset[Any]):
             DataError: A value that is no array is not text, a path or a JSON value.
             OSError: The file cannot be written. The old one is unchanged.
         """
-        saving.save(self._store, os.fspath(path))
+        saving.save(self._stored, os.fspath(path))
 
     def __len__(self) -> int:
         return self._store.count
@@ -213,7 +225,7 @@ class GPUDataset(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         """A copy of one unpadded sample in the source's structure. Numbers are tensors with no axes."""
         self._store.check_open()
-        return self._store.sample(checked_index(index, self._store.count))
+        return self._stored.sample(checked_index(index, self._store.count))
 
     @property
     def __getitems__(self) -> Callable[[Sequence[int]], list[Any]] | None:
@@ -227,7 +239,7 @@ class GPUDataset(Dataset[Any]):
         if (samples := samples_of_a_bypassed_wrapper()) is not None:
             return samples
         if type(self).__getitem__ is not GPUDataset.__getitem__:
-            self._store.upload()
+            self._stored.upload()
             return [self[index] for index in indices]
         self._store.check_usable()
         return LazySamples(self._gatherer, checked_indices(indices, self._store.count), self._sample_gatherer.samples)
@@ -249,7 +261,7 @@ class GPUDataset(Dataset[Any]):
     @property
     def fields(self) -> dict[Any, Field]:
         """Every field's options as given, plus each inferred `axis`. Unnamed positions are keyed by number."""
-        schema = self._store.schema
+        schema = self._stored.schema
         if not self._store.count:
             return dict(self._given)
         positional = schema.structure.kind == "tuple"
@@ -259,7 +271,7 @@ class GPUDataset(Dataset[Any]):
     @functools.cached_property
     def sample_rate(self) -> int | None:
         """The rate of its waveforms in Hz, or None if that is not known or its fields have several."""
-        rates = set(self._store.schema.sample_rates.values())
+        rates = set(self._stored.schema.sample_rates.values())
         return rates.pop() if len(rates) == 1 else None
 
     def lengths_of(self, name: str | int) -> torch.Tensor:
@@ -267,8 +279,8 @@ class GPUDataset(Dataset[Any]):
         self._store.check_open()
         if not self._store.count:
             return torch.empty(0, dtype=torch.int64, device="cpu")
-        name = declared.leaf_named(name, self._store.schema.structure)
-        spec = self._store.schema.specs.get(name)
+        name = declared.leaf_named(name, self._stored.schema.structure)
+        spec = self._stored.schema.specs.get(name)
         if spec is None or not spec.axes:
             raise DataError(
                 f"field {name!r} is not a sequence, so it has no lengths. "
@@ -281,7 +293,7 @@ class GPUDataset(Dataset[Any]):
         self._store.check_usable()
         if not self._store.count:
             return torch.empty(0, device="cpu")
-        name = declared.leaf_named(name, self._store.schema.structure)
+        name = declared.leaf_named(name, self._stored.schema.structure)
         column = self._store.columns()[name]
         verify(column)
         if not isinstance(column, Column):
@@ -301,6 +313,7 @@ class GPUDataset(Dataset[Any]):
         fields: Mapping[Any, Field] | None = None,
         *,
         batch_size: int = 32,
+        inputs: Iterable[str] | None = None,
         drop: Iterable[str] = (),
         progress: bool | None = None,
     ) -> "GPUDataset":
@@ -327,8 +340,13 @@ class GPUDataset(Dataset[Any]):
                 f"map would skip what {type(self).__name__} does to samples. Use GPUDataset(data).map(...)."
             )
         result, fields = GPUDataset.__new__(GPUDataset), declared.check_fields(fields)
-        dropped = [drop] if isinstance(drop, str) else list(drop)
-        result._given, result._store = {}, mapping.mapped(self._store, steps, fields, batch_size, dropped, progress)
+        inputs, drop = None if inputs is None else _listed("inputs", inputs), _listed("drop", drop)
+        result._given, result._stored = (
+            {},
+            mapping.mapped(
+                self._stored, steps, fields, batch_size=batch_size, inputs=inputs, drop=drop, progress=progress
+            ),
+        )
         return result
 
     def write(self, indices: Iterable[int] | torch.Tensor, values: Mapping[Any, Any]) -> None:
@@ -344,7 +362,7 @@ class GPUDataset(Dataset[Any]):
             DataError: A value does not fit, and nothing was changed. If only the GPU can tell, as when a value there
                 overflows `storage_dtype`, a later use of the dataset raises it.
         """
-        overwriting.write(self._store, checked_indices(indices, self._store.count), values)
+        overwriting.write(self._stored, checked_indices(indices, self._store.count), values)
 
     @property
     def nbytes(self) -> int:
@@ -353,7 +371,7 @@ class GPUDataset(Dataset[Any]):
 
     def plan(self) -> placement.MemoryPlan:
         """A printable table of each field's bytes and home, as it is or as an upload would make it now."""
-        return uploaded_part(self._store, for_good=False).plan()
+        return uploaded_part(self._stored, for_good=False).store.plan(self._stored.schema.gathered)
 
     def upload(self: _Self) -> _Self:
         """Move the data to its devices now rather than at the first batch, and free the host copy.
@@ -361,7 +379,7 @@ class GPUDataset(Dataset[Any]):
         Raises:
             MemoryPlanError: It does not fit. The dataset is unchanged, and can be uploaded again.
         """
-        uploaded_part(self._store, for_good=True).upload()
+        uploaded_part(self._stored, for_good=True).upload()
         return self
 
     def close(self) -> None:
@@ -382,12 +400,17 @@ class GPUDataset(Dataset[Any]):
         return f"{type(self).__name__}({len(self)} samples, fields {list(self.fields)}, {size})"
 
 
-def store_of(source: Any) -> Store | None:
+def store_of(source: Any) -> Stored | None:
     """The store of a source that is a `GPUDataset`, unless a subclass fetches or counts samples in its own way."""
     stock = all(getattr(type(source), hook, None) is getattr(GPUDataset, hook) for hook in ("__getitem__", "__len__"))
-    return source._store if stock else None
+    return source._stored if stock else None
 
 
-for _kind in (Store, ShardedStore):
-    copyreg.pickle(_kind, lambda store: (GPUDataset._restore, (pickling.state_of(store),)))
+def _listed(option: str, names: Any) -> list[Any]:
+    if not isinstance(names, Iterable):
+        raise DataError(f"{option} must be a list of fields' names, such as ['text']; found {names!r}")
+    return [names] if isinstance(names, str) else list(names)
+
+
+copyreg.pickle(Stored, lambda stored: (GPUDataset._restore, (pickling.state_of(stored),)))
 old_pickles.install()

@@ -12,7 +12,6 @@ from gpuloader._pipeline.options import Options
 from gpuloader._schema import structure
 from gpuloader._schema.format import Format, renamed
 from gpuloader._schema.schema import Schema
-from gpuloader._storage.sharding import ShardedStore
 
 
 def members(dataset: Any) -> list[GPUDataset]:
@@ -25,7 +24,7 @@ def members(dataset: Any) -> list[GPUDataset]:
 
 
 def schemas(dataset: Any) -> list[Schema]:
-    return [member._store.schema for member in members(dataset)]
+    return [member._stored.schema for member in members(dataset)]
 
 
 def difference(dataset: Any, ignoring: str = "") -> str | None:
@@ -68,13 +67,13 @@ def with_their_options(dataset: Any, options: Options) -> Options:
 
 def are_shardable(dataset: Any) -> list[bool]:
     """For each member, whether it was loaded with `shard=True`."""
-    return [isinstance(member._store, ShardedStore) for member in members(dataset) if len(member)]
+    return [member._stored.is_shardable for member in members(dataset) if len(member)]
 
 
 def view_of(dataset: Any) -> View:
     """The stored samples behind each index of a resident dataset."""
     if isinstance(dataset, GPUDataset):
-        view = View([dataset._store])
+        view = View([dataset._stored])
         return view if len(dataset) == view.count else view.subset([at % view.count for at in range(len(dataset))])
     parts = _parts(dataset)
     views = [view_of(part) for part in [part for part in parts if len(part)] or parts[:1]]

@@ -45,7 +45,7 @@ class _OldStore:
             columns[name] = raw, offsets, sizes
         file = (old["_path"], old["_identity"]) if "_path" in old else None
         state = {**old, "version": 1, "samples": old["count"], "file": file, "columns": columns}
-        _become(self, pickling.store_from(state | pickling.plain_schema(old["schema"])))
+        _become(self, pickling.stored_from(state | pickling.plain_schema(old["schema"])))
 
 
 class _OldCollate:

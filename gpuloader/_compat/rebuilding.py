@@ -146,7 +146,7 @@ class CollateFn:
         request = collation.request(self._next_key() if collation.is_random else ())
         gatherer = samples.gatherer if isinstance(samples, LazySamples) else None
         info: BatchInfo | None
-        if gatherer is not None and collation.serves(gatherer.stores[0].schema):
+        if gatherer is not None and collation.serves(gatherer.schema):
             batch, info = gatherer.batch(samples.indices, request)
         else:
             batch, info = collation.collator.finish(collation.collator.prepare(samples), request)

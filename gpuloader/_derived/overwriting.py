@@ -20,34 +20,35 @@ from gpuloader._schema.structure import holds_arrays, join
 from gpuloader._storage import writing
 from gpuloader._storage.column import Column
 from gpuloader._storage.sharding import Shard, ShardedStore
-from gpuloader._storage.store import Store
+from gpuloader._storage.stored import Stored
 from gpuloader._types import Ints
 
 
-def write(store: Store, indices: Ints, values: Any) -> None:
+def write(stored: Stored, indices: Ints, values: Any) -> None:
     """Everything that the host can check is checked before anything changes."""
+    store = stored.store
     store.check_usable()
     if not isinstance(values, Mapping | TupleBatch):
         raise DataError(f"write takes values by field, as in {{'label': labels}}; found {leaves.describe(values)}")
-    schema, given, arrays, objects = store.schema, {}, {}, {}
+    schema, given, arrays, objects = stored.schema, {}, {}, {}
     _, from_the_end = np.unique(indices[::-1], return_index=True)
     rows = len(indices) - 1 - from_the_end  # Of equal indices, the last.
-    for name, value in _by_field(store, indices, values).items():
+    for name, value in _by_field(stored, indices, values).items():
         with naming(f"field {name!r}"), torch.no_grad():
             if name in schema.specs:
-                given[name], arrays[name] = value, _runs(store, name, indices, rows, value)
+                given[name], arrays[name] = value, _runs(stored, name, indices, rows, value)
             else:
                 objects[name] = dict(zip(indices.tolist(), _objects(value, len(indices)), strict=True))
     if len(indices):
         verdict = writing.write(store, arrays, objects)
         for shard in list(store.shards.values()) if isinstance(store, ShardedStore) else ():
-            if (part := _in_shard(store, shard, indices, rows, given, objects)) is not None:
+            if (part := _in_shard(stored, shard, indices, rows, given, objects)) is not None:
                 writing.write(shard, *part, verdict)
 
 
-def _by_field(store: Store, indices: Ints, values: Any) -> dict[str, Any]:
+def _by_field(stored: Stored, indices: Ints, values: Any) -> dict[str, Any]:
     """A batch's keys are the outputs' names. In any other mapping, a field's own name comes first."""
-    schema, is_batch, found = store.schema, isinstance(values, Batch | TupleBatch), dict[str, Any]()
+    schema, is_batch, found = stored.schema, isinstance(values, Batch | TupleBatch), dict[str, Any]()
     uncropped = set()
     outputs = {each.name: each for each in schema.delivered if is_batch or each.name not in schema.fields}
     for key, value in flattened(values, schema.fields.keys() - schema.specs.keys()).items():
@@ -60,25 +61,25 @@ def _by_field(store: Store, indices: Ints, values: Any) -> dict[str, Any]:
             if is_batch and (geometry := values._traits.geometry(key)).field == name and not geometry.few_widths:
                 uncropped.add(geometry.leader)
         elif output.kind == "lengths":
-            _check_lengths(store, output.field, indices, value)
+            _check_lengths(stored, output.field, indices, value)
             uncropped.add(output.geometry.leader)
         elif not is_batch:
             raise DataError(f"{key!r} is not stored but made for each batch, so it cannot be written; leave it out")
     for name, value in found.items():
         if name in schema.specs and (schema.specs[name].aligned_with or name) not in uncropped:
-            _refuse_windows(store, name, indices, value)
+            _refuse_windows(stored, name, indices, value)
     return found
 
 
-def _refuse_windows(store: Store, name: str, indices: Ints, value: Any) -> None:
+def _refuse_windows(stored: Stored, name: str, indices: Ints, value: Any) -> None:
     """A loader's crop may be padded wider than the whole samples are long, so that its shape would pass for theirs."""
-    spec = store.schema.specs[name]
-    if not store.crops or len(spec.axes) != 1 or spec.packed or getattr(value, "ndim", 0) != len(spec.shape) + 1:
+    spec = stored.schema.specs[name]
+    if not stored.store.crops or len(spec.axes) != 1 or spec.packed or getattr(value, "ndim", 0) != len(spec.shape) + 1:
         return
     leader = spec.aligned_with or name
-    padding, width = store.schema.specs[leader], value.shape[1 + spec.axes[0] if spec.batch_first else 0]
-    longest = _sizes(store.column(leader), indices).max(initial=0, keepdims=True)
-    for window in (window for field, window in store.crops if field == leader and window < longest):
+    padding, width = stored.schema.specs[leader], value.shape[1 + spec.axes[0] if spec.batch_first else 0]
+    longest = _sizes(stored.store.column(leader), indices).max(initial=0, keepdims=True)
+    for window in (window for field, window in stored.store.crops if field == leader and window < longest):
         if width == padded_length(longest, window, padding.pad_to, padding.pad_to_multiple) * spec.rate:
             raise DataError(
                 f"field {name!r} has the shape that a loader's crop to {window} steps gives it, and a window cannot be "
@@ -87,7 +88,7 @@ def _refuse_windows(store: Store, name: str, indices: Ints, value: Any) -> None:
 
 
 def _in_shard(
-    store: Store, shard: Shard, indices: Ints, rows: Ints, given: Mapping[str, Any], objects: Mapping[str, Any]
+    stored: Stored, shard: Shard, indices: Ints, rows: Ints, given: Mapping[str, Any], objects: Mapping[str, Any]
 ) -> tuple[dict[str, writing.Runs], dict[str, Any]] | None:
     """The arrays and objects of those of a write's samples that are in the shard, if any are."""
     places = shard.indices.searchsorted(indices).clip(max=shard.count - 1)
@@ -96,9 +97,9 @@ def _in_shard(
     arrays = {}
     for name, value in given.items():
         with torch.no_grad():
-            runs = _runs(store, name, indices, rows, value)
+            runs = _runs(stored, name, indices, rows, value)
         here = shard.column(name).starts_at(shard.indices.searchsorted(runs.samples))
-        arrays[name] = runs._replace(starts=runs.starts - store.column(name).starts_at(runs.samples) + here)
+        arrays[name] = runs._replace(starts=runs.starts - stored.store.column(name).starts_at(runs.samples) + here)
     moved = dict(zip(indices[rows].tolist(), places[rows].tolist(), strict=True))
     return arrays, {name: {moved[at]: each[at] for at in moved} for name, each in objects.items()}
 
@@ -113,8 +114,8 @@ def flattened(values: Any, whole: Any = (), prefix: str = "") -> dict[Any, Any]:
     return found
 
 
-def _check_lengths(store: Store, name: str, indices: Ints, given: Any) -> None:
-    if not np.array_equal(_as_tensor(given).cpu().numpy(), _kept(store, name, indices)[0]):
+def _check_lengths(stored: Stored, name: str, indices: Ints, given: Any) -> None:
+    if not np.array_equal(_as_tensor(given).cpu().numpy(), _kept(stored, name, indices)[0]):
         raise DataError(
             f"write cannot change the lengths of field {name!r}, so it takes no cropped batch. "
             "Make a new dataset with map."
@@ -131,9 +132,9 @@ def _objects(value: Any, count: int) -> Sequence[Any]:
     return list(value)
 
 
-def _runs(store: Store, name: str, indices: Ints, rows: Ints, value: Any) -> writing.Runs:
+def _runs(stored: Stored, name: str, indices: Ints, rows: Ints, value: Any) -> writing.Runs:
     """Of the batch's `rows`."""
-    spec, column, chosen = store.schema.specs[name], store.column(name), indices[rows]
+    spec, column, chosen = stored.schema.specs[name], stored.store.column(name), indices[rows]
     unit = abs(math.prod(spec.shape))
     if not spec.axes:
         if isinstance(value, list | tuple) and any(isinstance(each, np.ndarray | torch.Tensor) for each in value):
@@ -154,7 +155,7 @@ def _runs(store: Store, name: str, indices: Ints, rows: Ints, value: Any) -> wri
     if isinstance(value, list | tuple):
         samples, sizes = _samples(value, len(indices)), _sizes(column, indices)
     else:
-        sizes, spans = _kept(store, name, indices)
+        sizes, spans = _kept(stored, name, indices)
         batch_axis, spans_if_left = spec.batch_axis, spans if spec.pad_side == "left" else None
         samples = samples_in(_as_tensor(value), spec.axes, sizes, batch_axis=batch_axis, spans=spans_if_left)
     _check_shapes(spec, samples, sizes, indices)
@@ -194,10 +195,10 @@ def _sizes(column: Column, indices: Ints) -> Ints:
     return column.offsets[indices + 1] - column.offsets[indices] if column.sizes is None else column.sizes[indices]
 
 
-def _kept(store: Store, name: str, indices: Ints) -> tuple[Ints, Ints]:
+def _kept(stored: Stored, name: str, indices: Ints) -> tuple[Ints, Ints]:
     """The samples' lengths in a batch, and the room that they take there."""
-    spec, sizes = store.schema.specs[name], _sizes(store.column(name), indices)
-    spans = sizes if spec.aligned_with is None else _sizes(store.column(spec.aligned_with), indices) * spec.rate
+    spec, sizes = stored.schema.specs[name], _sizes(stored.store.column(name), indices)
+    spans = sizes if spec.aligned_with is None else _sizes(stored.store.column(spec.aligned_with), indices) * spec.rate
     return np.minimum(sizes, spans), spans
 
 

@@ -15,21 +15,22 @@ from gpuloader._kernels.description import windows_of
 from gpuloader._schema.outputs import Group, Output
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED, Spec
-from gpuloader._storage.store import Store
+from gpuloader._storage.stored import Stored
 from gpuloader._types import Ints
 
 
 class SampleGatherer:
-    """Each field's samples are copied end to end into a new tensor, which is then taken apart."""
+    """Makes a list of samples: it gathers each field end to end into a new tensor, and takes that apart."""
 
-    def __init__(self, stores: Sequence[Store]) -> None:
-        self.stores, self._gatherer = tuple(stores), Gatherer(stores, _end_to_end(stores[0].schema))
-        self.padded = Gatherer(stores)
-        self._alike = len({_containers(store.schema.structure) for store in stores}) == 1
+    def __init__(self, members: Sequence[Stored], schema: Schema | None = None) -> None:
+        """`schema` is for `padded`, which gives whole batches. The samples are always the datasets' own."""
+        self.members, self.padded = tuple(members), Gatherer(members, schema)
+        self._gatherer = Gatherer(members, _end_to_end(members[0].schema), rereads=True)
+        self._alike = len({_containers(member.schema.structure) for member in members}) == 1
 
     def samples(self, indices: Ints) -> list[Any]:
-        """`indices` number the samples one store after another."""
-        schema = self.stores[0].schema
+        """Return the samples at `indices`, which number them one dataset after another."""
+        schema = self.members[0].schema
         if not (self._alike and schema.fields) or any(len(spec.axes) == 2 for spec in schema.specs.values()):
             return self._one_by_one(indices)
         batch, info = self._gatherer.batch(indices)
@@ -40,17 +41,17 @@ class SampleGatherer:
         return schema.structure.rebuild_all(columns, len(indices))
 
     def _one_by_one(self, indices: Ints) -> list[Any]:
-        for store in self.stores:
-            store.upload()
-        firsts = np.cumsum([0, *(store.count for store in self.stores)])
+        for member in self.members:
+            member.upload()
+        firsts = np.cumsum([0, *(member.count for member in self.members)])
         parts = firsts.searchsorted(indices, side="right") - 1
         return [
-            self.stores[part].sample(at) for part, at in zip(parts, (indices - firsts[parts]).tolist(), strict=True)
+            self.members[part].sample(at) for part, at in zip(parts, (indices - firsts[parts]).tolist(), strict=True)
         ]
 
 
 def _end_to_end(schema: Schema) -> Schema:
-    """A stored sample is one run of memory. Read as `[T, *fixed axes]` and packed, it is copied as it lies."""
+    """Return a schema that copies each sample just as it is stored, by reading it as `[T, *fixed axes]`, packed."""
 
     def as_run(spec: Spec) -> Spec:
         shape = (RAGGED, *(size for size in spec.shape if size != RAGGED))
@@ -66,7 +67,7 @@ def _end_to_end(schema: Schema) -> Schema:
 
 
 def _apart(runs: torch.Tensor, spec: Spec, lengths: list[int] | None) -> list[torch.Tensor]:
-    """A tensor for each sample, with a storage of its own, so that nothing done to it can reach another."""
+    """Split `runs` into a tensor for each sample, each with its own storage, so that no change reaches another."""
     before, _, after = spec.fixed_axes
     if not runs.is_cpu:
         shapes = [after] * len(runs) if lengths is None else [(*before, length, *after) for length in lengths]

@@ -1,5 +1,6 @@
 """`View`: the samples of a resident dataset, however subsets and concatenations number them."""
 
+import hashlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,9 @@ import numpy as np
 import torch
 
 from gpuloader._kernels.measuring import all_below
-from gpuloader._storage.store import Store, joined_schema
+from gpuloader._schema.schema import Schema
+from gpuloader._storage.store import Store
+from gpuloader._storage.stored import Stored
 from gpuloader._types import Ints
 
 _INT64 = np.dtype(np.int64)
@@ -16,49 +19,67 @@ _SAMPLER_ADVICE = " If a sampler gives lists of indices, pass it to the loader a
 
 
 class View:
-    """Stores with one schema, and which of their samples each index stands for."""
+    """Resident datasets that can be gathered from together, and the stored sample that each index stands for."""
 
-    def __init__(self, stores: Sequence[Store], mapping: Ints | None = None, numbers: Ints | None = None) -> None:
-        """`mapping` numbers the samples one store after another. None is all of them, in order.
+    def __init__(
+        self,
+        members: Sequence[Stored],
+        mapping: Ints | None = None,
+        numbers: Ints | None = None,
+        schema: Schema | None = None,
+    ) -> None:
+        """Describe the samples.
 
-        If the stores are shards, `numbers` has each sample's number in the stores that they were taken from.
+        Args:
+            members: The datasets, whose samples are numbered one dataset after another.
+            mapping: The stored sample for each index. None is all of them, in order.
+            numbers: If the members are shards, each sample's number in the datasets that they were taken from.
+            schema: What batches hold; by default, what the members' own hold.
         """
-        self.stores, self.schema, self.mapping = tuple(stores), joined_schema(stores), mapping
-        self.numbers = numbers
-        self.count = sum(store.count for store in stores) if mapping is None else len(mapping)
+        self.members, self.mapping, self.numbers = tuple(members), mapping, numbers
+        self.schema = schema or Schema.joined([member.schema for member in members])
+        self.count = sum(member.count for member in members) if mapping is None else len(mapping)
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return tuple(member.store for member in self.members)
+
+    def key(self) -> tuple[Any, ...]:
+        """Return a value that is equal for views of the same samples."""
+        return self.members, None if self.mapping is None else hashlib.blake2b(self.mapping.data).digest()
 
     def subset(self, indices: Any) -> "View":
-        return View(self.stores, self.locate(indices).copy())
+        return View(self.members, self.locate(indices).copy(), schema=self.schema)
 
     @staticmethod
     def join(views: Sequence["View"]) -> "View":
-        """The views end to end. They have one schema, and a store that recurs is counted once."""
-        firsts: dict[Store, int] = {}
+        """Return the views end to end. A dataset that recurs becomes one member."""
+        firsts: dict[Stored, int] = {}
         total = 0
-        for store in (store for view in views for store in view.stores if store not in firsts):
-            firsts[store], total = total, total + store.count
+        for member in (member for view in views for member in view.members if member not in firsts):
+            firsts[member], total = total, total + member.count
         mappings = []
         for view in views:
-            own = [np.arange(firsts[store], firsts[store] + store.count, dtype=np.int64) for store in view.stores]
+            own = [np.arange(firsts[member], firsts[member] + member.count, dtype=np.int64) for member in view.members]
             mappings.append(np.concatenate(own)[slice(None) if view.mapping is None else view.mapping])
-        return View(list(firsts), np.concatenate(mappings))
+        return View(list(firsts), np.concatenate(mappings), schema=Schema.joined([view.schema for view in views]))
 
     def locate(self, indices: Any) -> Ints:
-        """The stores' own numbers for these samples."""
+        """Check `indices`, and return the numbers of the stored samples that they stand for."""
         is_usual = type(indices) is np.ndarray and indices.dtype is _INT64 and indices.strides == (8,)
         if not (is_usual and all_below(indices, self.count)):
             indices = checked_indices(indices, self.count)
         return indices if self.mapping is None else self.mapping.take(indices)  # type: ignore[no-any-return]
 
     def lengths(self, name: str) -> Ints:
-        """Every sample's stored length in a sequence field. Nothing is uploaded."""
+        """Return every sample's stored length in a sequence field. Nothing is uploaded."""
         each = [store.column(name).lengths() for store in self.stores]
         lengths = each[0] if len(each) == 1 else np.concatenate(each)
         return lengths if self.mapping is None else lengths.take(self.mapping, axis=0)
 
 
 def checked_indices(indices: Any, count: int) -> Ints:
-    """`indices` as a flat array in `[0, count)`. Negative ones count from the end. The kernels trust it."""
+    """Return `indices` as a flat array in `[0, count)`, which kernels may trust. Negative ones count from the end."""
     array = indices if type(indices) is np.ndarray else _as_array(indices)
     if array.dtype is not _INT64 or array.strides != (8,):
         array = _as_int64(array, count)

@@ -19,7 +19,7 @@ from gpuloader._schema import leaves
 from gpuloader._schema.spec import ragged_axes
 from gpuloader._schema.structure import Node
 from gpuloader._storage.column import Column, verify
-from gpuloader._storage.store import Store
+from gpuloader._storage.stored import Stored
 from gpuloader._types import Ints
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 Blocks: TypeAlias = Callable[[Ints, Node], Iterator[Block]]
 """A source's rows with these numbers, in that order, for samples of that structure."""
-StoreOf: TypeAlias = Callable[[Any], Store | None]
+StoreOf: TypeAlias = Callable[[Any], Stored | None]
 """The store whose samples a source gives unchanged, if there is one."""
 
 
@@ -167,10 +167,10 @@ def _from_tables(source: ArrowTables, indices: Ints, structure: Node) -> Iterato
         raise RuntimeError(f"the source's tables should end before row {stop}, but they end before row {first}")
 
 
-def _from_store(store: Store, indices: Ints, structure: Node) -> Iterator[Block]:
+def _from_store(stored: Stored, indices: Ints, structure: Node) -> Iterator[Block]:
     for window in block.shares(indices, block.BLOCK_ROWS):
-        store.check_usable()
-        columns, devices = store.columns(), store.devices()
+        stored.store.check_usable()
+        columns, devices = stored.store.columns(), stored.devices()
         verify(*columns.values())
         arrays = [column for column in columns.values() if isinstance(column, Column)]
         nbytes = np.zeros(len(window), dtype=np.int64)
@@ -180,10 +180,10 @@ def _from_store(store: Store, indices: Ints, structure: Node) -> Iterator[Block]
             cells: dict[str, list[Cells]] = {}
             for name, column in columns.items():
                 if isinstance(column, Column):
-                    cells[name] = [_stored_arrays(column, rows, devices[store.schema.specs[name].target.device])]
+                    cells[name] = [_stored_arrays(column, rows, devices[stored.schema.specs[name].target.device])]
                 else:
                     cells[name] = [Values(column.take(rows).tolist())]
-            yield Block.of(len(rows), store.schema.structure.rebuild_all(cells, 1)[0], structure)
+            yield Block.of(len(rows), stored.schema.structure.rebuild_all(cells, 1)[0], structure)
 
 
 def _shapes(column: Column, rows: Ints) -> Ints:

@@ -18,7 +18,7 @@ from gpuloader._schema.format import Format, renamed
 from gpuloader._schema.outputs import Outputs
 from gpuloader._schema.structure import Node
 from gpuloader._storage.column import building
-from gpuloader._storage.store import Store
+from gpuloader._storage.stored import Stored
 from gpuloader._text import table
 
 
@@ -36,7 +36,7 @@ def read(
     memory_limit: int | float,
     new_builder: Callable[[str, Field], ColumnBuilder] = ColumnBuilder,
     store_of: StoreOf = no_store,
-) -> Store:
+) -> Stored:
     """Every sample of `source`, checked and stored on the host, each field by the builder that it is given.
 
     The options of any stored datasets in it are kept, under those that are given.
@@ -79,13 +79,13 @@ def read(
         sizes = {name: builders.pop(name).nbytes for name in list(builders)}  # Dropped, to leave room to go on.
         raise _out_of_memory(sizes, stored, reader.count, error) from error
     if not labels:
-        return Store(schema_of(Node("", "mapping", container=dict), {}, {}, None, device), {}, 0)
+        return Stored.of(schema_of(Node("", "mapping", container=dict), {}, {}, None, device), {}, 0)
 
     sequences = declared.sequences(fields) | rates.keys()
     with naming_samples(labels.__getitem__):
         columns = {name: builders.pop(name).finish(is_sequence=name in sequences, infer=True) for name in fields}
         schema = schema_of(structure, fields, columns, outputs, device).at_rates(rates | rates_in_cells(columns))
-    return Store(schema, columns, len(labels), memory_limit)
+    return Stored.of(schema, columns, len(labels), memory_limit)
 
 
 def _out_of_memory(sizes: dict[str, int], read: int, count: int | None, cause: Exception) -> MemoryPlanError:

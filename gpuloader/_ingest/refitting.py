@@ -7,42 +7,14 @@ import numpy as np
 import torch
 
 from gpuloader._dtypes import from_storage, is_pcm
-from gpuloader._errors import DataError, naming_samples
+from gpuloader._errors import DataError
 from gpuloader._field import Field, array_options
 from gpuloader._ingest.axes import declared_axes, find_axes
-from gpuloader._ingest.checks import schema_of
-from gpuloader._ingest.chunk import label_in
 from gpuloader._schema import casts, declared
-from gpuloader._schema.format import Format
-from gpuloader._schema.outputs import Outputs
 from gpuloader._schema.spec import ragged_axes
-from gpuloader._storage.column import Column, Columns, unattached, verify
-from gpuloader._storage.store import Store
+from gpuloader._storage.column import Column, Columns, verify
 
 _BLOCK_BYTES = 4 << 20
-
-
-def reformatted(
-    store: Store,
-    fields: declared.Fields,
-    outputs: Outputs | None,
-    device: torch.device | None,
-    memory_limit: int | float,
-) -> Store:
-    """A store that shares the columns, the file and the sharding of `store`, with these options laid over its own."""
-    store.check_usable()
-    like, old = store.schema, {name: unattached(column) for name, column in store.columns().items()}
-    if device is not None:  # It moves every field but the held ones.
-        like = dataclasses.replace(like, specs={name: each for name, each in like.specs.items() if each.target.held})
-    new = Format.of(store.schema).overridden(fields, outputs)
-    with naming_samples(lambda index: label_in({name: old[name][index] for name in old if name in store.objects})):
-        columns = fitted(old, new.fields, store.count)
-        schema = schema_of(new.structure, new.fields, columns, new.outputs, device or like.device, like)
-    result = type(store)(schema.at_rates(like.sample_rates), columns, store.count, memory_limit)
-    converted = {name for name, each in result.arrays.items() if each.values is not old[name].values}
-    store.share_with(result, columns.keys() - converted)
-    result.file = None if converted else store.file
-    return result
 
 
 def fitted(columns: Columns, fields: Mapping[str, Field], count: int) -> Columns:

@@ -44,8 +44,7 @@ class LengthPlanner:
 
     def buckets(self) -> Planner:
         view = None if self._view_of is None else self._view_of(self._dataset)
-        mapping = None if view is None or view.mapping is None else hashlib.blake2b(view.mapping.data).digest()
-        samples = len(self._dataset), view and view.stores, mapping, self._streamed_lengths(), self._weighting()
+        samples = len(self._dataset), view and view.key(), self._streamed_lengths(), self._weighting()
         if (samples, self.as_before) != self._planned_for:
             if self._arguments[0].row_length:
                 self._buckets, shaping = plan_rows(*self._arguments, view, samples[0])

@@ -1,6 +1,5 @@
 """A loader's side of `load(shard=True)`: whose samples are whose, and where this rank finds its own."""
 
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from gpuloader._order.ranks import process_group
 from gpuloader._order.seeded import SeededOrder
 from gpuloader._order.shards import FixedBatches, ShardedPlanner, deal
 from gpuloader._storage.sharding import Shard, ShardedStore
-from gpuloader._storage.store import Store
+from gpuloader._storage.stored import Stored
 from gpuloader._types import Ints
 
 
@@ -25,17 +24,17 @@ def shares_of(view: View, ranks: int) -> list[Ints]:
     return deal(lengths, ranks)
 
 
-def uploaded_part(store: Store, *, for_good: bool) -> Store:
+def uploaded_part(stored: Stored, *, for_good: bool) -> Stored:
     """What this rank uploads of a dataset. Until a loader has said, the process group does."""
-    if not isinstance(store, ShardedStore):
-        return store
+    if not isinstance(store := stored.store, ShardedStore):
+        return stored
     if store.latest is not None:
-        return store.latest
+        return Stored(store.latest, stored.schema)
     rank, ranks = process_group()
     if not 1 < ranks <= store.count:
-        return store
-    own = shares_of(View([store]), ranks)[rank]
-    return store.split(own) if for_good else Shard(store, own)
+        return stored
+    own = shares_of(View([stored]), ranks)[rank]
+    return Stored(store.split(own) if for_good else Shard(store, own), stored.schema)
 
 
 class Sharding:
@@ -53,7 +52,7 @@ class Sharding:
     def shares(self) -> list[Ints]:
         """Each rank's indices into the dataset."""
         view, (_, rank, ranks, _) = self._view_of(self._dataset), self._share
-        samples = view.stores, None if view.mapping is None else hashlib.blake2b(view.mapping.data).digest()
+        samples = view.key()
         if samples != self._dealt_for:
             if view.count < ranks:
                 raise DataError(
@@ -88,11 +87,12 @@ class Sharding:
 def _of_shards(view: View, own: Ints) -> View:
     numbers, places = np.unique(view.locate(own), return_inverse=True)
     shards, first = [], 0
-    for store in view.stores:
+    for member in view.members:
+        store = member.store
         assert isinstance(store, ShardedStore)
         if len(inside := numbers[(first <= numbers) & (numbers < first + store.count)]):
-            shards.append(store.split(inside - first))
+            shards.append(Stored(store.split(inside - first), member.schema))
         first += store.count
     mapping = np.zeros(view.count, np.int64)
     mapping[own] = places
-    return View(shards, mapping, numbers)
+    return View(shards, mapping, numbers, view.schema)

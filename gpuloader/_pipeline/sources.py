@@ -95,12 +95,12 @@ class _ResidentSource(BatchSource):
 
     def begin(self, loader: DataLoader[Any], fetched: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
         view = self.view = self._view_of(loader.dataset)
-        if self._gatherer is None or self._gatherer.stores != view.stores:
-            self._gatherer = self._gatherer_class(view.stores)
+        if self._gatherer is None or self._gatherer.members != view.members:
+            self._gatherer = self._gatherer_class(view.members, view.schema)
         return zip(fetched, itertools.repeat((loader, view, self._gatherer)))
 
     def reading_ahead(self, entries: Iterator[Any], request: Request, first: int, foreseeable: int) -> Iterator[Any]:
-        if not (pages.CAN_ASK and any(store.mapped for store in self._gatherer.stores)):
+        if not (pages.CAN_ASK and any(member.store.mapped for member in self._gatherer.members)):
             return entries
         foreseeable -= 0 if self._draws is None else self._draws.read_ahead
         return self._read_ahead.over(entries, first, foreseeable, functools.partial(_spans, request))
@@ -147,8 +147,8 @@ class SampleSource(_ResidentSource):
         ):  # To torch, a dataset that is given a list makes the batch.
             samples = gatherer.padded.batch(view.locate(indices))[0]
         else:
-            for store in view.stores:
-                store.upload()
+            for member in view.members:
+                member.upload()
             samples = _samples(loader.dataset, as_list(indices)) if batched else loader.dataset[indices]
         if self.collation is None:
             delivered: tuple[Any, BatchInfo | None] = loader.collate_fn(samples), None

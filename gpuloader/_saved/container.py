@@ -73,7 +73,6 @@ def _blocks(values: Values) -> Iterator[memoryview]:
 
 def write(
     file: IO[bytes],
-    version: int,
     description: str,
     tensors: Mapping[str, Values],
     streams: Mapping[str, Iterable[bytes]],
@@ -86,20 +85,20 @@ def write(
     # safetensors allows no gaps. With the widest elements first, every tensor is aligned without any.
     tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
     checksums = dict.fromkeys(tensors, 0)
-    file.seek(len(_header(version, description, tensors, checksums)))
+    file.seek(len(_header(description, tensors, checksums)))
     for name, tensor in tensors.items():
         for block in streams[name] if name in streams else _blocks(tensor):
             file.write(block)
             checksums[name] = zlib.crc32(block, checksums[name])
     atomic.sync(file)
     file.seek(0)
-    file.write(_header(version, description, tensors, checksums))
+    file.write(_header(description, tensors, checksums))
     file.flush()
 
 
-def _header(version: int, description: str, tensors: Mapping[str, Values], checksums: Mapping[str, int]) -> bytes:
+def _header(description: str, tensors: Mapping[str, Values], checksums: Mapping[str, int]) -> bytes:
     """Its length does not depend on the checksums."""
-    metadata = {_VERSION: str(version), _DESCRIPTION: description}
+    metadata = {_VERSION: VERSIONS[-1], _DESCRIPTION: description}
     for name, checksum in {_DESCRIPTION: zlib.crc32(description.encode()), **checksums}.items():
         metadata[f"crc32/{name}"] = f"{checksum:08x}"
     header: dict[str, Any] = {_METADATA: metadata}

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from gpuloader._dtypes import is_pcm
 from gpuloader._errors import DataError, naming
 from gpuloader._field import Field, given, leader_of
 from gpuloader._saved.container import damaged, dtype_name, dtype_named, parse
@@ -52,14 +51,6 @@ class Description(NamedTuple):
     outputs: tuple[str, ...] | dict[str, str] | None
     part: Part | None = None
     sample_rates: Mapping[str, int] = types.MappingProxyType({})
-
-
-def version_of(description: Description) -> int:
-    """The earliest version of the format that can hold it, so that as many releases as possible can read the file."""
-    if any(field.aligned_with is False for field in description.fields.values()):
-        return 3
-    has_audio = any(is_pcm(each.storage_dtype, each.dtype) for each in description.arrays.values())
-    return 2 if has_audio or isinstance(description.outputs, dict) else 1
 
 
 def encode(description: Description) -> str:

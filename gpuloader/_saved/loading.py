@@ -15,8 +15,7 @@ from gpuloader._schema.format import Format
 from gpuloader._schema.outputs import Outputs
 from gpuloader._schema.schema import Schema
 from gpuloader._storage.column import Columns
-from gpuloader._storage.sharding import ShardedStore
-from gpuloader._storage.store import Store
+from gpuloader._storage.stored import Stored
 
 _VERIFIED_AT_ONCE = 16 << 20
 """A dataset of up to so many bytes is verified when it is loaded, which takes a few milliseconds."""
@@ -30,7 +29,7 @@ def load(
     outputs: Outputs | None,
     device: torch.device | None,
     memory_limit: int | float,
-) -> Store:
+) -> Stored:
     saved = file.description
     if file.nbytes <= _VERIFIED_AT_ONCE:
         file.verify()
@@ -43,7 +42,7 @@ def load(
         columns = fitted(file.columns, new.fields, saved.samples)
         schema = schema_of(new.structure, new.fields, columns, new.outputs, device)
     schema = schema.at_rates(stored_rates(saved.sample_rates, columns))
-    return (ShardedStore if file.shard else Store)(schema, columns, saved.samples, memory_limit, file.origin)
+    return Stored.of(schema, columns, saved.samples, memory_limit, file.origin, shard=file.shard)
 
 
 def mapped_again(file: Saved, identity: Any, schema: Schema) -> Columns:

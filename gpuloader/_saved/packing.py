@@ -49,7 +49,7 @@ def pack(
             builders[name] = (ColumnBuilder if part is None else _PartBuilder)(name, field, spools[name])
             return builders[name]
 
-        store = reading.read(
+        stored = reading.read(
             source,
             fields,
             names=None,
@@ -61,7 +61,7 @@ def pack(
             memory_limit=DEFAULT_MEMORY_LIMIT,
             new_builder=new_builder,
         )
-        part = part and part._replace(guessed={name: builders[name].guessed for name in store.arrays})
+        part = part and part._replace(guessed={name: builders[name].guessed for name in stored.store.arrays})
         builders.clear()
         total, hidden = sum(map(len, spools.values())), None if progress is None else not progress
         with tqdm(total=total, desc="Writing", unit="B", unit_scale=True, disable=hidden, leave=False) as bar:
@@ -71,7 +71,7 @@ def pack(
                     yield block
                     bar.update(len(block))
 
-            saving.save(store, path, overwrite=overwrite, blocks_of=blocks_of, part=part)
+            saving.save(stored, path, overwrite=overwrite, blocks_of=blocks_of, part=part)
 
 
 class _PartBuilder(ColumnBuilder):

@@ -15,14 +15,14 @@ from gpuloader._schema.spec import ArrayType, Target
 from gpuloader._schema.structure import Node
 from gpuloader._schema.twins import Twins
 from gpuloader._storage.column import Column, Columns, verify
-from gpuloader._storage.sharding import ShardedStore
-from gpuloader._storage.store import Store
+from gpuloader._storage.stored import Stored
 
 VERSION = 1
 
 
-def state_of(store: Store) -> dict[str, Any]:
+def state_of(stored: Stored) -> dict[str, Any]:
     """A loaded dataset is only its file's path and identity, so that every process maps the same pages."""
+    store = stored.store
     columns = {} if store.file or store.closed else store.columns()
     verify(*columns.values())
     return {
@@ -31,14 +31,14 @@ def state_of(store: Store) -> dict[str, Any]:
         "memory_limit": store.memory_limit,
         "closed": store.closed,
         "file": store.file,
-        "shard": isinstance(store, ShardedStore),
-        "sample_rates": dict(store.schema.sample_rates),
+        "shard": stored.is_shardable,
+        "sample_rates": dict(stored.schema.sample_rates),
         "columns": {name: _plain(column) for name, column in columns.items()},
-        **plain_schema(store.schema),
+        **plain_schema(stored.schema),
     }
 
 
-def store_from(state: dict[str, Any]) -> Store:
+def stored_from(state: dict[str, Any]) -> Stored:
     """It starts on the host again, and goes to the devices of the process that uses it."""
     check_version("pickled dataset", state["version"], VERSION)
     schema = schema_from(state)
@@ -52,11 +52,11 @@ def store_from(state: dict[str, Any]) -> Store:
     if not state["closed"]:
         schema = schema_from(state, twins_in(schema.fields, columns))
     schema = schema.at_rates(stored_rates(state.get("sample_rates", {}), columns))
-    store = (ShardedStore if state.get("shard") else Store)(
-        schema, columns, state["samples"], state["memory_limit"], state["file"]
+    stored = Stored.of(
+        schema, columns, state["samples"], state["memory_limit"], state["file"], shard=state.get("shard", False)
     )
-    store.closed = state["closed"]
-    return store
+    stored.store.closed = state["closed"]
+    return stored
 
 
 def plain_schema(schema: Schema) -> dict[str, Any]:

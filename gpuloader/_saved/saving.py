@@ -10,16 +10,14 @@ from gpuloader._field import Field
 from gpuloader._ingest.chunk import label_in
 from gpuloader._saved import atomic, container, description, objects
 from gpuloader._saved.file import SavedFile
-from gpuloader._schema.declared import name_of
-from gpuloader._schema.outputs import by_batch_name
 from gpuloader._schema.schema import Schema
 from gpuloader._storage.column import Column, verify
 from gpuloader._storage.scattered import Values
-from gpuloader._storage.store import Store
+from gpuloader._storage.stored import Stored
 
 
 def save(
-    store: Store,
+    stored: Stored,
     path: str,
     *,
     overwrite: bool = True,
@@ -27,9 +25,9 @@ def save(
     part: description.Part | None = None,
 ) -> None:
     """`blocks_of` is another way to an array field's bytes than through its column."""
+    store, schema = stored.store, stored.schema
     store.check_usable()
     verify(*store.columns().values())
-    schema = store.schema
     fields = {name: _portable(name, schema) for name in schema.fields}
     outputs = _by_name(schema)
     streams = {f"{name}/values": blocks_of(name) for name in schema.specs} if blocks_of else {}
@@ -37,18 +35,16 @@ def save(
         described = description.Description(
             store.count, schema.structure, fields, schema.types, outputs, part, schema.sample_rates
         )
-        text, tensors = description.encode(described), _tensors(store)
+        text, tensors = description.encode(described), _tensors(stored)
         with atomic.replacing(path, overwrite=overwrite) as file:
-            container.write(file, description.version_of(described), text, tensors, streams)
+            container.write(file, text, tensors, streams)
             SavedFile(file, path)  # A file that is over one of the reader's limits must not replace a good one.
 
 
 def _by_name(schema: Schema) -> tuple[str, ...] | dict[str, str] | None:
-    """The outputs with no positions, and as a mapping only if one is renamed."""
-    if schema.outputs is None:
-        return None
-    names = by_batch_name(schema.outputs, lambda key: name_of(key, schema.structure))
-    return tuple(names) if list(names) == list(names.values()) else names
+    """Return the outputs with names for positions, and as a mapping only if one is renamed."""
+    names = schema.named_outputs
+    return tuple(names) if names is not None and list(names) == list(names.values()) else names
 
 
 def _portable(name: str, schema: Schema) -> Field:
@@ -58,10 +54,10 @@ def _portable(name: str, schema: Schema) -> Field:
     return dataclasses.replace(field, device="cpu") if held_unasked else field
 
 
-def _tensors(store: Store) -> dict[str, Values]:
-    columns, tensors = store.columns(), {}
+def _tensors(stored: Stored) -> dict[str, Values]:
+    columns, tensors = stored.store.columns(), {}
     others = {name: column for name, column in columns.items() if not isinstance(column, Column)}
-    for name in store.schema.fields:
+    for name in stored.schema.fields:
         if isinstance(column := columns[name], Column):
             tensors[f"{name}/values"] = column.values
             parts = [("offsets", column.offsets), ("sizes", column.sizes)]

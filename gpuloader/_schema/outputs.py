@@ -204,6 +204,15 @@ def with_geometries(tree: Tree, changed: Callable[[Geometry], Geometry]) -> Tree
     return dataclasses.replace(tree, geometry=changed(tree.geometry)) if is_sequence else tree
 
 
+def pruned(tree: Tree, keeps: Callable[[Output], bool]) -> Tree:
+    """Return the tree with only the outputs that `keeps` picks, and without the containers that this leaves empty."""
+    if isinstance(tree, Output):
+        return tree
+    kept = {key: child for key, child in zip(tree.keys, tree.children, strict=True) if any(map(keeps, walk(child)))}
+    namedtuple = tree.namedtuple if len(kept) == len(tree.keys) else None
+    return Group(tree.kind, tuple(kept), tuple(pruned(child, keeps) for child in kept.values()), namedtuple)
+
+
 def unordered(tree: Tree) -> Any:
     """A value that is equal for trees which differ only in the order of their mappings' keys."""
     if isinstance(tree, Output):

@@ -11,7 +11,7 @@ from gpuloader import _runtime
 from gpuloader._batch import Geometry
 from gpuloader._errors import DataError
 from gpuloader._field import Field, leader_of
-from gpuloader._schema import labels, spec
+from gpuloader._schema import declared, labels, spec
 from gpuloader._schema import outputs as outputs_
 from gpuloader._schema import twins as twins_
 from gpuloader._schema.structure import Node
@@ -104,6 +104,18 @@ class Schema:
     def devices(self) -> set[torch.device | None]:
         """Every device that a field or an output names."""
         return {each.target.device for each in self.delivered} | {each.target.device for each in self.specs.values()}
+
+    @property
+    def named_outputs(self) -> dict[str, str] | None:
+        """The `outputs` that were given, as a mapping from each name in the batch to the name of what it holds."""
+        if self.outputs is None:
+            return None
+        return outputs_.by_batch_name(self.outputs, lambda key: declared.name_of(key, self.structure))
+
+    def with_outputs(self, outputs: outputs_.Outputs | None) -> "Schema":
+        targets = {name: each.target for name, each in self.specs.items()}
+        new = Schema.of(self.structure, self.fields, self.types, targets, outputs, self.device, self.twins)
+        return new.at_rates(self.sample_rates)
 
     def at_rates(self, sample_rates: Mapping[str, int]) -> "Schema":
         return dataclasses.replace(self, sample_rates={k: v for k, v in sample_rates.items() if k in self.specs})

@@ -15,23 +15,24 @@ WAYS_OUT = (
     "Store a field narrower with Field(storage_dtype=torch.float16), keep it off the device with "
     "Field(home='host') or Field(home='pinned'), or change memory_limit."
 )
-_SHARE_OF_FREE = 0.9
-"""Of a busy device's free memory, the most that fields with a choice take. Their batches need the rest."""
+SHARED = "shared"
+_FRACTION_OF_FREE = 0.9
+"""The most of a device's free memory that fields with `home="auto"` take. Their batches need the rest."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """One field: what it asks for and, once planned, what it gets."""
+    """One line of a `MemoryPlan`: the home that a field asks for or, once planned, the one that it gets."""
 
     name: str
     nbytes: int
     device: torch.device
-    """Where batches deliver it."""
+    """Where batches deliver the field."""
     home: str
     reason: str = ""
     spilled: bool = False
-    shared: bool = False
-    """Whether it is in that home already, for another dataset too."""
+    is_home: bool = False
+    """Whether the field is in that home already, after an earlier upload of this dataset or of another."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -56,7 +57,7 @@ class MemoryPlan:
     def check(self) -> None:
         """Raise `MemoryPlanError` if the fields that insist on a device do not fit there."""
         for device, allowance in self.allowances.items():
-            moves = any((each.device, each.home, each.shared) == (device, "device", False) for each in self.places)
+            moves = any((each.device, each.home, each.is_home) == (device, "device", False) for each in self.places)
             if moves and allowance is not None and self.bytes_on(device) > allowance:
                 raise self.error(device, f"the fields with home='device' exceed memory_limit on {device}")
 
@@ -76,14 +77,14 @@ class MemoryPlan:
         )
 
     def spilling(self, place: Place) -> "MemoryPlan":
-        """This plan, with a field on the host that turned out not to fit its device."""
+        """Return the plan with `place` on the host, as it turned out not to fit its device."""
         moved = dataclasses.replace(place, home="host", reason="the device ran out of memory", spilled=True)
         return MemoryPlan(tuple(moved if each is place else each for each in self.places), self.allowances)
 
     def unsharing(self, name: str) -> "MemoryPlan":
-        """This plan, after a shared field was copied."""
+        """Return the plan as it is once the shared field `name` has been copied."""
         places = (
-            dataclasses.replace(each, reason="", shared=False) if each.shared and each.name == name else each
+            dataclasses.replace(each, reason="") if (each.name, each.reason) == (name, SHARED) else each
             for each in self.places
         )
         return MemoryPlan(tuple(places), self.allowances)
@@ -100,30 +101,30 @@ def check_limit(limit: Any) -> int | float:
     if (type(limit) is int and limit >= 0) or (isinstance(limit, float) and 0 <= limit <= 1):
         return limit
     raise ValueError(
-        f"memory_limit must be bytes as an int, or a share of the device's memory as a float from 0 to 1; "
+        f"memory_limit must be bytes as an int, or a fraction of the device's memory as a float from 0 to 1; "
         f"found {limit!r}"
     )
 
 
 def plan(wishes: Sequence[Place], limit: int | float, taken: Mapping[torch.device, int]) -> MemoryPlan:
-    """Grant homes. `taken` is what other datasets hold on each device.
+    """Give each field a home. `taken` is the bytes that other datasets hold on each device.
 
-    Fields that insist come first, and then the smallest, which leaves the fewest on the host.
+    Fields with `home="device"` choose first, and then the smallest, which leaves the fewest on the host.
     """
     devices = dict.fromkeys(wish.device for wish in wishes if wish.device.type != "cpu")
     allowances = {device: _allowance(device, limit, taken.get(device, 0)) for device in devices}
     left, free = dict(allowances), {device: _runtime.free_memory(device) for device in devices}
     granted = {}
-    for wish in sorted(wishes, key=lambda wish: (wish.home != "device", wish.nbytes)):
+    for wish in sorted(wishes, key=lambda wish: (not wish.is_home, wish.home != "device", wish.nbytes)):
         place = granted[wish.name] = _grant(wish, left.get(wish.device), free.get(wish.device))
-        for rooms in (left,) if wish.shared else (left, free):
+        for rooms in (left,) if wish.is_home else (left, free):
             if place.home == "device" and (room := rooms[wish.device]) is not None:
                 rooms[wish.device] = max(0, room - wish.nbytes)
     return MemoryPlan(tuple(granted[wish.name] for wish in wishes), allowances)
 
 
 def warn_of_copy(name: str, device: torch.device, limit: int | float, taken: int) -> None:
-    """`taken` is what all datasets hold on the device, now that a shared field has been copied there."""
+    """Warn if copying a shared field has pushed `taken`, the bytes of all datasets on `device`, over the limit."""
     if (allowed := _allowance(device, limit, 0)) is not None and taken > allowed:
         warn(
             f"Writing to field {name!r} copied it, as another dataset has it too. Datasets now take {size(taken)} of "
@@ -139,7 +140,7 @@ def _allowance(device: torch.device, limit: int | float, taken: int) -> int | No
 
 
 def _grant(wish: Place, room: int | None, free: int | None) -> Place:
-    if wish.shared:
+    if wish.is_home:
         return wish
     if wish.device.type == "cpu":
         return dataclasses.replace(wish, home="host")
@@ -148,7 +149,7 @@ def _grant(wish: Place, room: int | None, free: int | None) -> Place:
     fits = room is None or wish.nbytes <= room
     shortage = "" if fits else f"memory_limit leaves only {size(room or 0)}"
     if wish.home == "auto":
-        if fits and free is not None and wish.nbytes > free * _SHARE_OF_FREE:
+        if fits and free is not None and wish.nbytes > free * _FRACTION_OF_FREE:
             fits, shortage = False, f"the device has only {size(free)} free"
         return dataclasses.replace(wish, home="device" if fits else "host", reason=shortage, spilled=not fits)
     return dataclasses.replace(wish, reason=shortage) if wish.home == "device" else wish

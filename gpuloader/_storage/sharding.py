@@ -1,4 +1,4 @@
-"""A store of which each rank uploads only its own samples. They become a store of their own, over the same file."""
+"""The stores behind `load(shard=True)`: each rank uploads only a shard, which is a store of its own samples."""
 
 import dataclasses
 import hashlib
@@ -15,12 +15,12 @@ from gpuloader._types import Ints
 
 
 class Shard(Store):
-    """Some samples of another store. No value is read until it is uploaded, and what stays on the host stays mapped."""
+    """Some samples of another store. No value is read before the upload, and fields on the host stay mapped."""
 
     def __init__(self, whole: Store, indices: Ints) -> None:
-        """`indices` rise."""
+        """`indices` are the samples' numbers in `whole`, in rising order."""
         columns = {name: _taken(column, indices) for name, column in whole.columns().items()}
-        super().__init__(whole.schema, columns, len(indices), whole.memory_limit)
+        super().__init__(columns, len(indices), whole.wishes, whole.memory_limit)
         self.indices, self.mapped = indices, set(columns)
 
 
@@ -30,12 +30,13 @@ class ShardedStore(Store):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.shards: weakref.WeakValueDictionary[bytes, Shard] = weakref.WeakValueDictionary()
-        """Loaders that have the same samples have the same shard."""
+        """Keyed by a hash of their indices, so that loaders with the same samples use one shard."""
         self.latest: Shard | None = None
-        """It is kept for the next loader, as frameworks make one for each stage."""
+        """The shard that was asked for last. It is kept alive, as frameworks make a new loader for each stage."""
         self._in_file = {name: column.values for name, column in self.arrays.items() if name in self.mapped}
 
     def split(self, indices: Ints) -> Shard:
+        """Return the shard of these samples, and move the whole store back to the host if it was uploaded."""
         self.check_usable()
         if self.latest is None:
             self._return_to_host()
@@ -58,20 +59,18 @@ class ShardedStore(Store):
         self._in_file.clear()
         super().close()
 
-    def _wish(self, name: str) -> tuple[str, str]:
-        return super()._wish(name) if self.latest is None else ("host", "only a rank's share is uploaded")
+    def _home(self, name: str, wanted: Collection[str]) -> tuple[str, str]:
+        return super()._home(name, wanted) if self.latest is None else ("host", "only a rank's share is uploaded")
 
     def _return_to_host(self) -> None:
-        """It may have given a batch before the ranks were known, or share fields with a dataset that did."""
+        """Undo any upload: the store, or one that it has fields from, may have given a batch before it was split."""
         self.columns()
         for name, column in self.arrays.items():
             values = self._in_file.get(name, column.values)
             values = values if values.is_cpu else column.tensor.cpu()
             self.arrays[name] = dataclasses.replace(column, values=values, uploaded_offsets={})
         self.mapped |= self._in_file.keys()
-        self._devices = self._plan = None
-        for reader in list(self.readers):
-            reader.release()
+        self._forget_uploads()
 
 
 def _taken(column: Column | Objects, indices: Ints) -> Column | Objects:

@@ -1,4 +1,4 @@
-"""`Store`: a dataset's columns, their move to their homes, who shares them, and their end."""
+"""`Store`: a dataset's columns, and where they live. It knows nothing of padding, outputs or the samples' structure."""
 
 import collections
 import contextlib
@@ -6,7 +6,7 @@ import dataclasses
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ _BREAKS_CAPTURE = "waiting for the copy would break the capture"
 
 _uploaded: "weakref.WeakSet[Store]" = weakref.WeakSet()
 _placing = threading.RLock()
-"""One upload at a time, so that each counts what the others took."""
+"""Uploads take turns, so that each counts the memory that the others took."""
 
 
 def _unlock_in_child() -> None:
@@ -38,66 +38,88 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unlock_in_child)
 
 
+class Wish(NamedTuple):
+    """Where the user wants an array column: its `Field.home`, and the device that its batches go to."""
+
+    home: str
+    device: torch.device | None
+
+
 class PendingWrite(NamedTuple):
-    """What is left of a write for the host to do, once the GPUs have reached `events`."""
+    """The part of a write that the host still has to do, once the GPUs have reached `events`."""
 
     events: list[_runtime.Event]
     finish: Callable[[], None]
     changes_host: bool
-    """If not, it only reports whether the values fitted, and a gather need not wait for it."""
+    """If False, `finish` only reports whether the values fitted, and a gather need not wait for it."""
 
 
 class Store:
-    """Columns start on the host and move at the first `upload()`, so each rank gets its own GPU."""
+    """Owns a dataset's columns: their upload, their copy before a write, and their end.
+
+    A column starts on the host, and moves to its home when a batch first needs it. So each rank gets its own GPU, and
+    a field that no batch holds takes no room there.
+    """
 
     writes = 0
-    """To any store, which tells whether a batch that was made early may be out of date."""
+    """Counts the writes to all stores, which tells whether a prefetched batch may be out of date."""
 
+    fixed_devices: Devices
+    """The device that each named one stood for at its first upload. Empty until then."""
+    _plan: MemoryPlan | None
+    _placed: set[str]
+    """The fields that some batch has needed, and whose home is therefore settled."""
+    _served: "weakref.WeakSet[Schema]"
+    """Those for which `upload` has nothing left to do."""
     _read_in_order = 0
     """How many samples `sample` has given one after another, from the first on."""
 
     def __init__(
         self,
-        schema: Schema,
         columns: Columns,
         count: int,
-        memory_limit: int | float = DEFAULT_MEMORY_LIMIT,
+        wishes: Mapping[str, Wish],
+        memory_limit: int | float,
         file: tuple[Any, ...] | None = None,
     ) -> None:
-        """`file` is the path and identity of the saved dataset that the columns are mapped from, or its parts'."""
-        self.schema, self.count, self.memory_limit, self.file = schema, count, memory_limit, file
+        """`file` is the path and identity of the saved dataset that the columns are mapped from, or of its parts."""
+        self.count, self.wishes, self.memory_limit, self.file = count, wishes, memory_limit, file
         self.arrays = {name: column for name, column in columns.items() if isinstance(column, Column)}
         self.objects = {name: column for name, column in columns.items() if not isinstance(column, Column)}
         self.closed = False
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
-        """Whatever holds on to the columns. Closing calls its `release()`, and a write its `refresh()`."""
+        """Objects that hold on to the columns. They get `release()` if a column moves, and `refresh()` on a write."""
         self.pending: collections.deque[PendingWrite] = collections.deque()
         self.mapped = set(columns) if file else set()
         """The fields that are still read from a file."""
         self.crops: set[tuple[str, int]] = set()
         """The fields that some loader crops, each with its window. A write must not take a window for a sample."""
         self._sharers: dict[str, weakref.WeakSet[Store]] = {}
-        """For each shared field, the stores that have it. They all hold this one set."""
-        self._devices: Devices | None = None
-        self._plan: MemoryPlan | None = None
+        """For each shared field, the stores that have it. They all hold the same set."""
         self._pid = os.getpid()
+        self._forget_uploads()
 
     @property
     def nbytes(self) -> int:
         return sum(column.nbytes for column in self.arrays.values())
 
-    @property
-    def is_uploaded(self) -> bool:
-        return self._devices is not None
-
     def check_open(self) -> None:
         if self.closed:
             raise RuntimeError("this GPUDataset is closed and its memory was freed; build it again to use it")
 
-    def check_usable(self) -> None:
-        if self.closed or self._pid != os.getpid():
-            self.check_open()
-            self._check_fork()
+    def check_usable(self, devices: Iterable[torch.device | None] = ()) -> None:
+        """Raise if the store is closed, or if this process is a fork that cannot use its devices or `devices`."""
+        if not self.closed and self._pid == os.getpid():
+            return
+        self.check_open()
+        if not self.fixed_devices and get_worker_info() is None:  # A forked rank may still upload to its own GPU.
+            return
+        named = (*devices, *self.fixed_devices, *(wish.device for wish in self.wishes.values()))
+        if any((device or _runtime.accelerator() or _runtime.CPU).type != "cpu" for device in named):
+            raise RuntimeError(
+                "this GPUDataset is on an accelerator, which a forked process cannot use. Load it with "
+                "gpuloader.DataLoader, which needs no workers, or with num_workers=0; or build it with device='cpu'."
+            )
 
     def column(self, name: str) -> Column:
         arrays = self.arrays  # Read first: another thread may close the store at any moment.
@@ -105,7 +127,7 @@ class Store:
         return arrays[name]
 
     def columns(self, *, for_gather: bool = False) -> Columns:
-        """With every write so far. Unless they are `for_gather`, the current stream may read them."""
+        """Return every column, with all writes so far. Unless `for_gather`, the current stream may read them."""
         self.settle(lambda write: write.changes_host or not for_gather)
         arrays, objects = self.arrays, self.objects
         self.check_open()
@@ -114,7 +136,7 @@ class Store:
         return {**arrays, **objects}
 
     def settle(self, must_wait: Callable[[PendingWrite], bool]) -> None:
-        """Finish the pending writes in order, as far as the GPUs have come or they must be waited for."""
+        """Finish the pending writes in order: those that the GPUs have reached, and those that `must_wait` picks."""
         if not self.pending:
             return
         with _placing:
@@ -124,14 +146,14 @@ class Store:
                 self.pending.popleft().finish()
 
     def share_with(self, other: "Store", names: Collection[str]) -> None:
-        """Note that `other` has copies of these columns, which hold the same values."""
+        """Record that the columns `names` of `other` use this store's memory, so that a write copies them first."""
         for name in names:
             other._sharers[name] = self._sharers.setdefault(name, weakref.WeakSet([self]))
             other._sharers[name].add(other)
             other.mapped |= self.mapped & {name}
 
     def own(self, name: str) -> None:
-        """Before a write, copy a field that a file or another dataset has too. It keeps its home."""
+        """Copy a field that a file or another dataset has too, so that it can be written. It keeps its home."""
         verify(self.objects.get(name), self.arrays.get(name))
         self.file = None  # From now on a pickle must hold the values, even of a field that was uploaded.
         if name not in self.mapped and name not in self._sharers:
@@ -140,7 +162,7 @@ class Store:
             if name in self.objects:
                 self.objects[name] = self.objects[name].take(np.arange(self.count))
             else:
-                column, device = self.arrays[name], self.devices()[self.schema.specs[name].target.device]
+                column, device = self.arrays[name], self._device_of(name)
                 values = column.values
                 if values.is_cuda:
                     _runtime.keep_for_current_stream([column.tensor], values.device)
@@ -149,118 +171,129 @@ class Store:
             self._plan = self._plan and self._plan.unsharing(name)
             self.mapped.discard(name)
             self._sharers.pop(name, weakref.WeakSet()).discard(self)
-            for reader in list(self.readers):
-                reader.release()
+            self._release_readers()
         if name in self.arrays and not copy.is_cpu:
             placement.warn_of_copy(name, copy.device, self.memory_limit, _taken(besides=())[copy.device])
 
-    def devices(self) -> Devices:
-        """As they were fixed at upload, or would be now."""
-        return self._devices or self.schema.current_devices()
+    def devices(self, named: Iterable[torch.device | None]) -> Devices:
+        """Return the device that each of `named` stands for: the one fixed at upload, or else the current one."""
+        return {device: self.fixed_devices.get(device) or _runtime.concrete(device) for device in named}
 
-    def plan(self) -> MemoryPlan:
-        """Where the fields are, or where an upload would put them now."""
+    def plan(self, wanted: Collection[str]) -> MemoryPlan:
+        """Return where the fields are, or where an upload for batches that hold the `wanted` fields would put them."""
         self.check_usable()
-        if self._plan is not None:
+        if self._plan is not None and self._placed.issuperset(wanted):
             return self._plan
-        devices, at_home, wishes = self.devices(), self._at_home(), []
-        for name, spec in self.schema.specs.items():
-            wish = Place(name, self.column(name).values.nbytes, devices[spec.target.device], *self._wish(name))
-            if name in at_home:
+        at_home = self._at_home(wanted)
+        earlier = {place.name: place for place in (self._plan.places if self._plan else ())}
+        places = []
+        for name in self.wishes:
+            place = Place(name, self.column(name).values.nbytes, self._device_of(name), *self._home(name, wanted))
+            if name in self._placed:
+                place = dataclasses.replace(earlier[name], spilled=False, is_home=True)
+            elif name in at_home:
                 home = "pinned" if at_home[name].is_cpu else "device"
-                wish = dataclasses.replace(wish, home=home, reason="shared", shared=True)
-            wishes.append(wish)
-        return placement.plan(wishes, self.memory_limit, _taken(besides=at_home.values()))
+                place = dataclasses.replace(place, home=home, reason=placement.SHARED, is_home=True)
+            places.append(place)
+        counted = [*at_home.values(), *(self.column(name).values for name in self._placed)]
+        return placement.plan(places, self.memory_limit, _taken(besides=counted))
 
-    def upload(self) -> None:
-        """Move the fields to their homes, unless that is done. If it fails, nothing has changed."""
-        self.check_usable()
-        if self._devices is not None:
+    def upload(self, schema: Schema) -> None:
+        """Move what the batches of `schema` read to its home, unless it is there. A failure changes nothing."""
+        self.check_usable(schema.devices)
+        if schema in self._served:
             return
-        if any(map(_runtime.is_cuda, self.devices().values())):
-            fix = "Upload it, and take the batch, before the capture."
-            _runtime.refuse_capture("a dataset had to be uploaded", fix, _BREAKS_CAPTURE)
         # Lightning's first batch is in inference mode, which must not mark the store.
         with _placing, torch.inference_mode(False):
-            plan = self.plan()
-            if self._devices is not None:
-                return
-            plan.check()
-            self.columns()
-            plan, copies = self._copied_home(plan)
-            for name, values in copies.items():
-                self.arrays[name].values = values
-            self.mapped -= copies.keys()
-            self._upload_offsets(plan)
-            self._plan, self._pid, self._devices = plan, os.getpid(), self.schema.current_devices()
+            devices, warning = self.devices([*schema.devices, *(wish.device for wish in self.wishes.values())]), None
+            if self._plan is None or not self._placed.issuperset(schema.gathered):
+                _refuse_capture(devices)
+                warning = self._move_home(schema.gathered)
+            self.fixed_devices = {**self.fixed_devices, **devices}
+            self._upload_offsets(schema, devices)
+            self._pid = os.getpid()
+            self._served.add(schema)
             _uploaded.add(self)
-        if warning := plan.spill_warning():
+        if warning:
             warn(warning)
 
     def verify(self) -> None:
-        """Raise `DataError` if a field comes from a damaged file. Each is read only the first time."""
+        """Raise `DataError` if a field comes from a damaged file. Each field is read only at the first call."""
         verify(*self.arrays.values(), *self.objects.values())
 
-    def sample(self, index: int) -> Any:
-        """A copy of one sample in the source's structure, each field on its device."""
+    def sample(self, index: int) -> dict[str, Any]:
+        """Return a copy of each field's value in one sample, on the field's device."""
         self.check_usable()
         # `list(data)` ends before any build starts. A pass in order has read every value anyway.
         self._read_in_order = index + 1 if index in (0, self._read_in_order) else 0
         if builds or self._read_in_order == self.count:
             self.verify()
-        devices, values = self.devices(), {}
+        values = {}
         for name, column in self.columns().items():
             if isinstance(column, Column):
-                device = devices[self.schema.specs[name].target.device]
+                device = self._device_of(name)
                 if column.values.is_cpu and _runtime.is_cuda(device):
                     what = f"field {name!r} had to be copied from the host"
                     _runtime.refuse_capture(what, "Read the sample before the capture.", _BREAKS_CAPTURE)
-                values[name] = [from_storage(column.sample(index).to(device, copy=True), column.dtype)]
+                values[name] = from_storage(column.sample(index).to(device, copy=True), column.dtype)
             else:
-                values[name] = [column[index]]
-        return self.schema.structure.rebuild_all(values, 1)[0]
+                values[name] = column[index]
+        return values
 
     def close(self) -> None:
         """Wait for the devices, and let go of the data. A gather on another thread keeps what it needs."""
         with _placing:
             was_open, self.closed = not self.closed, True
             if was_open and self._pid == os.getpid():
-                for device in set((self._devices or {}).values()):
+                for device in set(self.fixed_devices.values()):
                     _runtime.wait_before_closing(device)
             self.arrays, self.objects = {}, {}
             self.pending.clear()
             _uploaded.discard(self)
-            for reader in list(self.readers):
-                reader.release()
+            self._release_readers()
 
-    def _wish(self, name: str) -> tuple[str, str]:
-        if name not in self.schema.gathered:
-            return "host", "not in the outputs"
-        return self.schema.fields[name].home or "auto", ""
+    def _forget_uploads(self) -> None:
+        self.fixed_devices, self._plan, self._placed, self._served = {}, None, set(), weakref.WeakSet()
+        self._release_readers()
 
-    def _at_home(self) -> dict[str, torch.Tensor]:
-        """The values of the shared fields that some dataset has already put where this one wants them."""
-        devices, found = self.devices(), {}
-        for name in self._sharers.keys() & self.arrays.keys():
-            device, (wish, _) = devices[self.schema.specs[name].target.device], self._wish(name)
+    def _release_readers(self) -> None:
+        for reader in list(self.readers):
+            reader.release()
+
+    def _device_of(self, name: str) -> torch.device:
+        named = self.wishes[name].device
+        return self.fixed_devices.get(named) or _runtime.concrete(named)
+
+    def _home(self, name: str, wanted: Collection[str]) -> tuple[str, str]:
+        """Return the home that a field asks for, and the reason if that is not the user's choice."""
+        return (self.wishes[name].home, "") if name in wanted else ("host", "not in the outputs")
+
+    def _at_home(self, wanted: Collection[str]) -> dict[str, torch.Tensor]:
+        """Return the values of the shared fields that some dataset has already put where this store wants them."""
+        found = {}
+        for name in self._sharers.keys() & self.arrays.keys() - self._placed:
+            device, (home, _) = self._device_of(name), self._home(name, wanted)
             for store in (store for store in list(self._sharers[name]) if name in store.arrays):
                 values = store.arrays[name].values
-                on_device = values.device == device != _runtime.CPU and (wish in ("auto", "device") or store is self)
-                if on_device or (wish == "pinned" and homes.is_pinned(values)):
+                on_device = values.device == device != _runtime.CPU and (home in ("auto", "device") or store is self)
+                if on_device or (home == "pinned" and homes.is_pinned(values)):
                     found[name] = store.arrays[name].tensor
         return found
 
-    def _copied_home(self, plan: MemoryPlan) -> tuple[MemoryPlan, dict[str, torch.Tensor]]:
-        """The plan as it was carried out, and the copies. Free memory may be fragmented, or taken meanwhile."""
-        copies = self._at_home()
-        moving = [place for place in plan.places if place.home != "host" and place.name not in copies]
+    def _move_home(self, wanted: Collection[str]) -> str | None:
+        """Plan and copy the `wanted` fields. Return a warning if any did not fit its device."""
+        plan = self.plan(wanted)
+        plan.check()
+        self.columns()
+        copies = self._at_home(wanted)
+        moving = [place for place in plan.places if place.home != "host" and not place.is_home]
         verify(*(self.arrays[place.name] for place in moving))
-        for place in sorted(moving, key=lambda place: (self._wish(place.name)[0] == "auto", place.nbytes)):
+        for place in sorted(moving, key=lambda place: (self.wishes[place.name].home == "auto", place.nbytes)):
             copy = {"device": homes.on_device, "pinned": homes.pinned}[place.home]
             try:
                 copies[place.name] = copy(self.arrays[place.name].values, place.device)
-            except (torch.cuda.OutOfMemoryError, MemoryError) as error:
-                if self._wish(place.name)[0] == "auto":
+            except (torch.cuda.OutOfMemoryError, MemoryError) as error:  # Free memory was fragmented, or just taken.
+                if self.wishes[place.name].home == "auto":
                     plan = plan.spilling(place)
                     continue
                 copies.clear()  # The error's traceback must not keep them, or a second try would fail too.
@@ -268,43 +301,40 @@ class Store:
                 if place.home == "pinned":
                     raise plan.pinning_error(f"{problem} ({error})") from None
                 raise plan.error(place.device, problem) from None
-        for name, column in self.arrays.items():
-            if name not in copies and not column.values.is_cpu:  # Shared by a dataset on another device.
-                copies[name] = column.tensor.cpu()
-        return plan, copies
+        for name in self.arrays.keys() - copies.keys() - self._placed:
+            if not self.arrays[name].values.is_cpu:  # Shared by a dataset on another device.
+                copies[name] = self.arrays[name].tensor.cpu()
+        # New records, since a gather on another thread may be reading through the old ones.
+        self.arrays |= {name: dataclasses.replace(self.arrays[name], values=values) for name, values in copies.items()}
+        self.mapped -= copies.keys()
+        self._plan, self._placed = plan, self._placed.union(wanted)
+        if copies:
+            self._release_readers()
+        return plan.spill_warning()
 
-    def _upload_offsets(self, plan: MemoryPlan) -> None:
-        """To each GPU that an output of the field goes to, unless its values cross with each batch anyway."""
-        devices, specs = self.schema.current_devices(), self.schema.specs
-        staged = {place.name for place in plan.places if place.home == "host" and place.device != _runtime.CPU}
-        for output in self.schema.delivered:
-            device, spec = devices[output.target.device], specs.get(output.field)
-            if spec is None or not _runtime.is_cuda(device) or output.field in staged & self.schema.gathered:
+    def _upload_offsets(self, schema: Schema, devices: Devices) -> None:
+        """Copy a field's offsets to each GPU that one of its outputs goes to, unless its values are staged anyway."""
+        assert self._plan is not None
+        staged = {place.name for place in self._plan.places if place.home == "host" and place.device != _runtime.CPU}
+        for output in schema.delivered:
+            device, spec = devices[output.target.device], schema.specs.get(output.field)
+            if spec is None or not _runtime.is_cuda(device) or output.field in staged & schema.gathered:
                 continue
-            for column in (self.arrays[output.field], self.arrays[spec.aligned_with or output.field]):
+            for column in (self.column(output.field), self.column(spec.aligned_with or output.field)):
                 if column.offsets is not None and device not in column.uploaded_offsets:
+                    _refuse_capture(devices)
                     with contextlib.suppress(torch.cuda.OutOfMemoryError):  # Then they cross with each batch.
                         column.uploaded_offsets[device] = homes.offsets_on_device(column.offsets, column.sizes, device)
 
-    def _check_fork(self) -> None:
-        """A forked rank may still upload to a GPU of its own. No other forked process can use one."""
-        if self._devices is None and get_worker_info() is None:
-            return
-        devices = self._devices.values() if self._devices else self.schema.devices
-        if any((device or _runtime.accelerator() or _runtime.CPU).type != "cpu" for device in devices):
-            raise RuntimeError(
-                "this GPUDataset is on an accelerator, which a forked process cannot use. Load it with "
-                "gpuloader.DataLoader, which needs no workers, or with num_workers=0; or build it with device='cpu'."
-            )
+
+def _refuse_capture(devices: Devices) -> None:
+    if any(map(_runtime.is_cuda, devices.values())):
+        fix = "Upload it, and take the batch, before the capture."
+        _runtime.refuse_capture("a dataset had to be uploaded", fix, _BREAKS_CAPTURE)
 
 
-def joined_schema(stores: Sequence[Store]) -> Schema:
-    """The schema of batches that are gathered from all of these like stores."""
-    return Schema.joined([store.schema for store in stores])
-
-
-def _taken(besides: Iterable[torch.Tensor]) -> Mapping[torch.device, int]:
-    """The bytes that live datasets hold on each device. What they share counts once."""
+def _taken(besides: Iterable[Any]) -> Mapping[torch.device, int]:
+    """Return the bytes that live datasets hold on each device, apart from `besides`. Shared values count once."""
     with _placing:
         held = [column.values for store in _uploaded for column in store.arrays.values() if not column.values.is_cpu]
     taken: collections.Counter[torch.device] = collections.Counter()

@@ -15,8 +15,8 @@ from gpuloader import _runtime
 from gpuloader._dtypes import as_bits, is_pcm
 from gpuloader._errors import DataError, naming_samples
 from gpuloader._schema import casts
-from gpuloader._schema.spec import Spec
 from gpuloader._storage import homes
+from gpuloader._storage.column import Column
 from gpuloader._storage.store import PendingWrite, Store
 from gpuloader._types import Ints
 
@@ -31,18 +31,18 @@ class Runs(NamedTuple):
     """The sample that each run is in."""
 
     def by_sample(self) -> tuple[Ints, Ints]:
-        """Each sample's number of elements, and the samples."""
+        """Return the number of elements that each sample gets, and the samples."""
         firsts = np.flatnonzero(np.diff(self.samples, prepend=-1))
         return np.add.reduceat(self.counts, firsts), self.samples[firsts]
 
     def sample_finder(self) -> Callable[[int], int]:
-        """From a position in `values` to its sample. It does not keep the values alive."""
+        """Return a function from a position in `values` to its sample, which does not keep the values alive."""
         _, _, counts, samples = self
         return lambda position: int(samples[counts.cumsum().searchsorted(position, side="right")])
 
 
 class Verdict:
-    """What a GPU finds of one write's values. Every store that takes part of the write follows it."""
+    """A GPU's check of one write's values. A store and its shards all accept or refuse the write by one verdict."""
 
     def __init__(self, checks: Mapping[str, torch.Tensor], arrays: Mapping[str, Runs]) -> None:
         self.checks = list(checks.values())
@@ -50,7 +50,7 @@ class Verdict:
         self._is_told = False
 
     def finish(self, on_host: Sequence[Callable[[], None]]) -> None:
-        """Once the GPU is done: write what is on the host, unless the write is refused. Only the first call tells."""
+        """Write the fields on the host, once the GPU is done. If it refused the write, the first call raises."""
         was_told, self._is_told = self._is_told, True
         for name, (check, sample_at) in self._reports.items():
             if check[0] and was_told:
@@ -68,16 +68,16 @@ class Verdict:
 def write(
     store: Store, arrays: Mapping[str, Runs], objects: Mapping[str, Mapping[int, Any]], verdict: Verdict | None = None
 ) -> Verdict:
-    """No sample may come twice. To repeat some of a write in another store, give the `verdict` that it returned."""
+    """Overwrite distinct samples of `store`. To repeat a write in a shard, pass the verdict that it returned."""
     store.settle(lambda write: False)
     stored, checks = {}, {}
     for name, runs in arrays.items():
-        stored[name], check = _in_storage_dtype(name, runs, store.schema.specs[name])
+        stored[name], check = _in_storage_dtype(name, runs, store.column(name))
         if check is not None:
             checks[name] = check
     tensors = [*stored.values(), *(store.column(name).values for name in arrays), *(verdict.checks if verdict else ())]
     gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
-    gpus |= {device for device in store.devices().values() if _runtime.is_cuda(device) and store.is_uploaded}
+    gpus |= set(filter(_runtime.is_cuda, store.fixed_devices.values()))
     if gpus:
         _runtime.refuse_capture("a dataset was written to", "Write outside the capture.")
 
@@ -109,24 +109,24 @@ def write(
     return verdict
 
 
-def _in_storage_dtype(name: str, runs: Runs, spec: Spec) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """From a GPU also a check: whether any value was lost or heavily clipped, and the first one's position."""
-    values = runs.values
+def _in_storage_dtype(name: str, runs: Runs, column: Column) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Convert the values. For those on a GPU, also return whether any was lost or heavily clipped, and where."""
+    values, dtype, storage_dtype = runs.values, column.dtype, column.values.dtype
     if not values.is_cuda or not len(values):
         with naming_samples(lambda index: None):
-            values = casts.cast(values, spec.dtype, name, "dtype", runs.sample_finder())
-            stored, clipped = casts.to_storage(values, spec.storage_dtype, name, runs.sample_finder())
+            values = casts.cast(values, dtype, name, "dtype", runs.sample_finder())
+            stored, clipped = casts.to_storage(values, storage_dtype, name, runs.sample_finder())
             if clipped:
                 casts.check_clipping(name, [values.cpu()], *runs.by_sample())
         return stored, None
-    values, lost = casts.converted(values, spec.dtype)
-    if is_pcm(spec.storage_dtype, spec.dtype):
+    values, lost = casts.converted(values, dtype)
+    if is_pcm(storage_dtype, dtype):
         sizes = _runtime.send(runs.by_sample()[0], values.device)
         _, is_heavy = casts.clipping([values], sizes.cumsum(0))
         values, lost_too, _ = casts.to_pcm(values)
         lost_too = lost_too | is_heavy.repeat_interleave(sizes, output_size=len(values))
     else:
-        values, lost_too = casts.converted(values, spec.storage_dtype)  # type: ignore[assignment]
+        values, lost_too = casts.converted(values, storage_dtype)  # type: ignore[assignment]
     if not (masks := [each for each in (lost, lost_too) if each is not None]):
         return values, None
     any_lost, first = functools.reduce(torch.logical_or, masks).byte().max(0)

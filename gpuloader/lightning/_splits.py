@@ -57,7 +57,7 @@ def _structure_of(dataset: Dataset[Any] | None) -> dict[str, Any]:
     """Fields with no options are left out, so that a split to predict on may lack its labels."""
     if dataset is None or not len(first := members(dataset)[0]):
         return {}
-    schema = first._store.schema
+    schema = first._stored.schema
     fields = {key: field for key, field in first.fields.items() if given(field)}
     options = {"fields": fields, "outputs": schema.outputs, "device": schema.device}
     keys = schema.structure.keys
@@ -75,7 +75,7 @@ def _refuse_structure(name: str, options: Mapping[str, Any]) -> None:
 
 
 def _check_alike(name: str, dataset: GPUDataset, like: GPUDataset) -> None:
-    ours, theirs = like._store.schema, dataset._store.schema
+    ours, theirs = like._stored.schema, dataset._stored.schema
     unlabelled = name == "predict" and theirs.fields.keys() < ours.fields.keys()
     difference = ours.difference_in_shared_fields(theirs) if unlabelled else ours.difference(theirs)
     if len(dataset) and len(like) and difference:

@@ -95,10 +95,10 @@ class AddNoise(Op):
         name, schema = self._name, self._view.schema
         spec = dataclasses.replace(schema.specs[name], shape=(RAGGED,), **_PLAINLY_PADDED)  # type: ignore[arg-type]
         alone = dataclasses.replace(schema, specs={name: spec}, tree=Output(name, "array", name, spec.target))
-        return Gatherer(self._view.stores, alone)
+        return Gatherer(self._view.members, alone, rereads=True)
 
     def _plan(self, spec: SeqSpec) -> SeqSpec:
-        for rate in (store.schema.sample_rates.get(self._name) for store in self._view.stores):
+        for rate in (each.schema.sample_rates.get(self._name) for each in self._view.members):
             if spec.sample_rate and rate and rate != spec.sample_rate:
                 raise DataError(
                     f"field {spec.name!r} was recorded at {spec.sample_rate:,} Hz, but the noise at {rate:,}. "
@@ -180,7 +180,7 @@ def _waveforms_in(noise: Any) -> str:
             "AddNoise: noise must be a GPUDataset of recordings, as in GPUDataset(read(folder, audio=True)), "
             "or a Subset or ConcatDataset of such, with no __getitem__ of your own"
         )
-    first, *others = (each._store.schema for each in members)
+    first, *others = (each._stored.schema for each in members)
     sequences = {name: spec for name, spec in first.specs.items() if spec.axes}
     if len(sequences) != 1:
         raise DataError(

@@ -61,7 +61,7 @@ def test_the_file_and_the_sharding_are_kept(tmp_path):
 
 def test_a_device_moves_all_but_the_held_fields():
     data = GPUDataset([{"x": 1, "y": 2}], {"y": Field(device="cpu")}, device="meta")
-    assert GPUDataset(data)._store.schema.specs["x"].target.device.type == "meta"
+    assert GPUDataset(data)._stored.schema.specs["x"].target.device.type == "meta"
     batch = GPUDataset(data, device="cpu").batch([0]).to("meta")
     assert (batch.x.device.type, batch.y.tolist()) == ("meta", [2])
 

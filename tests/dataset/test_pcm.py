@@ -4,7 +4,6 @@ import pickle
 
 import pytest
 import torch
-from safetensors import safe_open
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
 from tests.support import oracle
@@ -85,15 +84,6 @@ def test_another_scale_is_refused(value):
     samples = [{"data": torch.zeros(2), "path": "a.wav"}, {"data": torch.tensor([0, value]), "path": "b.wav"}]
     with pytest.raises(DataError, match=r"'data', sample 1 \(b.wav\): .* 16-bit audio from -1 to 1"):
         GPUDataset(samples, PCM)
-
-
-def test_only_files_that_use_it_are_version_2(tmp_path):
-    def version(samples):
-        GPUDataset(samples, PCM).save(tmp_path / "file")
-        with safe_open(tmp_path / "file", "pt") as file:
-            return file.metadata()["gpuloader_version"]
-
-    assert (version(WAVES), version([[1, 2]])) == ("2", "1")
 
 
 @pytest.mark.parametrize(

@@ -256,9 +256,9 @@ def test_a_copy_outlives_its_original():
 def test_a_pickle_whose_padding_is_refused_opens_and_can_be_mended(fields, dropped, fix):
     samples = [dict.fromkeys(fields, torch.ones(length, dtype=torch.uint8)) for length in (1, 3)]
     data = GPUDataset(samples, fields)
-    state = pickling.state_of(data._store)
+    state = pickling.state_of(data._stored)
     state["fields"][dropped] = Field(axis=0)  # As 0.1.0 allowed.
-    data._store = GPUDataset._restore(state)
+    data._stored = GPUDataset._restore(state)
     data = pickle.loads(pickle.dumps(data))
     same(data[1], samples[1])
     for use in (

@@ -66,13 +66,12 @@ def test_any_dataset(tmp_path_factory, data, tree, count):
     original.save(path)
     assert_alike(GPUDataset.load(path, device="cpu"), original)
     with pytest.importorskip("safetensors").safe_open(path, "pt") as file:
-        assert file.metadata()["gpuloader_version"] == "1"
+        assert file.metadata()["gpuloader_version"] == "3"
 
 
-def test_an_independent_field_needs_version_3(tmp_path):
+def test_a_field_stays_independent(tmp_path):
     samples = [{"x": [1] * n, "y": [2] * n} for n in (1, 2)]
     GPUDataset(samples, {"x": Field(pad_side="left"), "y": Field(aligned_with=False)}).save(tmp_path / "data")
-    assert b'"gpuloader_version":"3"' in (tmp_path / "data").read_bytes().replace(b" ", b"")
     assert GPUDataset.load(tmp_path / "data").batch([0, 1]).y.tolist() == [[2, 0], [2, 2]]
 
 
@@ -80,6 +79,12 @@ def test_a_file_of_version_1_is_still_read():
     loaded = GPUDataset.load(Path(__file__).with_name("version1.safetensors"), device="cpu")
     oracle.assert_same([loaded[index] for index in range(3)], samples())
     assert_alike(loaded, everything())
+
+
+def test_a_file_of_version_2_is_still_read():
+    """It has 16-bit audio and renamed outputs, which that version added."""
+    batch = GPUDataset.load(Path(__file__).with_name("version2.safetensors"), device="cpu").batch([0, 1])
+    oracle.assert_same(batch, {"x": torch.tensor([[0.5, 0], [0.5, -0.25]]), "labels": torch.tensor([1, 2])})
 
 
 def test_the_safetensors_library_reads_the_tensors(path):

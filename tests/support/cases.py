@@ -192,5 +192,5 @@ def row_cases(draw):
 
 def in_rows(datasets, indices, rows):
     """The batch of any indices, where a loader would plan its own. Its outputs are in order of their names."""
-    gatherer = Gatherer([data._store for data in datasets if len(data)])
+    gatherer = Gatherer([data._stored for data in datasets if len(data)])
     return dict(sorted(gatherer.batch(np.array(indices), Request(Shaping(rows=rows)))[0].items()))

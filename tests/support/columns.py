@@ -33,7 +33,7 @@ def outcome(source, *arguments, **options):
     return {
         "warnings": [str(each.message) for each in caught if each.category is UserWarning],
         "fields": data.fields,
-        "specs": data._store.schema.specs,
+        "specs": data._stored.schema.specs,
         "origins": {name: column.origin for name, column in data._store.arrays.items()},
         "samples": [_plain(data[index]) for index in range(len(data))],
     }

@@ -30,7 +30,7 @@ def of_source(source: Any, fields: Fields, count: int | None, num_workers: int) 
         probes = evenly_spaced(len(source), _PROBES)
         return sum(chunk.nbytes for chunk in Reader(Subset(source, probes), None).in_order(len(probes))) / len(probes)
 
-    store = reading.read(
+    stored = reading.read(
         Subset(source, _chosen(len(source), count, mean_bytes)),
         fields,
         names=None,
@@ -41,8 +41,8 @@ def of_source(source: Any, fields: Fields, count: int | None, num_workers: int) 
         allow_random=True,
         memory_limit=DEFAULT_MEMORY_LIMIT,
     )
-    columns: dict[str, Column | Objects] = {**store.arrays, **store.objects}
-    return _corpus({name: columns[name] for name in store.schema.fields}, range(store.count))
+    columns = stored.store.columns()
+    return _corpus({name: columns[name] for name in stored.schema.fields}, range(stored.count))
 
 
 def of_file(file: Saved, count: int | None) -> InMemory:
