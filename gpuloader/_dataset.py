@@ -1,4 +1,4 @@
-"""`GPUDataset`."""
+"""`GPUDataset`: a dataset that is read once, and stored unpadded where its batches are needed."""
 
 import copyreg
 import functools
@@ -42,28 +42,36 @@ _Self = TypeVar("_Self", bound="GPUDataset")
 
 
 class GPUDataset(Dataset[Any]):
-    """A dataset that stores each field unpadded on its device, and pads while it gathers.
+    """A dataset that stores each field unpadded on its device, and pads while it gathers a batch.
 
-    The source is read and checked here, once. It moves to the devices at the first batch or at `upload()`.
+    The source is read and checked once, by the constructor. The data moves to its devices at the first batch, or at
+    `upload()`.
+
+        data = GPUDataset(samples, {"mel": Field(pad_value=-11.5, mask=True)})
+        loader = DataLoader(data, batch_size=32, shuffle=True)
 
     Args:
         source: A map-style dataset, a sequence or a finite iterable of samples. A sample is a mapping, a
             dataclass, a tuple, a list, or one bare array or number, which becomes the field `"data"`.
-            A Hugging Face `Dataset`, a `pyarrow.Table` or a `DataFrame` is read column by column. Another
-            `GPUDataset` shares its stored fields and keeps its options, which the arguments override one by one.
-        fields: Options by field name, or by position for tuples. Nested names are joined with dots.
+            A Hugging Face `Dataset`, a `pyarrow.Table` or a `DataFrame` is read column by column. If the source is
+            another `GPUDataset`, the two use the same stored fields, and the other arguments override its options
+            one by one.
+        fields: A `Field` of options for each field that needs any, by name, or by position for tuples. Nested names
+            are joined with dots.
         names: Names for the positions of tuple samples.
         outputs: What a batch holds, in order: fields, their lengths and masks, and `"sample_index"`. A mapping
-            renames them too, as in `{"labels": "label"}`.
-        device: Where fields go that name no device. By default, the current accelerator, or else the CPU.
-        memory_limit: What all live datasets may hold on a device: bytes as an int, or a share of its total
-            memory as a float. Fields that don't fit stay on the host, with a warning.
-        num_workers: Processes that read a map-style source. Lists and iterables are read in this process.
+            renames them too, as in `{"labels": "label"}`. By default, every field and each sequence's lengths.
+        device: Where batches deliver the fields that name no device. By default, the current accelerator, or else
+            the CPU.
+        memory_limit: What all live datasets together may hold on a device: bytes as an int, or a fraction of the
+            device's memory as a float. Fields that do not fit stay on the host, with a warning.
+        num_workers: The number of processes that read a map-style source. Lists and iterables are read in this process.
         progress: Whether to show a progress bar. By default, only on a terminal.
-        allow_random: Accept one snapshot of a source that draws random numbers, or has `set_epoch`.
+        allow_random: Whether to accept one snapshot of a source that draws random numbers, or has `set_epoch`. Such a
+            source is refused by default, since every epoch would get the same samples.
 
     Raises:
-        DataError: A sample does not fit the others or the options. The message names it, and the fix.
+        DataError: A sample does not fit the others or the options. The message names the sample, and the fix.
     """
 
     __module__ = "gpuloader"
@@ -125,7 +133,7 @@ class GPUDataset(Dataset[Any]):
 
     @functools.cached_property
     def _stored(self) -> Stored:
-        """The constructor sets this. An unpickled dataset has it under the name that pickles use."""
+        """The columns and options. An unpickled dataset finds them under the name that pickles use."""
         stored: Stored = vars(self).pop("_store")
         return stored
 
@@ -153,7 +161,7 @@ class GPUDataset(Dataset[Any]):
 
     @classmethod
     def _restore(cls, state: dict[str, Any]) -> Stored:
-        """Pickles name this method, so that they need name no private module. It must stay."""
+        """Rebuild the contents of a pickled dataset. Pickles name this method, so it must keep its name."""
         return pickling.stored_from(state)
 
     @classmethod
@@ -164,13 +172,14 @@ class GPUDataset(Dataset[Any]):
         fields: Mapping[str, Field] | None = None,
         **options: Any,
     ) -> _Self:
-        """A dataset from arrays that are already padded, on the side that `pad_side` names.
+        """Make a dataset from arrays that are already padded. The padding is not stored.
 
         Args:
-            tensors: Each field's array or list, with samples along the first axis.
-            lengths: `[N]` for each padded field, or `[N, 2]` for two ragged axes.
-            fields: As for the constructor. A padded field whose samples have several axes needs `axis`.
-            options: The constructor's other arguments.
+            tensors: Each field's array or list, with the samples along the first axis.
+            lengths: Each padded field's lengths: `[N]`, or `[N, 2]` for two ragged axes.
+            fields: A `Field` of options for each field that needs any. Its `pad_side` also says where the padding in
+                `tensors` is. A padded field whose samples have several axes needs `axis`.
+            **options: Any other arguments of `GPUDataset`.
         """
         source = Padded(tensors, lengths, declared.check_fields(fields))
         return cls(source, source.fields, **options)  # type: ignore[arg-type]
@@ -184,19 +193,20 @@ class GPUDataset(Dataset[Any]):
         shard: bool = False,
         **options: Any,
     ) -> _Self:
-        """A dataset from a file made by `save` or by `gpuloader pack`. No pickle is involved.
+        """Open a dataset that was written by `save` or by `gpuloader pack`. No pickle is involved.
 
-        The file is mapped, not read, so it may be larger than memory, and processes that load it share its pages.
-        The dataset pickles as the file's path and identity.
+        The file is mapped, not read, so it may be larger than memory, and all processes that load it use the same
+        pages. A pickle of the dataset holds only the file's path and identity.
 
         Args:
-            path: The file, or a list or a glob of parts, which make one dataset. While it is in use a file may
+            path: The file, or a list or a glob of parts, which make one dataset. While a file is in use it may
                 be replaced, as `save` does, but not changed in place.
-            fields: These override the saved fields, option by option. One that changes the dtype in which a
-                field is stored has that field converted, in memory.
-            shard: Under gpuloader's `DataLoader` with a `DistributedSampler`, give each rank a fixed share of the
-                samples, and upload only that. Indices stay global, and any other sample is served from the file.
-            options: The constructor's other arguments. `outputs` defaults to the saved ones.
+            fields: A `Field` for each field whose saved options are to be overridden, option by option. If that
+                changes the dtype in which a field is stored, the field is converted, in memory.
+            shard: Whether each rank keeps to a fixed share of the samples, and uploads only those. It takes effect
+                under gpuloader's `DataLoader` with a `DistributedSampler`. Indices stay global, and any other sample
+                is served from the file.
+            **options: Any other arguments of `GPUDataset`. `outputs` defaults to the saved outputs.
 
         Raises:
             DataError: The file is missing, truncated, damaged, foreign or of a newer version. Or a part is missing,
@@ -211,11 +221,12 @@ class GPUDataset(Dataset[Any]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the samples, `fields` and `outputs` to one safetensors file, for `load`.
 
-        Any old file is replaced only once the new one is whole and on the disk.
+        Args:
+            path: The file to write. An existing file is replaced only once the new one is whole and on the disk.
 
         Raises:
-            DataError: A value that is no array is not text, a path or a JSON value.
-            OSError: The file cannot be written. The old one is unchanged.
+            DataError: A field holds objects other than text, paths or JSON values.
+            OSError: The file cannot be written. An existing file is unchanged.
         """
         saving.save(self._stored, os.fspath(path))
 
@@ -223,7 +234,7 @@ class GPUDataset(Dataset[Any]):
         return self._store.count
 
     def __getitem__(self, index: int) -> Any:
-        """A copy of one unpadded sample in the source's structure. Numbers are tensors with no axes."""
+        """Return a copy of one unpadded sample, in the source's structure. Numbers become tensors with no axes."""
         self._store.check_open()
         return self._stored.sample(checked_index(index, self._store.count))
 
@@ -231,7 +242,7 @@ class GPUDataset(Dataset[Any]):
     def __getitems__(self) -> Callable[[Sequence[int]], list[Any]] | None:
         """torch's hook for fetching a whole batch, which `collate` then gathers in one go.
 
-        It is None when a wrapper forwards the request for it: torch would bypass that wrapper's `__getitem__`.
+        The hook is None when a wrapper forwards the request for it, or torch would bypass that wrapper's `__getitem__`.
         """
         return None if is_asked_through_a_wrapper(self) else self._fetch
 
@@ -245,7 +256,11 @@ class GPUDataset(Dataset[Any]):
         return LazySamples(self._gatherer, checked_indices(indices, self._store.count), self._sample_gatherer.samples)
 
     def batch(self, indices: Iterable[int] | torch.Tensor) -> Any:
-        """The collated batch of these samples. It shares no memory with the dataset or with other batches."""
+        """Return the collated batch of some samples. It has no memory in common with the dataset or other batches.
+
+        Args:
+            indices: The samples, in the batch's order. They may repeat, and negative ones count from the end.
+        """
         checked = checked_indices(indices, len(self))
         if type(self).__getitem__ is GPUDataset.__getitem__:
             PaddingCollator.batches_made += 1
@@ -255,7 +270,7 @@ class GPUDataset(Dataset[Any]):
 
     @property
     def collate(self) -> Callable[[Sequence[Any]], Any]:
-        """A `collate_fn`. It gives torch's own DataLoader the fast path, and pads any list of like samples."""
+        """A `collate_fn` that gives torch's own DataLoader the fast path, and pads any list of like samples."""
         return self._collate_fn
 
     @property
@@ -270,12 +285,16 @@ class GPUDataset(Dataset[Any]):
 
     @functools.cached_property
     def sample_rate(self) -> int | None:
-        """The rate of its waveforms in Hz, or None if that is not known or its fields have several."""
+        """The sample rate of the dataset's waveforms in Hz, or None if it is unknown or differs between fields."""
         rates = set(self._stored.schema.sample_rates.values())
         return rates.pop() if len(rates) == 1 else None
 
     def lengths_of(self, name: str | int) -> torch.Tensor:
-        """Every sample's length in a sequence field: CPU int64 `[N]`, or `[N, 2]` for two ragged axes."""
+        """Return every sample's length in a sequence field: CPU int64 `[N]`, or `[N, 2]` for two ragged axes.
+
+        Args:
+            name: The field's name, or its position in a tuple.
+        """
         self._store.check_open()
         if not self._store.count:
             return torch.empty(0, dtype=torch.int64, device="cpu")
@@ -289,7 +308,11 @@ class GPUDataset(Dataset[Any]):
         return torch.from_numpy(self._store.column(name).lengths())
 
     def values_of(self, name: str | int) -> Any:
-        """Every sample's value in a field that is no sequence: a CPU tensor `[N, ...]`, or a list of objects."""
+        """Return every sample's value in a field that is not a sequence: a CPU tensor `[N, ...]`, or a list of objects.
+
+        Args:
+            name: The field's name, or its position in a tuple.
+        """
         self._store.check_usable()
         if not self._store.count:
             return torch.empty(0, device="cpu")
@@ -317,18 +340,23 @@ class GPUDataset(Dataset[Any]):
         drop: Iterable[str] = (),
         progress: bool | None = None,
     ) -> "GPUDataset":
-        """A new dataset in the same order, with the fields that `fn` adds or replaces. The others are shared.
+        """Return a new dataset with the fields that `fn` adds or replaces. The other fields are not copied.
+
+            data = data.map(lambda batch: {"ids": tokenize(batch["text"])}, inputs=["text"])
 
         Args:
-            fn: From a batch on the device to a mapping, run under `no_grad`. A list runs in order, as a loader's
-                transforms do. A field `x` with an `x_lengths` beside it is stored without its padding.
-            fields: Options for the fields that `fn` gives. They also say how those are padded, and a padded one whose
-                samples have several axes needs `axis`, unless a built-in transform made it.
-            drop: Old fields to leave out.
+            fn: A function from a batch on the device to a mapping, run under `no_grad`. A list of them runs in order,
+                as a loader's transforms do. A result `x` with an `x_lengths` beside it is stored without its padding.
+            fields: Options for the fields of the new dataset. For a result of `fn` they also say how it is padded. A
+                padded result whose samples have several axes needs `axis`, unless a built-in transform made it.
+            batch_size: The number of samples that `fn` gets at a time.
+            inputs: The fields that `fn` gets, each with its lengths and mask. No other field is read. By default,
+                `fn` gets the dataset's whole batch.
+            drop: Old fields to leave out of the new dataset.
             progress: Whether to show a progress bar. By default, only on a terminal.
 
         Raises:
-            DataError: A result does not fit. This and any error from `fn` name the samples.
+            DataError: A result does not fit. The message names the samples, as does that of any error from `fn`.
         """
         steps = tuple(fn) if isinstance(fn, list | tuple) else (fn,)
         if not all(map(callable, steps)):
@@ -350,17 +378,18 @@ class GPUDataset(Dataset[Any]):
         return result
 
     def write(self, indices: Iterable[int] | torch.Tensor, values: Mapping[Any, Any]) -> None:
-        """Overwrite these samples in this dataset and process. Every batch that is asked for afterwards sees it.
+        """Overwrite some samples, in this dataset and process. Every batch that is asked for afterwards sees them.
 
-        Lengths never change, and of equal indices the last wins. A file, or a dataset that shares the field, is not
-        changed: the field is copied first. The host does not wait for the GPU, unless indices or lengths are there.
+        Lengths never change. Neither does a file, or another dataset that has the field: the field is copied first.
+        The host does not wait for the GPU, unless the indices or lengths are there.
 
         Args:
+            indices: The samples to overwrite. If an index repeats, its last value wins.
             values: For each field to write, a tensor as a batch would hold it, or a list of unpadded samples.
 
         Raises:
             DataError: A value does not fit, and nothing was changed. If only the GPU can tell, as when a value there
-                overflows `storage_dtype`, a later use of the dataset raises it.
+                overflows `storage_dtype`, a later use of the dataset raises the error.
         """
         overwriting.write(self._stored, checked_indices(indices, self._store.count), values)
 
@@ -370,14 +399,14 @@ class GPUDataset(Dataset[Any]):
         return self._store.nbytes
 
     def plan(self) -> placement.MemoryPlan:
-        """A printable table of each field's bytes and home, as it is or as an upload would make it now."""
+        """Return a printable table of each field's bytes and home: as they are, or as an upload would make them."""
         return uploaded_part(self._stored, for_good=False).store.plan(self._stored.schema.gathered)
 
     def upload(self: _Self) -> _Self:
-        """Move the data to its devices now rather than at the first batch, and free the host copy.
+        """Move the data to its devices now rather than at the first batch, free the host's copy, and return `self`.
 
         Raises:
-            MemoryPlanError: It does not fit. The dataset is unchanged, and can be uploaded again.
+            MemoryPlanError: The data does not fit. The dataset is unchanged, and can be uploaded again.
         """
         uploaded_part(self._stored, for_good=True).upload()
         return self
@@ -401,7 +430,7 @@ class GPUDataset(Dataset[Any]):
 
 
 def store_of(source: Any) -> Stored | None:
-    """The store of a source that is a `GPUDataset`, unless a subclass fetches or counts samples in its own way."""
+    """Return what a `GPUDataset` holds, or None for any other source, or a subclass that fetches in its own way."""
     stock = all(getattr(type(source), hook, None) is getattr(GPUDataset, hook) for hook in ("__getitem__", "__len__"))
     return source._stored if stock else None
 

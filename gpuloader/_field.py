@@ -13,39 +13,43 @@ from gpuloader._errors import DataError
 from gpuloader._types import DeviceLike
 
 MAX_STEPS = 2**31
-"""The limit of a length that an option gives. Such lengths are multiplied in int64."""
+"""The largest length that an option may give. Such lengths are multiplied in int64."""
 _YIELDING = ("pad_value", "pad_to", "pad_to_multiple", "pad_side", "batch_first", "mask", "lengths_device", "rate")
-"""An override cannot unset these, since None means "as before". They give way to an option that rules them out."""
+"""Options that give way when an override rules them out. It could not unset them, as None means "as before"."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Field:
-    """How one field is stored and delivered. An option left as None takes the default given here.
+    """How one field is stored and delivered. An option that is left as None takes the default given here.
 
     Every option from `axis` on makes the field a sequence, even if all its samples are equally long.
 
-    Attributes:
-        device: Where batches deliver it; by default, the dataset's device. An explicit `"cpu"` is held: it
-            stays there when a framework moves the batch.
-        dtype: The dtype delivered; by default, the source's.
-        storage_dtype: A narrower float or integer dtype to keep it in. A value that overflows is an error.
-            `torch.int16` keeps floats from -1 to 1 as 16-bit audio.
-        home: Where it is stored: `"device"`; `"pinned"`, in page-locked host memory that the GPU reads
-            directly; `"host"`; or by default `"auto"`, the device if it fits and else the host.
-        axis: The ragged axis of one sample, or a tuple of two; by default, inferred.
-        pad_value: What padding holds; by default 0, or -100 for integers named `labels`.
-        pad_to_multiple: Round the padded length up to a multiple of this.
-        pad_to: Pad to exactly this length. A longer sample is an error.
-        pad_side: `"right"`, the default, or `"left"`.
-        batch_first: False delivers `[T, B, ...]`.
-        aligned_with: The field whose padded length and side this one shares. False says that it is independent, even
-            of a field that is as long in every sample.
-        rate: Steps of this field to each step of the one it is aligned with; by default 1.
-        lengths: Whether to add `<name>_lengths`, int64 `[B]`, or another name for it. On by default, except
-            for aligned fields.
-        lengths_device: Where the lengths go, or `"same"` for the field's device; by default held on the CPU.
-        mask: Whether to add `<name>_mask`, bool `[B, T]` and true on real steps, or another name for it.
-        layout: `"padded"`, the default, or `"packed"`: the samples joined along the ragged axis, with
+        GPUDataset(samples, {"mel": Field(axis=1, pad_to_multiple=8, mask=True)})
+
+    Args:
+        device: Where batches deliver the field; by default, the dataset's device. With an explicit `"cpu"` the field
+            is held: it stays on the CPU when a framework moves the batch.
+        dtype: The dtype that batches have; by default, the source's.
+        storage_dtype: A narrower float or integer dtype to store the field in. A value that overflows is an error.
+            `torch.int16` stores floats from -1 to 1 as 16-bit audio.
+        home: Where the field is stored: `"device"`; `"pinned"`, in page-locked host memory that the GPU reads
+            directly; `"host"`; or by default `"auto"`, the device if the field fits and else the host.
+        axis: The ragged axis of one sample, or a tuple of two; by default, the axis on which the samples differ.
+        pad_value: The value that padding holds; by default 0, or -100 for integers named `labels`.
+        pad_to_multiple: Round each batch's padded length up to a multiple of this number.
+        pad_to: Pad every batch to exactly this length. A longer sample is an error.
+        pad_side: The side on which samples are padded: `"right"`, the default, or `"left"`.
+        batch_first: Whether batches are `[B, T, ...]`, the default, or `[T, B, ...]`.
+        aligned_with: Another field, whose padded length, side and crop this field takes. False says that this field is
+            independent, even of a field that is just as long in every sample.
+        rate: The number of this field's steps for each step of the field in `aligned_with`; by default 1.
+        lengths: Whether batches get `<name>_lengths`, int64 `[B]`; or another name for that output. On by default,
+            except for aligned fields.
+        lengths_device: Where batches deliver the lengths, or `"same"` for the field's device. By default they are
+            held on the CPU.
+        mask: Whether batches get `<name>_mask`, bool `[B, T]` and true on real steps; or another name for that output.
+            Off by default.
+        layout: `"padded"`, the default, or `"packed"`: the samples end to end along the ragged axis, with
             `<name>_cu_seqlens`, int32 `[B + 1]` on the field's device, and `<name>_max_length`, an int.
     """
 
@@ -82,17 +86,17 @@ class Field:
 
 
 def given(field: Field) -> dict[str, Any]:
-    """The options that were set."""
+    """Return the options of `field` that were set."""
     return {option: value for option, value in vars(field).items() if value is not None}
 
 
 def leader_of(field: Field) -> Any:
-    """The name or position of the field that this one is aligned with, or None."""
+    """Return the name or position of the field that `field` is aligned with, or None."""
     return None if field.aligned_with is False else field.aligned_with
 
 
 def overridden(field: Field, override: Field) -> Field:
-    """`field` with the options that `override` sets."""
+    """Return `field` with the options that `override` sets."""
     kept = {option: value for option, value in given(field).items() if option not in given(override)}
     merged = dataclasses.replace(override, **{option: kept[option] for option in kept if option not in _YIELDING})
     for option in (option for option in _YIELDING if option in kept):
@@ -102,7 +106,7 @@ def overridden(field: Field, override: Field) -> Field:
 
 
 def array_options(field: Field) -> list[str]:
-    """The options that were set and that objects cannot have. They are on the CPU, so that device is not one."""
+    """Return the options of `field` that only an array can have. Objects are on the CPU, so may name that device."""
     on_cpu = field.device is not None and _runtime.parse_device(field.device) == _runtime.CPU
     return [option for option in given(field) if not (option == "device" and on_cpu)]
 

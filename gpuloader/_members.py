@@ -15,7 +15,7 @@ from gpuloader._schema.schema import Schema
 
 
 def members(dataset: Any) -> list[GPUDataset]:
-    """The `GPUDataset`s that make up `dataset`, or none if there is anything else in it."""
+    """Return the `GPUDataset`s that make up `dataset`, or none if there is anything else in it."""
     if isinstance(dataset, GPUDataset):
         return [dataset]
     found = [members(part) for part in _parts(dataset)]
@@ -34,7 +34,7 @@ def difference(dataset: Any, ignoring: str = "") -> str | None:
 
 
 def is_gatherable(dataset: Any) -> bool:
-    """Whether one gather gives a resident dataset's batch. If not, its samples are made and then padded."""
+    """Tell whether one gather gives a resident dataset's batch. If not, its samples are made and then padded."""
     return is_unchanged(dataset) and difference(dataset) is None
 
 
@@ -66,12 +66,12 @@ def with_their_options(dataset: Any, options: Options) -> Options:
 
 
 def are_shardable(dataset: Any) -> list[bool]:
-    """For each member, whether it was loaded with `shard=True`."""
+    """Tell, for each member, whether it was loaded with `shard=True`."""
     return [member._stored.is_shardable for member in members(dataset) if len(member)]
 
 
 def view_of(dataset: Any) -> View:
-    """The stored samples behind each index of a resident dataset."""
+    """Return the stored samples behind each index of a resident dataset."""
     if isinstance(dataset, GPUDataset):
         view = View([dataset._stored])
         return view if len(dataset) == view.count else view.subset([at % view.count for at in range(len(dataset))])
@@ -81,7 +81,7 @@ def view_of(dataset: Any) -> View:
 
 
 def is_unchanged(dataset: Any) -> bool:
-    """Whether a resident dataset gives its stored samples, with no subclass fetching them in a way of its own."""
+    """Tell whether a resident dataset gives its stored samples, with no subclass fetching them in its own way."""
     base = next(kind for kind in (GPUDataset, Subset, ConcatDataset) if isinstance(dataset, kind))
     hooks = ("__getitem__", "__getitems__")
     stock = all(getattr(type(dataset), hook, None) is getattr(base, hook, None) for hook in hooks)

@@ -25,29 +25,29 @@ from gpuloader._types import Ints
 
 
 def write(stored: Stored, indices: Ints, values: Any) -> None:
-    """Everything that the host can check is checked before anything changes."""
+    """Overwrite samples, in the store and its shards. All that the host can check is checked before any change."""
     store = stored.store
     store.check_usable()
     if not isinstance(values, Mapping | TupleBatch):
         raise DataError(f"write takes values by field, as in {{'label': labels}}; found {leaves.describe(values)}")
     schema, given, arrays, objects = stored.schema, {}, {}, {}
     _, from_the_end = np.unique(indices[::-1], return_index=True)
-    rows = len(indices) - 1 - from_the_end  # Of equal indices, the last.
+    picked = len(indices) - 1 - from_the_end  # Of equal indices, the last.
     for name, value in _by_field(stored, indices, values).items():
         with naming(f"field {name!r}"), torch.no_grad():
             if name in schema.specs:
-                given[name], arrays[name] = value, _runs(stored, name, indices, rows, value)
+                given[name], arrays[name] = value, _runs(stored, name, indices, picked, value)
             else:
                 objects[name] = dict(zip(indices.tolist(), _objects(value, len(indices)), strict=True))
     if len(indices):
         verdict = writing.write(store, arrays, objects)
         for shard in list(store.shards.values()) if isinstance(store, ShardedStore) else ():
-            if (part := _in_shard(stored, shard, indices, rows, given, objects)) is not None:
+            if (part := _in_shard(stored, shard, indices, picked, given, objects)) is not None:
                 writing.write(shard, *part, verdict)
 
 
 def _by_field(stored: Stored, indices: Ints, values: Any) -> dict[str, Any]:
-    """A batch's keys are the outputs' names. In any other mapping, a field's own name comes first."""
+    """Return the values by field. A batch's keys name outputs; in any other mapping, a field's own name wins."""
     schema, is_batch, found = stored.schema, isinstance(values, Batch | TupleBatch), dict[str, Any]()
     uncropped = set()
     outputs = {each.name: each for each in schema.delivered if is_batch or each.name not in schema.fields}
@@ -72,7 +72,7 @@ def _by_field(stored: Stored, indices: Ints, values: Any) -> dict[str, Any]:
 
 
 def _refuse_windows(stored: Stored, name: str, indices: Ints, value: Any) -> None:
-    """A loader's crop may be padded wider than the whole samples are long, so that its shape would pass for theirs."""
+    """Refuse a tensor that has the shape of a loader's crop. Its padding may be wide enough to pass for samples."""
     spec = stored.schema.specs[name]
     if not stored.store.crops or len(spec.axes) != 1 or spec.packed or getattr(value, "ndim", 0) != len(spec.shape) + 1:
         return
@@ -88,24 +88,24 @@ def _refuse_windows(stored: Stored, name: str, indices: Ints, value: Any) -> Non
 
 
 def _in_shard(
-    stored: Stored, shard: Shard, indices: Ints, rows: Ints, given: Mapping[str, Any], objects: Mapping[str, Any]
+    stored: Stored, shard: Shard, indices: Ints, picked: Ints, given: Mapping[str, Any], objects: Mapping[str, Any]
 ) -> tuple[dict[str, writing.Runs], dict[str, Any]] | None:
-    """The arrays and objects of those of a write's samples that are in the shard, if any are."""
+    """Return the arrays and objects for those of a write's samples that are in `shard`, or None if none are."""
     places = shard.indices.searchsorted(indices).clip(max=shard.count - 1)
-    if not len(rows := rows[shard.indices[places[rows]] == indices[rows]]):
+    if not len(picked := picked[shard.indices[places[picked]] == indices[picked]]):
         return None
     arrays = {}
     for name, value in given.items():
         with torch.no_grad():
-            runs = _runs(stored, name, indices, rows, value)
+            runs = _runs(stored, name, indices, picked, value)
         here = shard.column(name).starts_at(shard.indices.searchsorted(runs.samples))
         arrays[name] = runs._replace(starts=runs.starts - stored.store.column(name).starts_at(runs.samples) + here)
-    moved = dict(zip(indices[rows].tolist(), places[rows].tolist(), strict=True))
+    moved = dict(zip(indices[picked].tolist(), places[picked].tolist(), strict=True))
     return arrays, {name: {moved[at]: each[at] for at in moved} for name, each in objects.items()}
 
 
 def flattened(values: Any, whole: Any = (), prefix: str = "") -> dict[Any, Any]:
-    """The values of nested mappings and batches by their dotted names. Those named in `whole` are not opened."""
+    """Return the values of nested mappings and batches by dotted name. Those named in `whole` are not opened."""
     found: dict[Any, Any] = {}
     for key, value in values._items() if isinstance(values, Batch | TupleBatch) else values.items():
         name = join(prefix, key) if prefix else key
@@ -132,9 +132,9 @@ def _objects(value: Any, count: int) -> Sequence[Any]:
     return list(value)
 
 
-def _runs(stored: Stored, name: str, indices: Ints, rows: Ints, value: Any) -> writing.Runs:
-    """Of the batch's `rows`."""
-    spec, column, chosen = stored.schema.specs[name], stored.store.column(name), indices[rows]
+def _runs(stored: Stored, name: str, indices: Ints, picked: Ints, value: Any) -> writing.Runs:
+    """Check one field's `value`, and return the runs to write for the samples at the places `picked` in it."""
+    spec, column, chosen = stored.schema.specs[name], stored.store.column(name), indices[picked]
     unit = abs(math.prod(spec.shape))
     if not spec.axes:
         if isinstance(value, list | tuple) and any(isinstance(each, np.ndarray | torch.Tensor) for each in value):
@@ -148,7 +148,7 @@ def _runs(stored: Stored, name: str, indices: Ints, rows: Ints, value: Any) -> w
         # One element is contiguous at any stride, but can be seen as narrower bits only at a stride of 1.
         flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
         bits = as_bits(flat).view(len(tensor), -1 if tensor.numel() else 0)
-        flat = bits.index_select(0, _runtime.send(rows, tensor.device)).view(-1).view(tensor.dtype)
+        flat = bits.index_select(0, _runtime.send(picked, tensor.device)).view(-1).view(tensor.dtype)
         return writing.Runs(flat, chosen * unit, np.full_like(chosen, unit), chosen)
 
     assert column.offsets is not None
@@ -159,14 +159,14 @@ def _runs(stored: Stored, name: str, indices: Ints, rows: Ints, value: Any) -> w
         batch_axis, spans_if_left = spec.batch_axis, spans if spec.pad_side == "left" else None
         samples = samples_in(_as_tensor(value), spec.axes, sizes, batch_axis=batch_axis, spans=spans_if_left)
     _check_shapes(spec, samples, sizes, indices)
-    flat = _joined([samples[row] for row in rows.tolist()], spec, chosen)
+    flat = _joined([samples[at] for at in picked.tolist()], spec, chosen)
     starts, extents = column.offsets[chosen] * unit, (column.offsets[chosen + 1] - column.offsets[chosen]) * unit
     planes = math.prod(spec.fixed_axes[0])
     if spec.rate == 1 or not planes:
         return writing.Runs(flat, starts, extents, chosen)
     # A batch may lack an aligned field's last few steps, in each plane. Those stay as they are.
     starts = (starts[:, None] + np.arange(planes) * (extents // planes)[:, None]).reshape(-1)
-    return writing.Runs(flat, starts, (sizes[rows] * (unit // planes)).repeat(planes), chosen.repeat(planes))
+    return writing.Runs(flat, starts, (sizes[picked] * (unit // planes)).repeat(planes), chosen.repeat(planes))
 
 
 def _samples(values: Sequence[Any], count: int) -> list[torch.Tensor]:
@@ -176,7 +176,7 @@ def _samples(values: Sequence[Any], count: int) -> list[torch.Tensor]:
 
 
 def _joined(samples: Sequence[torch.Tensor], spec: Spec, indices: Ints) -> torch.Tensor:
-    """End to end. `torch.cat` would give unlike ones a common dtype, which may round integers."""
+    """Join samples end to end. Unlike `torch.cat`, never round integers to give unlike samples a common dtype."""
     filled = [(index, each.reshape(-1)) for index, each in zip(indices.tolist(), samples, strict=True) if each.numel()]
     if len({(each.dtype, each.device) for _, each in filled}) > 1:
         if not all(each.is_cpu for _, each in filled):
@@ -196,7 +196,7 @@ def _sizes(column: Column, indices: Ints) -> Ints:
 
 
 def _kept(stored: Stored, name: str, indices: Ints) -> tuple[Ints, Ints]:
-    """The samples' lengths in a batch, and the room that they take there."""
+    """Return the samples' lengths in a batch, and the room that they take there."""
     spec, sizes = stored.schema.specs[name], _sizes(stored.store.column(name), indices)
     spans = sizes if spec.aligned_with is None else _sizes(stored.store.column(spec.aligned_with), indices) * spec.rate
     return np.minimum(sizes, spans), spans

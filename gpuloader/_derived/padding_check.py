@@ -21,7 +21,7 @@ Run: TypeAlias = Callable[[Schema, Ints], tuple[Mapping[str, Any], BatchInfo]]
 
 
 class PaddingCheck:
-    """Batches of different padded lengths give such a result away. If all had one length, a trial batch is made."""
+    """Notices a result whose shape changes with the batch's padding. If that never varied, it tries another."""
 
     def __init__(self, schema: Schema, columns: Columns) -> None:
         self._schema, self._columns = schema, columns
@@ -30,7 +30,7 @@ class PaddingCheck:
         self._batch_size = 0
 
     def note(self, whole: Mapping[str, Any], info: BatchInfo, indices: Ints) -> None:
-        """`whole` has the results of one batch that are no sequences."""
+        """Record the shapes in `whole`, which has the results of one batch that are not sequences."""
         self._batch_size = max(self._batch_size, len(indices))
         for name in (name for name in self._schema.measured if not self._schema.specs[name].packed):
             self._widths.setdefault(name, set()).add(self._widths_of(name, info))
@@ -59,9 +59,9 @@ class PaddingCheck:
                     )
 
     def _trial(self, run: Run, indices: Ints, field: str, width: tuple[int, ...]) -> Mapping[str, Any]:
-        """The results for a narrower batch, or none if the function takes none.
+        """Return the results for a narrower batch, or nothing if the function takes no such batch.
 
-        A wider one is never tried, as an index beyond a model's table of positions would leave a GPU unusable.
+        A wider batch is never tried, as an index beyond a model's table of positions would leave a GPU unusable.
         """
         common = {name: math.gcd(*min(widths)) for name, widths in self._widths.items()}
         halves = {name: size // 2 for name, size in common.items() if size and size % 2 == 0}
@@ -88,7 +88,7 @@ class PaddingCheck:
 
 
 def _padded_to_multiples(schema: Schema, multiples: Mapping[Any, int]) -> Schema:
-    """The schema with these multiples, or else 1, in place of its `pad_to` and `pad_to_multiple`."""
+    """Return the schema with these multiples, or else 1, in place of its `pad_to` and `pad_to_multiple`."""
 
     def options(name: Any) -> dict[str, Any]:
         is_free = name in schema.specs and schema.specs[name].aligned_with is None

@@ -15,13 +15,14 @@ def samples_in(
     batch_axis: int | None = 0,
     spans: Ints | None = None,
 ) -> list[torch.Tensor]:
-    """A view of each sample's real steps.
+    """Return a view of each sample's real steps.
 
     Args:
+        tensor: One field of a batch.
         axes: One sample's ragged axes.
-        sizes: On those, `[B]` or `[B, 2]`.
-        batch_axis: 1 if the tensor is time-major, and None if it is packed.
-        spans: If it is padded on the left, how far from the end each sample begins.
+        sizes: The samples' sizes on those axes, `[B]` or `[B, 2]`.
+        batch_axis: 0; or 1 if the tensor is time-major, and None if it is packed.
+        spans: If the tensor is padded on the left, how far from the end each sample begins.
     """
     sizes, shape = sizes.reshape(len(sizes), len(axes)), list(tensor.shape)
     if tensor.ndim <= max(axes) + (batch_axis is not None) or (sizes < 0).any():

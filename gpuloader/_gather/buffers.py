@@ -1,4 +1,4 @@
-"""Memory for outputs that is not asked of the allocator each time."""
+"""Allocating a batch's tensors, from recycled or reused memory where that pays."""
 
 import math
 import threading
@@ -16,7 +16,7 @@ from gpuloader._runtime import CPU
 
 _WORTH_RECYCLING = 128 << 10
 _BLOCKS = 8
-"""For the batch in use, the one being made, and one that a framework fetched ahead, in a few sizes."""
+"""Blocks to keep: for the batch in use, the next, and one that a framework fetched ahead, each in a few sizes."""
 _CACHE_LINE = 64
 _MOST_REMEMBERED = 4096
 
@@ -57,7 +57,7 @@ class Recycler:
         return torch.from_numpy(lease) if self._is_known else torch.from_numpy(lease).view(self._dtype)
 
     def _fresh(self, nbytes: int) -> list[Any]:
-        """A new block, which also takes the place of the idle ones that were a little too short."""
+        """Add a block, and drop the idle blocks that were a little too short."""
         kept = [each for each in self._lent if each[1]() is not None or not nbytes // 2 <= len(each[0]) < nbytes]
         # With room to spare, which costs nothing until it is touched, so that longer batches fit too.
         fresh = np.empty(nbytes + nbytes // 8 + _CACHE_LINE, np.uint8)
@@ -69,12 +69,12 @@ class Allocation(NamedTuple):
     """How one output's tensor is made. module.c reads it too."""
 
     places: tuple[int, ...]
-    """Where its shape is among a batch's sizes."""
+    """Where each axis of the tensor's shape is among a batch's sizes."""
     small: Callable[..., torch.Tensor]
     """Makes an empty tensor of a shape."""
     large: Callable[..., torch.Tensor]
     fewest: float
-    """The elements from which a tensor is large."""
+    """The number of elements from which `large` makes the tensor, and not `small`."""
 
     @classmethod
     def of(cls, places: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Allocation":
@@ -91,7 +91,7 @@ def _allocate(allocations: list[Allocation], sizes: tuple[int, ...]) -> list[Any
 
 
 allocate = host.extension.allocate if host.BUILT else _allocate
-"""A tensor for each output of a batch that has these sizes."""
+"""Returns an empty tensor for each output of a batch that has these sizes."""
 
 
 def _mark_each(tensors: list[torch.Tensor]) -> None:
@@ -107,7 +107,7 @@ _mark_overwritten: Callable[[list[torch.Tensor]], None] = (
 class ReusedBuffers:
     """One loader's outputs under `reuse_buffers`, each at one address for each of its shapes.
 
-    An output's shapes share a block, so that many shapes cost no more than the largest few. A shape that does not fit
+    An output's shapes use one block, so that many shapes cost no more than the largest few. A shape that does not fit
     gets a new block, at least twice as large, and the earlier shapes stay where they are.
     """
 
@@ -121,7 +121,7 @@ class ReusedBuffers:
         return ReusedBuffers, ()
 
     def outputs(self, allocations: Sequence[Allocation], sizes: tuple[int, ...], key: Any) -> list[torch.Tensor]:
-        """`key` is those of the sizes that the shapes depend on."""
+        """Return the tensors for a batch with these `sizes`. `key` is those of the sizes that the shapes depend on."""
         if allocations is not self._allocations:
             self._allocations, self._blocks, self._recent = allocations, {}, {}
         if (views := self._recent.get(key)) is None:
@@ -133,13 +133,13 @@ class ReusedBuffers:
         return list(map(torch.Tensor.detach, views))
 
     def holding(self, sample_index: torch.Tensor) -> torch.Tensor:
-        """The one output that no executor writes."""
+        """Return `sample_index`, the one output that no executor writes, in a buffer that is reused too."""
         with torch.inference_mode(False):
             buffer = self._sample_indices.setdefault(sample_index.shape, sample_index.clone())
         return buffer.copy_(sample_index).detach()
 
     def _view(self, output: int, shape: tuple[int, ...]) -> torch.Tensor:
-        """In the first block that it fits, which later blocks do not change."""
+        """Return a tensor of this shape in the first block that it fits, so that later blocks do not move it."""
         blocks, elements = self._blocks.setdefault(output, []), math.prod(shape)
         with torch.inference_mode(False):
             if not blocks or blocks[-1].numel() < elements:

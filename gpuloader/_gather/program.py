@@ -52,7 +52,7 @@ _DTYPES = {
     "positions": torch.int64,
     "segments": torch.int32,
 }
-"""Of the outputs that executors write, besides arrays. `_other` makes the rest."""
+"""The dtypes of the outputs that executors write, besides arrays. `_other` makes the remaining outputs."""
 _BOUNDARIES = ("cu_seqlens", "positions", "segments")
 
 
@@ -63,16 +63,16 @@ class BatchInfo:
     program: "GatherProgram"
     measures: Measures
     sorted_from: Ints | None
-    """Set if the rows were sorted: for each, its place before."""
+    """If the samples were sorted, the place that each had before."""
     pending: host.Pending | None
-    """Set if the outputs are still to be written, which the first transform then does along with its own work."""
+    """The gather, if the outputs are still to be written. The first transform then runs it with its own work."""
 
 
 class GatherProgram:
-    """All that is fixed for a schema on given devices, as a table of sequences and one of jobs. It holds no data."""
+    """The tables of sequences and of jobs that are fixed for a schema on given devices. A program holds no data."""
 
     def __init__(self, schema: Schema, devices: Devices, unwritten: tuple[Output, ...] = ()) -> None:
-        """The `unwritten` outputs come as `ColumnWindows`."""
+        """Make the tables. The `unwritten` outputs are not gathered, but delivered as `ColumnWindows`."""
         self.schema, self.devices = schema, devices
         self._columns = {name: number for number, name in enumerate(schema.specs)}
         self.sequence_of, self._sequences = _sequences(schema, self._columns)
@@ -104,25 +104,25 @@ class GatherProgram:
         self.uses_cuda = any(_runtime.is_cuda(device) for _, device in groups)
 
     def bind(self, parts: Sequence[Columns], counts: Sequence[int]) -> Bound:
-        """`parts` has the columns of each store."""
+        """Prepare to read some stores. `parts` has the columns of each, and `counts` its number of samples."""
         inputs = Inputs([[part[name] for part in parts] for name in self._columns], counts)  # type: ignore[misc]
         objects = {each.field: [part[each.field] for part in parts] for each in self._others if each.kind == "objects"}
         return inputs, measurer(self._measured, inputs), objects
 
     def read_by_kernels(self) -> set[str]:
-        """The fields that no torch operation reads. Their samples may lie anywhere in the host's memory."""
+        """Return the fields that no torch operation reads. Their samples may lie anywhere in the host's memory."""
         arrays = [(each, self.devices[each.target.device]) for each in self.schema.delivered if each.kind == "array"]
         by_torch = {each.field for each, at in arrays if executors.executor_of(self._job(each), at).name == "torch"}
         return self._columns.keys() - by_torch
 
     def fed_from_host(self, bound: Bound) -> list[torch.device]:
-        """The devices that get a field which lives on the host."""
+        """Return the devices that get a field which lives on the host."""
         arrays = (each for each in self.schema.delivered if each.kind == "array")
         on_host = (each for each in arrays if any(c.values.is_cpu for c in bound[0].columns[self._columns[each.field]]))
         return [self.devices[each.target.device] for each in on_host]
 
     def run(self, bound: Bound, indices: Ints, request: Request) -> tuple[Any, BatchInfo]:
-        """The batch of `indices`, which are contiguous, in range and not negative. No graph may be in capture."""
+        """Gather a batch. `indices` must be contiguous, in range and not negative, and no graph may be in capture."""
         if request.shaping is not UNSHAPED or request.left_in_columns:
             key = self, request.shaping.look, request.left_in_columns
             self, measure = bound[0].prepared.get(key) or bound[0].prepared.setdefault(
@@ -204,7 +204,7 @@ class GatherProgram:
         return Allocation.of(shape, job.dtype, device)
 
     def _constant_sizes(self, sizes: Sequence[int]) -> list[int]:
-        """Where these will be, after a batch's own sizes."""
+        """Add fixed sizes to those that follow a batch's own, and return their places there."""
         first = size_at(len(self._measured), 0) + len(self._constants)
         self._constants += tuple(sizes)
         return list(range(first, first + len(sizes)))
@@ -212,14 +212,14 @@ class GatherProgram:
     # ---- A batch ----
 
     def _variant(self, request: Request, inputs: Inputs) -> tuple["GatherProgram", Callable[..., Measures]]:
-        """Shaping and `ColumnWindows` change the outputs, and so have a program of their own, over the same columns."""
+        """Return the program and measurer for a request whose shaping or `ColumnWindows` change the outputs."""
         if (look := request.shaping.look) not in self._variants:
             self._variants[look] = GatherProgram(request.shaping.applied_to(self.schema), self.devices)
         program = self._variants[look]._leaving(request.left_in_columns, inputs)
         return program, measurer(program._measured, inputs)
 
     def _leaving(self, names: Sequence[str | int], inputs: Inputs) -> "GatherProgram":
-        """The program that leaves those of these outputs in their columns which the audio kernels can read there."""
+        """Return the program that leaves the outputs `names` in their columns, if audio kernels can read them."""
         outputs = dict.fromkeys(each for name in names if (each := output_at(self.schema.tree, name)) is not None)
         unwritten = tuple(
             each
@@ -233,7 +233,7 @@ class GatherProgram:
         return self._variants.get(unwritten, self)
 
     def shaped(self, bound: Bound, indices: Ints, request: Request) -> tuple[Ints, Measures, Ints | None]:
-        """The indices as sorted, their measures when cropped and padded as asked, and each row's place before."""
+        """Return the indices as sorted, their measures when cropped and padded, and each sample's place before."""
         (inputs, measure, _), shaping, sequence_of = bound, request.shaping, self.sequence_of
         (known, limits), sorted_from = self._limits, None
         if known is not shaping:
@@ -270,7 +270,7 @@ class GatherProgram:
         return indices, measures, sorted_from
 
     def _limits_of(self, shaping: Shaping) -> Ints:
-        """Those that are the same for every batch."""
+        """Return the limits on each sequence's windows and padding that are the same for every batch."""
         limits = np.zeros((len(self._sequences), LIMITS), np.int64)
         for name, window in shaping.crop.items():
             limits[self.sequence_of[name], CROP] = window
@@ -301,7 +301,7 @@ class GatherProgram:
 
 
 def _sequences(schema: Schema, columns: dict[str, int]) -> tuple[dict[str, int], tuple[Ragged, ...]]:
-    """Each sequence field's number, and the table. Those that every batch needs come first, leaders before the rest."""
+    """Return each sequence field's number, and the table of sequences. Measured ones come first, leaders foremost."""
     numbers: dict[str, int] = {}
     table, specs, measured = [Ragged()], schema.specs, set(schema.measured)
     others = (name for name, spec in specs.items() if spec.axes and name not in measured)

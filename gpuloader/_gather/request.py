@@ -26,17 +26,17 @@ class Request(NamedTuple):
     """The outputs, by name or position, that may come as `ColumnWindows`."""
 
     def at(self, position: int) -> "Request":
-        """For the batch at this position in the epoch."""
+        """Return the request for the batch at this position in the epoch."""
         return tuple.__new__(Request, (self[0], (*self[1], position), *self[2:]))  # `_replace` is thrice as slow.
 
     def generator(self, number: int) -> np.random.Generator:
-        """Random numbers that depend on nothing but the key and `number`. A crop takes number 1."""
+        """Return a generator that depends on nothing but the key and `number`. A crop takes number 1."""
         words = number, *self.key
         # numpy makes the same seed of an array of 32-bit words as of a list of them, in half the time.
         return np.random.Generator(np.random.PCG64(np.array(words, np.uint32) if max(words) < 2**32 else words))
 
     def random_words(self, number: int, count: int) -> bytes:
-        """The first uint64s from which `generator(number)` makes its numbers, in far less time."""
+        """Return the first `count` uint64s behind `generator(number)`, in far less time than making it takes."""
         quick = b"" if not count else host.extension.draw((number, *self.key), count) if host.BUILT else None
         return self.generator(number).bit_generator.random_raw(count).tobytes() if quick is None else quick
 

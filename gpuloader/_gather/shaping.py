@@ -19,7 +19,7 @@ class Shapes:
     field: Any
     """The field whose longest sample picks the combination."""
     sizes: Mapping[Any, Ints]
-    """For that field and others, `[combinations, ragged axes]`."""
+    """For `field` and others, the padded sizes as `[combinations, ragged axes]`."""
 
     def sizes_for(self, longest: int) -> dict[Any, list[int]]:
         boundaries = self.sizes[self.field][:, 0]
@@ -34,17 +34,17 @@ class Shapes:
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """Samples end to end in rows. They are placed in the order given, and one that does not fit begins a new row."""
+    """How samples lie end to end in rows. They come in the order given, and one that does not fit begins a new row."""
 
     field: str
     length: int
     most_sequences: int
-    """In any batch, counting each row's padding as one."""
+    """The most sequences in any batch, counting each row's padding as one."""
     count: int | None = None
-    """Set if every batch is to have this many rows, even should its samples fill fewer."""
+    """The number of rows that every batch is to have, even should its samples fill fewer."""
 
     def check(self, width: int, sequences: int) -> None:
-        """Either can fail only if a batch is not one that the loader planned."""
+        """Refuse a batch that exceeds the rows' length or `most_sequences`, as no planned batch does."""
         if width != self.length:
             raise DataError(
                 f"field {self.field!r} has a sample of length {width}, which exceeds row_length={self.length}"
@@ -62,13 +62,13 @@ class Shaping:
     sort_by: Any = None
     shapes: Shapes | None = None
     budget: tuple[tuple[Any, ...], int] | None = None
-    """Fields of which one must keep to `max_tokens`. That can fail only if the user gave the lengths."""
+    """Some fields, of which one must keep to `max_tokens`. A batch can fail that only if the user gave the lengths."""
     rows: Rows | None = None
     shared_windows: tuple[tuple[str, str], ...] = ()
     """Each cropped field that takes the window of its twin, with that twin. Set by `resolved`."""
 
     def resolved(self, schema: Schema) -> "Shaping":
-        """The same, keyed by the names of fields that exist and can be treated so."""
+        """Return the shaping keyed by fields' names. Refuse a field that does not exist, or cannot be shaped so."""
 
         def name(key: Any) -> str:
             return declared.leaf_named(key, schema.structure)
@@ -95,7 +95,7 @@ class Shaping:
         return self.rows and (self.rows.field, self.rows.length), tuple(self.crop), self.shapes is not None
 
     def applied_to(self, schema: Schema) -> Schema:
-        """The schema of the batches that are shaped so."""
+        """Return the schema of batches that have this shaping."""
         if self.rows is not None:
             schema = schema.in_rows(self.rows.field, self.rows.length)
         few = self.crop if self.shapes is None else schema.specs
@@ -116,7 +116,7 @@ UNSHAPED = Shaping()
 
 
 def sequence_named(key: Any, schema: Schema, option: str) -> str:
-    """The name of the field that an option refers to, which must have one ragged axis."""
+    """Return the name of the field that `option` refers to by `key`. It must have one ragged axis."""
     name = declared.leaf_named(key, schema.structure)
     if name not in schema.specs or len(schema.specs[name].axes) != 1:
         raise DataError(

@@ -14,7 +14,7 @@ from gpuloader._schema.spec import RAGGED, Spec
 
 
 class ColumnWindows:
-    """It stands in for the float32 tensor of this shape that the gather would have written."""
+    """Stands in for the float32 tensor of `shape` that the gather would have written."""
 
     dtype = torch.float32
 
@@ -31,7 +31,7 @@ class ColumnWindows:
         self._inputs, self._column, self._measures, self._sequence = inputs, column, measures, sequence
 
     def waves(self) -> Waves:
-        """For a kernel on the current stream."""
+        """Return the samples' addresses and lengths, for a kernel on the current stream."""
         parts = self._inputs.columns[self._column]
         samples, own = windows_of(self._measures, 0), windows_of(self._measures, self._sequence)
         if len(parts) == 1:
@@ -51,14 +51,14 @@ class ColumnWindows:
 
 
 def is_waveform(spec: Spec) -> bool:
-    """Whether the audio kernels can read a field's stored steps, and write its batch."""
+    """Tell whether the audio kernels can read a field's stored steps, and write its batch."""
     readable = spec.storage_dtype == torch.float32 or is_pcm(spec.storage_dtype, spec.dtype)
     one_channel = len(spec.axes) == 1 and math.prod(spec.shape) == RAGGED
     return readable and one_channel and spec.dtype == torch.float32 and spec.batch_first and not spec.in_rows
 
 
 def are_within_reach(inputs: Inputs, column: int, device: torch.device) -> bool:
-    """Whether a column's values are all on the device, and it has the kernels."""
+    """Tell whether a column's values are all on `device`, and that device has the audio kernels."""
     parts = inputs.columns[column]
     at_hand = all(each.values.device == device and (each.addresses is not None or not each.samples) for each in parts)
     return at_hand and stages.has_kernels(device)

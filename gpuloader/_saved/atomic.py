@@ -19,7 +19,7 @@ def refuse_unfinished(path: str) -> None:
 
 
 def check_target(path: str, *, overwrite: bool) -> None:
-    """Raise now what would otherwise come after all the work."""
+    """Raise the `OSError` for a path that cannot be written now, and not after all the work."""
     if not os.path.isdir(os.path.dirname(os.path.realpath(path))):
         raise FileNotFoundError(errno.ENOENT, "its folder does not exist; create that first", path)
     if os.path.exists(path) and not os.path.isfile(path):
@@ -30,7 +30,7 @@ def check_target(path: str, *, overwrite: bool) -> None:
 
 @contextlib.contextmanager
 def replacing(path: str, *, overwrite: bool) -> Iterator[IO[bytes]]:
-    """A new file that takes the place of `path`, and its permissions, once the block has succeeded."""
+    """Yield a new file, which takes the place and the permissions of `path` once the block has succeeded."""
     check_target(path, overwrite=overwrite)
     target = os.path.realpath(path)  # A link stays one, and what it points to is replaced.
     folder, name = os.path.split(target)

@@ -1,6 +1,6 @@
 """The safetensors layer: a header's length, the header, and flat tensors end to end.
 
-The library itself is not used. It cannot write from a stream, nor open a file that is larger than memory.
+The safetensors library is not used, as it can neither write from a stream nor open a file that is larger than memory.
 """
 
 import hashlib
@@ -41,7 +41,7 @@ _TAGS = {
     "float8_e5m2": "F8_E5M2",
 }
 _AS_BYTES = ("complex32", "complex64", "complex128", "float8_e4m3fnuz", "float8_e5m2fnuz")
-"""Some or all releases of safetensors have no name for these."""
+"""Dtypes that are saved as plain bytes, since some or all releases of safetensors have no name for them."""
 
 
 def damaged(problem: str) -> DataError:
@@ -60,13 +60,13 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def _declaration(dtype: torch.dtype, nbytes: int) -> dict[str, object]:
-    """The dtype and shape in the header, for a flat tensor of so many bytes."""
+    """Return the header's dtype and shape for a flat tensor of `nbytes`."""
     tag = _TAGS.get(short_name(dtype))
     return {"dtype": tag or "U8", "shape": [nbytes // dtype.itemsize if tag else nbytes]}
 
 
 def _blocks(values: Values) -> Iterator[memoryview]:
-    """A flat tensor's bytes. One that is on a device never needs room on the host all at once."""
+    """Yield a flat tensor's bytes in blocks, so that a tensor on a device never needs room on the host at once."""
     step = BLOCK_BYTES // values.dtype.itemsize
     return (to_bytes(values[start : start + step].cpu()) for start in range(0, len(values), step))
 
@@ -97,7 +97,7 @@ def write(
 
 
 def _header(description: str, tensors: Mapping[str, Values], checksums: Mapping[str, int]) -> bytes:
-    """Its length does not depend on the checksums."""
+    """Return the header, with its length before it. That length does not depend on the checksums."""
     metadata = {_VERSION: VERSIONS[-1], _DESCRIPTION: description}
     for name, checksum in {_DESCRIPTION: zlib.crc32(description.encode()), **checksums}.items():
         metadata[f"crc32/{name}"] = f"{checksum:08x}"
@@ -112,7 +112,7 @@ def _header(description: str, tensors: Mapping[str, Values], checksums: Mapping[
 
 
 def is_safetensors(path: str) -> bool:
-    """By its name or its first bytes. No text starts as these files do."""
+    """Tell a safetensors file by its name or its first bytes. No text starts as such a file does."""
     if not os.path.isfile(path):
         return False
     with open(path, "rb") as file:
@@ -120,7 +120,7 @@ def is_safetensors(path: str) -> bool:
 
 
 def is_saved_dataset(path: str) -> bool:
-    """By the first key of its metadata, which `write` puts at the start."""
+    """Tell a saved dataset by the first key of its metadata, which `write` puts at the start."""
     with open(path, "rb") as file:
         return f'"{_VERSION}"'.encode() in file.read(_ALIGNMENT)
 
@@ -133,7 +133,7 @@ class Container:
         self.size = os.fstat(file.fileno()).st_size
         text = _read_header(file, self.size)
         self.identity = hashlib.sha256(text).hexdigest()
-        """The header has the tensors' checksums, so this stands for the contents, wherever they are copied."""
+        """A hash of the header. That has the tensors' checksums, so it identifies the contents in any copy."""
         self._entries = parse(text, "its header")
         self._verified: set[str] = set()
         self._metadata = _metadata_of(self._entries.pop(_METADATA, None))
@@ -143,7 +143,7 @@ class Container:
         self._bytes = _mapped(file, self.size)
 
     def tensor(self, name: str, dtype: torch.dtype, count: int) -> torch.Tensor:
-        """A view of the tensor, which must be as expected. Writing to it would crash the process."""
+        """Return a view of a tensor, which must have this dtype and size. Writing to the view crashes the process."""
         if name not in self._spans:
             raise damaged(f"the tensor {name!r} is missing")
         start, stop = self._spans[name]
@@ -198,7 +198,7 @@ def _read_header(file: IO[bytes], size: int) -> bytes:
 
 
 def _metadata_of(metadata: Any) -> dict[str, str]:
-    """The version comes first, since a later one may change all the rest."""
+    """Check the metadata, and its version first, since a later version may change all the rest."""
     if not isinstance(metadata, dict) or _VERSION not in metadata:
         raise DataError(f"it is a safetensors file, but not a saved dataset. {_FOREIGN}")
     if (version := metadata[_VERSION]) not in VERSIONS:
@@ -212,7 +212,7 @@ def _metadata_of(metadata: Any) -> dict[str, str]:
 
 
 def _spans(entries: Mapping[str, Any], data_start: int, size: int) -> dict[str, tuple[int, int]]:
-    """Where each tensor lies, counted from the start of the file."""
+    """Return where each tensor lies, counted from the start of the file."""
     spans = {}
     for name, entry in entries.items():
         match entry:
@@ -232,10 +232,10 @@ def _spans(entries: Mapping[str, Any], data_start: int, size: int) -> dict[str, 
 
 
 def _mapped(file: IO[bytes], size: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
-    """The file's bytes, on pages that all processes share.
+    """Map the file's bytes, on pages that all processes have in common.
 
-    The map is read-only, because a copy-on-write one is refused if it exceeds memory. torch has no read-only
-    tensors and warns of such buffers, so the array that is returned does not admit to being one.
+    The map is read-only, because a copy-on-write map is refused if it exceeds memory. torch has no read-only
+    tensors and warns of such buffers, so the array that is returned claims to be writable.
     """
     pages = np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
     interface = {**pages.__array_interface__, "data": (pages.ctypes.data, False)}

@@ -1,4 +1,4 @@
-"""The JSON that says what a file's tensors mean. Reading it trusts nothing."""
+"""The JSON that says what a file's tensors mean. The reader checks every value, as the file may be damaged."""
 
 import dataclasses
 import itertools
@@ -25,10 +25,10 @@ _OPTIONS = frozenset(option.name for option in dataclasses.fields(Field))
 MAX_NAME_CHARACTERS = 1024
 MAX_PARTS = 99_999
 _MAX_NAMES = 4096
-"""Of fields and the containers around them; and again of outputs."""
+"""The most fields and containers that samples may have, and also the most outputs."""
 _MAX_AXES = 32
 _MAX_RATE = 2**20
-"""Lengths are multiplied by it in int64."""
+"""The largest `Field.rate`, by which lengths are multiplied in int64."""
 
 
 class Part(NamedTuple):
@@ -47,7 +47,7 @@ class Description(NamedTuple):
     structure: Node
     fields: Mapping[str, Field]
     arrays: Mapping[str, ArrayType]
-    """The other fields hold objects."""
+    """Each array field's type. The other fields hold objects."""
     outputs: tuple[str, ...] | dict[str, str] | None
     part: Part | None = None
     sample_rates: Mapping[str, int] = types.MappingProxyType({})
@@ -96,7 +96,7 @@ def _encode_option(option: str, value: Any) -> Any:
 
 
 def decode(text: str, largest: int) -> Description:
-    """`largest` bounds every count and size."""
+    """Parse and check a description. No count or size in it may exceed `largest`."""
     record = parse(text, "its description")
     samples = _item(record, "samples", int)
     if not 0 <= samples <= largest:

@@ -19,7 +19,7 @@ from gpuloader._storage.column import Column, Objects
 from gpuloader._types import Ints
 
 _MAX_EMPTY_SIZE = 2**24
-"""For a count or a size that exceeds the file's own, as only those of empty arrays can."""
+"""The largest count or size that may exceed the file's own size, as only those of empty arrays can."""
 _MORE_OPEN_FILES = " Each loaded part stays open, so raise the limit with `ulimit -n`, or pack fewer parts."
 
 
@@ -33,19 +33,19 @@ class Saved:
     """The real path and the identity of the file, or a tuple of each for parts."""
     nbytes: int
     shard = False
-    """Whether it is being loaded with `shard=True`."""
+    """Whether the dataset is being loaded with `shard=True`."""
 
     def label(self, index: int) -> object:
-        """A sample's own file or name, if it has one."""
+        """Return a sample's own file or name, if it has one."""
         return label_in({name: each[index] for name, each in self.columns.items() if not isinstance(each, Column)})
 
     def verify(self) -> None:
-        """Read everything, and check it against its checksums."""
+        """Read all the values, and check them against their checksums."""
         raise NotImplementedError
 
 
 class SavedFile(Saved):
-    """Opening one reads the header and the offsets. The values stay on the disk until they are used."""
+    """One saved file. Opening it reads the header and the offsets; the values stay on the disk until they are used."""
 
     def __init__(self, file: IO[bytes], path: str) -> None:
         self.path = path
@@ -106,7 +106,7 @@ class SavedFile(Saved):
         return objects.Decoder(values, offsets, types, self.path, name, self._checks(name))
 
     def _index(self, name: str, count: int) -> Ints:
-        """A copy, since the kernels trust it and the file could change after it was checked."""
+        """Return a checked copy of offsets or sizes. The kernels trust them, and the file could change later."""
         index: Ints = self.container.tensor(name, torch.int64, count).numpy().copy()
         self.container.verify(name, index.data)
         return index

@@ -1,4 +1,4 @@
-"""A store over a mapped file, with the caller's options laid over the saved ones."""
+"""Making a dataset of a mapped file, with the caller's options laid over the saved ones."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -46,7 +46,7 @@ def load(
 
 
 def mapped_again(file: Saved, identity: Any, schema: Schema) -> Columns:
-    """The columns of a dataset that was loaded from this file before, maybe in another process."""
+    """Return the columns of a dataset that was loaded from this file before, maybe in another process."""
     with naming(file.path), naming_samples(file.label):
         if file.origin[1] != identity:
             raise DataError("it was replaced after this dataset was loaded from it. Load it again.")

@@ -1,4 +1,4 @@
-"""The objects that ride along, as bytes plus offsets. Each is decoded when it is asked for."""
+"""Saving the objects that ride along, as bytes plus offsets. Each is decoded when it is asked for."""
 
 import array
 import enum
@@ -25,7 +25,7 @@ _CODEC = ("utf-8", "surrogatepass")  # A file's name that is not valid UTF-8 hol
 
 
 def encode(name: str, objects: Objects) -> dict[str, npt.NDArray[Any]]:
-    """The field's tensors: the bytes, `N + 1` offsets into them, and `TEXT`, `PATH` or `JSON` for each object.
+    """Return a field's tensors: the bytes, `N + 1` offsets into them, and `TEXT`, `PATH` or `JSON` for each object.
 
     Raises `BadSample` for an object that would not come back equal.
     """
@@ -56,7 +56,7 @@ def _is_text(value: Any) -> bool:
 
 
 def _check_json(value: Any, depth: int) -> None:
-    """`json` itself would turn tuples into lists and keys into text."""
+    """Refuse a value that JSON would change. `json.dumps` silently turns tuples into lists and keys into text."""
     if depth > MAX_DEPTH:
         raise BadValue(f"a value nested more than {MAX_DEPTH} deep")
     if type(value) is list or (type(value) is dict and all(map(_is_text, value))):

@@ -1,4 +1,4 @@
-"""A store as the plain values that a pickled dataset holds. They name no private class, and carry a version."""
+"""The plain values that a pickled dataset holds. They name no private class, and carry a version."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ VERSION = 1
 
 
 def state_of(stored: Stored) -> dict[str, Any]:
-    """A loaded dataset is only its file's path and identity, so that every process maps the same pages."""
+    """Return a dataset's state. That of a loaded one has only the file's path and identity, and no values."""
     store = stored.store
     columns = {} if store.file or store.closed else store.columns()
     verify(*columns.values())
@@ -39,7 +39,7 @@ def state_of(stored: Stored) -> dict[str, Any]:
 
 
 def stored_from(state: dict[str, Any]) -> Stored:
-    """It starts on the host again, and goes to the devices of the process that uses it."""
+    """Rebuild a dataset from its state. It starts on the host, and goes to the devices of the process that uses it."""
     check_version("pickled dataset", state["version"], VERSION)
     schema = schema_from(state)
     types = schema.types
@@ -78,7 +78,7 @@ def schema_from(state: dict[str, Any], twins: Twins = ()) -> Schema:
 
 
 def _plain(column: Any) -> Any:
-    """Values go as bytes. Sent to a process as a tensor, they would be moved into shared memory under our feet."""
+    """Return a column with its values as bytes. Sending a tensor to a process would move it into shared memory."""
     if not isinstance(column, Column):
         return column if isinstance(column, np.ndarray) else column.take(np.arange(len(column)))
     return np.frombuffer(to_bytes(column.values[:].cpu()), np.uint8), column.offsets, column.sizes

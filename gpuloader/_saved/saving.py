@@ -1,4 +1,4 @@
-"""Writing a store to a file."""
+"""Writing a dataset to a file."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -24,7 +24,7 @@ def save(
     blocks_of: Callable[[str], Iterable[bytes]] | None = None,
     part: description.Part | None = None,
 ) -> None:
-    """`blocks_of` is another way to an array field's bytes than through its column."""
+    """Write `stored` to `path`. If `blocks_of` is given, it supplies each array field's bytes in its column's place."""
     store, schema = stored.store, stored.schema
     store.check_usable()
     verify(*store.columns().values())
@@ -48,7 +48,7 @@ def _by_name(schema: Schema) -> tuple[str, ...] | dict[str, str] | None:
 
 
 def _portable(name: str, schema: Schema) -> Field:
-    """Where the source's tensors were is not saved, so a field that is held for that reason has to say so."""
+    """Return the options to save. A field that is held because of its source's device gets `device="cpu"`."""
     field, spec = schema.fields[name], schema.specs.get(name)
     held_unasked = spec is not None and spec.target.held and field.device is None
     return dataclasses.replace(field, device="cpu") if held_unasked else field

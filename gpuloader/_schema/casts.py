@@ -13,13 +13,13 @@ from gpuloader._types import Ints
 LOUDEST = 2
 """Resampling and decoding overshoot ±1 a little. Values beyond this are on another scale."""
 _MOST_ENERGY_CLIPPED = 0.01
-"""The share of its energy that a sample may lose by being stored as 16-bit audio."""
+"""The fraction of its energy that a sample may lose by being stored as 16-bit audio."""
 
 
 def cast(
     values: torch.Tensor, dtype: torch.dtype, name: str = "", option: str = "", sample_at: Callable[[int], int] = int
 ) -> torch.Tensor:
-    """Flat `values` in `dtype`. Raises `BadSample` on overflow, or if a fraction or imaginary part would go.
+    """Convert flat `values` to `dtype`. Raise `BadSample` on overflow, or if a fraction or imaginary part is lost.
 
     The error gives the field's `name`, the `option` that asked for `dtype`, and the sample that `sample_at` finds.
     """
@@ -32,7 +32,7 @@ def cast(
 
 
 def converted(values: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """`values` in `dtype`, and which did not survive, if any might not. It never waits for their device."""
+    """Return `values` in `dtype`, and a mask of the lost values, or None if none can be. No device is waited for."""
     if values.dtype == dtype or (values.dtype.itemsize > 1 and dtype.is_signed and is_narrower(values.dtype, dtype)):
         return values.to(dtype), None
     if values.is_complex() and not dtype.is_complex:
@@ -49,7 +49,7 @@ def converted(values: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, t
 
 
 def to_pcm(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Floats as 16-bit audio, which of them are no audio at all, and how many were clipped. It never waits."""
+    """Return floats as 16-bit audio, a mask of those far out of range, and the number clipped, without waiting."""
     scaled = values.to(torch.promote_types(values.dtype, torch.float32)).mul(PCM_SCALE).round_()
     clipped = scaled.clamp(-PCM_SCALE, PCM_SCALE - 1)
     return clipped.to(torch.int16), ~(values.abs() <= LOUDEST), (clipped != scaled).sum()
@@ -58,7 +58,7 @@ def to_pcm(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tens
 def to_storage(
     values: torch.Tensor, storage: torch.dtype, name: str, sample_at: Callable[[int], int]
 ) -> tuple[torch.Tensor, int]:
-    """Flat `values` as they are stored, and how many were clipped. Raises `BadSample` as `cast` does."""
+    """Return flat `values` as they are stored, and the number clipped. Raise `BadSample` as `cast` does."""
     if not is_pcm(storage, values.dtype):
         return cast(values, storage, name, "storage_dtype", sample_at), 0
     if values.dtype.itemsize >= 4 and len(values) and -1 <= values.min() <= values.max() <= 1 - 1 / PCM_SCALE:
@@ -89,9 +89,9 @@ def check_clipping(name: str, blocks: Iterable[torch.Tensor], sizes: Ints, sampl
 
 
 def clipping(blocks: Iterable[torch.Tensor], ends: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The share of each sample's energy that lies beyond ±1, and whether that is too much. It never waits.
+    """Return the fraction of each sample's energy that lies beyond ±1, and whether that is too much.
 
-    The flat `blocks` hold the samples end to end, and `ends` is where each stops.
+    The flat `blocks` hold the samples end to end, and `ends` is where each stops. No device is waited for.
     """
     energies, start = ends.new_zeros((2, len(ends)), dtype=torch.float64), 0
     for block in blocks:
@@ -103,7 +103,7 @@ def clipping(blocks: Iterable[torch.Tensor], ends: torch.Tensor) -> tuple[torch.
 
 
 def element(value: complex, dtype: torch.dtype) -> bytes | None:
-    """The bytes of a number in `dtype`, or None if it does not fit. A float may be rounded, but not to zero."""
+    """Return a number's bytes in `dtype`, or None if it does not fit. A float may be rounded, but not to zero."""
     if isinstance(value, int) and -(2**63) <= value < 2**64:
         wide = torch.int64 if value < 2**63 else torch.uint64
     else:
@@ -119,7 +119,7 @@ def element(value: complex, dtype: torch.dtype) -> bytes | None:
 
 
 def is_narrower(storage: torch.dtype, dtype: torch.dtype) -> bool:
-    """Whether `storage` is `dtype`, or a narrower one of the same kind."""
+    """Tell whether `storage` is `dtype`, or a narrower dtype of the same kind."""
     floats = storage.is_floating_point and dtype.is_floating_point
     integers = is_integer(storage) and is_integer(dtype)
     return storage == dtype or ((floats or integers) and storage.itemsize < dtype.itemsize)

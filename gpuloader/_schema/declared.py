@@ -9,7 +9,7 @@ from gpuloader._field import Field, declares_sequence, leader_of
 from gpuloader._schema.structure import Node
 
 Fields: TypeAlias = Mapping[Any, Field]
-"""Keyed by name, or by position for tuples."""
+"""The user's `fields`: keyed by name, or by position for tuples."""
 
 
 def check_fields(fields: Fields | None) -> dict[Any, Field]:
@@ -24,7 +24,7 @@ def check_fields(fields: Fields | None) -> dict[Any, Field]:
 
 
 def name_of(key: Any, structure: Node) -> str:
-    """The name of the field that `key` names or numbers."""
+    """Return the name of the field or container that `key` names or numbers. It need not exist."""
     children = structure.children
     if structure.kind == "tuple" and type(key) is int and -len(children) <= key < len(children):
         return children[key].name
@@ -39,7 +39,7 @@ def leaf_named(key: Any, structure: Node) -> str:
 
 
 def by_name(fields: Fields, structure: Node) -> dict[str, Field]:
-    """A `Field` for every leaf, in order, with each `aligned_with` a name that exists."""
+    """Return a `Field` for every field of `structure`, in order, with each `aligned_with` as a name that exists."""
     named: dict[str, Field] = {}
     for key, field in fields.items():
         name = leaf_named(key, structure)
@@ -52,7 +52,7 @@ def by_name(fields: Fields, structure: Node) -> dict[str, Field]:
 
 
 def sequences(fields: Mapping[str, Field]) -> set[str]:
-    """The fields that are sequences whatever their lengths: by their own options, or as others align with them."""
+    """Return the fields that are sequences whatever their lengths: by their options, or as others align with them."""
     leaders = {str(field.aligned_with) for field in fields.values() if leader_of(field) is not None}
     return leaders | {name for name, field in fields.items() if declares_sequence(field)}
 

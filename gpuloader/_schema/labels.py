@@ -15,7 +15,7 @@ IGNORED = -100
 
 
 def padded(tree: Tree, fields: Mapping[str, Field], specs: Mapping[str, Spec]) -> tuple[Tree, dict[str, Spec]]:
-    """The tree and the specs with labels padded with `IGNORED`. Unsigned ones are left for `check` to refuse."""
+    """Return the tree and specs with labels padded with `IGNORED`. Unsigned labels are left for `check` to refuse."""
     specs, own_padding = dict(specs), dict[Output, bytes]()
     for name, (labels, others) in _labels(tree, fields, specs).items():
         bits = casts.element(IGNORED, specs[name].dtype)
@@ -42,7 +42,7 @@ def check(tree: Tree, fields: Mapping[str, Field], specs: Mapping[str, Spec]) ->
 def _labels(
     tree: Tree, fields: Mapping[str, Field], specs: Mapping[str, Spec]
 ) -> dict[str, tuple[list[Output], list[Output]]]:
-    """For each field that needs the default, its outputs that are labels, and its other copies."""
+    """Return, for each field that needs `IGNORED`, its outputs that are labels and its other copies."""
     found, arrays = {}, [output for output in walk(tree) if output.kind == "array"]
     for name, spec in specs.items():
         if not spec.axes or spec.packed or not is_integer(spec.dtype):

@@ -16,23 +16,23 @@ _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
 class BadValue(Exception):
-    """The value holds numbers that cannot be stored as they are."""
+    """A sample's value holds numbers that cannot be stored as they are."""
 
 
 class Array(NamedTuple):
     """A value's numbers, on the host."""
 
     bits: npt.NDArray[Any]
-    """In native byte order, with any strides. Integers of the same size stand in for dtypes numpy lacks."""
+    """The numbers, in native byte order and with any strides. Integers stand in for dtypes that numpy lacks."""
     dtype: torch.dtype
     loose: bool = False
-    """Made from Python numbers, so ints may join floats."""
+    """Whether the numbers were Python's, whose ints may join floats."""
     requires_grad: bool = False
-    """Made from a tensor whose graph `bits` has left behind."""
+    """Whether the numbers came from a tensor that requires grad."""
 
 
 def as_array(value: Any) -> Array | None:
-    """The value's numbers, or None if it is to ride along."""
+    """Return the numbers in `value`, or None if it is an object that rides along."""
     if isinstance(value, torch.Tensor):
         return _from_tensor(value)
     if isinstance(value, np.ndarray | np.generic):
@@ -45,7 +45,7 @@ def as_array(value: Any) -> Array | None:
 
 
 def describe(value: Any) -> str:
-    """A few words on a value, for an error."""
+    """Describe a value in a few words, for an error."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return f"a {str(value.dtype).removeprefix('torch.')} array of shape {list(value.shape)}"
     if value is None:
@@ -105,7 +105,7 @@ def _from_list(value: list[Any]) -> Array | None:
 
 
 def _irregular(value: list[Any]) -> Array | None:
-    """None for a list that holds objects, and an error for one of numbers alone."""
+    """Return None for a list that holds objects. Raise `BadValue` for a list of numbers that is not rectangular."""
     if _only_numbers(value):
         raise BadValue(
             f"found {describe(value)} whose inner lists differ in length, so it is not an array. "
@@ -135,7 +135,7 @@ def _from_numbers(items: list[Any], shape: tuple[int, ...]) -> Array | None:
 
 
 def _from_scalars(items: list[Any], shape: tuple[int, ...]) -> Array | None:
-    """numpy's and torch's scalars keep a dtype that they all share. In a mixture they are Python numbers."""
+    """Convert numpy's or torch's scalars. They keep their dtype if all have the same, and else become Python's."""
     typed = [as_array(item) for item in items if hasattr(item, "dtype")]
     arrays = [array for array in typed if array is not None]
     requires_grad = any(array.requires_grad for array in arrays)

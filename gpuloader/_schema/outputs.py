@@ -19,7 +19,7 @@ from gpuloader._schema.structure import Node, as_mapping
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """One value of a batch."""
+    """One value of a batch: a field, or its lengths, mask and so on."""
 
     name: str
     kind: Literal["array", "objects", "lengths", "mask", "cu_seqlens", "max_length", "positions", "segments", "index"]
@@ -27,12 +27,12 @@ class Output:
     target: Target = HELD
     geometry: Geometry = PLAIN
     pad_value: bytes | None = None
-    """Set if it is not padded as the field's other copies are."""
+    """This output's own padding, if it is not padded as the field's other copies are."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """A `Batch` or a `TupleBatch`."""
+    """A container of outputs, which becomes a `Batch` or a `TupleBatch`."""
 
     kind: Literal["mapping", "tuple"]
     keys: tuple[Any, ...]
@@ -42,7 +42,7 @@ class Group:
 
     @property
     def batch_class(self) -> Any:
-        """The class of its batches."""
+        """The subclass of `Batch` or `TupleBatch` that knows these outputs."""
         outputs = {key: each for key, each in zip(self.keys, self.children, strict=True) if isinstance(each, Output)}
         traits = Traits(
             self.keys if self.kind == "tuple" else (),
@@ -56,7 +56,7 @@ class Group:
 Tree: TypeAlias = Output | Group
 
 Outputs: TypeAlias = Sequence[Any] | Mapping[str, Any]
-"""What the user asks for: names or positions, perhaps each under the name that it is to have in the batch."""
+"""The user's `outputs`: names or positions, or a mapping to them from the names that the batch is to have."""
 
 VALUES = ("array", "objects")
 """The kinds of output that are a field itself. Batches derive the others."""
@@ -76,7 +76,7 @@ def walk(tree: Tree) -> Iterator[Output]:
 
 
 def output_at(tree: Tree, key: str | int) -> Output | None:
-    """The output that a transform finds under this name or position, if it is one. A bare one has every name."""
+    """Return the output under this name or position of a batch, or None. A bare output has every name."""
     if isinstance(tree, Output):
         return tree
     if tree.kind == "tuple" and isinstance(key, int) and -len(tree.keys) <= key < len(tree.keys):
@@ -85,14 +85,14 @@ def output_at(tree: Tree, key: str | int) -> Output | None:
 
 
 def with_methods(cls: Any) -> type | None:
-    """`cls` if it is a namedtuple to which the user has added, and which can leave this process if it has to."""
+    """Return `cls` if it is a namedtuple to which the user has added methods, and which can be pickled if need be."""
     if not (hasattr(cls, "_fields") and issubclass(cls, tuple) and added_names(cls)):
         return None
     return _if_portable(cls)
 
 
 def borrowed_class(container: Any, maker: str) -> type | None:
-    """The class whose methods a batch borrows in the place of this container. Values beside its items are refused."""
+    """Return the class whose methods a batch borrows from `container`. Refuse attributes that a batch would lose."""
     cls = type(container)
     if cls.__module__ in ("builtins", "collections", "gpuloader") or hasattr(cls, "_fields"):
         return with_methods(cls)
@@ -120,7 +120,7 @@ def _if_portable(cls: type) -> type | None:
 
 
 def check_names(tree: Tree) -> None:
-    """Refuse any namedtuple in it that has a name which its batches need for themselves."""
+    """Refuse any namedtuple in `tree` that uses a name which `TupleBatch` needs for itself."""
     if isinstance(tree, Group):
         check_namedtuple(tree.namedtuple, "Rename it, or choose what batches hold, and their names, with outputs=.")
         for child in tree.children:
@@ -136,7 +136,7 @@ def check_namedtuple(cls: Any, advice: str) -> None:
 
 
 def assembler(tree: Tree, order: Sequence[Output]) -> Callable[[Sequence[Any]], Any]:
-    """A function that makes a batch from its values, which it is given in `order`."""
+    """Return a function that makes a batch from a list of its values, which come in `order`."""
     return _assembler(tree, {output: place for place, output in enumerate(order)})
 
 
@@ -158,7 +158,7 @@ def _assembler(tree: Tree, places: Mapping[Any, int]) -> Callable[[Sequence[Any]
 
 
 def arrange(structure: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec], outputs: Outputs | None) -> Tree:
-    """The batch's tree: the samples' own with additions, or the flat one that `outputs` asks for."""
+    """Return a batch's tree: that of the samples with lengths and masks added, or the flat one of `outputs`."""
     if outputs is None:
         tree, _ = _default(structure, fields, specs)
         _check_unique([output.name for output in walk(tree)])
@@ -171,7 +171,7 @@ def arrange(structure: Node, fields: Mapping[str, Field], specs: Mapping[str, Sp
 
 
 def by_batch_name(outputs: Outputs, name_of: Callable[[Any], str]) -> dict[str, str]:
-    """For each name in the batch, that of what it holds."""
+    """Return a mapping from each name in the batch to the name of what it holds."""
     if isinstance(outputs, Mapping):
         return {name: name_of(key) for name, key in outputs.items()}
     names = list(map(name_of, outputs))
@@ -197,7 +197,7 @@ def _renamed(tree: Tree, old: str, new: str) -> Tree:
 
 
 def with_geometries(tree: Tree, changed: Callable[[Geometry], Geometry]) -> Tree:
-    """The tree with `changed(geometry)` for each sequence's own values."""
+    """Return the tree with `changed(geometry)` as the geometry of each sequence's values."""
     if isinstance(tree, Group):
         return dataclasses.replace(tree, children=tuple(with_geometries(child, changed) for child in tree.children))
     is_sequence = tree.kind == "array" and tree.geometry.field is not None
@@ -214,7 +214,7 @@ def pruned(tree: Tree, keeps: Callable[[Output], bool]) -> Tree:
 
 
 def unordered(tree: Tree) -> Any:
-    """A value that is equal for trees which differ only in the order of their mappings' keys."""
+    """Return a value that is equal for trees which differ only in the order of their mappings' keys."""
     if isinstance(tree, Output):
         return tree.name, tree.kind, tree.field, tree.pad_value
     children = [(key, unordered(child)) for key, child in zip(tree.keys, tree.children, strict=True)]
@@ -222,7 +222,7 @@ def unordered(tree: Tree) -> Any:
 
 
 def _default(node: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec]) -> tuple[Tree, list[Output]]:
-    """The tree of `node`, and the additions that it leaves to the nearest mapping around it."""
+    """Return the tree of `node`, and the lengths, masks and so on that the nearest mapping around it must hold."""
     if node.kind == "leaf":
         name, spec = node.name, specs.get(node.name)
         if spec is None:
@@ -260,7 +260,7 @@ def _selected(
 
 
 def _why_not_made(output: str, fields: Mapping[str, Field], specs: Mapping[str, Spec]) -> str | None:
-    """For an output that a field could add, were it not for one of its options."""
+    """Return a message if one of a field's options is all that keeps it from giving `output`."""
     for kind in ("lengths", "mask", *_OF_ROWS):
         name = output.removesuffix(f"_{kind}")
         if name == output or (spec := specs.get(name)) is None:
@@ -283,7 +283,7 @@ def _why_not_made(output: str, fields: Mapping[str, Field], specs: Mapping[str, 
 
 
 def _additions(name: str, field: Field, spec: Spec, geometry: Geometry) -> Iterator[tuple[Output, bool]]:
-    """What a field can add, and whether it does so unasked."""
+    """Yield each output that a field can add to a batch, and whether it is added unasked."""
 
     def output(kind: Any, target: Target = spec.target, option: bool | str | None = None) -> Output:
         own = option if isinstance(option, str) else f"{name}_{kind}"
@@ -308,7 +308,7 @@ def _additions(name: str, field: Field, spec: Spec, geometry: Geometry) -> Itera
 
 
 def geometry_of(name: str, field: Field, specs: Mapping[str, Spec]) -> Geometry:
-    """Of a field's own values."""
+    """Return the geometry of a field's values."""
     spec = specs[name]
     if len(spec.axes) != 1:
         return PLAIN
@@ -331,7 +331,7 @@ def geometry_of(name: str, field: Field, specs: Mapping[str, Spec]) -> Geometry:
 
 
 def description_geometry(kind: str, name: str, of: Geometry) -> Geometry:
-    """Of the lengths, mask and so on of a field that has the geometry `of`."""
+    """Return the geometry of the lengths, mask and so on of a field whose own geometry is `of`."""
     if of.field is None:
         return PLAIN
     bounds_samples = kind == "cu_seqlens" and of.batch_axis is None and not of.in_rows

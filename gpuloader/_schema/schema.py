@@ -22,18 +22,18 @@ Devices: TypeAlias = Mapping[torch.device | None, torch.device]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schema:
-    """Stores whose schemas have no `difference` can be gathered from together."""
+    """A `Format` resolved against the types of some columns. Datasets with no `difference` can be gathered together."""
 
     structure: Node
     specs: Mapping[str, spec.Spec]
-    """Of the array fields. The others ride along."""
+    """Each array field's spec. The other fields hold objects, which ride along."""
     tree: outputs_.Tree
     fields: Mapping[str, Field]
-    """As given, plus each inferred axis."""
+    """Every field's options as given, plus each inferred axis."""
     outputs: tuple[Any, ...] | dict[str, Any] | None
     device: torch.device | None
     sample_rates: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    """Of the waveforms whose rate is known."""
+    """The sample rate of each waveform field, where it is known."""
     twins: twins_.Twins = ()
     """The sequences that are equally long in every sample. A stream's are not known."""
 
@@ -48,7 +48,7 @@ class Schema:
         device: torch.device | None,
         twins: twins_.Twins = (),
     ) -> "Schema":
-        """`types` has the array fields, and `targets` where they go if they name no device."""
+        """Resolve options. `types` has the array fields, and `targets` says where those go that name no device."""
         specs = spec.resolve(fields, types, targets, twins_.sides(twins, fields))
         tree, specs = labels.padded(outputs_.arrange(structure, fields, specs, outputs), fields, specs)
         unaligned = (group for group in twins if len({leader_of(fields[name]) or name for name in group}) > 1)
@@ -62,7 +62,7 @@ class Schema:
 
     @staticmethod
     def joined(schemas: Sequence["Schema"]) -> "Schema":
-        """The first of these like schemas, with the sample rates and the twins that hold for all their samples."""
+        """Return the first of these like schemas, with the sample rates and twins that hold for all their samples."""
         if len(schemas) == 1:
             return schemas[0]
         first = schemas[0]
@@ -90,7 +90,7 @@ class Schema:
 
     @functools.cached_property
     def geometries(self) -> dict[str, Geometry]:
-        """By its name in a batch, that of each sequence and of each output that describes one."""
+        """The geometry of each sequence, and of each output that describes one, by its name in a batch."""
         return {output.name: output.geometry for output in self.delivered if output.geometry.field is not None}
 
     @functools.cached_property
@@ -121,7 +121,7 @@ class Schema:
         return dataclasses.replace(self, sample_rates={k: v for k, v in sample_rates.items() if k in self.specs})
 
     def in_rows(self, name: str, length: int) -> "Schema":
-        """With this field, its twins, and the padded fields that are aligned with them, in rows of that length."""
+        """Return the schema with field `name`, its twins, and the padded fields aligned with them, in rows."""
         twins = [each for each in twins_.of(name, self.twins) if self._follows_into_rows(each)]
         specs = {
             each: dataclasses.replace(own, aligned_with=name) if (own.aligned_with or each) in twins else own
@@ -178,7 +178,7 @@ class Schema:
         return None
 
     def pad_value(self, name: str) -> complex:
-        """As the user wrote it, or would write it."""
+        """Return a field's pad value as the user wrote it, or would write it."""
         given = self.fields[name].pad_value
         return labels.IGNORED * any(self.specs[name].pad_value) if given is None else given
 

@@ -40,11 +40,11 @@ class Target:
     """Where an output is delivered."""
 
     device: torch.device | None
-    """None: the accelerator that is current at upload."""
+    """The device, or None for the accelerator that is current at upload."""
     held: bool = False
 
     def may_equal(self, other: "Target") -> bool:
-        """Whether the two come to the same, if the current device is the one that only one of them names."""
+        """Tell whether the targets are the same, supposing that any device which one leaves open is the other's."""
         first, second = (each.device or _runtime.accelerator() or _runtime.CPU for each in (self, other))
         same_index = first.index == second.index or None in (first.index, second.index)
         return self.held == other.held and first.type == second.type and same_index
@@ -71,7 +71,7 @@ class Spec:
     rate: int
     packed: bool
     in_rows: bool = False
-    """Set only for a loader's `row_length`."""
+    """Whether the samples lie in rows, as only a loader's `row_length` makes them."""
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -94,7 +94,7 @@ def resolve(
     defaults: Mapping[str, Target],
     sides: Mapping[str, str],
 ) -> dict[str, Spec]:
-    """A spec for each array field. `defaults` and `sides` are for those that name no device or no side."""
+    """Return a spec for each array field. `defaults` and `sides` serve the fields that name no device or no side."""
     specs = {name: _spec(name, fields[name], each, defaults[name], sides.get(name)) for name, each in types.items()}
     for name, spec in specs.items():
         if spec.aligned_with is not None:
@@ -104,7 +104,7 @@ def resolve(
 
 
 def default_targets(origins: Mapping[str, torch.device | None], device: torch.device | None) -> dict[str, Target]:
-    """Where fields go that name no device. A source that mixes devices has chosen for its tensors."""
+    """Return the target of each field that names no device. If the source mixes devices, its tensors keep theirs."""
     mixed = len({origin.type == "cpu" for origin in origins.values() if origin is not None}) == 2
 
     def default(origin: torch.device | None) -> Target:
@@ -153,7 +153,7 @@ def _pad_bits(name: str, value: complex | None, dtype: torch.dtype) -> bytes:
 
 @functools.lru_cache(maxsize=256)
 def _element(text: str, value: complex, dtype: torch.dtype) -> bytes | None:
-    """Cached, since lists of samples are resolved for each batch. `text` tells -0.0 from 0."""
+    """Cache `casts.element`, as lists of samples are resolved for each batch. `text` tells -0.0 from 0."""
     return casts.element(value, dtype)
 
 

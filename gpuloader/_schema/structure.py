@@ -1,4 +1,4 @@
-"""The containers of a sample: found in the first one, and used to take every one apart and put it together."""
+"""The containers of a sample. They are found in the first sample, and used to take apart and rebuild all others."""
 
 import collections
 import contextlib
@@ -26,7 +26,7 @@ _KEY_LISTINGS: tuple[Callable[[Any], Iterable[Any]], ...] = (
     lambda mapping: (key for key, _ in type(mapping).items(mapping)),
     lambda mapping: (item[0] if isinstance(item, tuple) else item for item in mapping),
 )
-"""Iterating a mapping may give its keys, its values or its pairs, and its class may lack the other methods."""
+"""Ways to list a mapping's keys. Iterating may give keys, values or pairs, and the other methods may be missing."""
 
 
 class UnreadableMapping(leaves.BadValue, DataError):
@@ -35,10 +35,10 @@ class UnreadableMapping(leaves.BadValue, DataError):
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """A container, or a leaf. Two structures are equal if their batches are, whatever the classes."""
+    """A container or a leaf in a sample. Two structures are equal if their batches are, whatever the classes."""
 
     name: str
-    """Dotted, and empty for the outermost container."""
+    """The keys that lead here, joined with dots. It is empty for the outermost container."""
     kind: Literal["leaf", "mapping", "tuple"] = "leaf"
     keys: tuple[Any, ...] = ()
     """What a batch calls each child."""
@@ -69,7 +69,7 @@ class Node:
         return into
 
     def transposed(self, samples: Sequence[Any]) -> Iterable[Sequence[Any]]:
-        """For each leaf, its value in every sample."""
+        """Return, for each leaf, its value in every sample."""
         flat = self.kind != "leaf" and all(child.kind == "leaf" for child in self.children)
         usual, keys = (dict, self.keys) if self.kind == "mapping" else (tuple, range(len(self.keys)))
         if flat and set(map(type, samples)) == {usual} and set(map(len, samples)) == {len(keys)}:
@@ -85,7 +85,7 @@ class Node:
         return True
 
     def rebuild_all(self, columns: Mapping[str, Sequence[Any]], count: int) -> list[Any]:
-        """`count` samples in the source's own containers, from each leaf's value in every one."""
+        """Return `count` samples in the source's own containers. `columns` has each leaf's value in every sample."""
         if self.kind == "leaf":
             return list(columns[self.name])
         children, container = [child.rebuild_all(columns, count) for child in self.children], self.container
@@ -139,7 +139,7 @@ class Node:
 
 
 def infer(sample: Any, names: Sequence[str] | None = None) -> Node:
-    """The structure of `sample`. `names` names the positions of a tuple."""
+    """Return the structure of `sample`. `names` names the positions of a tuple."""
     if names is not None:
         check_names(sample, names)
         root = _tuple("", sample, tuple(names), 0)
@@ -181,7 +181,7 @@ def _tuple(name: str, value: Sequence[Any], keys: tuple[str, ...] | None, depth:
 
 
 def as_mapping(value: Any) -> Mapping[Any, Any] | None:
-    """The items of a mapping or a dataclass, in a container whose every method can be trusted."""
+    """Return the items of a mapping or a dataclass as a plain dict, or None for any other value."""
     if type(value) in (dict, collections.OrderedDict):
         return cast("Mapping[Any, Any]", value)
     if isinstance(value, Mapping):
@@ -192,7 +192,7 @@ def as_mapping(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _as_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Like torch's collate, this needs only keys and `[]`, and neither `in` nor `len`."""
+    """Copy a mapping by its keys and `[]` alone, as torch's collate does. It may lack `in` and `len`."""
     cause = None
     for keys_of in _KEY_LISTINGS:
         try:
@@ -206,7 +206,7 @@ def _as_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def holds_arrays(value: Any, depth: int = 0) -> bool:
-    """A list is a container only if there are arrays in it. Lists of words or of records ride along whole."""
+    """Tell whether there are arrays in `value`. Only then is a list a container; others ride along whole."""
     if depth > MAX_DEPTH:
         raise leaves.BadValue(leaves.TOO_DEEP)
     if isinstance(value, torch.Tensor | np.ndarray):

@@ -16,43 +16,43 @@ from gpuloader._schema.spec import ALIGNMENT_SLACK, Spec
 from gpuloader._types import Ints
 
 Twins: TypeAlias = tuple[tuple[str, ...], ...]
-"""Groups of two or more fields."""
+"""Families of two or more fields that are twins of each other."""
 
 
 def find(fields: Mapping[str, Field], offsets: Mapping[str, Ints]) -> Twins:
-    """The twins among the sequences with one ragged axis, whose offsets are given."""
-    groups: list[list[str]] = []
+    """Return the twins among the sequences with one ragged axis, whose `offsets` are given."""
+    families: list[list[str]] = []
     for name in (name for name in offsets if _may_be_a_twin(name, fields)):
         own = offsets[name]
-        alike = (each for each in groups if own[-1] == offsets[each[0]][-1] and np.array_equal(own, offsets[each[0]]))
-        if (group := next(alike, None)) is None:
-            groups.append([name])
+        alike = (each for each in families if own[-1] == offsets[each[0]][-1] and np.array_equal(own, offsets[each[0]]))
+        if (family := next(alike, None)) is None:
+            families.append([name])
         else:
-            group.append(name)
-    return _groups(groups)
+            family.append(name)
+    return _families(families)
 
 
 def among(twins: Twins, names: Container[str]) -> Twins:
-    return _groups([name for name in group if name in names] for group in twins)
+    return _families([name for name in family if name in names] for family in twins)
 
 
 def in_both(first: Twins, second: Twins) -> Twins:
-    return tuple(group for other in second for group in among(first, other))
+    return tuple(family for other in second for family in among(first, other))
 
 
 def of(name: str, twins: Twins) -> list[str]:
-    return [other for group in twins if name in group for other in group if other != name]
+    return [other for family in twins if name in family for other in family if other != name]
 
 
 def follows(field: Field) -> bool:
-    """Whether a twin takes the others' side, as it names none, no layout and no leader."""
+    """Tell whether a twin takes the other twins' side, because it names no side, layout or leader."""
     return field.pad_side is None and field.layout is None and field.aligned_with is None
 
 
 def sides(twins: Twins, fields: Mapping[str, Field]) -> dict[str, str]:
-    """The twins that are padded on the left because another is."""
-    lefts = [group for group in twins if any(_side(name, fields) == "left" for name in group)]
-    return {name: "left" for group in lefts for name in group if follows(fields[name])}
+    """Return the twins that are padded on the left because another is."""
+    lefts = [family for family in twins if any(_side(name, fields) == "left" for name in family)]
+    return {name: "left" for family in lefts for name in family if follows(fields[name])}
 
 
 def check_sides(twins: Twins, fields: Mapping[str, Field]) -> None:
@@ -67,8 +67,8 @@ def check_sides(twins: Twins, fields: Mapping[str, Field]) -> None:
 
 
 def shared_windows(twins: Twins, crop: Mapping[str, int]) -> tuple[tuple[str, str], ...]:
-    """Each cropped field that takes another's window, with that other."""
-    pairs = tuple((name, group[0]) for group in among(twins, crop) for name in group[1:])
+    """Return each cropped field that takes a twin's window, with that twin."""
+    pairs = tuple((name, family[0]) for family in among(twins, crop) for name in family[1:])
     for name, first in pairs:
         if crop[name] != crop[first]:
             raise DataError(
@@ -81,7 +81,7 @@ def shared_windows(twins: Twins, crop: Mapping[str, int]) -> tuple[tuple[str, st
 def crops_in_one_ratio(
     pairs: Iterable[tuple[str, str]], crop: Mapping[str, int], lengths_of: Callable[[str], Ints]
 ) -> list[tuple[str, str]]:
-    """Those pairs of cropped fields whose lengths are in the ratio of their windows, as a mel's and its audio's are."""
+    """Return those `pairs` whose lengths are in the ratio of their crops, as a mel's and its audio's are."""
 
     def are_in_ratio(fine: str, coarse: str) -> bool:
         apart = np.abs(lengths_of(fine) * crop[coarse] / crop[fine] - lengths_of(coarse))
@@ -91,7 +91,7 @@ def crops_in_one_ratio(
 
 
 def cropped_pairs(fields: Mapping[str, Field], crop: Mapping[str, int]) -> list[tuple[str, str]]:
-    """The pairs of cropped fields that might belong together, the one with the longer window first."""
+    """Return the pairs of cropped fields that might belong together, with the longer window first."""
     names = sorted((name for name in crop if fields[name].aligned_with is not False), key=crop.__getitem__)
     return [(fine, coarse) for coarse, fine in itertools.combinations(names, 2)]
 
@@ -111,7 +111,7 @@ def separate_windows_error(fine: str, coarse: str, crop: Mapping[str, int]) -> D
 
 
 def near_twins_error(name: str, other: str, lengths_of: Callable[[str], Ints]) -> DataError:
-    """For two fields with crops of one length that are no twins, though their lengths differ by little or nothing."""
+    """Return the error for two fields with equal crops that are not twins, though their lengths hardly differ."""
     own, others = lengths_of(name), lengths_of(other)
     if (odd := own != others).any():
         problem = f"nearly equally long (one sample has {own[odd][0]} and {others[odd][0]} steps)"
@@ -126,7 +126,7 @@ def near_twins_error(name: str, other: str, lengths_of: Callable[[str], Ints]) -
 
 
 def opposite_pairs(fields: Mapping[str, Field], specs: Mapping[str, Spec]) -> list[tuple[str, str]]:
-    """Each field that is padded on the right by default, with each left-padded one that it would follow as a twin."""
+    """Pair each field that is right-padded by default with each left-padded field that it would follow as a twin."""
     names = [name for name, spec in specs.items() if len(spec.axes) == 1 and _may_be_a_twin(name, fields)]
     lefts = [name for name in names if specs[name].pad_side == "left"]
     return [(name, left) for name in names if name not in lefts and follows(fields[name]) for left in lefts]
@@ -158,7 +158,7 @@ def _if_independent(name: str) -> str:
 
 
 def _may_be_a_twin(name: str, fields: Mapping[str, Field]) -> bool:
-    """A field that is aligned at rate 1 already goes wherever its leader does."""
+    """Tell whether a field can have twins. One that is aligned at rate 1 already goes wherever its leader does."""
     leader = leader_of(fields[name])
     return fields[leader or name].aligned_with is not False and (leader is None or (fields[name].rate or 1) > 1)
 
@@ -167,5 +167,5 @@ def _side(name: str, fields: Mapping[str, Field]) -> str | None:
     return fields[leader_of(fields[name]) or name].pad_side
 
 
-def _groups(groups: Iterable[list[str]]) -> Twins:
-    return tuple(tuple(group) for group in groups if len(group) > 1)
+def _families(families: Iterable[list[str]]) -> Twins:
+    return tuple(tuple(family) for family in families if len(family) > 1)

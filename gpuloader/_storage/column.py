@@ -1,4 +1,4 @@
-"""One field of every sample, unpadded."""
+"""`Column`: one field of every sample, unpadded."""
 
 import contextlib
 import dataclasses
@@ -35,27 +35,27 @@ class Column:
     """Samples end to end in one flat buffer, each in C order. Wherever `values` lives, the host has the offsets."""
 
     values: Values
-    """In the storage dtype."""
+    """The elements, in the storage dtype."""
     dtype: torch.dtype
     """The dtype delivered."""
     shape: tuple[int, ...]
-    """Of one sample, with `RAGGED` for the axes that vary."""
+    """The shape of one sample, with `RAGGED` for the axes that vary."""
     offsets: Ints | None = None
     """`[N + 1]` for a sequence: the running sum of lengths, or of the product of two."""
     sizes: Ints | None = None
-    """`[N, 2]` for two ragged axes."""
+    """`[N, 2]` for two ragged axes: each sample's size on both."""
     origin: torch.device | None = None
-    """Where the source had it, if as tensors that were all on one device."""
+    """The device of the source's tensors, if they were all on one."""
     uploaded_offsets: dict[torch.device, tuple[torch.Tensor, torch.Tensor | None]] = dataclasses.field(
         default_factory=dict
     )
     """Copies of `offsets` and `sizes` on GPUs, where the kernel finds a sample from its index alone."""
     samples: tuple[torch.Tensor, ...] = ()
-    """Set, with `values` empty, while a streamed batch's samples are still the tensors that the dataset gave."""
+    """A streamed batch's samples, while they are still the dataset's own tensors. `values` is then empty."""
     addresses: Ints | None = None
-    """Of those samples, if a kernel can read them where they lie."""
+    """The addresses of `samples`, if a kernel can read them where they lie."""
     checks: tuple[Callable[[], None], ...] = ()
-    """If the values come from saved files, what `verify` has still to run. A saved field of objects has them too."""
+    """The checksum tests that `verify` has still to run, for values from saved files. Objects may have some too."""
 
     @classmethod
     def of(
@@ -66,7 +66,7 @@ class Column:
         axes: tuple[int, ...],
         origin: torch.device | None,
     ) -> "Column":
-        """A column of samples with `shapes`, `[N, rank]`, which vary on `axes` only."""
+        """Make a column of samples whose `shapes`, `[N, rank]`, vary only on `axes`."""
         shape = tuple(RAGGED if axis in axes else size for axis, size in enumerate(shapes[0].tolist()))
         if not axes:
             return cls(values, dtype, shape, origin=origin)
@@ -90,23 +90,23 @@ class Column:
         return self.values.nbytes + sum(index.nbytes for index in (self.offsets, self.sizes) if index is not None)
 
     def lengths(self) -> Ints:
-        """A new array of every sample's length: `[N]`, or `[N, 2]` for two ragged axes."""
+        """Return a new array of every sample's length: `[N]`, or `[N, 2]` for two ragged axes."""
         assert self.offsets is not None
         return self.offsets[1:] - self.offsets[:-1] if self.sizes is None else self.sizes.copy()
 
     def shapes(self, count: int) -> Ints:
-        """The shape of each of the `count` samples: `[N, rank]`."""
+        """Return the shape of each of the `count` samples: `[N, rank]`."""
         shapes = np.tile(np.array(self.shape, dtype=np.int64), (count, 1))
         if self.offsets is not None:
             shapes[:, ragged_axes(self.shape)] = self.lengths().reshape(count, -1)
         return shapes
 
     def starts_at(self, indices: Ints) -> Ints:
-        """The element of `values` at which each of these samples begins. One past the last gives the end."""
+        """Return the element of `values` at which each of these samples begins. Index N gives the end."""
         return (indices if self.offsets is None else self.offsets[indices]) * abs(math.prod(self.shape))
 
     def addresses_at(self, indices: Ints) -> Ints:
-        """Where these samples begin in memory."""
+        """Return the address at which each of these samples begins."""
         if isinstance(self.values, Scattered):
             return self.values.addresses[indices]
         if self.addresses is not None:
@@ -114,30 +114,30 @@ class Column:
         return self.values.data_ptr() + self.starts_at(indices) * self.values.dtype.itemsize
 
     def elements_at(self, indices: Ints) -> Ints:
-        """How many elements each of these samples has."""
+        """Return the number of elements in each of these samples."""
         return self.starts_at(indices + 1) - self.starts_at(indices)
 
     def spans(self, indices: Ints) -> list[Spans]:
         return [(self.addresses_at(indices), self.elements_at(indices) * self.values.dtype.itemsize)]
 
     def scattered(self, indices: Ints) -> Scattered:
-        """The values of these samples, which must be on the host. Nothing is read."""
+        """Return the values of these samples, which must be on the host, without reading them."""
         tensors = self.values.tensors if isinstance(self.values, Scattered) else [self.values]
         return Scattered(tensors, self.addresses_at(indices), np.append(0, self.elements_at(indices).cumsum()))
 
     def joined(self) -> "Column":
-        """With its `samples` copied into `values`."""
+        """Return the column with its `samples` copied into `values`."""
         flat = self.samples if self.shape[:1] == (RAGGED,) and self.sizes is None else map(torch.ravel, self.samples)
         values = torch.cat(tuple(flat)).detach().contiguous().view(-1)
         return Column(values, self.dtype, self.shape, self.offsets, self.sizes, self.origin)
 
     def samples_at(self, elements: int | Ints) -> Any:
-        """The sample that each of these elements of `values` belongs to."""
+        """Return the sample that each of these elements of `values` belongs to."""
         steps = elements // abs(math.prod(self.shape))
         return steps if self.offsets is None else self.offsets.searchsorted(steps, side="right") - 1
 
     def sample(self, index: int) -> torch.Tensor:
-        """A view of one sample, in the storage dtype."""
+        """Return a view of one sample, in the storage dtype."""
         begin, end = (index, index + 1) if self.offsets is None else self.offsets[index : index + 2].tolist()
         sizes = iter([end - begin] if self.sizes is None else self.sizes[index].tolist())
         unit = abs(math.prod(self.shape))
@@ -150,7 +150,7 @@ def checks_of(column: Column | Objects) -> tuple[Callable[[], None], ...]:
 
 
 def verify(*columns: Any) -> None:
-    """Raise `DataError` if these columns come from a damaged file. Call it before their values are copied for good."""
+    """Raise `DataError` if these columns come from a damaged file. Call this before copying their values for good."""
     for column in filter(checks_of, columns):
         for check in column.checks:
             check()
@@ -158,12 +158,12 @@ def verify(*columns: Any) -> None:
 
 
 builds: list[None] = []
-"""An entry for each dataset that this process is reading a source for. A source may read in threads of its own."""
+"""Has an entry for each dataset that this process is building. It is global, as a source may read in threads."""
 
 
 @contextlib.contextmanager
 def building() -> Iterator[None]:
-    """Meanwhile, whatever is read from a saved file may be copied for good, so it is verified."""
+    """Verify whatever is read from a saved file during the block, since a new dataset may copy it for good."""
     builds.append(None)
     try:
         yield
@@ -176,7 +176,7 @@ Columns: TypeAlias = Mapping[str, Column | Objects]
 
 
 def unattached(column: Any) -> Any:
-    """A record of its own for a column's values, for another store. Where they came from is forgotten."""
+    """Return a new record of the same values, for another store. It forgets the source's device."""
     if not isinstance(column, Column):  # One array in two datasets would still be one after they are pickled together.
         return column.view() if isinstance(column, np.ndarray) else column
     return dataclasses.replace(column, origin=None, uploaded_offsets=dict(column.uploaded_offsets))

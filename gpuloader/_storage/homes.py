@@ -12,7 +12,7 @@ from gpuloader._types import Ints
 
 _CHUNK_BYTES = 64 << 20
 _readable: dict[int, bool | None] = {}
-"""By address, each page-locked field, and whether kernels can read it there once that has been asked."""
+"""Each page-locked field by its address, with whether kernels can read it there, or None if nobody has asked."""
 
 
 def copied(values: Values, device: torch.device) -> torch.Tensor:
@@ -20,7 +20,7 @@ def copied(values: Values, device: torch.device) -> torch.Tensor:
 
 
 def _filled(home: torch.Tensor, values: Values) -> torch.Tensor:
-    """It goes in chunks, so that Ctrl-C is heard and a mapped file need not be in memory all at once."""
+    """Copy `values` in chunks, so that Ctrl-C is heard and a mapped file need not be in memory all at once."""
     step = _CHUNK_BYTES // values.dtype.itemsize
     for start in range(0, len(values), step):
         home[start : start + step].copy_(values[start : start + step])
@@ -28,7 +28,7 @@ def _filled(home: torch.Tensor, values: Values) -> torch.Tensor:
 
 
 def on_device(values: Values, device: torch.device) -> torch.Tensor:
-    """A copy that is complete when this returns, so that any stream may read it."""
+    """Copy `values` to `device`, and wait for the copy, so that any stream may read it."""
     home = copied(values, device)
     if not values.is_cpu:  # Between devices, a copy is only queued.
         _runtime.synchronize(device)
@@ -45,7 +45,7 @@ def offsets_on_device(
 
 
 def pinned(values: Values, device: torch.device) -> torch.Tensor:
-    """A page-locked copy of exactly this size: torch's own pinning would round it up to a power of two."""
+    """Return a page-locked copy of exactly the values' size. torch's pinning would round it up to a power of two."""
     if not values.nbytes:
         return values[:]
     try:
@@ -66,7 +66,7 @@ def is_pinned(values: Values) -> bool:
 
 
 def kernel_can_read(values: Values, device: torch.device) -> bool:
-    """Whether the CUDA kernel can gather straight from these values on the host."""
+    """Tell whether the CUDA kernel can gather straight from these values on the host."""
     address = values.data_ptr()
     if _readable.get(address, False) is None:
         _readable[address] = _runtime.has_same_address_on_device(address, device)

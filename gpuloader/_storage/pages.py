@@ -1,6 +1,6 @@
-"""Asking the kernel for just the pages of a mapped file that are about to be read.
+"""Asking the operating system for just the pages of a mapped file that are about to be read.
 
-Left alone, it answers each fault by reading up to megabytes around it, and the reader waits for one fault at a time.
+Left alone, Linux answers each fault by reading up to megabytes around it, and the reader waits for one fault at a time.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ Spans: TypeAlias = tuple[Ints, Ints]
 
 CAN_ASK = hasattr(mmap, "MADV_WILLNEED")
 _MOST_BYTES = 128 << 10
-"""Linux cuts a request short at the disk's read-ahead, which is this by default."""
+"""The most to ask for at once. Linux cuts a request short at the disk's read-ahead, which is this by default."""
 
 if CAN_ASK:
     import resource
@@ -27,7 +27,7 @@ if CAN_ASK:
 
 
 def ask_for(spans: Sequence[Spans]) -> None:
-    """Start reading them, and wait for none. It is only advice, so an address that is not mapped does no harm."""
+    """Start reading the pages of `spans`, without waiting. An address that is not mapped does no harm."""
     if not (CAN_ASK and spans):
         return
     addresses, sizes = map(np.concatenate, zip(*spans, strict=True))
@@ -42,15 +42,15 @@ def ask_for(spans: Sequence[Spans]) -> None:
 
 
 def spans_of(column: Any, indices: Ints) -> list[Spans]:
-    """Where these samples of a column lie. Objects in memory lie nowhere that could be asked for."""
+    """Return where these samples of a column lie in memory. Plain Python objects give nothing."""
     return column.spans(indices) if hasattr(column, "spans") else []
 
 
 def waits() -> int:
-    """How often this process has waited for a page to be read."""
+    """Return how often this process has waited for a page to be read."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
 
 
 def reads() -> int:
-    """How many blocks this process has had read."""
+    """Return how many blocks have been read from the disk for this process."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock

@@ -1,4 +1,4 @@
-"""A field whose samples do not lie end to end: those of several files, or some of the samples of one."""
+"""Fields whose samples do not lie end to end, because they are in several files or are only some of one file's."""
 
 import bisect
 import itertools
@@ -18,7 +18,7 @@ from gpuloader._types import Ints
 class Scattered:
     """Stands in for a flat tensor on the host, and copies only what a slice asks for.
 
-    So an upload makes one ordinary tensor of it, and until then the kernels read each sample at its address.
+    An upload makes one ordinary tensor of the values. Until then, the kernels read each sample at its address.
     """
 
     device, is_cpu, is_cuda = CPU, True, False
@@ -41,7 +41,7 @@ class Scattered:
         return 0
 
     def __getitem__(self, elements: slice) -> torch.Tensor:
-        """A view if they lie together, and else a copy."""
+        """Return these elements: as a view if they lie together, and else as a copy."""
         start, stop, _ = elements.indices(len(self))
         if start >= stop:
             return torch.empty(0, dtype=self.dtype, device=CPU)
@@ -61,7 +61,7 @@ class Scattered:
         return torch.frombuffer(bytearray().join([self._bytes[part][a:b] for part, a, b in runs]), dtype=self.dtype)
 
     def places(self, samples: Ints | slice) -> tuple[Ints, Ints]:
-        """Which of `tensors` each of these samples is in, and its first element there."""
+        """Return which of `tensors` each of these samples is in, and its first element there."""
         addresses = self.addresses[samples]
         parts = self._bases.searchsorted(addresses, "right") - 1
         return parts, (addresses - self._bases[parts]) // self.dtype.itemsize
@@ -71,12 +71,12 @@ Values: TypeAlias = torch.Tensor | Scattered
 
 
 def settled(values: Scattered) -> Values:
-    """One tensor, if that is no larger than the samples' addresses."""
+    """Return the values as one tensor if that is no larger than their samples' addresses, and else as they are."""
     return values[:].clone() if values.nbytes <= values.addresses.nbytes else values
 
 
 def as_tensors(values: Sequence[Values], parts: Ints, samples: Ints, starts: Ints, unit: int) -> tuple[Any, Ints, Ints]:
-    """The tensors behind `values`, and for these `samples` of them the `parts` and `starts` that hold there."""
+    """Return the plain tensors behind `values`, with `parts` and `starts` changed to find the `samples` in those."""
     tensors, found, starts = list[torch.Tensor](), parts.copy(), starts.copy()
     for part, each in enumerate(values):
         rows = parts == part
@@ -112,7 +112,7 @@ class JoinedObjects:
 
 
 class TakenObjects:
-    """Some of a field's `Objects`."""
+    """A field's `Objects` for just some of its samples."""
 
     def __init__(self, whole: Any, indices: Ints) -> None:
         self._whole, self._indices = whole, indices
