@@ -19,8 +19,8 @@ from benchmarks.pipeline import best_microseconds
 from benchmarks.workloads import lengths_of
 from gpuloader import DataLoader, GPUDataset
 from gpuloader._runtime import CPU
-from gpuloader._tools.bench.audio import contest, in_dali
-from gpuloader._tools.bench.audio.chain import Chain, longest_of
+from gpuloader._tools.bench import contenders, dali
+from gpuloader._tools.bench.chain import Chain
 from gpuloader._tools.bench.checks import bytes_in
 from gpuloader._tools.bench.contenders import Contender
 from gpuloader._tools.bench.measures import peak_growth
@@ -50,15 +50,15 @@ def check(name: str, peer: Contender, ours: Contender) -> None:
 
 
 def recipe(chain: Chain, lengths: list[int]) -> str:
-    setting = chain, corpus_of(chain, lengths), BATCH_SIZE, CPU
-    ours, peers = contest.ours(*setting), {"torch": contest.torch_loader(*setting)}
+    setting = corpus_of(chain, lengths), BATCH_SIZE, CPU
+    ours, peers = contenders.ours(*setting), {"torch": contenders.torch_loader(*setting)}
     try:
-        peers["DALI"], skipped = in_dali.contender(*setting), ""
+        peers["DALI"], skipped = dali.peer(*setting), ""
     except NotImplementedError as reason:
         skipped = f"; no DALI, as {reason}"
     for name, peer in peers.items():
         check(name, peer, ours)
-    peers["torch with workers"] = contest.torch_loader(*setting, os.cpu_count() or 1)
+    peers["torch with workers"] = contenders.torch_loader(*setting, os.cpu_count() or 1)
     mine, *theirs = milliseconds(ours, *peers.values())
     times = ", ".join(f"{name} {each:.1f}" for name, each in zip(peers, theirs, strict=True))
     return f"{min(theirs) / mine:.2f} times as fast as the fastest peer ({mine:.1f} ms a batch; {times}{skipped})"
@@ -68,7 +68,7 @@ def steps(chain: Chain, lengths: list[int]) -> Iterable[str]:
     """Neighbouring steps may share a pass, so each is timed after those before it, and also alone if it can be."""
     corpus = corpus_of(chain, lengths)
     data = GPUDataset(corpus.samples, corpus.fields, device=CPU, progress=False)
-    transforms = chain.transforms(longest_of(corpus.samples), CPU)
+    transforms = chain.transforms(corpus.column("audio"), CPU)
     names = [type(each).__name__ for each in transforms]
     runs = {"the gather alone": None}
     runs |= {f"{names[number]} alone": [transforms[number]] for number in range(names.index("LogMel") + 1)}
@@ -101,7 +101,7 @@ def growth_over_batch(corpus: Corpus, transforms: list[Callable[[Any], Any]]) ->
 
 def _measure_memory(chain: Chain, lengths: list[int]) -> float | None:
     corpus = corpus_of(chain, lengths)
-    return growth_over_batch(corpus, chain.transforms(longest_of(corpus.samples), CPU))
+    return growth_over_batch(corpus, chain.transforms(corpus.column("audio"), CPU))
 
 
 def memory(chain: Chain, lengths: list[int]) -> str:

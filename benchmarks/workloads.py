@@ -42,9 +42,8 @@ def summary(reports: dict[str, Report]) -> str:
     rows = []
     for name, report in reports.items():
         peer = report.fastest_peer
-        rates = (rounded(max(each.rates)) for each in (report.gpuloader, peer))
-        verdict = "too much spread to tell" if report.verdict == "unclear" else report.verdict
-        rows.append((name, peer.name, *rates, f"{report.ratio(peer):.2f}x", verdict))
+        rates = (rounded(max(each.rates)) for each in (report.results[0], peer))
+        rows.append((name, peer.name, *rates, f"{report.ratio(peer):.2f}x", report.verdict_in_words))
     return table(("workload", "fastest peer", "our batches/s", "its batches/s", "ours is", "verdict"), rows)
 
 

@@ -41,7 +41,7 @@ def test_loaders_that_disagree_fail_the_benchmark(monkeypatch, capsys):
     wrong = {"x": Field(axis=0, pad_value=1)}
     monkeypatch.setattr(contenders, "GPUDataset", lambda samples, _, **options: GPUDataset(samples, wrong, **options))
     assert main(["bench", "--workload", "tokens", "--samples", "9"]) == 1
-    assert "field 'x' of batch 0 differs" in capsys.readouterr().err
+    assert "'gpuloader' is wrong: field 'x' of batch 0 differs" in capsys.readouterr().err
 
 
 def test_lengths_from_a_file(tmp_path, capsys):
@@ -85,7 +85,7 @@ def test_the_training_step_refuses_empty_samples(tmp_path, capsys):
 def test_a_peer_that_pads_wrongly_fails_the_benchmark(monkeypatch, capsys):
     monkeypatch.setattr(contenders, "pad_sequence", lambda tensors, first, value: pad_sequence(tensors, first, 7))
     assert main(["bench", "--workload", "asr", "--samples", "4"]) == 1
-    assert "differs between pad_sequence and the collate" in capsys.readouterr().err
+    assert "'pad_sequence' is wrong" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("lengths", ["0 0 0", "1", "0 1 2 31 32 33 90"])
@@ -104,7 +104,7 @@ def test_flat_values_crop_at_every_start():
 def test_flat_values_that_are_left_unmasked_fail_the_benchmark(monkeypatch, capsys):
     monkeypatch.setattr(torch.Tensor, "masked_fill_", lambda tensor, mask, value: tensor)
     assert main(["bench", "--workload", "tokens", "--samples", "4"]) == 1
-    assert f"differs between {FLAT} and the collate" in capsys.readouterr().err
+    assert f"{FLAT!r} is wrong" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("make", ["ours", "torch_loader", "device_tensors", "pre_padded", "flat_values"])
@@ -130,7 +130,7 @@ def test_a_wrong_augmentation_fails_the_benchmark(spoil, monkeypatch, capsys):
     right = augmentation.whole_batch
     monkeypatch.setattr(augmentation, "whole_batch", lambda mels, lengths: (right(mels, lengths), spoil(mels)))
     assert main(["bench", "--workload", "augmented", "--samples", "3"]) == 1
-    assert "differs between pad_sequence and the collate" in capsys.readouterr().err
+    assert "'pad_sequence' is wrong" in capsys.readouterr().err
 
 
 def report_of(ours, theirs=(10, 11), flat=(90, 100)):
@@ -141,8 +141,8 @@ def report_of(ours, theirs=(10, 11), flat=(90, 100)):
         FLAT: flat,
         "plain copy": (900, 999),
     }
-    first, second, *peers, limit = (Result(name, 1, None, 0, rates=list(each)) for name, each in rates.items())
-    return Report("cpu", "host", "a reason", 1, {0: 10}, first, second, peers, limit, [], "Nothing was checked.")
+    results = [Result(name, 1, None, 0, rates=list(each)) for name, each in rates.items()]
+    return Report("cpu", "host", "a reason", 1, {0: 10}, results, [], "Nothing was checked.")
 
 
 @pytest.mark.parametrize(

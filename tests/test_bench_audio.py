@@ -1,6 +1,7 @@
 """The benchmark's audio workloads: that the peers do the job, and that the check catches one that does not."""
 
 import json
+import random
 import sys
 
 import numpy as np
@@ -9,10 +10,8 @@ import torch
 
 from benchmarks import log_mel
 from benchmarks.workloads import lengths_of
-from gpuloader import DataError
 from gpuloader._runtime import CPU
-from gpuloader._tools.bench import augmentation, compare, failures
-from gpuloader._tools.bench.audio import by_hand, chain, contest
+from gpuloader._tools.bench import audio_collate, augmentation, chain, checks, compare, contenders
 from gpuloader._tools.bench.workloads import WORKLOADS, Corpus
 from gpuloader._tools.cli import main
 from gpuloader.transforms import AddNoise
@@ -24,8 +23,9 @@ SPEECH = WORKLOADS["speech"].chain
 @pytest.fixture
 def bench(tmp_path, monkeypatch, capsys):
     """Runs a workload for one round with no workers, checks its status, and returns all that it printed."""
+    random.seed(0)  # In one run of 50, the masks of so few clips all hide the hum.
     monkeypatch.setattr(compare, "ROUNDS", 1)
-    monkeypatch.setattr(failures, "shared_memory_shortage", lambda workers, sizes: workers and "not in this test")
+    monkeypatch.setattr(compare, "shared_memory_shortage", lambda workers, sizes: workers and "not in this test")
 
     def run(workload, *options, lengths=(60, 3, 41, 4, 17), status=0):
         (path := tmp_path / "lengths.txt").write_text("\n".join(map(str, lengths)))
@@ -61,7 +61,7 @@ def test_clips_too_short_for_the_peers_are_refused(bench):
 def spoil(monkeypatch, owner, name, wrong):
     """`wrong` gets the right function before that one's arguments."""
     right = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: wrong(right, *arguments))
+    monkeypatch.setattr(owner, name, lambda *arguments, **options: wrong(right, *arguments))
 
 
 @pytest.mark.parametrize(
@@ -73,15 +73,17 @@ def spoil(monkeypatch, owner, name, wrong):
         ("speech", "by_matrix", lambda right, wave, speed: np.resize(wave, len(right(wave, speed))), "a bin is off"),
         ("speech", "_standardised", lambda right, mel: mel - mel.mean(0), "a bin is off"),
         ("speech", "_standardised", lambda right, mel: 0 * mel, "more is masked"),
-        ("speech", "_standardised", lambda right, mel: mel * torch.nan, "not finite"),
-        ("speech", "window_of", lambda right, recipe: right(recipe) ** 2, "a bin is off"),
-        ("log-mel", "window_of", lambda right, recipe: 1.02 * right(recipe), "a value is off"),
-        ("log-mel", "filters_of", lambda right, recipe: right(recipe)[:, 1:], "wrong dtype, device or shape"),
+        ("speech", "_standardised", lambda right, mel: mel * torch.nan, "off by nan"),
+        ("speech", "_standardised", lambda right, mel: right(mel)[:, 1:], "79 bins, not 80"),
+        ("speech", "_emphasised", lambda right, wave: wave, "a bin is off"),
+        ("speech", "pad_sequence", lambda right, mels: right(mels, True, 1e-6), "a value is off"),
+        ("log-mel", "pad_sequence", lambda right, mels: right([mel + 0.02 for mel in mels], True), "a value is off"),
+        ("log-mel", "pad_sequence", lambda right, mels: right(mels, True)[..., 1:], "wrong dtype, device or shape"),
     ],
 )
 def test_a_wrong_collate_fails_the_benchmark(workload, name, wrong, words, bench, monkeypatch):
-    monkeypatch.setattr(by_hand, "has_soxr", lambda: False)
-    spoil(monkeypatch, by_hand, name, wrong)
+    monkeypatch.setitem(sys.modules, "soxr", None)
+    spoil(monkeypatch, audio_collate, name, wrong)
     printed = bench(workload, status=1)
     assert "torch, 0 workers" in printed
     assert words in printed
@@ -97,12 +99,12 @@ def test_a_wrong_pipeline_fails_the_benchmark(workload, name, bench, monkeypatch
     wrong.__name__ = name
     monkeypatch.setattr(dali, name, wrong)
     dali.install(monkeypatch)
-    assert "differs between DALI and the plain loop" in bench(workload, status=1)
+    assert "'DALI' is wrong" in bench(workload, status=1)
 
 
 def test_gpuloader_is_checked_too(bench, monkeypatch):
     monkeypatch.setattr(chain, "AddNoise", lambda noise, **options: AddNoise(noise, p=0))
-    assert "differs between gpuloader and the plain loop" in bench("speech", status=1)
+    assert "'gpuloader' is wrong" in bench("speech", status=1)
 
 
 @pytest.mark.parametrize(
@@ -114,15 +116,15 @@ def test_gpuloader_is_checked_too(bench, monkeypatch):
 )
 def test_a_peer_that_leaves_out_a_draw_fails_the_check(owner, name, lazy, monkeypatch):
     spoil(monkeypatch, owner, name, lazy)
-    entrant = contest.contest(SPEECH, Corpus(WORKLOADS["speech"], [90] * 100), 50, CPU).torch
-    with pytest.raises(DataError, match="never drew"):
-        entrant.check("torch", entrant.make())
+    setting = Corpus(WORKLOADS["speech"], [90] * 100), 50, CPU
+    with pytest.raises(checks.WrongBatch, match="never drew"):
+        checks.Checker(*setting).check(contenders.torch_loader(*setting), contenders.torch_loader)
 
 
 def test_peers_draw_as_gpuloader_does_by_default():
     settings = SPEECH.augmentation
     assert {"snr_db": settings.snr_db, "p": settings.p} == AddNoise.__init__.__kwdefaults__
-    noise = settings.noise(100)
+    noise = settings.noise([torch.zeros(100)])
     speeds, recordings, _, levels = np.array([settings.draw(noise) for _ in range(6000)]).T
     assert [np.mean(speeds == each) for each in (0.9, 1, 1.1)] == pytest.approx([1 / 3] * 3, abs=0.04)
     assert np.mean(recordings >= 0) == pytest.approx(0.5, abs=0.04)
@@ -132,11 +134,11 @@ def test_peers_draw_as_gpuloader_does_by_default():
 @pytest.mark.parametrize("name", log_mel.RATES)
 def test_the_collate_follows_every_recipe(name, monkeypatch):
     each = chain.Chain(name, log_mel.RATES[name])
-    setting = each, log_mel.corpus_of(each, [50, 31, 44]), 3, CPU
-    log_mel.check("torch", contest.torch_loader(*setting), contest.ours(*setting))
-    spoil(monkeypatch, by_hand, "window_of", lambda right, recipe: np.roll(right(recipe), 50))
+    setting = log_mel.corpus_of(each, [50, 31, 44]), 3, CPU
+    log_mel.check("torch", contenders.torch_loader(*setting), contenders.ours(*setting))
+    monkeypatch.setitem(vars(each), "window", np.roll(each.window, 50))
     with pytest.raises(SystemExit, match="from gpuloader's on average"):
-        log_mel.check("torch", contest.torch_loader(*setting), contest.ours(*setting))
+        log_mel.check("torch", contenders.torch_loader(*setting), contenders.ours(*setting))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells the peak")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gpuloader._tools.bench import compare, contenders, failures
+from gpuloader._tools.bench import compare, contenders
 from gpuloader._tools.cli import main
 from tests.support import processes
 
@@ -59,7 +59,7 @@ def test_a_crashed_worker_fails_the_benchmark(fault, after_rounds_begin):
 
 
 def test_too_little_shared_memory_is_a_note(monkeypatch, capsys):
-    monkeypatch.setattr(failures.shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
+    monkeypatch.setattr(compare.shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
     assert main(BENCH) == 0
     report = json.loads(capsys.readouterr().out)
     assert list(report["torch_workers_tried"]) == ["0"]
@@ -67,8 +67,8 @@ def test_too_little_shared_memory_is_a_note(monkeypatch, capsys):
 
 
 def test_workers_need_room_for_the_largest_batches_that_can_be_under_way(monkeypatch):
-    monkeypatch.setattr(failures.shutil, "disk_usage", lambda path: SimpleNamespace(free=34))
-    assert [bool(failures.shared_memory_shortage(workers, range(11))) for workers in (0, 1, 2)] == [False, False, True]
+    monkeypatch.setattr(compare.shutil, "disk_usage", lambda path: SimpleNamespace(free=34))
+    assert [bool(compare.shared_memory_shortage(workers, range(11))) for workers in (0, 1, 2)] == [False, False, True]
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,8 @@ def test_inspect_reports_hours_rates_silence_and_clipping(run, clips, workers):
     arguments = ("inspect", "list.csv", "--file", "audio=wavs/{id}.wav", "--workers", workers)
     report = json.loads(run(*arguments, "--json"))
     rates = [{"rate": 8000, "samples": 3}, {"rate": 16000, "samples": 1}]
-    assert report["audio"] == [{"field": "audio", "hours": 11 / 3600, "sample_rate": 8000, "rates": rates}]
+    times = {"hours": 11 / 3600, "shortest_seconds": 2, "longest_seconds": 4}
+    assert report["audio"] == [{"field": "audio", **times, "sample_rate": 8000, "rates": rates}]
     assert suspects(report) == {"silent": ["wavs/1.wav"], "clipped": ["wavs/2.wav"], "other rate": ["wavs/0.wav"]}
     exec(report["code"], made := {})
     assert made["data"].lengths_of("audio").tolist() == [16000, 16000, 24000, 32000]
@@ -68,10 +69,10 @@ def test_inspect_and_bench_of_saved_pcm(run, clips):
     report = json.loads(run("inspect", "out", "--json"))
     assert [report["fields"][0][key] for key in ("dtype", "storage_dtype", "nbytes")] == ["float32", "int16", 160_000]
     assert suspects(report) == {"silent": ["wavs/1.wav"]}
-    corpus = own.of_file(SavedFile.open("out"), None)
+    corpus = own.take(SavedFile.open("out"), 4, None, {}, 0)
     assert [corpus[n]["audio"].tolist() for n in range(4)] == [clip.tolist() for clip in clips]
     for arguments in (["out"], ["wavs", "--sample-rate", 4000, "--storage-dtype", "audio=int16"]):
-        assert json.loads(run("bench", *arguments, "--sample", 3, "--json"))["samples"] == 3
+        assert json.loads(run("bench", *arguments, "--samples", 3, "--json"))["samples"] == 3
 
 
 def test_a_manifest_whose_recordings_would_be_left_as_text_is_not_packed(run, clips):

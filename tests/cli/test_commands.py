@@ -1,5 +1,6 @@
 """`bench PATH`, and what all the commands have in common."""
 
+import inspect
 import json
 import pickle
 import shlex
@@ -11,6 +12,7 @@ import torch
 
 from gpuloader import Field, GPUDataset
 from gpuloader._tools.bench import own
+from gpuloader._tools.cli import options
 from gpuloader.sources import read
 from tests.saved.files import everything
 from tests.sources.test_real_data import DATA
@@ -31,7 +33,7 @@ def test_bench_on_a_folder_a_manifest_and_a_saved_dataset(run):
 def test_bench_says_when_it_takes_only_some_samples(run, monkeypatch):
     monkeypatch.setattr(own, "MOST_BYTES", 500)
     assert "2, evenly spaced (see --samples), of 8 samples" in run("bench", "mels")
-    corpus = own.of_source(read("mels"), {}, 4, 0)
+    corpus = own.take(read("mels"), 8, 4, {}, 0)
     assert [Path(sample["path"]).stem for sample in corpus.samples] == ["0", "2", "4", "6"]
     oracle.assert_same(pickle.loads(pickle.dumps(corpus)).samples, corpus.samples)
 
@@ -70,6 +72,10 @@ def test_a_long_path_stays_on_the_plot_as_text(run, monkeypatch, folders):
     text = title.get_text().replace("\n", "")
     assert text.startswith(folders[0])
     assert "mels:" in text
+
+
+def test_every_option_of_read_has_a_flag():
+    assert {"path", *options.READING} == set(inspect.signature(read).parameters)
 
 
 def test_an_empty_saved_dataset(run):

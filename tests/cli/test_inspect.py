@@ -151,7 +151,7 @@ def test_files_that_hold_their_own_lengths(run):
     for path in ("*.npz", "own.safetensors"):
         assert sorted(first_batch(run("inspect", path))["mel_lengths"].tolist()) == [0, 1, 2, 3]
     assert "equal batches" in run("bench", "own.safetensors")
-    corpus = own.of_file(SavedFile.open("own.safetensors"), None)
+    corpus = own.take(SavedFile.open("own.safetensors"), 4, None, {}, 0)
     assert corpus.collate([corpus[0], corpus[1]])["mel_lengths"].tolist() == [0, 1]
     assert GPUDataset(corpus, corpus.fields).batch([0, 1])["mel_lengths"].tolist() == [0, 1]
 

@@ -15,8 +15,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gpuloader._tools.bench import dali
-from gpuloader._tools.bench.audio import plain_loop
+from gpuloader._tools.bench import dali, plain_loop
 from gpuloader.transforms._recipes import filters_of, recipe_of
 from tests.support import oracle
 
@@ -138,8 +137,8 @@ def install(monkeypatch):
     made = []
     functions = audio_resample, preemphasis_filter, spectrogram, mel_filter_bank, to_decibels, normalize, erase
 
-    def make(graph, **options):
-        made.append(Pipeline(graph, **options))
+    def make(graph, *arguments, **options):
+        made.append(Pipeline(functools.partial(graph, *arguments), **options))
         return made[-1]
 
     module = SimpleNamespace(

@@ -1,1 +1,1 @@
-"""What `gpuloader bench` measures, and how."""
+"""The benchmark behind `gpuloader bench`. Start at `compare.py`."""

@@ -1,7 +1,7 @@
-"""Per-utterance normalisation and then SpecAugment, on `x` of shape `[80, T]`, as each loader's user would write it."""
+"""Normalising each `[80, T]` mel and then applying SpecAugment, as each loader's user would write it."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,20 +11,18 @@ from gpuloader import _runtime
 from gpuloader.transforms import Normalize, SpecAugment
 
 _MASKS = SpecAugment("x")
-"""The others take their settings from it."""
-_EPS = 1e-5
-TOLERANCE = 1e-4
-"""Each sums in an order of its own, so their values differ by rounding."""
+"""gpuloader's transform, whose settings the peers follow."""
+EPS = 1e-5
 
 
 def transform() -> list[Callable[[Any], Any]]:
-    """For gpuloader."""
-    return [Normalize("x", eps=_EPS), _MASKS]
+    """Return gpuloader's transforms."""
+    return [Normalize("x", eps=EPS), _MASKS]
 
 
 def one_sample(mel: torch.Tensor) -> torch.Tensor:
-    """For torch's loader. Over time, `layer_norm` is this normalisation in one operation."""
-    mel = layer_norm(mel, mel.shape[1:], eps=_EPS)
+    """Normalise and mask one mel, for torch's collate. Over time, `layer_norm` normalises in one operation."""
+    mel = layer_norm(mel, mel.shape[1:], eps=EPS)
     mask(mel)
     return mel
 
@@ -38,13 +36,13 @@ def mask(mel: torch.Tensor) -> None:
 
 
 def spans(bins: int, steps: int) -> tuple[list[slice], list[slice]]:
-    """Random bands of bins, and stretches of steps."""
+    """Draw the bands of bins and the stretches of steps to mask."""
     bands = [_span(_MASKS.freq_width, bins) for _ in range(_MASKS.freq_masks)]
     return bands, [_span(_longest_stretch(steps), steps) for _ in range(_MASKS.time_masks)]
 
 
 def most_masked(steps: int) -> tuple[int, int]:
-    """How many bins, and how many of these steps, the masks can cover."""
+    """Return how many bins, and how many of these steps, the masks can cover."""
     return _MASKS.freq_masks * _MASKS.freq_width, _MASKS.time_masks * _longest_stretch(steps)
 
 
@@ -59,12 +57,12 @@ def _longest_stretch(steps: int) -> int:
 
 
 def whole_batch(mels: torch.Tensor, lengths: torch.Tensor) -> None:
-    """For the peers on the device. It changes `mels`, which are padded with zeros, in place."""
+    """Normalise and mask a zero-padded batch in place, for the peers that keep their data on the device."""
     _, bins, steps = mels.shape
     lengths = _runtime.move(lengths, mels.device)[:, None, None]
     real, count = torch.arange(steps, device=mels.device) < lengths, lengths.clamp(min=1)
     mels.addcmul_(mels.sum(2, keepdim=True) / count, real.float(), value=-1)
-    scale = (mels.square().sum(2, keepdim=True) / count + _EPS).rsqrt_()
+    scale = (mels.square().sum(2, keepdim=True) / count + EPS).rsqrt_()
     longest = (lengths * _MASKS.time_ratio).floor_().clamp_(max=_MASKS.time_width)
     bands = _covered(_MASKS.freq_masks, _MASKS.freq_width, torch.full_like(lengths, bins), bins)
     stretches = _covered(_MASKS.time_masks, longest, lengths, steps)
@@ -72,27 +70,9 @@ def whole_batch(mels: torch.Tensor, lengths: torch.Tensor) -> None:
 
 
 def _covered(spans: int, widest: torch.Tensor | int, sizes: torch.Tensor, places: int) -> torch.Tensor:
-    """`[B, 1, places]`: which places lie in a sample's random spans. `sizes` is `[B, 1, 1]`."""
+    """Draw spans for each sample, and return `[B, 1, places]`, true inside them. `sizes` is `[B, 1, 1]`."""
     draws = torch.rand(2, len(sizes), spans, 1, device=sizes.device)
     width = (draws[0] * (widest + 1)).floor_()
     first = (draws[1] * (sizes - width + 1)).floor_()
     place = torch.arange(places, device=sizes.device)
     return ((first <= place) & (place < first + width)).any(1, keepdim=True)
-
-
-def expected(mels: Sequence[torch.Tensor], found: Mapping[str, Any]) -> list[torch.Tensor]:
-    """Each mel normalised, and masked where `found` has whole bands or stretches of zeros within the settings."""
-    results = []
-    for mel, delivered in zip(mels, found["x"].cpu(), strict=True):
-        centred = mel.double() - mel.double().mean(1, keepdim=True)
-        result = (centred / (centred.square().mean(1, keepdim=True) + _EPS).sqrt()).float()
-        zeros = delivered[:, : mel.shape[1]] == 0
-        if zeros.shape == mel.shape:
-            bands, stretches = zeros.all(1), zeros.all(0)
-            most_bins, most_steps = most_masked(mel.shape[1])
-            if bands.sum() <= most_bins:
-                result[bands] = 0
-            if stretches.sum() <= most_steps:
-                result[:, stretches] = 0
-        results.append(result)
-    return results

@@ -1,6 +1,6 @@
 """The loaders that are compared, each used as its own documentation advises.
 
-Each is set up by a function. One that cannot serve a corpus raises NotImplementedError with the reason.
+A function sets each loader up. If the loader cannot serve a corpus, that raises NotImplementedError with the reason.
 """
 
 import dataclasses
@@ -11,53 +11,56 @@ import torch
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from gpuloader import _runtime
-from gpuloader._dataset import GPUDataset
-from gpuloader._loader import DataLoader
-from gpuloader._order.sampled import draw_seed
-from gpuloader._tools.bench import augmentation, dali
+from gpuloader import DataLoader, GPUDataset, _runtime
+from gpuloader._tools.bench import augmentation
+from gpuloader._tools.bench.audio_collate import Collate
 from gpuloader._tools.bench.workloads import InMemory, Sample
 
 Order = tuple[torch.Tensor, ...]
 """An epoch's batches of indices."""
-_DALI_DTYPES = (torch.float32, torch.int32, torch.int64)
 
 
 @dataclasses.dataclass
 class Contender:
-    """Iterating gives one shuffled epoch on the device."""
+    """A loader that is ready to be timed. Iterating gives one shuffled epoch on the device."""
 
     epoch: Callable[[], Iterable[Sample]]
     nbytes: int
-    """What it keeps the dataset in."""
+    """The memory that holds the dataset."""
     generator: torch.Generator = dataclasses.field(default_factory=torch.Generator)
-    """Seeding this alike gives all the same order."""
+    """Contenders whose generators are seeded alike give the same order."""
+    note: str | None = None
+    """A line for the report, if this loader's work differs from the others'."""
 
     def __iter__(self) -> Iterator[Sample]:
         return iter(self.epoch())
 
 
 def shuffled(samples: int, batch_size: int, generator: torch.Generator) -> Order:
-    """The batches of indices that torch's loader would draw."""
-    draw_seed(generator)
+    """Draw the batches of indices that torch's loader would, which first draws a seed for its workers."""
+    torch.empty((), dtype=torch.int64).random_(generator=generator)
     return tuple(torch.randperm(samples, generator=generator).split(batch_size))
 
 
 def ours(corpus: InMemory, batch_size: int, device: torch.device) -> Contender:
     data, generator = GPUDataset(corpus.samples, corpus.fields, device=device, progress=False), torch.Generator()
-    transform = augmentation.transform() if corpus.augmented else None
+    transform, note = augmentation.transform() if corpus.augmented else None, None
+    if corpus.chain:
+        transform = corpus.chain.transforms(corpus.column("audio"), device)
+        note = "gpuloader stores 16 bits, and delivers waveforms too. Peers store float32, and deliver mels."
     loader = DataLoader(data, batch_size, shuffle=True, generator=generator, crop=corpus.crop, transform=transform)
-    return Contender(lambda: loader, data.nbytes, generator)
+    return Contender(lambda: loader, data.nbytes, generator, note)
 
 
 def torch_loader(corpus: InMemory, batch_size: int, device: torch.device, workers: int = 0) -> Contender:
-    """Pinned on a GPU, and followed by the copy to the device that a training loop would make."""
+    """Set up torch's loader, pinned on a GPU, and followed by the copy to the device that a training loop makes."""
+    to_mels = corpus.chain and Collate(corpus.chain, corpus.column("audio"))
     loader = torch.utils.data.DataLoader(
         corpus,
         batch_size,
         shuffle=True,
         num_workers=workers,
-        collate_fn=corpus.collate,
+        collate_fn=to_mels or corpus.collate,
         pin_memory=_runtime.is_cuda(device),
         generator=(generator := torch.Generator()),
         persistent_workers=workers > 0,
@@ -71,37 +74,32 @@ def torch_loader(corpus: InMemory, batch_size: int, device: torch.device, worker
                         batch[name] = value.to(device, non_blocking=True)
             yield batch
 
-    return Contender(epoch, corpus.nbytes, generator)
+    return Contender(epoch, corpus.nbytes, generator, to_mels.note if to_mels else None)
 
 
-def _lengths(corpus: InMemory) -> dict[str, torch.Tensor]:
-    """Of each sequence."""
-    return {
-        name: torch.tensor([each.shape[axis] for each in corpus.column(name)]) for name, axis in corpus.axes.items()
-    }
-
-
-def _pad_values(corpus: InMemory, *, can_crop: bool = False) -> dict[str, Any]:
-    """Of each sequence. It also refuses a corpus that needs more than the peer can do."""
+def pad_values(corpus: InMemory, *, can_crop: bool = False) -> dict[str, Any]:
+    """Return each sequence's pad value, or refuse a corpus that needs more than the peer can do."""
     if (corpus.crop and not can_crop) or any(isinstance(field.axis, tuple) for field in corpus.fields.values()):
         raise NotImplementedError(f"it is set up for {'' if can_crop else 'whole '}samples with one ragged axis")
     return {name: corpus.fields[name].pad_value or 0 for name in corpus.axes}
 
 
-def _peer(
+def padding_peer(
     corpus: InMemory,
     batch_size: int,
     device: torch.device,
     padded: Callable[[Order, Order], Iterator[Sample]],
     nbytes: int,
 ) -> Contender:
-    """`padded` gives the sequences, from the order on the host and on the device. The rest is stacked and indexed."""
-    fixed = [name for name, field in corpus.fields.items() if field.axis is None]
+    """Make a peer of `padded`, which gets the order on the host and on the device, and yields the sequences.
+
+    Every other field is stacked once, and indexed for each batch.
+    """
+    fields = corpus.fields
+    fixed = [name for name, field in fields.items() if field.axis is None]
     stacked = {name: torch.stack([*map(torch.as_tensor, corpus.column(name))]) for name in fixed}
     on_device = {name: values.to(device) for name, values in stacked.items() if not name.endswith("_lengths")}
-    on_host = {
-        f"{name}_lengths": each for name, each in _lengths(corpus).items() if not corpus.fields[name].aligned_with
-    }
+    on_host = {f"{name}_lengths": corpus.lengths_of(name) for name in corpus.axes if not fields[name].aligned_with}
     on_host |= {name: values for name, values in stacked.items() if name not in on_device}
     for name, window in (corpus.crop or {}).items():
         on_host[f"{name}_lengths"].clamp_(max=window)
@@ -112,9 +110,9 @@ def _peer(
         order = moved = shuffled(len(corpus), batch_size, generator)
         if device.type != "cpu":  # One copy for the whole epoch.
             moved = _runtime.move(torch.cat(order), device).split(batch_size)
-        for indices, rows, batch in zip(order, moved, padded(order, moved), strict=True):
+        for indices, selected, batch in zip(order, moved, padded(order, moved), strict=True):
             for name, values in on_device.items():
-                batch[name] = values.index_select(0, rows)
+                batch[name] = values.index_select(0, selected)
             for name, values in on_host.items():
                 batch[name] = values.index_select(0, indices)
             for name, items in objects.items():
@@ -127,8 +125,8 @@ def _peer(
 
 
 def device_tensors(corpus: InMemory, batch_size: int, device: torch.device) -> Contender:
-    """Tensors kept on the device, time first as `pad_sequence` wants. Its output is left as a transposed view."""
-    pads, axes = _pad_values(corpus), corpus.axes
+    """Keep tensors on the device, time first as `pad_sequence` wants. Its output is left as a transposed view."""
+    pads, axes = pad_values(corpus), corpus.axes
     kept = {
         name: [each.movedim(axes[name], 0).contiguous().to(device) for each in corpus.column(name)] for name in axes
     }
@@ -140,41 +138,42 @@ def device_tensors(corpus: InMemory, batch_size: int, device: torch.device) -> C
                 for name, tensors in kept.items()
             }
 
-    return _peer(corpus, batch_size, device, padded, corpus.nbytes)
+    return padding_peer(corpus, batch_size, device, padded, corpus.nbytes)
 
 
 def pre_padded(corpus: InMemory, batch_size: int, device: torch.device) -> Contender:
-    """One tensor for each field, padded to the longest sample of all, and narrowed to each batch's longest."""
-    pads, axes, lengths, total = _pad_values(corpus), corpus.axes, _lengths(corpus), corpus.nbytes
-    kept = {}
+    """Keep one tensor for each field, padded to the longest sample of all, and narrow it to each batch's longest."""
+    pads, axes, total = pad_values(corpus), corpus.axes, corpus.nbytes
+    kept, lengths = {}, {name: corpus.lengths_of(name) for name in axes}
     for name, axis in axes.items():
         tensors, shape = corpus.column(name), list(corpus[0][name].shape)
         shape[axis] = int(lengths[name].max())
         if (nbytes := len(tensors) * torch.Size(shape).numel() * tensors[0].itemsize) > 10 * corpus.nbytes + 10**8:
             raise NotImplementedError(f"padding {name!r} to its longest sample would take {nbytes:,} bytes")
         whole = tensors[0].new_full((len(tensors), *shape), pads[name])
-        for row, tensor in zip(whole, tensors, strict=True):
-            row.narrow(axis, 0, tensor.shape[axis]).copy_(tensor)
+        for slot, tensor in zip(whole, tensors, strict=True):
+            slot.narrow(axis, 0, tensor.shape[axis]).copy_(tensor)
         kept[name] = whole.to(device)
         total += nbytes - sum(tensor.nbytes for tensor in tensors)
 
     def padded(order: Order, moved: Order) -> Iterator[Sample]:
-        for indices, rows in zip(order, moved, strict=True):
+        for indices, selected in zip(order, moved, strict=True):
             yield {
-                name: whole.narrow(1 + axes[name], 0, int(lengths[name][indices].max())).index_select(0, rows)
+                name: whole.narrow(1 + axes[name], 0, int(lengths[name][indices].max())).index_select(0, selected)
                 for name, whole in kept.items()
             }
 
-    return _peer(corpus, batch_size, device, padded, total)
+    return padding_peer(corpus, batch_size, device, padded, total)
 
 
 def flat_values(corpus: InMemory, batch_size: int, device: torch.device) -> Contender:
-    """Each sequence's samples end to end in one tensor, time first. A batch is windows on it, with the excess filled.
+    """Keep each sequence's samples end to end, time first. A batch is windows on those, with the excess filled.
 
-    Starts and widths are worked out once for an epoch, and aligned fields share them and the mask. As with
+    Starts and widths are worked out once for an epoch, and aligned fields use their leader's, and its mask. As with
     `pad_sequence`, the output is left as a transposed view.
     """
-    pads, axes, lengths = _pad_values(corpus, can_crop=True), corpus.axes, _lengths(corpus)
+    pads, axes = pad_values(corpus, can_crop=True), corpus.axes
+    lengths = {name: corpus.lengths_of(name) for name in axes}
     leaders = {name: str(corpus.fields[name].aligned_with or name) for name in axes}
     rates = {name: corpus.fields[name].rate or 1 for name in axes}
     crops = corpus.crop or {}
@@ -193,7 +192,7 @@ def flat_values(corpus: InMemory, batch_size: int, device: torch.device) -> Cont
         nbytes += spare.nbytes
 
     def places(leader: str, order: Order) -> Iterator[tuple[torch.Tensor, int, torch.Tensor | None]]:
-        """For each batch: where its windows start, how wide they are, and which steps are padding, if any are."""
+        """Yield where each batch's windows start, how wide they are, and which steps are padding, if any are."""
         indices, size = torch.cat(order), len(order[0])
         starts, real = offsets[leader][indices], lengths[leader][indices]
         if window := crops.get(leader):
@@ -203,8 +202,8 @@ def flat_values(corpus: InMemory, batch_size: int, device: torch.device) -> Cont
             widths = pad(real, (0, -len(real) % size)).view(-1, size).amax(1).tolist()
         ragged = int(real.min()) < widest[leader]
         moved = _runtime.move(torch.stack([starts, widest[leader] - real]), device)
-        for rows, marks, width in zip(moved[0].split(size), moved[1].split(size), widths, strict=True):
-            yield rows, width, _windows(edges[leader], marks, width) if ragged else None
+        for firsts, marks, width in zip(moved[0].split(size), moved[1].split(size), widths, strict=True):
+            yield firsts, width, _windows(edges[leader], marks, width) if ragged else None
 
     def padded(order: Order, moved: Order) -> Iterator[Sample]:
         epochs = {leader: places(leader, order) for leader in widest}
@@ -219,58 +218,17 @@ def flat_values(corpus: InMemory, batch_size: int, device: torch.device) -> Cont
                 batch[name] = out.movedim(1, 1 + axes[name]) if axes[name] else out
             yield batch
 
-    return _peer(corpus, batch_size, device, padded, nbytes)
+    return padding_peer(corpus, batch_size, device, padded, nbytes)
 
 
 def _windows(values: torch.Tensor, starts: torch.Tensor, width: int) -> torch.Tensor:
-    """A copy of `values[start : start + width]` for each start, in one operation."""
+    """Copy `values[start : start + width]` for each start, in one operation."""
     (steps, *rest), strides = values.shape, values.stride()
     return values.as_strided((steps - width + 1, width, *rest), (strides[0], *strides)).index_select(0, starts)
 
 
-def dali_pipeline(corpus: InMemory, batch_size: int, device: torch.device) -> Contender:
-    """An external source that does not copy, then `fn.pad`."""
-    fn = dali.imported(device).fn
-    if corpus.augmented:  # It has operators of its own for that, so torch's would misrepresent it.
-        raise NotImplementedError("it is set up for padding only")
-    pads = _pad_values(corpus)
-    if not pads or any(
-        corpus[0][name].dtype not in _DALI_DTYPES or 0 in each for name, each in _lengths(corpus).items()
-    ):
-        raise NotImplementedError("it is set up for sequences that are not empty, of float32, int32 or int64")
-    batches: Iterator[list[int]] = iter(())
-    arrays = [[tensor.numpy() for tensor in corpus.column(name)] for name in pads]
-
-    def feed() -> list[list[Any]]:
-        indices = next(batches)
-        return [[each[index] for index in indices] for each in arrays]
-
-    def graph() -> tuple[Any, ...]:
-        inputs = fn.external_source(source=feed, num_outputs=len(arrays), no_copy=True)
-        placed = zip((each if device.type == "cpu" else each.gpu() for each in inputs), pads.values(), strict=True)
-        return tuple(fn.pad(each, fill_value=float(value)) for each, value in placed)
-
-    pipeline = dali.built(graph, batch_size, device)
-
-    def padded(order: Order, moved: Order) -> Iterator[Sample]:
-        nonlocal batches
-        batches = map(torch.Tensor.tolist, order)
-        for outputs in dali.epoch(pipeline, device):
-            yield dict(zip(pads, outputs, strict=True))
-
-    return _peer(corpus, batch_size, device, padded, corpus.nbytes)
-
-
-PEERS = {
-    "pad_sequence": device_tensors,
-    "pre-padded": pre_padded,
-    "plain torch on flat values": flat_values,
-    "DALI": dali_pipeline,
-}
-
-
 def plain_copy(data_bytes: int, sizes: list[int], device: torch.device) -> Contender:
-    """No loader: a contiguous copy of as many bytes as each batch has, from cold memory into a warm buffer."""
+    """Set up the yardstick: a copy of as many bytes as each batch has, from cold memory into a warm buffer."""
     nbytes = max(data_bytes, *sizes)
     source, out = torch.ones(nbytes // 4 + 1, device=device), torch.empty(max(sizes) // 4, device=device)
     copies, start = [], 0

@@ -15,7 +15,7 @@ _STEPS = 16
 
 
 def rate(batches: Iterable[Any], device: torch.device) -> float:
-    """Batches a second."""
+    """Consume `batches`, and return how many came each second."""
     _runtime.synchronize(device)
     began, count = time.perf_counter(), 0
     for _ in batches:
@@ -26,7 +26,7 @@ def rate(batches: Iterable[Any], device: torch.device) -> float:
 
 @contextlib.contextmanager
 def peak_growth(device: torch.device = _runtime.CPU) -> Iterator[Callable[[], int | None]]:
-    """Gives a function that tells how far memory has peaked above where it was, if that can be known.
+    """Yield a function that tells how far memory has peaked above where it was, if that can be known.
 
     On a GPU that is torch's allocations. On Linux's CPU it is this process's resident pages, so it leaves out
     workers, and memory that was freed earlier and is used again.
@@ -48,8 +48,8 @@ def _status(key: str) -> int:
     return int(line.split()[1]) * 1024
 
 
-def waiting_share(loader: Iterable[Mapping[str, Any]], name: str, axis: int, device: torch.device) -> float:
-    """The share of a training step spent waiting for its batch, with two small convolutions over field `name`."""
+def waiting_fraction(loader: Iterable[Mapping[str, Any]], name: str, axis: int, device: torch.device) -> float:
+    """Train two small convolutions on field `name`, and return the fraction of a step spent waiting for its batch."""
     layers = torch.nn.LazyConv1d(64, 3, padding=1), torch.nn.ReLU(), torch.nn.Conv1d(64, 64, 3, padding=1)
     model, optimizer = torch.nn.Sequential(*layers).to(device), None
     epochs = itertools.chain.from_iterable(itertools.repeat(loader))
@@ -67,4 +67,4 @@ def waiting_share(loader: Iterable[Mapping[str, Any]], name: str, axis: int, dev
         optimizer.step()
         _runtime.synchronize(device)
         steps.append(time.perf_counter() - began)
-    return sum(waits[1:]) / sum(steps[1:])  # The first builds the model.
+    return sum(waits[1:]) / sum(steps[1:])  # The first step builds the model.

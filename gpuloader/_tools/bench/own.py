@@ -1,23 +1,16 @@
-"""A corpus of the user's own samples."""
+"""Taking the benchmark's samples from the user's own data."""
 
-import functools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from typing import Any
 
-import numpy as np
 from torch.utils.data import Subset
 
+from gpuloader import Field, GPUDataset
 from gpuloader._dtypes import from_storage
-from gpuloader._field import Field
-from gpuloader._ingest import reading
-from gpuloader._ingest.reader import Reader
-from gpuloader._runtime import CPU
 from gpuloader._saved.file import Saved
-from gpuloader._schema.declared import Fields
 from gpuloader._schema.spec import ragged_axes
 from gpuloader._storage.column import Column, Objects
-from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT
-from gpuloader._tools.bench.workloads import InMemory, collate
+from gpuloader._tools.bench.workloads import InMemory
 
 MOST_SAMPLES = 4096
 MOST_BYTES = 10**9
@@ -25,47 +18,30 @@ MOST_BYTES = 10**9
 _PROBES = 16
 
 
-def of_source(source: Any, fields: Fields, count: int | None, num_workers: int) -> InMemory:
-    def mean_bytes() -> float:
-        probes = evenly_spaced(len(source), _PROBES)
-        return sum(chunk.nbytes for chunk in Reader(Subset(source, probes), None).in_order(len(probes))) / len(probes)
+def take(source: Any, total: int, count: int | None, fields: Mapping[str, Field], num_workers: int) -> InMemory:
+    """Return `count` evenly spaced samples of the `total` in a source or a saved dataset, as flat dicts.
 
-    stored = reading.read(
-        Subset(source, _chosen(len(source), count, mean_bytes)),
-        fields,
-        names=None,
-        outputs=None,
-        device=CPU,
-        num_workers=num_workers,
-        progress=None,
-        allow_random=True,
-        memory_limit=DEFAULT_MEMORY_LIMIT,
-    )
-    columns = stored.store.columns()
-    return _corpus({name: columns[name] for name in stored.schema.fields}, range(stored.count))
-
-
-def of_file(file: Saved, count: int | None) -> InMemory:
-    total, arrays = file.description.samples, [each for each in file.columns.values() if isinstance(each, Column)]
-    delivered = sum(len(each.values) * each.dtype.itemsize for each in arrays)
-    return _corpus(file.columns, _chosen(total, count, lambda: delivered / total))
-
-
-def _chosen(total: int, count: int | None, mean_bytes: Callable[[], float]) -> list[int]:
-    return evenly_spaced(total, count or max(1, min(MOST_SAMPLES, int(MOST_BYTES / max(mean_bytes(), 1)))))
+    They are to be padded with zeros on the right, whatever options were saved.
+    """
+    if count is None:
+        probes = take(source, total, _PROBES, fields, 0)
+        count = max(1, min(MOST_SAMPLES, MOST_BYTES * len(probes) // max(probes.nbytes, 1)))
+    indices = evenly_spaced(total, count)
+    if isinstance(source, Saved):
+        columns = source.columns
+    else:
+        data = GPUDataset(Subset(source, indices), fields, device="cpu", num_workers=num_workers, allow_random=True)
+        stored = data._stored.store.columns()
+        columns, indices = {name: stored[name] for name in data.fields}, list(range(len(data)))
+    samples = [{name: _value(each, index) for name, each in columns.items()} for index in indices]
+    arrays = {name: each for name, each in columns.items() if isinstance(each, Column)}
+    return InMemory(samples, {name: _field(name, each, columns) for name, each in arrays.items()})
 
 
 def evenly_spaced(total: int, count: int) -> list[int]:
-    """Not the first ones, since sorted files are often grouped by speaker or by length."""
+    """Return up to `count` indices from all over the data, since sorted files often run by speaker or by length."""
     count = min(total, count)
-    return [int(index) for index in np.arange(count) * total // count]
-
-
-def _corpus(columns: Mapping[str, Column | Objects], indices: Sequence[int]) -> InMemory:
-    """Samples are flat dicts, padded with zeros on the right, whatever options were saved."""
-    samples = [{name: _value(each, index) for name, each in columns.items()} for index in indices]
-    fields = {name: _field(name, each, columns) for name, each in columns.items() if isinstance(each, Column)}
-    return InMemory(samples, fields, functools.partial(collate, fields))
+    return [number * total // count for number in range(count)]
 
 
 def _value(column: Column | Objects, index: int) -> Any:
@@ -75,7 +51,7 @@ def _value(column: Column | Objects, index: int) -> Any:
 def _field(name: str, column: Column, names: Container[str]) -> Field:
     axes = ragged_axes(column.shape)
     return Field(
-        device="cpu" if name.endswith("_lengths") else None,  # As the training loop that we compare with does.
+        device="cpu" if name.endswith("_lengths") else None,  # Where the peers leave lengths.
         storage_dtype=None if column.values.dtype == column.dtype else column.values.dtype,
         axis=(axes[0], axes[1]) if len(axes) == 2 else axes[0] if axes else None,
         pad_value=0 if axes else None,

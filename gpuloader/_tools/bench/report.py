@@ -17,9 +17,9 @@ class Result:
     peak_bytes: int | None
     """The growth of memory over the set-up and the first epoch."""
     setup_seconds: float
-    """From the samples in memory to the first batch."""
+    """The time from the samples in memory to the first batch."""
     waiting_share: float | None = None
-    """Of a small model's training step."""
+    """The fraction of a small model's training step that is spent waiting. The name is a key of the JSON."""
     rates: list[float] = dataclasses.field(default_factory=list)
     """Batches a second in each round, over a whole shuffled epoch."""
 
@@ -34,66 +34,58 @@ class Result:
 
 @dataclasses.dataclass
 class Report:
+    """The outcome of one comparison."""
+
     device: str
     executor: str
     executor_reason: str
     threads: int
     torch_workers_tried: dict[int, float]
     """Batches a second at each worker count, in one epoch."""
-    gpuloader: Result
-    torch: Result
-    peers: list[Result]
-    limit: Result
+    results: list[Result]
+    """gpuloader's, torch's, those of the other peers, and last the plain copy's."""
     notes: list[str]
     checked: str
     """What the loaders' batches were shown to have in common."""
 
-    @property
-    def results(self) -> list[Result]:
-        return [self.gpuloader, self.torch, *self.peers, self.limit]
-
     def ratio(self, other: Result) -> float:
-        """gpuloader's best rate over the other's."""
-        return max(self.gpuloader.rates) / max(other.rates)
+        """Return gpuloader's best rate over that of `other`."""
+        return max(self.results[0].rates) / max(other.rates)
 
     @property
     def fastest_peer(self) -> Result:
-        """Of all the other loaders, torch's included."""
-        return max([self.torch, *self.peers], key=lambda each: max(each.rates))
+        """The fastest of the other loaders, torch's included."""
+        return max(self.results[1:-1], key=lambda each: max(each.rates))
 
     @property
     def verdict(self) -> str:
-        """One is faster only if its worst epoch beat the other's best. A single round shows no spread."""
-        ours, theirs = self.gpuloader.rates, self.fastest_peer.rates
+        """A loader is faster only if its worst epoch beat the other's best. A single round shows no spread."""
+        ours, theirs = self.results[0].rates, self.fastest_peer.rates
         if len(ours) < 2 or (min(ours) <= max(theirs) and min(theirs) <= max(ours)):
             return "unclear"
         return "faster" if max(ours) > max(theirs) else "slower"
 
-    def headline(self) -> str:
-        peer = self.fastest_peer
-        measured = (
-            f"gpuloader's best epoch is {self.ratio(peer):.2f}x as fast as that of the fastest peer ({peer.name})"
-        )
-        if self.verdict == "unclear":
-            return f"{measured}.\nThe spread between epochs is too wide to tell which is faster."
-        return f"{measured}.\ngpuloader is {self.verdict}: the two loaders' ranges from worst to best do not overlap."
+    @property
+    def verdict_in_words(self) -> str:
+        return "too much spread to tell" if self.verdict == "unclear" else self.verdict
 
     def as_json(self) -> dict[str, Any]:
-        return vars(self) | {
-            "gpuloader": self.gpuloader.as_json(),
-            "torch": self.torch.as_json(),
-            "peers": [peer.as_json() for peer in self.peers],
-            "limit": self.limit.as_json(),
-            "rounds": len(self.gpuloader.rates),
+        ours, torch, *peers, limit = (each.as_json() for each in self.results)
+        return {key: value for key, value in vars(self).items() if key != "results"} | {
+            "gpuloader": ours,
+            "torch": torch,
+            "peers": peers,
+            "limit": limit,
+            "rounds": len(self.results[0].rates),
             "torch_workers": max(self.torch_workers_tried, key=self.torch_workers_tried.__getitem__),
-            "ratio": self.ratio(self.torch),
+            "ratio": self.ratio(self.results[1]),
             "fastest_peer": self.fastest_peer.name,
             "ratio_to_fastest_peer": self.ratio(self.fastest_peer),
             "verdict": self.verdict,
         }
 
     def text(self) -> str:
-        rounds, training = len(self.gpuloader.rates), self.gpuloader.waiting_share is not None
+        rounds, training = len(self.results[0].rates), self.results[0].waiting_share is not None
         header = ["loader", "batches/s", "median", "worst", "ours is", "memory", "peak", "set-up"]
         rows = [
             (
@@ -108,21 +100,23 @@ class Report:
             for each in self.results
         ]
         tried = ", ".join(f"{rounded(rate)} with {workers}" for workers, rate in self.torch_workers_tried.items())
-        ratio = self.ratio(self.torch)
+        ratio, peer = self.ratio(self.results[1]), self.fastest_peer
         lines = [
             f"device {self.device}, {self.threads} threads; executor {self.executor} ({self.executor_reason})",
             self.checked,
             "",
             table(header + ["waiting"] * training, rows),
             "",
-            self.headline(),
+            f"gpuloader's best epoch is {self.ratio(peer):.2f}x as fast as that of the fastest peer ({peer.name}).",
+            "The spread between epochs is too wide to tell which is faster."
+            if self.verdict == "unclear"
+            else f"gpuloader is {self.verdict}: the two loaders' ranges from worst to best do not overlap.",
             f"gpuloader is {ratio:.1f}x as fast as torch, by each one's best of {rounds} interleaved epochs.",
             f"torch's batches/s by worker count: {tried}.",
-            *["'waiting' is the share of a small model's training step that is spent waiting for the batch."]
-            * training,
-            *self.notes,
         ]
-        return "\n".join(lines)
+        if training:
+            lines.append("'waiting' is the fraction of a small model's training step that is spent waiting for data.")
+        return "\n".join(lines + self.notes)
 
 
 def rounded(rate: float) -> str:
@@ -130,8 +124,8 @@ def rounded(rate: float) -> str:
 
 
 def plot(reports: dict[str, Report], path: str) -> None:
-    """A panel for each report, under its title. Bars reach the best epoch, and whiskers go back to the worst."""
-    figure, grid = panels(list(reports), min(2, len(reports)), (7, 3))
+    """Draw a panel for each report, under its title. Bars reach the best epoch, and whiskers go back to the worst."""
+    figure, grid = panels(list(reports), min(2, len(reports)))
     for axes, report in zip(grid, reports.values(), strict=True):
         results = report.results
         best = [max(each.rates) for each in results]
@@ -140,8 +134,9 @@ def plot(reports: dict[str, Report], path: str) -> None:
         colours[0], colours[-1] = "tab:blue", "gainsboro"
         bars = axes.barh([each.name for each in results], best, xerr=[spread, [0] * len(best)], color=colours)
         axes.bar_label(bars, [rounded(rate) for rate in best], padding=3)
-        verdict = "too much spread to tell" if report.verdict == "unclear" else report.verdict
-        summary = f"gpuloader is at {report.ratio(report.fastest_peer):.2f}x the fastest peer: {verdict}"
+        summary = (
+            f"gpuloader is at {report.ratio(report.fastest_peer):.2f}x the fastest peer: {report.verdict_in_words}"
+        )
         axes.set(xlabel=f"batches a second on {report.device}\n{summary}", xlim=(0, 1.15 * max(best)))
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)

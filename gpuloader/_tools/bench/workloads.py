@@ -13,12 +13,11 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from gpuloader._field import Field
+from gpuloader import Field
 from gpuloader._tools.bench import augmentation
-from gpuloader._tools.bench.audio.chain import FIELDS, Augmentation, Chain
+from gpuloader._tools.bench.chain import FIELDS, Augmentation, Chain
 
 Sample = dict[str, Any]
-SILENCE = -11.5
 _HOP, _WINDOW = 256, 32
 
 
@@ -41,32 +40,32 @@ class Spread:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
+    """A kind of data to make up, and what every loader is to do with it."""
+
     description: str
     spread: Spread
     samples: int
     batch_size: int
     sample: Callable[[int, int], Sample]
-    """From an index and a length."""
+    """Makes a sample from its index and its length."""
     fields: dict[str, Field]
     """Every field of numbers. The others are collated as lists."""
     crop: dict[str, int] | None = None
     augmented: bool = False
     """Whether `x` is normalised and then masked."""
     chain: Chain | None = None
-    """What turns `audio` into the log-mels that are delivered."""
+    """The steps that turn `audio` into the log-mels that are delivered."""
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class InMemory(Dataset[Sample]):
-    """Samples held in memory, which is the best case for torch's loader, and how each loader is to collate them."""
+    """Samples held in memory, which is the best case for torch's loader. The other attributes are as in `Workload`."""
 
+    samples: list[Sample]
+    fields: dict[str, Field]
     crop: dict[str, int] | None = None
-    augmented = False
+    augmented: bool = False
     chain: Chain | None = None
-
-    def __init__(
-        self, samples: list[Sample], fields: dict[str, Field], collate: Callable[[Sequence[Sample]], Sample]
-    ) -> None:
-        self.samples, self.fields, self.collate = samples, fields, collate
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -74,33 +73,37 @@ class InMemory(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         return self.samples[index]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker gets a copy in plain bytes, as sending each tensor would cost a file descriptor."""
-        return _unpickle, (pickle.dumps(self.samples), self.fields, self.collate)
+    def __getstate__(self) -> bytes:
+        """Give a spawned worker plain bytes, since sending each tensor would cost a file descriptor."""
+        return pickle.dumps(vars(self))
 
-    def expected(self, samples: Sequence[Sample], found: Mapping[str, Any]) -> Sample:
-        """What `found` should be. Crops and masks are random, so it is held to those that its own values show."""
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
+
+    def collate(self, samples: Sequence[Sample]) -> Sample:
+        """Make a batch as a careful user would by hand. An audio chain has its own collate, in `audio_collate.py`."""
+        if self.crop:
+            return crop_at(samples, [random.randint(0, max(0, each["mel"].shape[1] - _WINDOW)) for each in samples])
         if self.augmented:
-            mels = augmentation.expected([sample["x"] for sample in samples], found)
-            return collate(self.fields, [{"x": mel} for mel in mels])
-        return _crop(samples, found["mel"][:, 0, 0].long().tolist()) if self.crop else self.collate(samples)
+            samples = [{"x": augmentation.one_sample(sample["x"])} for sample in samples]
+        return pad_fields(self.fields, samples)
+
+    def lengths_of(self, name: str) -> torch.Tensor:
+        axis = self.axes[name]
+        return torch.tensor([each.shape[axis] for each in self.column(name)])
 
     def column(self, name: str) -> list[Any]:
         return [sample[name] for sample in self.samples]
 
     @property
     def axes(self) -> dict[str, int]:
-        """For each field that has one ragged axis, that axis, counted from the first."""
+        """The ragged axis of each field that has just one, counted from the first axis."""
         axes = {name: field.axis for name, field in self.fields.items() if isinstance(field.axis, int)}
         return {name: axis % self.samples[0][name].ndim for name, axis in axes.items()}
 
     @property
     def nbytes(self) -> int:
         return sum(value.nbytes for sample in self.samples for value in sample.values() if torch.is_tensor(value))
-
-
-def _unpickle(samples: bytes, *rest: Any) -> InMemory:
-    return InMemory(pickle.loads(samples), *rest)
 
 
 class Corpus(InMemory):
@@ -111,16 +114,15 @@ class Corpus(InMemory):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             samples = [workload.sample(index, length) for index, length in enumerate(lengths)]
-        own_collate = _collate_crops if workload.crop else _collate_augmented if workload.augmented else None
-        super().__init__(samples, workload.fields, own_collate or partial(collate, workload.fields))
-        self.crop, self.augmented, self.chain = workload.crop, workload.augmented, workload.chain
+        super().__init__(samples, workload.fields, workload.crop, workload.augmented, workload.chain)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker can make these itself."""
+        """Let a spawned worker make the samples again, in place of receiving them."""
         return Corpus, (self.workload, self.lengths)
 
 
-def collate(fields: Mapping[str, Field], samples: Sequence[Sample]) -> Sample:
+def pad_fields(fields: Mapping[str, Field], samples: Sequence[Sample]) -> Sample:
+    """Pad the sequences and add their lengths, stack the other numbers, and list the objects."""
     batch: Sample = {}
     for name in samples[0]:
         values, field = [sample[name] for sample in samples], fields.get(name)
@@ -136,19 +138,19 @@ def collate(fields: Mapping[str, Field], samples: Sequence[Sample]) -> Sample:
 
 
 def _pad(tensors: list[torch.Tensor], axis: Any, value: Any) -> tuple[torch.Tensor, list[Any]]:
-    """The padded batch, and each sample's length on the ragged axis, or its lengths on the two."""
+    """Return the padded batch, and each sample's length on the ragged axis, or its lengths on the two."""
     if isinstance(axis, tuple):
         out = tensors[0].new_full((len(tensors), *map(max, zip(*(each.shape for each in tensors), strict=True))), value)
-        for row, tensor in enumerate(tensors):
-            out[row][tuple(slice(size) for size in tensor.shape)] = tensor
+        for at, tensor in enumerate(tensors):
+            out[at][tuple(slice(size) for size in tensor.shape)] = tensor
         return out, [[tensor.shape[each] for each in axis] for tensor in tensors]
     lengths, shape = [tensor.shape[axis] for tensor in tensors], list(tensors[0].shape)
     if axis == 0:
         return pad_sequence(tensors, batch_first=True, padding_value=value), lengths
     shape[axis], whole = max(lengths), (slice(None),) * (axis % len(shape))
     out = tensors[0].new_full((len(tensors), *shape), value)
-    for row, (tensor, length) in enumerate(zip(tensors, lengths, strict=True)):
-        out[(row, *whole, slice(length))] = tensor
+    for at, (tensor, length) in enumerate(zip(tensors, lengths, strict=True)):
+        out[(at, *whole, slice(length))] = tensor
     return out, lengths
 
 
@@ -174,11 +176,8 @@ def _clip(index: int, frames: int) -> Sample:
     return {"mel": mel, "audio": torch.rand(frames * _HOP)}
 
 
-def _collate_crops(samples: Sequence[Sample]) -> Sample:
-    return _crop(samples, [random.randint(0, max(0, sample["mel"].shape[1] - _WINDOW)) for sample in samples])
-
-
-def _crop(samples: Sequence[Sample], starts: Sequence[int]) -> Sample:
+def crop_at(samples: Sequence[Sample], starts: Sequence[int]) -> Sample:
+    """Make a batch of the vocoder's windows, which begin at these frames."""
     mels = [sample["mel"][:, start : start + _WINDOW] for sample, start in zip(samples, starts, strict=True)]
     audio = [
         each["audio"][start * _HOP : (start + _WINDOW) * _HOP] for each, start in zip(samples, starts, strict=True)
@@ -195,10 +194,6 @@ def _stack(tensors: Sequence[torch.Tensor], width: int) -> torch.Tensor:
 
 def _mel(index: int, frames: int, bins: int = 80) -> Sample:
     return {"x": torch.rand(bins, frames)}
-
-
-def _collate_augmented(samples: Sequence[Sample]) -> Sample:
-    return collate(_LAST, [{"x": augmentation.one_sample(sample["x"])} for sample in samples])
 
 
 def _time_first(index: int, frames: int) -> Sample:
@@ -218,7 +213,7 @@ _DIGITS = Spread(15, 42, 229, (2.0, 14.0))
 _TEXT = Spread(12, 102, 188, (2.0, 2.4))
 _FIRST, _LAST = {"x": Field(axis=0)}, {"x": Field(axis=-1)}
 _SPEECH = {
-    "mel": Field(axis=-1, pad_value=SILENCE),
+    "mel": Field(axis=-1, pad_value=-11.5),
     "text": Field(axis=0),
     "gate": Field(axis=0, pad_value=1, aligned_with="mel"),
     "speaker": Field(),

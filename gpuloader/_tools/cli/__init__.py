@@ -17,6 +17,7 @@ _COMMANDS = {"bench": bench, "inspect": inspect, "pack": pack, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that `argv` names, by default from `sys.argv`, and return its exit status."""
     parser = argparse.ArgumentParser(prog="gpuloader", description="Fast, padded batches of variable-length data.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
@@ -57,6 +58,7 @@ def _wording(error: Exception) -> str:
 
 
 def _complain(arguments: argparse.Namespace, message: str) -> None:
+    """Print an error or a warning to stderr, with the flags for any Python arguments that it suggests."""
     lines = f"gpuloader {arguments.command}: {message}".split("\n")
     if flags := options.flags_for(message, arguments):
         lines.append(f"On the command line, use {' or '.join(flags)}.")

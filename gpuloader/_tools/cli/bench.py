@@ -7,8 +7,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from gpuloader import _runtime
-from gpuloader._errors import DataError
+from gpuloader import DataError, _runtime
 from gpuloader._saved.file import Saved
 from gpuloader._text import counted, plain
 from gpuloader._tools.bench import own
@@ -16,6 +15,7 @@ from gpuloader._tools.bench.compare import compare
 from gpuloader._tools.bench.report import plot
 from gpuloader._tools.bench.workloads import WORKLOADS, Corpus, InMemory
 from gpuloader._tools.cli import options
+from gpuloader._tools.cli.fields import fields_of
 
 SUMMARY = "Time gpuloader beside torch's DataLoader with a hand-written collate, and other ways to load."
 EXAMPLE = "gpuloader bench --workload tokens --batch-size 128\n  gpuloader bench mels/"
@@ -32,8 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workload", choices=WORKLOADS, help=f"the kind of data to make; default: {_DEFAULT_WORKLOAD}")
     count = parser.add_mutually_exclusive_group()
     count.add_argument("--samples", type=options.positive, metavar="N", help="how many to make, or to take from PATH")
-    # argparse takes abbreviations, and --sample-rate would make this one ambiguous.
-    count.add_argument("--sample", dest="samples", type=options.positive, help=argparse.SUPPRESS)
     count.add_argument("--lengths", type=Path, metavar="FILE", help="make one sample for each length in this file")
     parser.add_argument(
         "--batch-size", type=options.positive, metavar="N", help=f"default: the workload's, or {_OWN_BATCH_SIZE}"
@@ -69,8 +67,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _made_up(name: str, arguments: argparse.Namespace) -> tuple[InMemory, str, dict[str, Any]]:
-    """The samples, and how the text and the JSON describe them."""
-    options.refuse(arguments, "without PATH")
+    """Make a workload's samples. Also return their heading for the text, and their facts for the JSON."""
+    options.refuse_flags(arguments, "without PATH")
     workload = WORKLOADS[name]
     if arguments.lengths:
         lengths = _read_lengths(arguments.lengths)
@@ -83,15 +81,15 @@ def _made_up(name: str, arguments: argparse.Namespace) -> tuple[InMemory, str, d
 
 
 def _own(arguments: argparse.Namespace) -> tuple[InMemory, str, dict[str, Any]]:
-    options.refuse(arguments, "with PATH", ("workload", "lengths"))
+    """Take samples from PATH. Also return their heading for the text, and their facts for the JSON."""
+    if arguments.workload or arguments.lengths:
+        raise argparse.ArgumentError(None, "--workload and --lengths make data up, so neither applies with PATH")
     source = options.open_path(arguments)
     total = source.description.samples if isinstance(source, Saved) else len(source)
     if not total:
         raise DataError(f"{arguments.path}: it has no samples to time. Give a dataset that has some.")
-    if isinstance(source, Saved):
-        corpus = own.of_file(source, arguments.samples)
-    else:
-        corpus = own.of_source(source, options.fields_of(source, arguments), arguments.samples, arguments.workers)
+    fields = {} if isinstance(source, Saved) else fields_of(source, arguments)
+    corpus = own.take(source, total, arguments.samples, fields, arguments.workers)
     taken = "all" if len(corpus) == total else f"{len(corpus):,}, evenly spaced (see --samples), of"
     heading = f"{plain(arguments.path)}: fields {list(corpus[0])}\n{taken} {counted(total, 'sample')}, held in memory"
     return corpus, heading, {"path": arguments.path, "samples_in_path": total}

@@ -23,7 +23,7 @@ _CUPY_PACKAGES = ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none of its own."""
+    """Add nothing: `doctor` takes only `--json`."""
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -61,6 +61,7 @@ def _describe(device: torch.device) -> dict[str, Any]:
 
 
 def _cupy_advice(installed: list[str], devices: list[torch.device]) -> list[str]:
+    """Return the commands that would give each GPU its CUDA kernel. A wrong CuPy wheel hides any other cause."""
     fixes = [executor_for(device).fix for device in devices if executor_for(device).fix]
     wanted = _runtime.cupy_package()
     # Plain `cupy` comes from conda or from source, and its name does not tell its CUDA.

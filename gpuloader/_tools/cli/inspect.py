@@ -1,33 +1,30 @@
-"""`gpuloader inspect`."""
+"""`gpuloader inspect`. It gathers one report, and prints that as JSON or as text."""
 
 import argparse
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import StackDataset
 
-from gpuloader import _runtime
-from gpuloader._errors import DataError
-from gpuloader._field import given
+from gpuloader import DataError, Field, _runtime
 from gpuloader._saved.file import Saved
 from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT
 from gpuloader._text import counted, plain, size, table
-from gpuloader._tools import inspection, recordings
 from gpuloader._tools.cli import options
-from gpuloader._tools.inspection import ADVICE, BLOCKING, FieldSummary, FileOf, Lengths
-from gpuloader._tools.parallel import parallel_folders
+from gpuloader._tools.inspection import scan
+from gpuloader._tools.inspection.parallel import parallel_folders
+from gpuloader._tools.inspection.summary import ADVICE, BLOCKING, Facts, summarise
 from gpuloader._tools.plots import panels
-from gpuloader._tools.recordings import AudioSummary, Survey
 from gpuloader.sources import read
-from gpuloader.sources._datasets import Files
 
 SUMMARY = "Show what a dataset holds, whether it fits, which files look wrong, and the code to load it."
 EXAMPLE = "gpuloader inspect mels/ --batch-size 16 --plot lengths.png"
 
 _BAR_WIDTH = 40
 _SUSPECTS_SHOWN = 10
+Json = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,102 +35,74 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    source = options.open_path(arguments, needs_audio=False)
-    undecoded = None if isinstance(source, Saved) else source._undecoded()
-    is_folder = isinstance(source, Files) and os.path.isdir(arguments.path)
-    folders = parallel_folders(source) if is_folder else {}
-    samples, scans, file_of, audio = _survey(source, folders, arguments)
-    arrays = {
-        name: inspection.summarise(scan, arguments.batch_size, has_own_lengths=f"{name}_lengths" in scans)
-        for name, scan in scans.items()
-        if scan.groups
-    }
-    sequences = {name: each.lengths for name, each in arrays.items() if each.lengths}
-    suspects = [(name, *found) for name, each in arrays.items() for found in each.suspects.items()]
-    blocked = any(problem in BLOCKING for _, problem, _ in suspects)
-    reading = options.read_options(arguments)
-    if any(problem == "other rate" for _, problem, _ in suspects):
-        reading["sample_rate"] = next(iter(audio.values())).sample_rate
-    code = _code(arguments, None if isinstance(source, Saved) else reading, folders, arrays)
-    nbytes = sum(each.nbytes for each in arrays.values())
-    device, allowance = _gpu()
-    if arguments.json:
-        fits = None if allowance is None else nbytes <= allowance
-        report = {
-            "path": arguments.path,
-            "samples": samples,
-            "batch_size": arguments.batch_size,
-            "fields": [_field_json(name, arrays.get(name)) for name in scans],
-            "memory": {"nbytes": nbytes, "device": device, "allowance": allowance, "fits": fits},
-            "suspects": [_suspects_json(*each, file_of) for each in suspects],
-            "code": code,
-        }
-        if audio:
-            report["audio"] = [_audio_json(name, each) for name, each in audio.items()]
-        if undecoded:
-            report["undecoded"] = undecoded
-        if folders:
-            report["parallel_folders"] = folders
-        print(json.dumps(report, indent=2))
-    else:
-        sections = [
-            f"{plain(arguments.path)}: {counted(samples, 'sample')}",
-            *([_folders_text(folders)] if folders else []),
-            table(("field", "dtype", "shape", "size"), [_field_row(name, arrays.get(name)) for name in scans]),
-            f"The arrays take {size(nbytes)}. {_fit_text(nbytes, device, allowance, audio)}",
-            *([f"Column {undecoded!r} has recordings. Pass --audio to decode them."] if undecoded else []),
-            *(_audio_text(name, each) for name, each in audio.items()),
-            *(_lengths_text(name, lengths, arguments.batch_size) for name, lengths in sequences.items()),
-            *([_suspects_text(*each, file_of) for each in suspects] or ["No sample looks suspect."]),
-            "Once those samples are mended, load it with:" if blocked else "Load it with:",
-            code,
-        ]
-        print("\n\n".join(sections))
-    if arguments.plot and not sequences:
-        raise DataError(f"{arguments.path}: no field has one ragged axis, so there are no lengths. Leave --plot out.")
+    report = _report(arguments)
+    print(json.dumps(report, indent=2) if arguments.json else "\n\n".join(_sections(report)))
     if arguments.plot:
-        _plot(sequences, arguments.plot)
-    return int(blocked)
+        _plot(report, arguments.plot)
+    return int(any(each["blocking"] for each in report["suspects"]))
 
 
-def _survey(source: Any, folders: dict[str, str], arguments: argparse.Namespace) -> Survey:
+def _report(arguments: argparse.Namespace) -> Json:
+    source, reading = options.open_path(arguments, needs_audio=False), options.read_options(arguments)
+    is_saved = isinstance(source, Saved)
+    folders = parallel_folders(source) if os.path.isdir(arguments.path) else {}
+    found, file_of = _scan(source, {name: read(path, **reading) for name, path in folders.items()}, arguments.workers)
+    fields: list[Json] = []
+    suspects, declared = [], {}
+    for name, field in found.fields.items():
+        if not field.arrays:
+            fields.append({"name": name} | dict.fromkeys(Facts._fields))
+            continue
+        has_own_lengths = f"{name}_lengths" in found.fields
+        facts, problems, declared[name] = summarise(field, arguments.batch_size, has_own_lengths=has_own_lengths)
+        fields.append({"name": name} | facts._asdict())
+        for problem, indices in problems.items():
+            files = [{"index": index, "file": file_of(name, index) or found.file_of(name, index)} for index in indices]
+            verdict = {"problem": problem, "advice": ADVICE[problem], "blocking": problem in BLOCKING}
+            suspects.append({"field": name, **verdict, "samples": files})
+        if "other rate" in problems:
+            reading["sample_rate"] = found.audio[0]["sample_rate"]
+    extras = {"audio": found.audio, "undecoded": not is_saved and source._undecoded(), "parallel_folders": folders}
+    return {
+        "path": arguments.path,
+        "samples": found.samples,
+        "batch_size": arguments.batch_size,
+        "fields": fields,
+        "memory": _memory(sum(each["nbytes"] or 0 for each in fields)),
+        "suspects": suspects,
+        "code": _code(arguments, None if is_saved else reading, folders, fields, declared),
+    } | {key: value for key, value in extras.items() if value}
+
+
+def _scan(source: Any, folders: Json, workers: int) -> tuple[scan.Scan, Callable[[str, int], str | None]]:
+    """Scan a source, or its parallel `folders`. Also return a function that may know a field's file in a sample."""
     if isinstance(source, Saved):
-        source.verify()
-        found = Survey(*inspection.scan_file(source), {})
-        recordings.listen_to_file(source, found.scans)
-        return found
+        return scan.of_file(source), lambda field, index: None
     if folders:
-        parts: dict[str, Any] = {name: read(path, **options.read_options(arguments)) for name, path in folders.items()}
-        samples, scans, _ = inspection.scan_source(StackDataset(**parts), arguments.workers)
-        return Survey(samples, scans, lambda field, index: parts[field.rpartition(".")[0]]._paths[index], {})
-    if source.sample_rate is None:
-        found = Survey(*inspection.scan_source(source, arguments.workers), {})
-    else:
-        found = recordings.survey(source, arguments.workers)
-    return found._replace(file_of=lambda field, index: source._file_of(field, index) or found.file_of(field, index))
+        found = scan.of_source(StackDataset(**folders), workers)
+        return found, lambda field, index: folders[field.rpartition(".")[0]]._paths[index]
+    return (scan.of_source if source.sample_rate is None else scan.of_audio)(source, workers), source._file_of
 
 
-def _gpu() -> tuple[str | None, int | None]:
-    """Its name, and the bytes that the default `memory_limit` grants there."""
-    if _runtime.accelerator() is None:
-        return None, None
-    total = _runtime.total_memory(device := _runtime.concrete(None))
-    return _runtime.device_name(device), None if total is None else int(total * DEFAULT_MEMORY_LIMIT)
+def _memory(nbytes: int) -> Json:
+    """Compare `nbytes` with what the default `memory_limit` allows on the current GPU, if there is one."""
+    device = _runtime.accelerator() and _runtime.concrete(None)
+    total = None if device is None else _runtime.total_memory(device)
+    allowance = None if total is None else int(total * DEFAULT_MEMORY_LIMIT)
+    name, fits = device and _runtime.device_name(device), None if allowance is None else nbytes <= allowance
+    return {"nbytes": nbytes, "device": name, "allowance": allowance, "fits": fits}
 
 
 def _code(
-    arguments: argparse.Namespace,
-    reading: dict[str, Any] | None,
-    folders: dict[str, str],
-    arrays: dict[str, FieldSummary],
+    arguments: argparse.Namespace, reading: Json | None, folders: Json, fields: list[Json], declared: dict[str, Field]
 ) -> str:
-    """`reading` has the options of `read`, or is None for a saved dataset."""
-    fields = {name: each.options for name, each in arrays.items() if given(each.options)}
-    declared = f", fields={fields!r}" if fields else ""
-    lines = ["import torch"] if any(field.dtype for field in fields.values()) else []
-    lines.append(f"from gpuloader import DataLoader, {'Field, ' if fields else ''}GPUDataset")
+    """Write the program that loads the data. `reading` has the options of `read`, or is None for a saved dataset."""
+    declared = {name: field for name, field in declared.items() if field != Field()}
+    lines = ["import torch"] if any(field.dtype for field in declared.values()) else []
+    lines.append(f"from gpuloader import DataLoader, {'Field, ' if declared else ''}GPUDataset")
+    rest = f", fields={declared!r}" if declared else ""
     if reading is None:
-        dataset = f"GPUDataset.load({arguments.path!r}{declared})"
+        dataset = f"GPUDataset.load({arguments.path!r}{rest})"
     else:
         lines.append("from gpuloader.sources import read")
         keywords = "".join(f", {name}={value!r}" for name, value in reading.items())
@@ -142,100 +111,99 @@ def _code(
             lines += ["from torch.utils.data import StackDataset", "", f"folders = {folders!r}"]
             source = f"StackDataset(**{{name: read(path{keywords}) for name, path in folders.items()}})"
         workers = f", num_workers={arguments.workers}" if arguments.workers else ""
-        dataset = f"GPUDataset({source}{declared}{workers})"
-    sequences = [name for name, each in arrays.items() if each.lengths]
-    by_length = f", bucket_by={max(sequences, key=lambda name: arrays[name].nbytes)!r}" if sequences else ""
+        dataset = f"GPUDataset({source}{rest}{workers})"
+    largest = max((each for each in fields if each["lengths"]), key=lambda each: each["nbytes"], default=None)
+    by_length = f", bucket_by={largest['name']!r}" if largest else ""
     loader = f"DataLoader(data, batch_size={arguments.batch_size}, shuffle=True{by_length})"
     return "\n".join([*lines, "", f"data = {dataset}", f"loader = {loader}"])
 
 
-def _field_json(name: str, field: FieldSummary | None) -> dict[str, Any]:
-    """All but the name are None for a field of objects."""
-    keys = ("dtype", "storage_dtype", "smallest_shape", "largest_shape", "ragged_axes", "nbytes", "lengths")
-    found = {"name": name} | {key: field and getattr(field, key) for key in keys}
-    if field and field.lengths:
-        bins = [{"first": first, "last": last, "samples": count} for first, last, count in field.lengths.histogram]
-        found["lengths"] = field.lengths._asdict() | {"histogram": bins}
-    return found
+def _sections(report: Json) -> Iterator[str]:
+    """Yield the report's paragraphs."""
+    yield f"{plain(report['path'])}: {counted(report['samples'], 'sample')}"
+    if folders := list(report.get("parallel_folders", ())):
+        yield (
+            f"The folders {folders} hold different fields of the same samples, so they are read side by side.\n"
+            "To add a manifest's columns, give that as PATH, with --file FIELD=TEMPLATE for each folder."
+        )
+    yield table(("field", "dtype", "shape", "size"), [_field_row(each) for each in report["fields"]])
+    audio = report.get("audio", [])
+    yield f"The arrays take {size(report['memory']['nbytes'])}. {_fit_text(audio, **report['memory'])}"
+    if "undecoded" in report:
+        yield f"Column {report['undecoded']!r} has recordings. Pass --audio to decode them."
+    yield from map(_audio_text, audio)
+    for field in (each for each in report["fields"] if each["lengths"]):
+        yield _lengths_text(field["name"], field["lengths"], report["batch_size"])
+    yield from [_suspects_text(each) for each in report["suspects"]] or ["No sample looks suspect."]
+    is_blocked = any(each["blocking"] for each in report["suspects"])
+    yield "Once those samples are mended, load it with:" if is_blocked else "Load it with:"
+    yield report["code"]
 
 
-def _field_row(name: str, field: FieldSummary | None) -> tuple[str, ...]:
-    if field is None:
-        return plain(name), "objects", "", ""
-    sizes = enumerate(zip(field.smallest_shape, field.largest_shape, strict=True))
-    shape = ", ".join(f"{low}..{high}" if axis in field.ragged_axes else str(low) for axis, (low, high) in sizes)
-    stored = "" if field.storage_dtype == field.dtype else f", stored as {field.storage_dtype}"
-    return plain(name), f"{field.dtype}{stored}", f"[{shape}]", size(field.nbytes)
+def _field_row(field: Json) -> tuple[str, ...]:
+    if field["dtype"] is None:
+        return plain(field["name"]), "objects", "", ""
+    sizes = enumerate(zip(field["smallest_shape"], field["largest_shape"], strict=True))
+    shape = ", ".join(f"{low}..{high}" if axis in field["ragged_axes"] else str(low) for axis, (low, high) in sizes)
+    stored = "" if field["storage_dtype"] == field["dtype"] else f", stored as {field['storage_dtype']}"
+    return plain(field["name"]), field["dtype"] + stored, f"[{shape}]", size(field["nbytes"])
 
 
-def _fit_text(nbytes: int, device: str | None, allowance: int | None, audio: Collection[str]) -> str:
+def _fit_text(audio: list[Json], nbytes: int, device: str | None, allowance: int | None, fits: bool | None) -> str:
     if allowance is None:
         here = "There is no GPU here" if device is None else f"The memory of {device} is unknown"
         return f"{here}; by default they fit one with {size(nbytes / DEFAULT_MEMORY_LIMIT)} or more."
     limit = f"{device}, where the default memory_limit allows {size(allowance)}"
-    if nbytes <= allowance:
+    if fits:
         return f"They fit on {limit}."
-    narrower = " --storage-dtype ".join(f"{plain(name)}=int16" for name in audio) or "float16"
+    narrower = " --storage-dtype ".join(f"{plain(each['field'])}=int16" for each in audio) or "float16"
     return (
         f"They do not fit on {limit}.\nFields that don't fit stay on the host. To make room, raise "
         f"memory_limit, or store them narrower with `gpuloader pack --storage-dtype {narrower}`."
     )
 
 
-def _folders_text(folders: dict[str, str]) -> str:
-    return (
-        f"The folders {list(folders)} hold different fields of the same samples, so they are read side by side.\n"
-        "To add a manifest's columns, give that as PATH, with --file FIELD=TEMPLATE for each folder."
-    )
-
-
-def _audio_json(name: str, audio: AudioSummary) -> dict[str, Any]:
-    rates = [{"rate": rate, "samples": count} for rate, count in audio.rates.items()]
-    return {"field": name, "hours": sum(audio.seconds) / 3600, "sample_rate": audio.sample_rate, "rates": rates}
-
-
-def _audio_text(name: str, audio: AudioSummary) -> str:
-    total = round(sum(audio.seconds))
+def _audio_text(audio: Json) -> str:
+    total, rate = round(audio["hours"] * 3600), audio["sample_rate"]
     clock = f"{total // 3600}:{total // 60 % 60:02}:{total % 60:02}"
-    rates = ", ".join(f"{rate} Hz ({counted(count, 'sample')})" for rate, count in audio.rates.items())
-    resampled = "" if list(audio.rates) == [audio.sample_rate] else f", resampled to {audio.sample_rate} Hz"
+    rates = ", ".join(f"{each['rate']} Hz ({counted(each['samples'], 'sample')})" for each in audio["rates"])
+    resampled = "" if all(each["rate"] == rate for each in audio["rates"]) else f", resampled to {rate} Hz"
     return (
-        f"Audio in {name!r}: {sum(audio.seconds) / 3600:,.2f} hours ({clock}), "
-        f"from {min(audio.seconds):.2f} to {max(audio.seconds):.2f} s each.\nRecorded at {rates}{resampled}."
+        f"Audio in {audio['field']!r}: {audio['hours']:,.2f} hours ({clock}), from {audio['shortest_seconds']:.2f} "
+        f"to {audio['longest_seconds']:.2f} s each.\nRecorded at {rates}{resampled}."
     )
 
 
-def _lengths_text(name: str, lengths: Lengths, batch_size: int) -> str:
-    tallest, digits = max(count for _, _, count in lengths.histogram), len(str(lengths.longest))
-    lines = [f"Lengths of {name!r}: {lengths.shortest} to {lengths.longest}, median {lengths.median}"]
-    for first, last, count in lengths.histogram:
-        bar = "#" * -(-count * _BAR_WIDTH // tallest)  # Rounded up, so that a lone outlier shows.
-        lines.append(f"  {first:>{digits}} to {last:>{digits}} | {bar:<{_BAR_WIDTH}} {count:,}")
+def _lengths_text(name: str, lengths: Json, batch_size: int) -> str:
+    tallest, digits = max(each["samples"] for each in lengths["histogram"]), len(str(lengths["longest"]))
+    lines = [f"Lengths of {name!r}: {lengths['shortest']} to {lengths['longest']}, median {lengths['median']}"]
+    for each in lengths["histogram"]:
+        bar = "#" * -(-each["samples"] * _BAR_WIDTH // tallest)  # Rounded up, so that a lone outlier shows.
+        lines.append(f"  {each['first']:{digits}} to {each['last']:{digits}} | {bar:{_BAR_WIDTH}} {each['samples']:,}")
     lines.append(
-        f"Padding in batches of {batch_size}: {lengths.padding_shuffled:.1%} shuffled, "
-        f"{lengths.padding_by_length:.1%} with bucket_by={name!r}."
+        f"Padding in batches of {batch_size}: {lengths['padding_shuffled']:.1%} shuffled, "
+        f"{lengths['padding_by_length']:.1%} with bucket_by={name!r}."
     )
     return "\n".join(lines)
 
 
-def _suspects_json(field: str, problem: str, indices: list[int], file_of: FileOf) -> dict[str, Any]:
-    found = {"field": field, "problem": problem, "advice": ADVICE[problem], "blocking": problem in BLOCKING}
-    return found | {"samples": [{"index": index, "file": file_of(field, index)} for index in indices]}
-
-
-def _suspects_text(field: str, problem: str, indices: list[int], file_of: FileOf) -> str:
-    lines = [f"Suspect in {field!r}: {problem}, {counted(len(indices), 'sample')}. {ADVICE[problem]}"]
-    lines += [plain(f"sample {index}: {file_of(field, index) or 'no file'}") for index in indices[:_SUSPECTS_SHOWN]]
-    if len(indices) > _SUSPECTS_SHOWN:
-        lines.append(f"and {len(indices) - _SUSPECTS_SHOWN:,} more, which --json lists")
+def _suspects_text(found: Json) -> str:
+    samples = found["samples"]
+    lines = [f"Suspect in {found['field']!r}: {found['problem']}, {counted(len(samples), 'sample')}. {found['advice']}"]
+    lines += [plain(f"sample {each['index']}: {each['file'] or 'no file'}") for each in samples[:_SUSPECTS_SHOWN]]
+    if len(samples) > _SUSPECTS_SHOWN:
+        lines.append(f"and {len(samples) - _SUSPECTS_SHOWN:,} more, which --json lists")
     return "\n  ".join(lines)
 
 
-def _plot(sequences: dict[str, Lengths], path: str) -> None:
-    """A histogram for each sequence, in the format that the extension names."""
-    figure, grid = panels([plain(name) for name in sequences], 1, (7, 3))
+def _plot(report: Json, path: str) -> None:
+    """Draw a histogram for each sequence, in the format that the extension of `path` names."""
+    sequences = {each["name"]: each["lengths"] for each in report["fields"] if each["lengths"]}
+    if not sequences:
+        raise DataError(f"{report['path']}: no field has one ragged axis, so there are no lengths. Leave --plot out.")
+    figure, grid = panels([plain(name) for name in sequences], 1)
     for axes, lengths in zip(grid, sequences.values(), strict=True):
-        firsts, _, counts = zip(*lengths.histogram, strict=True)
-        axes.stairs(counts, [*firsts, lengths.longest + 1], fill=True)
+        edges = [each["first"] for each in lengths["histogram"]] + [lengths["longest"] + 1]
+        axes.stairs([each["samples"] for each in lengths["histogram"]], edges, fill=True)
         axes.set(xlabel="length", ylabel="samples")
     figure.savefig(path)

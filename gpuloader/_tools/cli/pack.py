@@ -14,6 +14,7 @@ from gpuloader._saved.description import MAX_PARTS, Part
 from gpuloader._saved.file import Saved, SavedFile
 from gpuloader._text import counted, plain, size
 from gpuloader._tools.cli import options
+from gpuloader._tools.cli.fields import fields_of
 
 SUMMARY = "Pack a folder or a manifest into one file for GPUDataset.load. It may be larger than memory."
 EXAMPLE = "gpuloader pack mels/ mels.safetensors --storage-dtype float16 --workers 2"
@@ -48,14 +49,14 @@ def run(arguments: argparse.Namespace) -> int:
         packing.pack, overwrite=arguments.force, num_workers=arguments.workers, progress=arguments.progress
     )
     if arguments.part is None:
-        pack(source, out, options.fields_of(source, arguments))
+        pack(source, out, fields_of(source, arguments))
     else:
         number, count = arguments.part
         own = range(len(source) * number // count, len(source) * (number + 1) // count)
-        facts = {"samples": len(source), "sample_rate": source.sample_rate, "channel": arguments.channel}
-        facts[parts.LISTING] = source._digest()
+        facts = {"samples": len(source), "sample_rate": source.sample_rate}
+        facts |= {"channel": options.read_options(arguments).get("channel"), parts.LISTING: source._digest()}
         part = Part(number, count, {name: fact for name, fact in facts.items() if fact is not None}, {})
-        fields = options.fields_of(source, arguments, own) if own else {}
+        fields = fields_of(source, arguments, own) if own else {}
         with naming(f"part {number}/{count}, whose sample 0 is the source's sample {own.start}"):
             pack(Subset(source, own), out, fields, part=part)
     packed = SavedFile.open(out)

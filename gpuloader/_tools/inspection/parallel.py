@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuloader._errors import DataError
+from gpuloader import DataError
 from gpuloader._schema import leaves
 from gpuloader.sources._datasets import Files
 from gpuloader.sources._paths import listing
@@ -15,11 +15,13 @@ from gpuloader.sources._paths import listing
 _PROBES = 16
 
 
-def parallel_folders(source: Files) -> dict[str, str]:
-    """Each field's folder, or nothing if the files are samples of one kind.
+def parallel_folders(source: object) -> dict[str, str]:
+    """Return each field's folder, or nothing unless the source is array files in parallel folders.
 
     Speakers' folders may have matching file names too, so the folders must also hold different kinds of arrays.
     """
+    if not isinstance(source, Files):
+        return {}
     paths = source._paths
     top = os.path.commonpath(paths)
     members: dict[str, dict[int, str]] = collections.defaultdict(dict)
@@ -29,7 +31,7 @@ def parallel_folders(source: Files) -> dict[str, str]:
             members[name][index] = rest
     if len(members) < 2:
         return {}
-    # The names differ in the field's own, as in LJSpeech-mel-001.npy and LJSpeech-pitch-001.npy.
+    # File names may differ by the field's name, as in LJSpeech-mel-001.npy and LJSpeech-pitch-001.npy.
     field = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, members))})(?![^\W_])")
     keys = {name: {field.sub("", rest): index for index, rest in each.items()} for name, each in members.items()}
     every = {key: index for each in keys.values() for key, index in each.items()}
@@ -54,7 +56,7 @@ def parallel_folders(source: Files) -> dict[str, str]:
 
 
 def _kind(source: Files, indices: list[int]) -> tuple[Any, ...] | None:
-    """What a folder's arrays share: their rank, whether they are floats, and any fixed sizes. None if they differ."""
+    """Return what a folder's arrays have in common: axes, being floats, and fixed sizes. None if they differ."""
     try:
         arrays = [leaves.as_array(source[index].get("data")) for index in indices[:: -(-len(indices) // _PROBES)]]
     except leaves.BadValue:  # The scan reports it, with the sample's name.

@@ -1,20 +1,21 @@
-"""What a clip's log-mel should be, in float64 and by the recipe's definition, with no thought for speed."""
+"""References for the audio transforms, in float64 and by their definitions, with no thought for speed."""
 
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from gpuloader._tools.bench.audio.chain import EMPHASIS, Chain
-from gpuloader.transforms._recipes import filters_of
+from gpuloader._tools.bench.augmentation import EPS
+from gpuloader._tools.bench.chain import EMPHASIS, Chain
 
 Floats = npt.NDArray[np.float64]
 
 
 def played(wave: Floats, speed: float) -> Floats:
-    """Resampled by the ideal filter, through one FFT of the whole clip. Some of the silence after it is included."""
+    """Resample by the ideal filter, through one FFT of the whole clip. Some silence follows the result."""
     old, new = Fraction(speed).limit_denominator(100).as_integer_ratio()
     blocks = 1 << (len(wave) // old + 100).bit_length()
     return np.fft.irfft(np.fft.rfft(wave, blocks * old), blocks * new) / speed
@@ -27,8 +28,8 @@ def with_noise(wave: Floats, period: Any, snr_db: float) -> Floats:
 
 
 def log_mel(chain: Chain, wave: Floats) -> Floats:
-    """`[T, bins]`, by Kaldi's recipe or else Tacotron2's."""
-    recipe, filters = chain.recipe, filters_of(chain.recipe)
+    """Return `[T, bins]`, by Kaldi's recipe or else by Tacotron2's."""
+    recipe, filters = chain.recipe, chain.filters
     size, hop = recipe.win_length, recipe.hop_length
     if chain.name == "kaldi":
         frames = sliding_window_view(wave * 32768, size)[::hop]
@@ -41,5 +42,7 @@ def log_mel(chain: Chain, wave: Floats) -> Floats:
     return result
 
 
-def frames_in(chain: Chain, steps: int) -> int:
-    return int(1 + (steps - (chain.recipe.win_length if chain.name == "kaldi" else 0)) // chain.recipe.hop_length)
+def normalised(mel: torch.Tensor) -> torch.Tensor:
+    """Return `[T, bins]` with each bin at mean 0 and variance 1."""
+    centred = mel.double() - mel.double().mean(0)
+    return (centred / (centred.square().mean(0) + EPS).sqrt()).float()

@@ -13,32 +13,31 @@ from torch.nn.functional import batch_norm, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from gpuloader._tools.bench import augmentation
-from gpuloader._tools.bench.audio.chain import EMPHASIS, EPS, Chain, Wave
-from gpuloader.transforms._recipes import filters_of, window_of
+from gpuloader._tools.bench.chain import EMPHASIS, Chain, Wave
 
-LOBES = 16
+_LOBES = 16
 _WHISPER_FRAMES = 3000
 
 
-def has_soxr() -> bool:
-    return importlib.util.find_spec("soxr") is not None
-
-
 class Collate:
-    """Gives `mel` and `mel_lengths`. Mels are padded time first, and bins first is left as a transposed view."""
+    """Turns clips into `mel` and `mel_lengths`. It pads time first, and leaves bins first as a transposed view."""
 
-    def __init__(self, chain: Chain, longest: int) -> None:
+    def __init__(self, chain: Chain, clips: Sequence[torch.Tensor]) -> None:
         self._chain, self._recipe = chain, chain.recipe
-        self._noise = chain.augmentation.noise(longest) if chain.augmentation else []
-        self._resampled = by_soxr if has_soxr() else by_matrix
-        self._window = torch.from_numpy(window_of(chain.recipe)).float()
-        self._filters = torch.from_numpy(filters_of(chain.recipe)).float()
+        self._noise = chain.augmentation.noise(clips) if chain.augmentation else []
+        self._resampled = by_soxr if importlib.util.find_spec("soxr") else by_matrix
+        self._window = torch.from_numpy(chain.window).float()
+        self._filters = torch.from_numpy(chain.filters).float()
+        matrix = f"a matrix product with a sinc of {_LOBES} lobes, as soxr is not installed"
+        resampler = "soxr at medium quality" if self._resampled is by_soxr else matrix
+        note = f"torch's collate resamples by {resampler}, and leaves each frame's mean in."
+        self.note = note if chain.augmentation else None
 
     def __call__(self, samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
         one = self._augmented if self._chain.augmentation else self._log_mel
         mels = [one(sample["audio"].numpy()) for sample in samples]
         lengths = torch.tensor([len(mel) for mel in mels])
-        if self._recipe.scaling == "whisper":  # It does no work for the silence.
+        if self._recipe.scaling == "whisper":  # The silence up to 30 s is filled in, not computed.
             mels = [pad(mel, (0, 0, 0, _WHISPER_FRAMES - len(mel)), value=float(mel.max()) - 2) for mel in mels]
         padded = pad_sequence(mels, batch_first=True)
         return {"mel": padded.movedim(1, 1 + self._chain.time_axis), "mel_lengths": lengths}
@@ -55,7 +54,7 @@ class Collate:
         return mel
 
     def _log_mel(self, wave: Wave) -> torch.Tensor:
-        """`[T, bins]`. `torch.stft` cannot take the mean from each frame, and pre-emphasis is on the whole wave."""
+        """Return `[T, bins]`. `torch.stft` cannot take each frame's mean out, and the whole wave is pre-emphasised."""
         recipe = self._recipe
         wave = self._with_edges(_emphasised(wave) if recipe.emphasis == "waveform" else wave)
         framed = torch.from_numpy(_emphasised(wave)[1:] if recipe.emphasis == "frame" else wave)
@@ -76,7 +75,7 @@ class Collate:
         return _standardised(mel) if recipe.scaling else mel
 
     def _with_edges(self, wave: Wave) -> Wave:
-        """From where the first frame's window begins to where the last one's FFT ends."""
+        """Pad or cut a wave to run from where the first frame's window begins to where the last frame's FFT ends."""
         size, hop, n_fft = self._recipe.win_length, self._recipe.hop_length, self._recipe.n_fft
         before, frames = {
             "centred": (size // 2, 1 + len(wave) // hop),
@@ -85,14 +84,14 @@ class Collate:
             "nearest": ((size - hop) // 2, (len(wave) + hop // 2) // hop),
             "inside": (0, 1 + (len(wave) - size) // hop),
         }[self._recipe.frames]
-        total = (frames - 1) * hop + n_fft + (self._recipe.emphasis == "frame")  # That uses up a step.
+        total = (frames - 1) * hop + n_fft + (self._recipe.emphasis == "frame")  # Pre-emphasis uses up a step.
         mode: Any = {"reflect": "reflect", "mirror": "symmetric", "zeros": "constant"}[self._recipe.edges]
         edges = before, max(0, total - before - len(wave))
         return (np.pad(wave, edges, mode) if any(edges) else wave)[:total]
 
 
 def mixed(wave: Wave, noise: Wave, level: float) -> Wave:
-    """In torch, since numpy's product of two vectors may start threads of its own in every worker."""
+    """Add noise at `level`. It uses torch, since numpy's dot product may start threads in every worker."""
     signal, added = torch.from_numpy(wave), torch.from_numpy(noise)
     return signal.add(added, alpha=level * math.sqrt(float(signal @ signal) / float(added @ added))).numpy()
 
@@ -106,12 +105,12 @@ def _emphasised(wave: Wave) -> Wave:
 
 
 def _standardised(mel: torch.Tensor) -> torch.Tensor:
-    """Over time, `batch_norm` is this in one operation."""
-    return batch_norm(mel, None, None, training=True, eps=EPS) if len(mel) > 1 else torch.zeros_like(mel)
+    """Normalise `[T, bins]` over time, which `batch_norm` does in one operation."""
+    return batch_norm(mel, None, None, training=True, eps=augmentation.EPS) if len(mel) > 1 else torch.zeros_like(mel)
 
 
 def by_soxr(wave: Wave, speed: float) -> Wave:
-    """At medium quality, which is the nearest to `SpeedPerturb`'s filter, and less work than soxr's default."""
+    """Resample at medium quality, which is the nearest to `SpeedPerturb`'s filter, and less work than the default."""
     import soxr
 
     result: Wave = soxr.resample(wave, speed, 1, "MQ")
@@ -119,7 +118,7 @@ def by_soxr(wave: Wave, speed: float) -> Wave:
 
 
 def by_matrix(wave: Wave, speed: float) -> Wave:
-    """In soxr's absence: a sinc of few lobes under a Hann window, as one matrix product."""
+    """Resample without soxr, by a sinc of few lobes under a Hann window, as one matrix product."""
     matrix, hop, reach = _polyphase(speed)
     length = round(len(wave) / speed)
     frames = -(-length // matrix.shape[1])
@@ -129,9 +128,9 @@ def by_matrix(wave: Wave, speed: float) -> Wave:
 
 @functools.cache
 def _polyphase(speed: float) -> tuple[torch.Tensor, int, int]:
-    """The matrix from old steps to new, how many old ones it moves on by, and how far before them it begins."""
+    """Return the matrix from old steps to new, its hop in old steps, and how many steps it reaches back."""
     hop, new = (8 * each for each in Fraction(speed).limit_denominator(100).as_integer_ratio())
     band = min(1, 1 / speed)
-    reach = math.ceil(LOBES / band)
-    lobes = (band * (np.arange(-reach, hop + reach)[:, None] - np.arange(new) * speed)).clip(-LOBES, LOBES)
-    return torch.from_numpy(band * np.sinc(lobes) * np.cos(np.pi * lobes / (2 * LOBES)) ** 2).float(), hop, reach
+    reach = math.ceil(_LOBES / band)
+    lobes = (band * (np.arange(-reach, hop + reach)[:, None] - np.arange(new) * speed)).clip(-_LOBES, _LOBES)
+    return torch.from_numpy(band * np.sinc(lobes) * np.cos(np.pi * lobes / (2 * _LOBES)) ** 2).float(), hop, reach
