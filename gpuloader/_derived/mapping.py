@@ -77,7 +77,7 @@ def _with_only(schema: Schema, inputs: Sequence[Any]) -> Schema:
         raise DataError("map: inputs is empty. Name the fields that fn reads, or leave inputs out to give it all.")
     fields, singles = set[str](), set[str]()
     for name in (declared.name_of(key, schema.structure) for key in inputs):
-        inside = {field for field in schema.fields if f"{field}.".startswith(f"{name}.")}
+        inside = set(declared.names_under(name, schema.fields))
         outputs = [output for output in schema.delivered if output.name == name]
         if not inside and not outputs:
             choices = dict.fromkeys([*schema.fields, *(output.name for output in schema.delivered)])

@@ -1,15 +1,18 @@
 """Giving stored columns another `Format`: for a new dataset, or for one loader's batches."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
-from gpuloader._errors import naming_samples
+from gpuloader import _runtime
+from gpuloader._dtypes import is_pcm
+from gpuloader._errors import DataError, naming_samples
+from gpuloader._field import Field, given
 from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.chunk import label_in
 from gpuloader._ingest.refitting import fitted
-from gpuloader._schema import declared
+from gpuloader._schema import casts, declared
 from gpuloader._schema.format import Format
 from gpuloader._schema.outputs import Outputs
 from gpuloader._schema.schema import Schema
@@ -34,6 +37,58 @@ def reformatted(
         columns = fitted({name: unattached(column) for name, column in stored.items()}, new.fields, old.count)
         schema = schema_of(new.structure, new.fields, columns, new.outputs, device or like.device, like)
     return derived(old, schema.at_rates(like.sample_rates), columns, unconverted(columns, stored), memory_limit)
+
+
+def schema_for_loader(stored: Stored, fields: declared.Fields, outputs: Outputs | None) -> Schema:
+    """Return the schema of one loader's batches of `stored`. Nothing is copied, and no value is read.
+
+    Raises:
+        DataError: An option would change how a field is stored, or does not fit the samples.
+    """
+    old, store = stored.schema, stored.store
+    if not stored.count:
+        return old
+    columns: Columns = {**{name: store.column(name) for name in old.specs}, **store.objects}
+    asked = declared.by_name(fields, old.structure)
+    for name in old.specs:
+        if (option := _option_about_storage(stored, name, asked[name])) is not None:
+            raise _storage_error(name, f"{option}={getattr(asked[name], option)!r}", asked)
+    # Whatever dtype is delivered, the values stay in the one that they are stored in.
+    as_stored = {
+        name: dataclasses.replace(field, storage_dtype=old.specs[name].storage_dtype)
+        for name, field in asked.items()
+        if name in old.specs and field.dtype not in (None, old.specs[name].dtype)
+    }
+    new = Format.of(old).overridden(asked | as_stored, outputs)
+    with naming_samples(labeller(columns)):
+        columns = fitted(columns, new.fields, stored.count)
+        for name, column in columns.items():
+            if isinstance(column, Column) and column.shape != old.specs[name].shape:
+                raise _storage_error(name, "a new ragged axis", asked)
+        return schema_of(new.structure, new.fields, columns, new.outputs, old.device, old).at_rates(old.sample_rates)
+
+
+def _option_about_storage(stored: Stored, name: str, field: Field) -> str | None:
+    """Return the first option of `field` that would convert or move the stored values. Restating one is harmless."""
+    spec, wish = stored.schema.specs[name], stored.store.wishes[name]
+    dtype, storage = field.dtype or spec.dtype, spec.storage_dtype
+    same_scale = is_pcm(storage, dtype) == is_pcm(storage, spec.dtype)
+    device = wish.device if field.device is None else _runtime.parse_device(field.device)
+    changes = {
+        "storage_dtype": field.storage_dtype not in (None, storage),
+        "home": field.home not in (None, wish.home),
+        "dtype": dtype != spec.dtype and not (casts.can_store(storage, dtype) and same_scale and dtype.is_signed),
+        "device": device != wish.device and not device == _runtime.CPU == _runtime.concrete(wish.device),
+    }
+    return next((option for option, changed in changes.items() if changed), None)
+
+
+def _storage_error(name: str, cause: str, fields: Mapping[str, Field]) -> DataError:
+    options = {key: field for key, field in fields.items() if given(field)}
+    return DataError(
+        f"field {name!r}: {cause} changes how the field is stored, which a loader cannot do. Give it to the dataset, "
+        f"as in GPUDataset(data, fields={options!r}), which keeps the dataset's other options."
+    )
 
 
 def derived(old: Stored, schema: Schema, columns: Columns, shared: set[str], memory_limit: int | float) -> Stored:

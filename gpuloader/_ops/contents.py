@@ -7,6 +7,7 @@ import torch
 
 from gpuloader._batch import PLAIN, Batch, Geometry, Named, Traits, TupleBatch, batch_class
 from gpuloader._errors import DataError, unknown_name
+from gpuloader._schema import declared
 from gpuloader._schema.structure import BARE_NAME
 
 DESCRIPTIONS = ("lengths", "mask", "cu_seqlens", "max_length", "positions", "segments")
@@ -66,11 +67,9 @@ class Contents:
         if self._is_bare and not self._added:
             return BARE_NAME
         names = (*batch.keys(), *self._added) if isinstance(batch, TupleBatch) else ()
-        if isinstance(key, int) and -len(names) <= key < len(names):
-            key = names[key]
-        if (name := str(key)) in self.values:
+        if (name := declared.name_at(key, names)) in self.values:
             return name
-        inside = [each for each in self.values if each.startswith(f"{name}.")]
+        inside = declared.names_under(name, self.values)
         if arrays := [each for each in inside if getattr(self.values[each], "ndim", 0) > 1] or inside:
             raise DataError(f"{name!r} holds several fields. Name the one that is meant, as in field={arrays[0]!r}.")
         raise _UnknownField(unknown_name("field", key, self.values))

@@ -69,7 +69,7 @@ def check_stream(sample_rates: Mapping[str, int], lengths: Any, collation: Colla
         drawn = drawn_by(sampler, len(lengths))
         lengths = lengths if drawn is None else lengths * np.isin(np.arange(len(lengths)), drawn)
         known[str(fields[0])] = sample_rates.get(fields[0]), lengths
-    names = {name: name for name in known} if outputs is None else by_batch_name(outputs, str)
+    names = {name: name for name in known} if outputs is None else by_batch_name(outputs)
     planning.plan_stream(
         leading_ops(collation.transforms), {new: known[old] for new, old in names.items() if old in known}
     )

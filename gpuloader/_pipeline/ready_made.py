@@ -132,21 +132,9 @@ def _leaf(held: bool, geometry: Geometry) -> Output:
     return Output("", "array", "", HELD if held else Target(None), geometry)
 
 
-def _name_of(key: Any, tree: Tree) -> str:
-    if (
-        isinstance(tree, Group)
-        and tree.kind == "tuple"
-        and type(key) is int
-        and -len(tree.keys) <= key < len(tree.keys)
-    ):
-        return str(tree.keys[key])
-    return str(key)
-
-
 def _names_under(key: Any, tree: Tree, values: Mapping[str, Any]) -> list[str]:
     """The leaf that `key` names, or the leaves of the container that it names."""
-    name = _name_of(key, tree)
-    found = [each for each in values if each == name or each.startswith(f"{name}.")]
+    found = declared.names_under(declared.name_of(key, tree), values)
     if not found:
         raise DataError(unknown_name("field", key, values))
     return found
@@ -156,8 +144,8 @@ def _selected(tree: Tree, outputs: Outputs) -> Tree:
     choices: dict[str, Tree] = {output.name: output for output in walk(tree)}
     if isinstance(tree, Group):
         choices.update(zip(map(str, tree.keys), tree.children, strict=True))
-    pairs = outputs.items() if isinstance(outputs, Mapping) else ((_name_of(key, tree), key) for key in outputs)
-    keys, names = zip(*((new, _name_of(key, tree)) for new, key in pairs), strict=True)
+    pairs = outputs.items() if isinstance(outputs, Mapping) else ((declared.name_of(key, tree), key) for key in outputs)
+    keys, names = zip(*((new, declared.name_of(key, tree)) for new, key in pairs), strict=True)
     for name in names:
         if name not in choices:
             raise DataError(unknown_name("output", name, choices))

@@ -1,7 +1,7 @@
-"""Matching the user's `fields` to the fields that the samples have."""
+"""Matching the user's names, positions and `fields` to the fields that the samples have."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from gpuloader._errors import DataError, unknown_name
@@ -23,12 +23,19 @@ def check_fields(fields: Fields | None) -> dict[Any, Field]:
     return dict(fields)
 
 
-def name_of(key: Any, structure: Node) -> str:
-    """Return the name of the field or container that `key` names or numbers. It need not exist."""
-    children = structure.children
-    if structure.kind == "tuple" and type(key) is int and -len(children) <= key < len(children):
-        return children[key].name
-    return str(key)
+def name_at(key: Any, positions: Sequence[Any]) -> str:
+    """Return the name that `key` stands for: itself, or the one at that position. The name need not exist."""
+    return str(positions[key] if type(key) is int and -len(positions) <= key < len(positions) else key)
+
+
+def name_of(key: Any, container: Any) -> str:
+    """Return the name that `key` stands for in a sample's `Node` or a batch's `Tree`. Only tuples have positions."""
+    return name_at(key, container.keys if container and container.kind == "tuple" else ())
+
+
+def names_under(name: str, names: Iterable[str]) -> list[str]:
+    """Return those of the dotted `names` that are `name`, or inside the container of that name."""
+    return [each for each in names if f"{each}.".startswith(f"{name}.")]
 
 
 def leaf_named(key: Any, structure: Node) -> str:

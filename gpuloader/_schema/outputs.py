@@ -79,9 +79,7 @@ def output_at(tree: Tree, key: str | int) -> Output | None:
     """Return the output under this name or position of a batch, or None. A bare output has every name."""
     if isinstance(tree, Output):
         return tree
-    if tree.kind == "tuple" and isinstance(key, int) and -len(tree.keys) <= key < len(tree.keys):
-        key = tree.keys[key]
-    return next((output for output in walk(tree) if output.name == str(key)), None)
+    return next((output for output in walk(tree) if output.name == name_of(key, tree)), None)
 
 
 def with_methods(cls: Any) -> type | None:
@@ -164,17 +162,17 @@ def arrange(structure: Node, fields: Mapping[str, Field], specs: Mapping[str, Sp
         _check_unique([output.name for output in walk(tree)])
         return tree
     check_outputs(outputs)
-    names = by_batch_name(outputs, lambda key: name_of(key, structure))
+    names = by_batch_name(outputs, structure)
     chosen = _selected(structure, fields, specs, list(names.values()))
     children = tuple(_renamed(tree, old, new) for tree, (new, old) in zip(chosen, names.items(), strict=True))
     return Group("mapping" if structure.kind == "mapping" else "tuple", tuple(names), children)
 
 
-def by_batch_name(outputs: Outputs, name_of: Callable[[Any], str]) -> dict[str, str]:
+def by_batch_name(outputs: Outputs, container: Node | Tree | None = None) -> dict[str, str]:
     """Return a mapping from each name in the batch to the name of what it holds."""
     if isinstance(outputs, Mapping):
-        return {name: name_of(key) for name, key in outputs.items()}
-    names = list(map(name_of, outputs))
+        return {name: name_of(key, container) for name, key in outputs.items()}
+    names = [name_of(key, container) for key in outputs]
     if len(set(names)) < len(names):
         raise DataError(f"outputs has {max(names, key=names.count)!r} more than once; list it once")
     return {name: name for name in names}

@@ -11,7 +11,7 @@ from gpuloader import _runtime
 from gpuloader._batch import Geometry
 from gpuloader._errors import DataError
 from gpuloader._field import Field, leader_of
-from gpuloader._schema import declared, labels, spec
+from gpuloader._schema import labels, spec
 from gpuloader._schema import outputs as outputs_
 from gpuloader._schema import twins as twins_
 from gpuloader._schema.structure import Node
@@ -108,9 +108,7 @@ class Schema:
     @property
     def named_outputs(self) -> dict[str, str] | None:
         """The `outputs` that were given, as a mapping from each name in the batch to the name of what it holds."""
-        if self.outputs is None:
-            return None
-        return outputs_.by_batch_name(self.outputs, lambda key: declared.name_of(key, self.structure))
+        return None if self.outputs is None else outputs_.by_batch_name(self.outputs, self.structure)
 
     def with_outputs(self, outputs: outputs_.Outputs | None) -> "Schema":
         targets = {name: each.target for name, each in self.specs.items()}

@@ -275,7 +275,8 @@ class Store:
             device, (home, _) = self._device_of(name), self._home(name, wanted)
             for store in (store for store in list(self._sharers[name]) if name in store.arrays):
                 values = store.arrays[name].values
-                on_device = values.device == device != _runtime.CPU and (home in ("auto", "device") or store is self)
+                is_idle = store is self and name not in wanted  # Moving it back to the host would gain nothing.
+                on_device = values.device == device != _runtime.CPU and (home in ("auto", "device") or is_idle)
                 if on_device or (home == "pinned" and homes.is_pinned(values)):
                     found[name] = store.arrays[name].tensor
         return found
@@ -302,7 +303,7 @@ class Store:
                     raise plan.pinning_error(f"{problem} ({error})") from None
                 raise plan.error(place.device, problem) from None
         for name in self.arrays.keys() - copies.keys() - self._placed:
-            if not self.arrays[name].values.is_cpu:  # Shared by a dataset on another device.
+            if not self.arrays[name].values.is_cpu:  # From a dataset that has it in another home.
                 copies[name] = self.arrays[name].tensor.cpu()
         # New records, since a gather on another thread may be reading through the old ones.
         self.arrays |= {name: dataclasses.replace(self.arrays[name], values=values) for name, values in copies.items()}
