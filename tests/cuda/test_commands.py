@@ -33,7 +33,7 @@ def report(mock, unchosen, monkeypatch, capsys):
 @pytest.fixture
 def uncompilable(monkeypatch):
     monkeypatch.setattr(cuda, "kernel", cuda.kernel.__wrapped__)
-    monkeypatch.setattr(cuda, "source", lambda: "not CUDA")
+    monkeypatch.setattr(cuda, "source", lambda name: "not CUDA")
 
 
 def test_all_is_well(report):
@@ -58,6 +58,8 @@ def test_cupy_is_for_another_cuda(report, monkeypatch):
 @pytest.mark.usefixtures("uncompilable")
 def test_the_advice_for_a_cupy_that_cannot_compile_keeps_torchs_cuda(report, monkeypatch):
     text = report()[1]
+    assert "CuPy could not build the kernel (CompileException: " in text
+    assert "not CUDA" in text  # The compiler quotes the line.
     pin = {12: "-cu12", 13: ""}[CUDA] + f"=={torch.version.cuda}.*"
     assert f'"cupy-cuda{CUDA}x>=14,<15" "nvidia-cuda-nvrtc{pin}" "nvidia-cuda-runtime{pin}"' in text
     assert "[ctk]" not in text
