@@ -129,7 +129,7 @@ def expected(case, entries, found):
 def assert_batch(case, entries, found, batch):
     """Hold `batch` to these samples: bit for bit, or closely in the fields that a transform computes."""
     wanted, names = expected(case, entries, found), outputs(case) | {name: name for name in case.adds}
-    assert set(batch) - set(case.unchecked) == set(names)
+    assert set(batch) - set(case.unchecked) == {*names, *case.draws}
     for name, held in names.items():
         held = "labels" if name == "labels" else held
         if held not in case.changes:

@@ -45,6 +45,7 @@ class Case:
     masks: tuple = ()  # The fields in which it sets random real steps to `plain_loop.MASKED`.
     resizes: tuple = ()  # The fields whose lengths it changes.
     adds: tuple = ()  # The names that it adds to a batch.
+    draws: tuple = ()  # The names under which it adds a random number.
     unchecked: tuple = ()  # Other names in a batch. They only have to repeat after a resume.
     stops: Callable = None  # Steps in an epoch -> how many steps each run takes before its state is saved.
     resumed_with: dict = dataclasses.field(default_factory=dict)  # A choice that applies from the middle of an epoch.
@@ -56,6 +57,8 @@ class Case:
             setattr(case, name, old | value if isinstance(old, dict) else old + value if type(old) is tuple else value)
         if case.streamed:  # A stream cannot know that two fields are equally long, so its user has to say.
             case.gate = {"aligned_with": False} | case.gate
+        if case.weighted and not case.by_length:  # Only batching by length splits a weighted draw among ranks.
+            case.ranks = 1
         return case
 
     @property
@@ -195,6 +198,8 @@ def check_run(job, case, runs, state=None):
             elif case.has("row_length"):
                 shapes.add(len(found.get("mel_cu_seqlens", ())))
     assert len(structures) <= 1
+    draws = [float(batch[name]) for run in runs for batch in batches_of(run) for name in case.draws]
+    assert len(set(draws)) == len(draws)
     assert len(shapes) <= case.loader.get("num_shapes", case.ranks if case.sharded else 1)
     if sum(case.lengths[number] > 9 for run in runs for number in numbers_of(batches_of(run))) > 20:
         assert bool(masked) == bool(case.masks)
