@@ -214,7 +214,7 @@ class GPUDataset(Dataset[Any]):
         """
         if not isinstance(shard, bool):
             raise DataError(f"shard must be True or False, as the sampler has the rank; found {shard!r}")
-        saved = parts.open_saved(path)
+        saved = parts.open_saved(path, declared.check_fields(fields))
         saved.shard = shard
         return cls(saved, fields, **options)  # type: ignore[arg-type]
 

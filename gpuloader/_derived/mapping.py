@@ -16,14 +16,13 @@ from gpuloader._derived.padding_check import PaddingCheck
 from gpuloader._derived.reformatting import derived, labeller, unconverted
 from gpuloader._derived.results import Results, shape_of
 from gpuloader._dtypes import from_storage
-from gpuloader._errors import BadSample, DataError, naming, naming_samples, unknown_name
+from gpuloader._errors import DataError, naming, naming_samples, unknown_name
 from gpuloader._field import Field, declares_sequence, leader_of
 from gpuloader._gather.program import BatchInfo, GatherProgram
 from gpuloader._gather.request import Request
 from gpuloader._ingest import randomness
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
-from gpuloader._ingest.chunk import FieldChunk
 from gpuloader._ingest.rates import rates_in_cells
 from gpuloader._ingest.reader import add_note
 from gpuloader._ingest.refitting import fitted
@@ -136,8 +135,8 @@ class _Mapper:
             if name not in self._builders:
                 self._fields[name], self._builders[name] = field, ColumnBuilder(name, field)
                 for first in range(0, start, stop - start):  # fn left the field as it was until now.
-                    self._append(name, first, self._old_samples(name, first, min(first + stop - start, start)))
-            self._append(name, start, samples)
+                    self._append(name, self._old_samples(name, first, min(first + stop - start, start)))
+            self._append(name, samples)
             if self._sample_rates.get(name, True):
                 rate = self._rate_of(samples, context, start, stop)
                 self._sample_rates[name] = rate if rate == self._sample_rates.get(name, rate) else None
@@ -227,15 +226,9 @@ class _Mapper:
             return [column[index] for index in range(start, stop)]
         return [from_storage(column.sample(index), column.dtype).cpu() for index in range(start, stop)]
 
-    def _append(self, name: str, start: int, samples: Sequence[Any]) -> None:
-        chunk = FieldChunk()
+    def _append(self, name: str, samples: Sequence[Any]) -> None:
         with naming_samples(self._label):
-            for index, sample in enumerate(samples, start):
-                try:
-                    chunk.add(index, sample)
-                except leaves.BadValue as bad:
-                    raise BadSample(name, index, str(bad)) from None
-            self._builders[name].append(chunk, len(samples))
+            self._builders[name].append_values(samples)
 
 
 def _add_to_message(error: Exception, where: str) -> None:

@@ -10,8 +10,8 @@ from gpuloader._dtypes import is_pcm
 from gpuloader._errors import DataError, naming_samples
 from gpuloader._field import Field, given
 from gpuloader._ingest.checks import schema_of
-from gpuloader._ingest.chunk import label_in
 from gpuloader._ingest.refitting import fitted
+from gpuloader._ingest.table import label_in
 from gpuloader._schema import casts, declared
 from gpuloader._schema.format import Format
 from gpuloader._schema.outputs import Outputs

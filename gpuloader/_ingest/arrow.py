@@ -1,6 +1,6 @@
 """Arrow's arrays as cells, and a `pyarrow.Table` as rows. Imported only for a source that uses pyarrow."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,16 +9,15 @@ import pyarrow.compute as pc
 
 from gpuloader._dtypes import from_numpy
 from gpuloader._errors import DataError
-from gpuloader._ingest import block
 from gpuloader._ingest.arrow_batches import LISTS, batches
-from gpuloader._ingest.block import Arrays, Block, Cells, Kind, Values
-from gpuloader._ingest.chunk import NULL
+from gpuloader._ingest.cells import ByRows, Cells, Tables, tables_from
+from gpuloader._ingest.table import NULL, UNKNOWN, Arrays, empty_shape, running_sum
 from gpuloader._schema.structure import Node
 from gpuloader._types import Ints
 
 
 class TableRows:
-    """A table's rows as dicts, in which numbers keep Arrow's dtypes."""
+    """Gives an Arrow table's rows as dicts, in which numbers keep Arrow's dtypes."""
 
     def __init__(self, table: pa.Table) -> None:
         names = table.column_names
@@ -32,13 +31,22 @@ class TableRows:
     def __getitem__(self, index: int) -> dict[str, Any]:
         return row(self._table, range(len(self))[index])
 
-    def _column_blocks(self, indices: Ints, structure: Node) -> Iterator[Block]:
-        for count, batch in batches(self._table, indices):
-            yield Block(count) if batch is None else Block.of(count, tree_of(batch), structure)
+    def _read_columns(self, indices: Ints, structure: Node) -> Tables:
+        return tables_of(batches(self._table, indices), structure)
+
+
+def tables_of(found: Iterable[pa.RecordBatch | ByRows], structure: Node) -> Tables:
+    """Yield the samples that `row` would give for these batches, as tables."""
+    for batch in found:
+        if isinstance(batch, ByRows):
+            yield batch
+        else:
+            tree = {name: cells_of(array) for name, array in zip(batch.schema.names, batch.columns, strict=True)}
+            yield from tables_from(tree, len(batch), structure)
 
 
 def row(table: pa.Table, index: int) -> dict[str, Any]:
-    """One row as a sample. Numbers are numpy arrays, structs are dicts, and the rest are Python's objects."""
+    """Return one row as a sample. Numbers are numpy arrays, structs are dicts, and the rest are Python's objects."""
     return {name: value_at(column, index) for name, column in zip(table.column_names, table.columns, strict=True)}
 
 
@@ -48,27 +56,22 @@ def value_at(column: pa.Array | pa.ChunkedArray, index: int) -> Any:
     if pa.types.is_struct(one.type) and (not one.null_count or null_among_numbers(pa.chunked_array([one]), "struct")):
         return {field.name: value_at(child, 0) for field, child in zip(one.type, one.flatten(), strict=True)}
     if (found := numbers(one)) is not None:
-        return found.values.reshape(0 if found.blank[0] else found.shapes[0])
+        return found.values.reshape(0 if UNKNOWN in found.shapes else found.shapes[0])
     if _holds_numbers(one.type) and _holds_null(one):
         return NULL
     return one.to_pylist()[0]  # If it is lists of unequal lengths, it is refused as any such value is.
 
 
-def tree_of(batch: pa.RecordBatch) -> dict[str, Any]:
-    """The cells of what `row` gives."""
-    return {name: cells_of(array) for name, array in zip(batch.schema.names, batch.columns, strict=True)}
-
-
 def _own_cells(array: pa.Array, path: tuple[str, ...]) -> Cells:
     if not _holds_numbers(array.type) and not pa.types.is_struct(array.type):
-        return Values(array.to_pylist())
-    return numbers(array) or Values(lambda index: value_at(array, index))
+        return list(array.to_pylist())
+    return numbers(array) or (lambda index: value_at(array, index))
 
 
 def cells_of(
     array: pa.Array, leaf: Callable[[pa.Array, tuple[str, ...]], Cells] = _own_cells, path: tuple[str, ...] = ()
 ) -> Any:
-    """A dict for a struct. `leaf` makes the cells of anything else, given the keys that lead to it."""
+    """Return an array's cells, or a dict of them for a struct. `leaf` gets any other array, and the keys to it."""
     array = _decoded(array)
     if not pa.types.is_struct(array.type) or array.null_count:
         return leaf(array, path)
@@ -77,7 +80,7 @@ def cells_of(
 
 
 def numbers(array: pa.Array) -> Arrays | None:
-    """Each row's array, without a copy. None unless every row is numbers in lists of even lengths, with no null."""
+    """Return each row's numbers without a copy, or None unless all are in lists of even lengths, with no null."""
     if not _holds_numbers(array.type):
         return None
     count, sizes = len(array), []
@@ -94,7 +97,7 @@ def numbers(array: pa.Array) -> Arrays | None:
             continue
         elif isinstance(array.type, LISTS):
             lengths, lists = pc.list_value_length(array).to_numpy(), np.diff(bounds)
-            bounds = block.running_sum(lengths)[bounds]
+            bounds = running_sum(lengths)[bounds]
             sizes.append(np.diff(bounds) // np.maximum(lists, 1))
             if len(sizes) > 1 and not np.array_equal(lengths, sizes[-1].repeat(lists)):
                 return None
@@ -105,12 +108,14 @@ def numbers(array: pa.Array) -> Arrays | None:
         dtype = from_numpy(values.dtype)
         assert dtype is not None
         shapes = np.array(sizes, dtype=np.int64).reshape(len(sizes), count).T
-        return Arrays(values, shapes, Kind(dtype, values.dtype), sizes[0] == 0 if sizes else np.zeros(count, bool))
+        if len(sizes) > 1:
+            shapes[sizes[0] == 0] = empty_shape(len(sizes))
+        return Arrays(values, shapes, dtype)
     return None
 
 
 def null_among_numbers(column: pa.ChunkedArray, name: str) -> str | None:
-    """The name of the column, or of the part of a struct, that has one."""
+    """Return the name of the column, or of the part of a struct, that has a null among numbers. Else None."""
     if pa.types.is_struct(column.type):
         parts = zip(column.type, column.flatten(), strict=True)
         return next(filter(None, (null_among_numbers(part, f"{name}.{field.name}") for field, part in parts)), None)

@@ -8,43 +8,44 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuloader._ingest import block
+from gpuloader._ingest import cells
+from gpuloader._ingest import table as limits
+from gpuloader._ingest.cells import ByRows
+from gpuloader._ingest.table import running_sum
 from gpuloader._types import Ints
 
 _VIEWS = (pa.ListViewType, pa.LargeListViewType) if hasattr(pa, "ListViewType") else ()  # From pyarrow 16.
 LISTS: tuple[Any, ...] = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, *_VIEWS)
-_SHARE_BYTES = (8 << 20, 256 << 20)
+_PASS_BYTES = (8 << 20, 256 << 20)
 """The least and the most to gather in one pass. Arrow's offsets end at 2 GB."""
 _UNJOINABLE = (pa.ArrowInvalid, pa.ArrowNotImplementedError)
 """Arrow cannot join some chunks, such as dictionaries that together outgrow their indices."""
 
 
-def batches(table: pa.Table, indices: Ints) -> Iterator[tuple[int, pa.RecordBatch | None]]:
-    """Those rows in that order, as counts and batches. There is no batch if Arrow cannot put one together."""
+def batches(table: pa.Table, indices: Ints) -> Iterator[pa.RecordBatch | ByRows]:
+    """Yield those rows in that order. `ByRows` stands for rows that Arrow cannot put together."""
     if not table.num_columns:
-        return ((len(share), None) for share in block.shares(indices, block.BLOCK_ROWS))
-    if block.is_one_run(indices):
-        return ((len(batch), batch) for batch in in_order(table.slice(indices[0], len(indices))))
-    return _gathered(table, indices)
+        return iter([ByRows(len(indices))])
+    return in_order(table.slice(indices[0], len(indices))) if cells.is_one_run(indices) else _gathered(table, indices)
 
 
 def in_order(table: pa.Table) -> Iterator[pa.RecordBatch]:
-    for start in range(0, len(table), block.BLOCK_ROWS):
-        window = table.slice(start, block.BLOCK_ROWS)
+    for start in range(0, len(table), limits.MAX_SAMPLES):
+        window = table.slice(start, limits.MAX_SAMPLES)
         with contextlib.suppress(pa.ArrowException):  # Joining small chunks only saves time.
-            if window.nbytes <= block.BLOCK_BYTES:
+            if window.nbytes <= limits.MAX_BYTES:
                 window = window.combine_chunks()
         yield from filter(len, window.to_batches())
 
 
-def _gathered(table: pa.Table, indices: Ints) -> Iterator[tuple[int, pa.RecordBatch | None]]:
+def _gathered(table: pa.Table, indices: Ints) -> Iterator[pa.RecordBatch | ByRows]:
     """`Table.take` would first join all the chunks, so each is asked for its own rows.
 
     Arrow takes from a list element by element, and takes the wrong rows from a slice of nested fixed-size lists. So
     lists of numbers are taken as strings of bytes, and other nested columns are joined from slices of one row.
     """
     parts = [part for part in table.to_batches() if len(part)]
-    firsts = block.running_sum(np.array([len(part) for part in parts]))
+    firsts = running_sum(np.array([len(part) for part in parts]))
     columns = {name: [part.column(name) for part in parts] for name in table.column_names}
     packed = {name: chunks[0].type.value_type for name, chunks in columns.items() if all(map(_can_pack, chunks))}
     flat = {name: [*map(_packed, columns[name])] for name in packed}
@@ -62,20 +63,20 @@ def _gathered(table: pa.Table, indices: Ints) -> Iterator[tuple[int, pa.RecordBa
         return pa.record_batch(list(arrays.values()), names=list(arrays))
 
     row_bytes = table.get_total_buffer_size() // len(table) + 1
-    least, most = (nbytes // row_bytes + 1 for nbytes in _SHARE_BYTES)
-    size = min(block.BLOCK_ROWS, block.BLOCK_BYTES // row_bytes + 1)
-    for share in block.shares(indices, min(max(len(indices) // block.PASSES + 1, least), most)):
-        groups, order = block.grouped(share, firsts)
+    least, most = (nbytes // row_bytes + 1 for nbytes in _PASS_BYTES)
+    size = min(limits.MAX_SAMPLES, limits.MAX_BYTES // row_bytes + 1)
+    for some in cells.split(indices, min(max(len(indices) // cells.PASSES + 1, least), most)):
+        by_part, order = cells.sorted_by_part(some, firsts)
         done, taken = 0, None
         try:
             if flat:
-                pieces = (pc.call_function("take", [flat_parts[part], pa.array(rows)]) for part, rows in groups)
+                pieces = (pc.call_function("take", [flat_parts[part], pa.array(rows)]) for part, rows in by_part)
                 taken = pa.Table.from_batches(pieces).combine_chunks()
-            for rows, positions in zip(block.shares(share, size), block.shares(order, size), strict=True):
-                yield len(rows), batch_of(rows, taken, positions)
+            for rows, positions in zip(cells.split(some, size), cells.split(order, size), strict=True):
+                yield batch_of(rows, taken, positions)
                 done += len(rows)
         except _UNJOINABLE:
-            yield len(share) - done, None
+            yield ByRows(len(some) - done)
 
 
 def _is_flat(kind: pa.DataType) -> bool:
@@ -92,7 +93,7 @@ def _can_pack(array: pa.Array) -> bool:
 def _packed(lists: pa.Array) -> pa.Array:
     """Each list of numbers as its bytes, which are not copied."""
     values = lists.flatten().to_numpy()
-    offsets = block.running_sum(pc.list_value_length(lists).to_numpy()) * values.itemsize
+    offsets = running_sum(pc.list_value_length(lists).to_numpy()) * values.itemsize
     return pa.Array.from_buffers(pa.large_binary(), len(lists), [None, pa.py_buffer(offsets), pa.py_buffer(values)])
 
 

@@ -13,8 +13,9 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._dtypes import from_storage
-from gpuloader._ingest import block
-from gpuloader._ingest.block import Arrays, Block, Cells, Kind, Values
+from gpuloader._ingest import cells, table
+from gpuloader._ingest.cells import ByRows, Tables, tables_from
+from gpuloader._ingest.table import Arrays, Piece
 from gpuloader._schema import leaves
 from gpuloader._schema.spec import ragged_axes
 from gpuloader._schema.structure import Node
@@ -25,18 +26,17 @@ from gpuloader._types import Ints
 if TYPE_CHECKING:
     import pyarrow as pa
 
-Blocks: TypeAlias = Callable[[Ints, Node], Iterator[Block]]
-"""A source's rows with these numbers, in that order, for samples of that structure."""
+ColumnReader: TypeAlias = Callable[[Ints, Node], Tables]
+"""Reads a source's rows with the given indices, in that order, as tables of the given structure."""
 StoreOf: TypeAlias = Callable[[Any], Stored | None]
-"""The store whose samples a source gives unchanged, if there is one."""
+"""Finds the stored dataset whose samples a source gives unchanged, if there is one."""
 
 
 class ArrowTables(Protocol):
     """A map-style source that can also hand over its rows as successive Arrow tables.
 
-    Sample `i` must be what `arrow.row` makes of its row, but may have more keys. The values of those, such as decoded
-    audio, are taken from `source[i]` while the table with that row is the latest; with `num_workers`, such a source
-    is read as rows, in the workers. So is a `Subset` that is not one run of rows.
+    Sample `i` must be what `arrow.row` makes of its row. If it has more keys, such as decoded audio, the source is
+    read by rows, each while its Arrow table is the latest. So is a `Subset` that is not one run of rows.
     """
 
     def __len__(self) -> int: ...
@@ -44,7 +44,7 @@ class ArrowTables(Protocol):
     def __getitem__(self, index: int) -> dict[str, Any]: ...
 
     def _arrow_tables(self, start: int, stop: int) -> "Iterator[pa.Table]":
-        """Exactly those rows, in order. Each table is let go before the next is asked for."""
+        """Yield exactly those rows, in order. Each table is let go before the next is asked for."""
 
 
 def no_store(source: Any) -> None:
@@ -52,7 +52,7 @@ def no_store(source: Any) -> None:
 
 
 def as_rows(source: Any) -> Any:
-    """The source, with each table in it made to give a row for an index, where it would give a column."""
+    """Return the source, with each Arrow table or `DataFrame` in it wrapped so that an index gives a row."""
     if is_stock(source, "datasets.table", "Table"):
         return as_rows(source.table)
     if is_stock(source, "pyarrow", "RecordBatch"):
@@ -74,37 +74,35 @@ def as_rows(source: Any) -> Any:
     return source
 
 
-def blocks_of(source: Any, store_of: StoreOf) -> Callable[[Node], Iterator[Block]] | None:
-    """A way to read the whole of what `as_rows` gave as blocks, or None if it has only rows."""
-    blocks = _find(source, store_of)
-    return None if blocks is None else functools.partial(blocks, np.arange(len(source), dtype=np.int64))
+def reader_of(source: Any, store_of: StoreOf, *, decodes: bool) -> ColumnReader | None:
+    """Return a way to read the columns of what `as_rows` gave, or None if it has only rows.
 
-
-def _find(source: Any, store_of: StoreOf) -> Blocks | None:
+    Without `decodes`, a source with a column that must be decoded row by row also has only rows.
+    """
     if (store := store_of(source)) is not None:
         return functools.partial(_from_store, store)
     if hasattr(type(source), "_arrow_tables"):
-        return functools.partial(_from_tables, source)
-    if hasattr(type(source), "_column_blocks"):
-        return cast(Blocks, source._column_blocks)
+        return functools.partial(_from_arrow_tables, source)
+    if hasattr(type(source), "_read_columns"):
+        return cast(ColumnReader, source._read_columns)
     if is_stock(source, "datasets", "Dataset"):
         from gpuloader._ingest import hugging_face
 
-        return hugging_face.blocks_of(source)
+        return hugging_face.reader_of(source, decodes=decodes)
     if is_stock(source, "torch.utils.data", "Subset"):
-        inner = _find(source.dataset, store_of)
+        inner = reader_of(source.dataset, store_of, decodes=decodes)
         if inner is None or (chosen := _checked(source.indices, len(source.dataset))) is None:
             return None
         return lambda indices, structure: inner(chosen[indices], structure)
     if is_stock(source, "torch.utils.data", "ConcatDataset"):
-        parts = [part for each in source.datasets if (part := _find(each, store_of)) is not None]
+        parts = [part for each in source.datasets if (part := reader_of(each, store_of, decodes=decodes)) is not None]
         if len(parts) == len(source.datasets):
             return functools.partial(_from_parts, parts, np.array([0, *source.cumulative_sizes]))
     return None
 
 
 def is_stock(source: Any, module: str, name: str) -> bool:
-    """Whether it is of that class, or of a subclass that fetches and counts in the same way."""
+    """Tell whether `source` is of the class `module.name`, or of a subclass that fetches and counts as it does."""
     base = getattr(sys.modules.get(module), name, None)
     if not isinstance(base, type) or not issubclass(type(source), base):
         return False
@@ -115,7 +113,7 @@ def is_stock(source: Any, module: str, name: str) -> bool:
 
 
 def _checked(indices: Any, count: int) -> Ints | None:
-    """A subset's indices from 0, or None if they are not all plain and in range. Its rows will then say why."""
+    """Return a subset's indices counted from 0, or None if one is no plain index in range. Its row will say why."""
     if isinstance(indices, range):
         found = np.arange(indices.start, indices.stop, indices.step)
     elif isinstance(indices, list | tuple):
@@ -131,79 +129,63 @@ def _checked(indices: Any, count: int) -> Ints | None:
     return found.astype(np.int64) % max(count, 1)
 
 
-def _from_parts(parts: Sequence[Blocks], firsts: Ints, indices: Ints, structure: Node) -> Iterator[Block]:
+def _from_parts(parts: Sequence[ColumnReader], firsts: Ints, indices: Ints, structure: Node) -> Tables:
     owners = firsts.searchsorted(indices, side="right") - 1
     turns = np.flatnonzero(np.diff(owners)) + 1
     if len(turns) < len(parts):
         for run, owner in zip(np.split(indices, turns), owners[np.append(0, turns)], strict=True):
             yield from parts[owner](run - firsts[owner], structure)
         return
-    for share in block.shares(indices, -(-len(indices) // block.PASSES)):
-        groups, order = block.grouped(share, firsts)
-        yield block.interleaved([each for part, rows in groups for each in parts[part](rows, structure)], order)
+    for some in cells.split(indices, -(-len(indices) // cells.PASSES)):
+        by_part, order = cells.sorted_by_part(some, firsts)
+        yield cells.reordered((each for part, rows in by_part for each in parts[part](rows, structure)), order)
 
 
-def _from_tables(source: ArrowTables, indices: Ints, structure: Node) -> Iterator[Block]:
+def _from_arrow_tables(source: ArrowTables, indices: Ints, structure: Node) -> Tables:
     from gpuloader._ingest import arrow, arrow_batches
 
-    if not block.is_one_run(indices):
-        yield Block(len(indices))
+    if not cells.is_one_run(indices):
+        yield ByRows(len(indices))
         return
-    row, first, stop = functools.lru_cache(1)(source.__getitem__), int(indices[0]), int(indices[-1]) + 1
-
-    def from_rows(key: str, first: int) -> Values:
-        return Values(lambda at: row(first + at)[key])
-
-    def block_of(batch: "pa.RecordBatch") -> Block:
-        nonlocal first
-        tree = {key: from_rows(key, first) for key in structure.keys} | arrow.tree_of(batch)
-        first += len(batch)
-        return Block.of(len(batch), tree, structure)
-
-    for table in source._arrow_tables(first, stop):
-        yield from map(block_of, arrow_batches.in_order(table))
-        del table
-    if first != stop:
-        raise RuntimeError(f"the source's tables should end before row {stop}, but they end before row {first}")
+    end, stop = int(indices[0]), int(indices[-1]) + 1
+    for each in source._arrow_tables(end, stop):
+        end += len(each)
+        if set(each.column_names) == set(structure.keys):
+            yield from arrow.tables_of(arrow_batches.in_order(each), structure)
+        else:
+            yield ByRows(len(each))
+        del each
+    if end != stop:
+        raise RuntimeError(f"the source's tables should end before row {stop}, but they end before row {end}")
 
 
-def _from_store(stored: Stored, indices: Ints, structure: Node) -> Iterator[Block]:
-    for window in block.shares(indices, block.BLOCK_ROWS):
+def _from_store(stored: Stored, indices: Ints, structure: Node) -> Tables:
+    for window in cells.split(indices, table.MAX_SAMPLES):
         stored.store.check_usable()
         columns, devices = stored.store.columns(), stored.devices()
         verify(*columns.values())
         arrays = [column for column in columns.values() if isinstance(column, Column)]
-        nbytes = np.zeros(len(window), dtype=np.int64)
-        for each in arrays:
-            nbytes += _shapes(each, window).prod(axis=1) * each.dtype.itemsize
-        for rows in np.split(window, np.flatnonzero(np.diff(nbytes.cumsum() // block.BLOCK_BYTES)) + 1):
-            cells: dict[str, list[Cells]] = {}
+        nbytes = sum((each.elements_at(window) * each.dtype.itemsize for each in arrays), np.zeros_like(window))
+        for rows in np.split(window, np.flatnonzero(np.diff(nbytes.cumsum() // table.MAX_BYTES)) + 1):
+            pieces: dict[str, list[Piece]] = {}
             for name, column in columns.items():
                 if isinstance(column, Column):
-                    cells[name] = [_stored_arrays(column, rows, devices[stored.schema.specs[name].target.device])]
+                    pieces[name] = [_stored_arrays(column, rows, devices[stored.schema.specs[name].target.device])]
                 else:
-                    cells[name] = [Values(column.take(rows).tolist())]
-            yield Block.of(len(rows), stored.schema.structure.rebuild_all(cells, 1)[0], structure)
-
-
-def _shapes(column: Column, rows: Ints) -> Ints:
-    shapes = np.tile(np.array(column.shape, dtype=np.int64), (len(rows), 1))
-    if column.sizes is not None:
-        shapes[:, ragged_axes(column.shape)] = column.sizes[rows]
-    elif column.offsets is not None:
-        shapes[:, ragged_axes(column.shape)[0]] = column.offsets[rows + 1] - column.offsets[rows]
-    return shapes
+                    pieces[name] = [column.take(rows).tolist()]
+            yield from tables_from(stored.schema.structure.rebuild_all(pieces, 1)[0], len(rows), structure)
 
 
 def _stored_arrays(column: Column, rows: Ints, device: torch.device) -> Arrays:
-    """`device` is where a sample would be delivered, which decides where the new dataset holds the field."""
-    shapes = _shapes(column, rows)
-    starts = (rows if column.offsets is None else column.offsets[rows]) * abs(int(np.prod(column.shape)))
+    """Return some samples of a column. `device`, where they are delivered, decides where a new dataset holds them."""
+    shapes = np.tile(np.array(column.shape, dtype=np.int64), (len(rows), 1))
+    if column.offsets is not None:
+        lengths = column.offsets[rows + 1] - column.offsets[rows] if column.sizes is None else column.sizes[rows]
+        shapes[:, ragged_axes(column.shape)] = lengths.reshape(len(rows), -1)
     if isinstance(column.values, torch.Tensor):
-        stored = block.gathered(column.values, starts, starts + shapes.prod(axis=1)).cpu()
+        stored = cells.gathered(column.values, column.starts_at(rows), column.starts_at(rows + 1)).cpu()
     else:
         stored = column.scattered(rows)[:]
     found = leaves.as_array(from_storage(stored, column.dtype))
     assert found is not None
-    blank = shapes[:, 0] == 0 if shapes.shape[1] == 1 else np.zeros(len(rows), dtype=bool)
-    return Arrays(found.bits, shapes, Kind(column.dtype, found.bits.dtype, origin=device), blank)
+    return Arrays(found.bits, shapes, column.dtype, origin=device)

@@ -1,6 +1,5 @@
-"""A pandas `DataFrame` as rows and as blocks. Imported only once the user has imported pandas."""
+"""A pandas `DataFrame` as rows and as tables. Imported only once the user has imported pandas."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,15 +7,15 @@ import pandas as pd
 
 from gpuloader._dtypes import from_numpy
 from gpuloader._errors import DataError
-from gpuloader._ingest import block
-from gpuloader._ingest.block import Arrays, Block, Kind, Values
-from gpuloader._ingest.chunk import NULL
+from gpuloader._ingest import cells, table
+from gpuloader._ingest.cells import ByRows, Cells, Tables, tables_from
+from gpuloader._ingest.table import NULL, Arrays
 from gpuloader._schema.structure import Node
 from gpuloader._types import Ints
 
 
 class FrameRows:
-    """A frame's rows as dicts, by position and without the index. Numbers keep their column's dtype."""
+    """Gives a frame's rows as dicts, by position and without the index. Numbers keep their column's dtype."""
 
     def __init__(self, frame: pd.DataFrame) -> None:
         if frame.columns.has_duplicates:
@@ -35,25 +34,25 @@ class FrameRows:
             for name, column in self._columns.items()
         }
 
-    def _column_blocks(self, indices: Ints, structure: Node) -> Iterator[Block]:
+    def _read_columns(self, indices: Ints, structure: Node) -> Tables:
         arrays = {name: column for name, column in self._columns.items() if isinstance(column, np.ndarray)}
         others = {name: column for name, column in self._columns.items() if name not in arrays}
-        runs: Any = ((len(share), None) for share in block.shares(indices, block.BLOCK_ROWS))
+        batches: Any = (ByRows(len(some)) for some in cells.split(indices, table.MAX_SAMPLES))
         if others:
             import pyarrow as pa
 
-            runs = _arrow().batches(pa.table({str(at): column for at, column in enumerate(others.values())}), indices)
-        first = 0
-        for count, batch in runs:
-            tree = {name: _cells(column[indices[first : first + count]]) for name, column in arrays.items()}
-            if batch is not None:
-                tree |= {name: _arrow().cells_of(batch.column(str(at))) for at, name in enumerate(others)}
-            yield Block.of(count, tree, structure)
-            first += count
+            batches = _arrow().batches(pa.table(list(others.values()), list(map(str, range(len(others))))), indices)
+        for batch in batches:
+            count = batch.samples if isinstance(batch, ByRows) else len(batch)
+            own, indices = indices[:count], indices[count:]
+            tree = {name: _cells(column[own]) for name, column in arrays.items()}
+            if not isinstance(batch, ByRows):
+                tree |= {name: _arrow().cells_of(batch[str(at)]) for at, name in enumerate(others)}
+            yield from tables_from(tree, count, structure)
 
 
 def _column(series: pd.Series) -> Any:
-    """A numpy array of numbers or of objects, or else Arrow's own column."""
+    """Return a series as a numpy array of numbers or of objects, or as Arrow's own column if it is one."""
     dtype = series.dtype
     if isinstance(dtype, pd.ArrowDtype):
         return series.array.__arrow_array__()
@@ -74,16 +73,13 @@ def _column(series: pd.Series) -> Any:
     return values
 
 
-def _cells(values: np.ndarray[Any, Any]) -> Arrays | Values:
+def _cells(values: np.ndarray[Any, Any]) -> Cells:
     dtype = None if values.dtype == object else from_numpy(values.dtype)
-    if dtype is None:
-        return Values(list(values))
-    kind = Kind(dtype, values.dtype.newbyteorder("="))
-    return Arrays(values, np.empty((len(values), 0), np.int64), kind, np.zeros(len(values), bool))
+    return list(values) if dtype is None else Arrays(values, np.empty((len(values), 0), np.int64), dtype)
 
 
 def _arrow() -> Any:
-    """pandas does without pyarrow, unless a column is Arrow's."""
+    """Import our Arrow module late, since pandas does without pyarrow unless a column is Arrow's."""
     from gpuloader._ingest import arrow
 
     return arrow

@@ -1,8 +1,10 @@
 """Noticing a source that draws random numbers, and hiding our reading from the caller's generators."""
 
 import contextlib
+import functools
 import os
 import random
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 import torch
 
 from gpuloader import _runtime
-from gpuloader._ingest.chunk import Chunk, Piece
+from gpuloader._ingest.table import Arrays
 
 ADVICE = (
     "A GPUDataset reads each sample once, so random augmentation would be frozen. Move it to "
@@ -20,7 +22,7 @@ ADVICE = (
 
 
 def state() -> tuple[Any, ...]:
-    """Of the global generators: Python's, numpy's, and torch's on the CPU and on each GPU."""
+    """Return the states of the global generators: Python's, numpy's, and torch's on the CPU and on each GPU."""
     return random.getstate(), np.random.get_state(legacy=False), [torch.get_rng_state(), *_runtime.random_states()]
 
 
@@ -31,6 +33,7 @@ def moved_since(before: tuple[Any, ...]) -> bool:
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
+    """Put the global generators back as they were when the block ends."""
     python, numpy, (cpu, *gpus) = state()
     try:
         yield
@@ -41,21 +44,13 @@ def preserved() -> Iterator[None]:
         _runtime.set_random_states(gpus)
 
 
-def changed_field(first: Chunk, second: Chunk) -> str | None:
-    """A field that differs between two readings of a sample. Only the second may have borrowed its arrays."""
-    for name, one in first.fields.items():
-        other = second.fields[name]
-        texts = [_comparable(list(each.objects.values())) for each in (one, other)]
-        same = len(one.pieces) == len(other.pieces) and all(map(Piece.equals, one.pieces, other.pieces))
-        if not same or one.blanks != other.blanks or texts[0] != texts[1]:
-            return name
-    return None
-
-
-def _comparable(value: Any) -> Any:
-    """Text, or None for an object whose equality says nothing of randomness."""
+def digest(value: Any) -> Any:
+    """Return what two readings of a piece must have in common: its numbers and its text, but no other object."""
+    if isinstance(value, Arrays):
+        checksum = functools.reduce(lambda crc, block: zlib.crc32(block.data, crc), value.blocks(), 0)
+        return value.dtype, value.loose, value.shapes.tolist(), checksum
     if isinstance(value, list):
-        return [*map(_comparable, value)]
+        return [*map(digest, value)]
     return value if isinstance(value, str | bytes | os.PathLike) else None
 
 

@@ -1,11 +1,12 @@
-"""Reading a whole source into a `Store`: its chunks go into one builder for each field."""
+"""Reading a whole source into a `Store`: its tables go into one builder for each field."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from gpuloader._errors import MemoryPlanError, naming_samples
+from gpuloader import _text
+from gpuloader._errors import BadSample, MemoryPlanError, naming_samples
 from gpuloader._field import Field
 from gpuloader._ingest import exhaustion, snapshot
 from gpuloader._ingest.builder import ColumnBuilder
@@ -13,13 +14,13 @@ from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.columns import StoreOf, no_store
 from gpuloader._ingest.rates import declared_rates, parts_of, rates_in_cells
 from gpuloader._ingest.reader import Reader, no_room_for
+from gpuloader._ingest.table import Table
 from gpuloader._schema import declared
 from gpuloader._schema.format import Format, renamed
 from gpuloader._schema.outputs import Outputs
 from gpuloader._schema.structure import Node
 from gpuloader._storage.column import building
 from gpuloader._storage.stored import Stored
-from gpuloader._text import table
 
 
 @building()
@@ -37,11 +38,11 @@ def read(
     new_builder: Callable[[str, Field], ColumnBuilder] = ColumnBuilder,
     store_of: StoreOf = no_store,
 ) -> Stored:
-    """Every sample of `source`, checked and stored on the host, each field by the builder that it is given.
+    """Check every sample of `source`, and store each field on the host with a builder from `new_builder`.
 
-    The options of any stored datasets in it are kept, under those that are given.
+    The options of any stored datasets in the source are kept, unless `fields` and `outputs` override them.
     """
-    reader = Reader(source, names, num_workers, progress, probe=not allow_random, borrow=True, store_of=store_of)
+    reader = Reader(source, names, num_workers, progress, refuse_random=not allow_random, store_of=store_of)
     if not allow_random:
         snapshot.refuse_epochs(source)
     rates = declared_rates(source, store_of)
@@ -50,31 +51,24 @@ def read(
     labels: list[object] = []
     stored = 0
     try:
-        with reader.chunks() as chunks:
-            for chunk in chunks:
+        with reader.tables() as tables:
+            for table in tables:
                 if not labels:
-                    structure = chunk.structure
+                    structure = table.structure
                     alike = [
                         each
                         for old in schemas
-                        if (each := renamed(old, structure)).fields.keys() == chunk.fields.keys()
+                        if (each := renamed(old, structure)).fields.keys() == table.columns.keys()
                     ]
                     if alike:
                         _, fields, outputs, _ = Format.common(alike, fields, outputs)
                     fields = declared.by_name(fields, structure)
                     builders = {name: new_builder(name, field) for name, field in fields.items()}
-                labels += chunk.labels
-                snapshot.refuse_gradients(chunk)
-                try:
-                    with naming_samples(labels.__getitem__):
-                        for name in builders:
-                            builders[name].append(chunk.fields[name], len(chunk))
-                except (MemoryError, RuntimeError) as error:
-                    if exhaustion.explained(error) is None:
-                        raise
-                    raise no_room_for(chunk, len(labels) - 1) from error
+                labels += table.labels()
+                with naming_samples(labels.__getitem__):
+                    _append(table, builders, len(labels) - 1)
                 stored = len(labels)
-                del chunk  # One huge sample should not be held while the next is read.
+                del table  # One huge sample should not be held while the next is read.
     except (MemoryError, torch.cuda.OutOfMemoryError) as error:
         sizes = {name: builders.pop(name).nbytes for name in list(builders)}  # Dropped, to leave room to go on.
         raise _out_of_memory(sizes, stored, reader.count, error) from error
@@ -88,11 +82,27 @@ def read(
     return Stored.of(schema, columns, len(labels), memory_limit)
 
 
+def _append(table: Table, builders: dict[str, ColumnBuilder], last: int) -> None:
+    """Store the table, which ends with sample `last`. Of several bad samples, raise `BadSample` for the first."""
+    faults = []
+    for name, pieces in table.columns.items():
+        try:
+            builders[name].append(pieces)
+        except BadSample as bad:
+            faults.append(bad)
+        except (MemoryError, RuntimeError) as error:
+            if exhaustion.explained(error) is None:
+                raise
+            raise no_room_for(table, last) from error
+    if faults:
+        raise min(faults, key=lambda bad: bad.index)
+
+
 def _out_of_memory(sizes: dict[str, int], read: int, count: int | None, cause: Exception) -> MemoryPlanError:
     rows = [(name, f"{n:,}", f"{n * count // read:,}" if count and read else "?") for name, n in sizes.items()]
     lines = [f"memory ran out after reading {read:,}{f' of {count:,}' if count else ''} samples.", str(cause)]
     if read:
-        lines.append(table(("field", "bytes so far", "bytes needed, at that rate"), rows))
+        lines.append(_text.table(("field", "bytes so far", "bytes needed, at that rate"), rows))
         lines.append(
             "Store a field narrower with Field(storage_dtype=torch.float16), or stream the dataset with "
             "DataLoader(dataset, fields=...)."

@@ -1,4 +1,4 @@
-"""Refusing a source that means more than one stored reading of it can keep: gradients and epochs."""
+"""Refusing a source whose samples are meant to change with the epoch, since a dataset reads each only once."""
 
 import contextlib
 from typing import Any
@@ -7,18 +7,8 @@ import numpy as np
 from torch.utils.data import ChainDataset, ConcatDataset, Dataset, StackDataset, Subset
 
 from gpuloader._errors import DataError
-from gpuloader._ingest.chunk import Chunk
 
 _ITEMS_SEARCHED = 256
-
-
-def refuse_gradients(chunk: Chunk) -> None:
-    for name in (name for name, field in chunk.fields.items() if field.requires_grad):
-        raise DataError(
-            f"the tensors in field {name!r} require grad, but a GPUDataset stores copies, so no gradient would reach "
-            "them. If they are only data, call .detach() on them. To learn them, keep them in the model and index "
-            "them with the output 'sample_index'."
-        )
 
 
 def refuse_epochs(source: Any) -> None:
@@ -31,7 +21,7 @@ def refuse_epochs(source: Any) -> None:
 
 
 def _with_set_epoch(source: Any, seen: set[int]) -> Any:
-    """The source, or a dataset that it wraps, that has the method. None if there is none."""
+    """Return the source, or a dataset that it wraps, if that has `set_epoch`. Otherwise return None."""
     if id(source) in seen:
         return None
     seen.add(id(source))
@@ -52,14 +42,14 @@ def _wrapped(source: Any) -> Any:
 
 
 def _has_random_step(step: Any) -> bool:
-    """Whether a Hugging Face stream, or one of the steps that it is made of, has a generator for an epoch to reseed."""
+    """Tell whether a Hugging Face stream, or one of its steps, has a generator for an epoch to reseed."""
     inside = _attributes(step)
     steps = (each for each in inside if type(each).__module__ == "datasets.iterable_dataset")
     return np.random.Generator in map(type, inside) or any(map(_has_random_step, steps))
 
 
 def _attributes(value: Any) -> list[Any]:
-    """With the first items of each list or tuple among them."""
+    """Return the attributes of `value`, and the first items of each list or tuple among them."""
     try:
         found = list(vars(value).values())
     except Exception:  # It has slots, and its `__getattr__` may raise anything.

@@ -10,7 +10,7 @@ from gpuloader._batch import Geometry
 from gpuloader._errors import DataError
 from gpuloader._gather.shaping import Shaping
 from gpuloader._gather.view import View
-from gpuloader._ingest.chunk import label_in
+from gpuloader._ingest.table import label_in
 from gpuloader._ops.alignment import followers_of, in_the_way, refuse_to_replace
 from gpuloader._ops.contents import Contents
 from gpuloader._ops.op import Op

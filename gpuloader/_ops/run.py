@@ -13,7 +13,7 @@ from gpuloader._batch import PLAIN
 from gpuloader._errors import DataError
 from gpuloader._field import Field
 from gpuloader._gather.windows import ColumnWindows
-from gpuloader._ingest.chunk import label_in
+from gpuloader._ingest.table import label_in
 from gpuloader._kernels.stages import Queue
 from gpuloader._ops import waves
 from gpuloader._ops.alignment import check_new_lengths, followers_of, in_the_way, refuse_to_replace, refuse_twins

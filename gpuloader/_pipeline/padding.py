@@ -17,8 +17,8 @@ from gpuloader._gather.program import BatchInfo, GatherProgram
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED
 from gpuloader._ingest.checks import check_lengths, schema_of
-from gpuloader._ingest.chunk import label_in
 from gpuloader._ingest.rates import rates_in_cells
+from gpuloader._ingest.table import label_in
 from gpuloader._pipeline.stream_checks import TwinWatch
 from gpuloader._pipeline.unpadded import UnpaddedBatch, columns_of, is_blank
 from gpuloader._schema import declared, structure

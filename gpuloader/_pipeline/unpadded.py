@@ -15,10 +15,8 @@ from gpuloader._errors import BadSample
 from gpuloader._field import Field, array_options
 from gpuloader._ingest.axes import find_axes
 from gpuloader._ingest.builder import ColumnBuilder
-from gpuloader._ingest.chunk import FieldChunk
 from gpuloader._kernels import host
 from gpuloader._runtime import CPU
-from gpuloader._schema import leaves
 from gpuloader._schema.spec import RAGGED, ArrayType
 from gpuloader._schema.structure import Node
 from gpuloader._storage.column import Column, Objects, objects_of
@@ -137,14 +135,8 @@ def _column(
         column = _of_tensors(name, values, field, is_sequence)
         if column is not None:
             return column
-    chunk = FieldChunk()
-    for index, value in enumerate(values):
-        try:
-            chunk.add(index, value)
-        except leaves.BadValue as bad:
-            raise BadSample(name, index, str(bad)) from None
     builder = ColumnBuilder(name, field)
-    builder.append(chunk, len(values))
+    builder.append_values(values)
     return builder.finish(is_sequence=is_sequence, infer=False, like=like)
 
 

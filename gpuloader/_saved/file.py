@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gpuloader._errors import DataError, naming
-from gpuloader._ingest.chunk import label_in
+from gpuloader._ingest.table import label_in
 from gpuloader._saved import atomic, description, objects
 from gpuloader._saved.container import Container, damaged
 from gpuloader._schema.spec import RAGGED

@@ -1,4 +1,4 @@
-"""From a source to a file, with the arrays never in memory together."""
+"""Packing a source into a saved dataset, without ever holding all its arrays in memory."""
 
 import contextlib
 import mmap
@@ -75,7 +75,7 @@ def pack(
 
 
 class _PartBuilder(ColumnBuilder):
-    """Python's ints and empty lists that are to be stored as floats can only be among floats, in other parts."""
+    """Builds a part's column. Python's ints that are to be stored as floats are taken to be among floats."""
 
     def finish(self, *, is_sequence: bool, infer: bool, like: ArrayType | None = None) -> Column | Objects:
         storage_dtype = self._field.storage_dtype
@@ -85,7 +85,7 @@ class _PartBuilder(ColumnBuilder):
 
 
 class _Spool(Buffer):
-    """A nameless file, which vanishes with the process. It lies beside `path`, since /tmp is often in memory."""
+    """A buffer in a nameless file, which vanishes with the process. It lies beside `path`, as /tmp may be in memory."""
 
     def __init__(self, path: str) -> None:
         self._path, self._size = path, 0
@@ -96,7 +96,7 @@ class _Spool(Buffer):
         return self._size
 
     def expect(self, nbytes: int) -> None:
-        """They need no memory."""
+        """Accept any number of bytes, since a file needs no memory."""
 
     def append(self, data: memoryview) -> None:
         with atomic.blaming(self._path):
@@ -109,7 +109,7 @@ class _Spool(Buffer):
         return torch.frombuffer(mmap.mmap(self._file.fileno(), self._size), dtype=dtype)
 
     def blocks(self) -> Iterator[bytes]:
-        """Read, not mapped: mapped pages would count as this process's memory."""
+        """Yield the file's bytes. They are read and not mapped, as mapped pages count as the process's memory."""
         self._file.seek(0)
         return iter(lambda: self._file.read(BLOCK_BYTES), b"")
 

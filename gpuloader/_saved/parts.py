@@ -1,6 +1,5 @@
-"""Several files as one dataset. It is the dataset that reading all their samples together would have made."""
+"""Loading several files as the one dataset that reading all their samples together would have made."""
 
-import collections
 import dataclasses
 import glob
 import os
@@ -9,27 +8,26 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 
 from gpuloader import _folders
-from gpuloader._errors import BadSample, DataError, naming, naming_samples
+from gpuloader._errors import DataError, naming_samples
 from gpuloader._field import Field, given
-from gpuloader._ingest.axes import find_axes
-from gpuloader._ingest.block import running_sum
-from gpuloader._ingest.refitting import with_dtypes
+from gpuloader._ingest.converting import with_dtypes
+from gpuloader._ingest.table import running_sum
+from gpuloader._ingest.unify import Outline, check_structure
 from gpuloader._saved.atomic import UNFINISHED
 from gpuloader._saved.description import Part
 from gpuloader._saved.file import Saved, SavedFile
-from gpuloader._schema import leaves
+from gpuloader._schema import declared
 from gpuloader._schema.rates import common_rates
-from gpuloader._schema.spec import RAGGED, ragged_axes
+from gpuloader._schema.spec import RAGGED
 from gpuloader._storage.column import Column, Objects, objects_of
 from gpuloader._storage.scattered import JoinedObjects, Scattered, settled
 from gpuloader._types import Ints
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 LISTING = "listing"
-"""Among a part's facts of its source, a digest of the files or rows in their order."""
+"""The key, among a part's facts of its source, for a digest of the source's files or rows in their order."""
 _SAME_WAY = "Pack every part from the same source, with the same options."
 
 
@@ -39,61 +37,108 @@ def name_of(path: str, index: int, count: int) -> str:
 
 
 def pattern_for(path: str, count: int | None = None) -> str:
-    """A glob for the parts that were packed to `path`."""
+    """Return a glob for the parts that were packed to `path`."""
     stem, suffix = map(glob.escape, os.path.splitext(path))
     return f"{stem}-*-of-{'*' if count is None else f'{count:05}'}{suffix}"
 
 
 def matches(pattern: str) -> list[str]:
-    """The finished files of a glob, with 2 before 10. A folder that exists is no pattern, whatever its name."""
+    """Return the finished files of a glob, with 2 before 10. A folder that exists is no pattern, whatever its name."""
     folder, name = os.path.split(pattern)
     pattern = os.path.join(glob.escape(folder), name) if os.path.isdir(folder) else pattern
     found = (path for path in _folders.matches(pattern) if not path.endswith(UNFINISHED))
     return sorted(found, key=lambda path: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path))
 
 
-def open_saved(paths: Paths) -> Saved:
-    """One file, the files of a glob, or a list of files."""
+def open_saved(paths: Paths, fields: declared.Fields | None = None) -> Saved:
+    """Open one file, the files of a glob, or a list of files. `fields` may say how unlike parts are to agree."""
     if not isinstance(paths, str | bytes | os.PathLike):
         if not (files := [SavedFile.open(os.fspath(path)) for path in paths]):
             raise DataError("the list of files to load is empty. Give at least one.")
-        return SavedParts(files)
+        return SavedParts(files, fields or {})
     path = os.fsdecode(paths)
     if os.path.exists(path):
         return SavedFile.open(path)
     if files := list(map(SavedFile.open, matches(path))):
-        return SavedParts(sorted(files, key=lambda file: file.description.part.number if file.description.part else 0))
+        files.sort(key=lambda file: file.description.part.number if file.description.part else 0)
+        return SavedParts(files, fields or {})
     if matches(pattern_for(path)):
         raise DataError(f"{path}: there is no such file, but it has parts. Load {pattern_for(path)!r}.")
     return SavedFile.open(path)
 
 
 class SavedParts(Saved):
-    """Only offsets are joined. The values stay where they are, in each file's map."""
+    """Several saved files as one dataset. Only their offsets are joined, and the values stay in each file's map."""
 
-    def __init__(self, files: Sequence[SavedFile]) -> None:
+    def __init__(self, files: Sequence[SavedFile], overrides: declared.Fields) -> None:
         _check_complete(files)
         self.files, self.path = files, files[0].path + f" and {len(files) - 1} more" * (len(files) > 1)
         self.origin = tuple(zip(*(file.origin for file in files), strict=True))
         self.nbytes = sum(file.nbytes for file in files)
-        filled = [file for file in files if file.description.samples]  # An empty one has no fields.
-        for file in filled[1:]:
-            _check_alike(filled[0], file)
-        first, fields = (filled or files)[0].description, {}
-        self.columns = {}
-        for name in first.fields:
-            self.columns[name], fields[name] = _joined(name, filled)
+        self._filled = [file for file in files if file.description.samples]  # An empty file has no fields.
+        self._firsts = running_sum(np.array([file.description.samples for file in self._filled], np.int64))
+        first, fields, self.columns = (self._filled or files)[0].description, {}, {}
+        overrides = {declared.name_of(key, first.structure): field for key, field in overrides.items()}
+        with naming_samples(self._whereabouts):
+            for file, index in zip(self._filled[1:], self._firsts[1:].tolist(), strict=False):
+                check_structure(first.structure, file.description.structure, file.columns, index)
+                _check_options(self._filled[0], file)
+            for name in first.fields:
+                self.columns[name], fields[name] = self._joined(name, overrides.get(name, Field()))
         self.description = first._replace(
-            samples=sum(file.description.samples for file in files),
+            samples=int(self._firsts[-1]),
             fields=fields,
             arrays={name: each.array_type for name, each in self.columns.items() if isinstance(each, Column)},
             part=None,
-            sample_rates=common_rates(file.description.sample_rates for file in filled),
+            sample_rates=common_rates(file.description.sample_rates for file in self._filled),
         )
 
     def verify(self) -> None:
         for file in self.files:
             file.verify()
+
+    def _whereabouts(self, index: int) -> str:
+        part = int(self._firsts.searchsorted(index, side="right")) - 1
+        file = self._filled[part]
+        return ", ".join(map(str, filter(None, [file.label(index - int(self._firsts[part])), f"in {file.path}"])))
+
+    def _joined(self, name: str, override: Field) -> tuple[Column | Objects, Field]:
+        """Return one field's column over all the parts, and its options."""
+        columns: list[Any] = [file.columns[name] for file in self._filled]
+        first, field = columns[0], self._filled[0].description.fields[name]
+        if not any(isinstance(each, Column) for each in columns):
+            return JoinedObjects(columns), field
+        if all(isinstance(each, Column) and each.array_type == first.array_type for each in columns):
+            offsets = None if first.offsets is None else _end_to_end([each.offsets for each in columns])
+            sizes = None if first.sizes is None else np.concatenate([each.sizes for each in columns])
+            return self._scattered(columns, dataclasses.replace(first, offsets=offsets, sizes=sizes)), field
+
+        # A part's axis counts only if it was declared. The samples may vary on an axis that no part could see.
+        axes = (file.description.fields[name].axis for file in self._filled if "axis" not in _guessed(file, name))
+        axis = next((each for each in (override.axis, *axes) if each is not None), None)
+        outline = Outline(name, Field(axis=axis, dtype=override.dtype))
+        for file in self._filled:
+            outline.add_stored(file.columns[name], file.description.samples, _guessed(file, name))
+        if outline.holds_objects:
+            counts = zip(columns, np.diff(self._firsts).tolist(), strict=True)
+            lists = [objects_of([[] for _ in range(n)]) if isinstance(each, Column) else each for each, n in counts]
+            return JoinedObjects(lists), field
+        shapes, ragged = outline.shapes_and_axes(is_sequence=any(RAGGED in each.shape for each in columns))
+        storage = override.storage_dtype or field.storage_dtype
+        starts = zip(columns, self._firsts.tolist(), strict=False)
+        columns = [with_dtypes(name, each, outline.dtype, storage, start) for each, start in starts]
+        whole = Column.of(first.values, outline.dtype, shapes, ragged, None)
+        axis = ragged[0] if axis is None and ragged else axis
+        return self._scattered(columns, whole), dataclasses.replace(field, axis=axis)
+
+    def _scattered(self, columns: Sequence[Column], whole: Column) -> Column:
+        """Return `whole` with the values of `columns`, which stay where they are."""
+        samples = [np.arange(file.description.samples + 1) for file in self._filled]
+        bounds = _end_to_end([each.starts_at(own) for each, own in zip(columns, samples, strict=True)])
+        addresses = np.concatenate([each.addresses_at(own[:-1]) for each, own in zip(columns, samples, strict=True)])
+        values = settled(Scattered([each.values[:] for each in columns], addresses, bounds))
+        checks = tuple(check for each in columns for check in each.checks)
+        return Column(values, whole.dtype, whole.shape, whole.offsets, whole.sizes, checks=checks)
 
 
 def _check_complete(files: Sequence[SavedFile]) -> None:
@@ -130,145 +175,26 @@ def _whole_of(part: Part | None) -> str:
     return f"one of {part.parts} parts of a source with {facts}"
 
 
-def _unlike(first: SavedFile, second: SavedFile, difference: str, fix: str = _SAME_WAY) -> DataError:
-    return DataError(f"{first.path} and {second.path} are unlike: {difference}. {fix}")
+def _check_options(first: SavedFile, second: SavedFile) -> None:
+    def unlike(difference: str) -> DataError:
+        return DataError(f"{first.path} and {second.path} are unlike: {difference}. {_SAME_WAY}")
 
-
-def _check_alike(first: SavedFile, second: SavedFile) -> None:
     ours, theirs = first.description, second.description
-    if ours.fields.keys() != theirs.fields.keys():
-        raise _unlike(first, second, f"one has the fields {list(ours.fields)} and the other {list(theirs.fields)}")
-    if ours.structure.kind != theirs.structure.kind:
-        raise _unlike(first, second, f"one's samples are a {ours.structure.kind}, and not the other's")
+    if (ours.structure.kind, ours.fields.keys()) != (theirs.structure.kind, theirs.fields.keys()):
+        one_has, other_has = (f"a {each.structure.kind} of the fields {list(each.fields)}" for each in (ours, theirs))
+        raise unlike(f"one has {one_has}, and the other {other_has}")
     if ours.outputs != theirs.outputs:
-        raise _unlike(first, second, f"one has the outputs {ours.outputs} and the other {theirs.outputs}")
+        raise unlike(f"one has the outputs {ours.outputs} and the other {theirs.outputs}")
     for name in ours.fields:
         one, other = given(ours.fields[name]), given(theirs.fields[name])
         for option in sorted((one | other).keys() - {"axis"}):
             values = one.get(option), other.get(option)
             if values[0] != values[1] and repr(values[0]) != repr(values[1]):  # NaN is not equal to itself.
-                raise _unlike(
-                    first, second, f"field {name!r} has {option}={values[0]} in one and {values[1]} in the other"
-                )
+                raise unlike(f"field {name!r} has {option}={values[0]} in one and {values[1]} in the other")
 
 
-def _guessed(file: SavedFile, name: str, what: str) -> bool:
-    return file.description.part is not None and what in file.description.part.guessed.get(name, ())
-
-
-def _is_blank(column: Any) -> bool:
-    """Whether every sample is an empty sequence, which has no rank of its own."""
-    return isinstance(column, Column) and len(column.shape) == 1 and not len(column.values)
-
-
-def _joined(name: str, files: Sequence[SavedFile]) -> tuple[Column | Objects, Field]:
-    holders = [file for file in files if not isinstance(file.columns[name], Column)]
-    if holders:
-        objects = [_as_objects(name, file, holders[0]) for file in files]
-        return JoinedObjects(objects), holders[0].description.fields[name]
-    columns = _in_one_dtype(name, files)
-    (shape, offsets, sizes), field = _index_of(name, files, columns)
-    bounds = [
-        each.starts_at(np.arange(file.description.samples + 1)) for each, file in zip(columns, files, strict=True)
-    ]
-    addresses = [each.addresses_at(np.arange(len(ends) - 1)) for each, ends in zip(columns, bounds, strict=True)]
-    values = Scattered([each.values[:] for each in columns], np.concatenate(addresses), _end_to_end(bounds))
-    checks = tuple(check for each in columns for check in each.checks)
-    return Column(settled(values), columns[0].dtype, shape, offsets, sizes, checks=checks), field
-
-
-def _as_objects(name: str, file: SavedFile, holder: SavedFile) -> Objects:
-    if not isinstance(column := file.columns[name], Column):
-        return column
-    if _is_blank(column) and _guessed(file, name, "dtype"):
-        return objects_of([[] for _ in range(file.description.samples)])
-    raise _unlike(file, holder, f"field {name!r} holds numbers in one and objects in the other", "Correct the samples.")
-
-
-def _in_one_dtype(name: str, files: Sequence[SavedFile]) -> list[Column]:
-    """Python's ints give way to float64, and a part with no values to any other."""
-    columns: dict[SavedFile, Any] = {file: file.columns[name] for file in files}
-
-    def firmness(file: SavedFile) -> tuple[bool, bool]:
-        is_loose = _guessed(file, name, "dtype") and (columns[file].dtype == torch.int64 or _is_blank(columns[file]))
-        return bool(len(columns[file].values)), not is_loose
-
-    leader = max(files, key=firmness)
-    dtype, storage_dtype, _ = columns[leader].array_type
-    for file, column in columns.items():
-        if column.array_type[:2] == (dtype, storage_dtype):
-            continue
-        if len(column.values) and (firmness(file)[1] or dtype != torch.float64):
-            difference = f"field {name!r} is {dtype} in one and {column.dtype} in the other"
-            raise _unlike(leader, file, difference, f"Pack every part with one dtype: --dtype {name}=DTYPE.")
-        with naming(file.path), naming_samples(file.label):
-            if len(column.values):
-                _check_exact(name, column)
-            columns[file] = with_dtypes(name, column, Field(dtype=dtype, storage_dtype=storage_dtype))
-    return list(columns.values())
-
-
-def _check_exact(name: str, column: Column) -> None:
-    integers = column.values[:].numpy()
-    for position in (
-        np.flatnonzero((integers > 2**53) | (integers < -(2**53))).tolist() if integers.itemsize == 8 else ()
-    ):
-        if float(number := int(integers[position])) != number:
-            raise BadSample(name, int(column.samples_at(position)), leaves.inexact_in_float64(number))
-
-
-def _index_of(
-    name: str, files: Sequence[SavedFile], columns: Sequence[Column]
-) -> tuple[tuple[tuple[int, ...], Ints | None, Ints | None], Field]:
-    """The shape, offsets and sizes of all the samples, and the field with the axis that they vary on."""
-    fields, first = [file.description.fields[name] for file in files], columns[0]
-    if all(each.shape == first.shape for each in columns):
-        offsets: Any = [each.offsets for each in columns]
-        sizes: Any = [each.sizes for each in columns]
-        offsets = None if first.offsets is None else _end_to_end(offsets)
-        return (first.shape, offsets, None if first.sizes is None else np.concatenate(sizes)), fields[0]
-
-    # Their shapes may vary on an axis that no part, or not every part, could see.
-    declared = (each for each, file in zip(fields, files, strict=True) if not _guessed(file, name, "axis"))
-    field = next((each for each in declared if each.axis is not None), dataclasses.replace(fields[0], axis=None))
-    shapes, real = _shapes_in(name, files, columns)
-    firsts, indices = running_sum(np.array([file.description.samples for file in files])), np.flatnonzero(real)
-
-    def label(index: int) -> str:
-        part = int(firsts.searchsorted(index, side="right")) - 1
-        return ", ".join(
-            map(str, filter(None, [files[part].label(index - int(firsts[part])), f"in {files[part].path}"]))
-        )
-
-    with naming_samples(label):
-        axes = (
-            find_axes(name, shapes[real], indices.tolist(), field, is_sequence=False, infer=True) if real.any() else ()
-        )
-    axes = axes or next((ragged_axes(each.shape) for each in columns if RAGGED in each.shape), (0,))
-    shapes[~real] = [0 if axis in axes else size for axis, size in enumerate(shapes[real.argmax()].tolist())]
-    whole = Column.of(first.values, first.dtype, shapes, axes, None)
-    field = dataclasses.replace(field, axis=axes[0]) if field.axis is None else field
-    return (whole.shape, whole.offsets, whole.sizes), field
-
-
-def _shapes_in(name: str, files: Sequence[SavedFile], columns: Sequence[Column]) -> tuple[Ints, Any]:
-    """Every sample's shape, and whether that is its own. An empty list was given one that suited its part."""
-    ranks = collections.defaultdict(list)
-    for file, column in zip(files, columns, strict=True):
-        ranks[None if _is_blank(column) else len(column.shape)].append(file)
-    rank, *others = [each for each in ranks if each is not None] or [1]
-    if others or (rank == 0 and None in ranks):
-        other = others[0] if others else None
-        difference = (
-            f"the samples of field {name!r} have {rank} axes in one and {1 if other is None else other} in the other"
-        )
-        raise _unlike(ranks[rank][0], ranks[other][0], difference, "Correct the samples.")
-    shapes, real = [], []
-    for file, column in zip(files, columns, strict=True):
-        count, is_blank = file.description.samples, _is_blank(column)
-        shapes.append(np.zeros((count, rank), np.int64) if is_blank else column.shapes(count))
-        real.append(shapes[-1].all(axis=1) | (not is_blank and not _guessed(file, name, "blanks")))
-    return np.concatenate(shapes), np.concatenate(real)
+def _guessed(file: SavedFile, name: str) -> Sequence[str]:
+    return () if file.description.part is None else file.description.part.guessed.get(name, ())
 
 
 def _end_to_end(offsets: Sequence[Ints]) -> Ints:

@@ -48,7 +48,7 @@ def stored_from(state: dict[str, Any]) -> Stored:
     }
     if state["file"] and not state["closed"]:
         path, identity = state["file"]
-        columns = loading.mapped_again(parts.open_saved(path), identity, schema)
+        columns = loading.mapped_again(parts.open_saved(path, schema.fields), identity, schema)
     if not state["closed"]:
         schema = schema_from(state, twins_in(schema.fields, columns))
     schema = schema.at_rates(stored_rates(state.get("sample_rates", {}), columns))

@@ -7,7 +7,7 @@ import torch
 
 from gpuloader._errors import naming, naming_samples
 from gpuloader._field import Field
-from gpuloader._ingest.chunk import label_in
+from gpuloader._ingest.table import label_in
 from gpuloader._saved import atomic, container, description, objects
 from gpuloader._saved.file import SavedFile
 from gpuloader._schema.schema import Schema

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from gpuloader import Field, GPUDataset
-from gpuloader._ingest import builder, reader
+from gpuloader._ingest import table
 from gpuloader._saved import packing
 from gpuloader.sources import read
 from tests.support import processes
@@ -22,8 +22,8 @@ def manifest(*rows):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_it_writes_the_file_that_save_would(run, monkeypatch, workers):
-    monkeypatch.setattr(reader, "CHUNK_SAMPLES", 2)
-    monkeypatch.setattr(builder, "_PROMOTED_AT_ONCE", 3)
+    monkeypatch.setattr(table, "MAX_SAMPLES", 2)
+    monkeypatch.setattr(table, "MAX_BYTES", 16)
     monkeypatch.setattr(packing, "BLOCK_BYTES", 100)
     rows = [{"mel": f"mels/{n}.npy", "ids": [n] * n, "gain": n if n < 7 else 0.5, "none": []} for n in range(8)]
     GPUDataset(read(manifest(*rows))).save("saved")
@@ -34,7 +34,7 @@ def test_it_writes_the_file_that_save_would(run, monkeypatch, workers):
 
 
 def test_the_arrays_are_never_in_memory_together(monkeypatch):
-    monkeypatch.setattr(reader, "CHUNK_BYTES", 1 << 18)
+    monkeypatch.setattr(table, "MAX_BYTES", 1 << 18)
     monkeypatch.setattr(packing, "BLOCK_BYTES", 1 << 18)
     tracemalloc.start()
     try:

@@ -64,7 +64,7 @@ def test_a_field_with_its_own_lengths_in_parts_of_one_sample(run):
 
 @pytest.mark.parametrize(
     ("column", "message"),
-    [([2**53 + 1, 0.5], "9007199254740993 is among floats"), ([True, 1], "unlike")],
+    [([2**53 + 1, 0.5], "9007199254740993 is among floats"), ([True, 1], "found int64, but sample 0 is bool")],
 )
 def test_what_the_whole_refuses(run, column, message):
     run("pack", manifest({"x": x} for x in column), "whole", status=1)
@@ -172,8 +172,9 @@ def test_the_advice_about_parts_works(run):
     with pytest.raises(DataError, match="gpuloader pack --part 1/8"):
         GPUDataset.load("out-*-of-*.st")
     pack_parts(run, "mels", 8, "--force")
-    with pytest.raises(DataError, match="--dtype data=DTYPE"):
+    with pytest.raises(DataError, match=r"sample 7 \(mels/7.npy, in out-00007.*Field\(dtype=torch.float32\)"):
         GPUDataset.load("out-*-of-*.st")
+    assert GPUDataset.load("out-*-of-*.st", {"data": Field(dtype="float32")})[7]["data"].eq(1).all()
     pack_parts(run, "mels", 8, "--force", "--dtype", "data=float32")
     GPUDataset.load("out-*-of-*.st").save("whole")
     assert "GPUDataset.load(path, fields).save(out)" in run("pack", "whole", "again", status=1)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader import Field, GPUDataset
-from gpuloader._ingest import block, reader
+from gpuloader._ingest import cells, reader, table
 from gpuloader._storage.store import Store
 from tests.support import cases, corpora, processes
 from tests.support.columns import assert_as_rows
@@ -36,9 +36,8 @@ def test_any_dataset_under_any_wrappers(case, rng):
         else:
             source = ConcatDataset([source, Subset(data, []), data])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader, "CHUNK_BYTES", rng.choice([1, 300, 1 << 20]))
-        patch.setattr(block, "BLOCK_BYTES", rng.choice([1, 300, 1 << 20]))
-        patch.setattr(block, "PASSES", 3)
+        patch.setattr(table, "MAX_BYTES", rng.choice([1, 300, 1 << 20]))
+        patch.setattr(cells, "PASSES", 3)
         assert_as_rows(source, data.fields, device="cpu")
 
 
@@ -118,7 +117,7 @@ def test_progress_shows_and_ctrl_c_is_heard_between_chunks(capsys, monkeypatch):
             raise KeyboardInterrupt
 
     data, counts = corpora.resident(), []
-    monkeypatch.setattr(reader, "CHUNK_SAMPLES", 3)
+    monkeypatch.setattr(table, "MAX_SAMPLES", 3)
     monkeypatch.setattr(reader.tqdm, "update", update)
     with pytest.raises(KeyboardInterrupt):
         GPUDataset(Subset(data, range(10)), progress=True)

@@ -21,7 +21,7 @@ LEARNED = torch.ones(3, requires_grad=True)
 )
 def test_samples_that_require_grad(make, num_workers):
     source = Lazy(lambda n: {"plain": torch.ones(2), "learned": make() if n > 30 else []})
-    with pytest.raises(DataError, match=r"field 'learned' require grad.*\.detach\(\)"):
+    with pytest.raises(DataError, match=r"field 'learned', sample \d+: its tensors require grad.*\.detach\(\)"):
         GPUDataset(source, num_workers=num_workers, allow_random=True)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader import DataError, Field, GPUDataset
-from gpuloader._ingest import block, reader
+from gpuloader._ingest import cells
 from gpuloader._saved.packing import pack
 from tests.support.columns import Rows, assert_as_rows, outcome
 
@@ -93,13 +93,12 @@ def options(rng):
 
 @pytest.fixture
 def rng(seed, monkeypatch):
-    """Also makes chunks, blocks and passes small enough for a few rows to span several."""
+    """Also makes tables and passes small enough for a few rows to span several."""
     rng = random.Random(seed)
-    monkeypatch.setattr(reader, "CHUNK_SAMPLES", rng.choice([2, 7, 4096]))
-    monkeypatch.setattr(reader, "CHUNK_BYTES", rng.choice([50, 4 << 20]))
-    monkeypatch.setattr(block, "BLOCK_ROWS", rng.choice([5, 4096]))
-    monkeypatch.setattr(block, "PASSES", 3)
-    monkeypatch.setattr(arrow_batches, "_SHARE_BYTES", (rng.choice([1, 1 << 20]), 1 << 20))
+    monkeypatch.setattr("gpuloader._ingest.table.MAX_SAMPLES", rng.choice([2, 7, 4096]))
+    monkeypatch.setattr("gpuloader._ingest.table.MAX_BYTES", rng.choice([50, 4 << 20]))
+    monkeypatch.setattr(cells, "PASSES", 3)
+    monkeypatch.setattr(arrow_batches, "_PASS_BYTES", (rng.choice([1, 1 << 20]), 1 << 20))
     return rng
 
 

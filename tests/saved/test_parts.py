@@ -134,11 +134,11 @@ def test_a_list_keeps_its_order_and_a_glob_counts(tmp_path):
 @pytest.mark.parametrize(
     ("second", "options", "message"),
     [
-        ({"y": torch.ones(2, 3)}, {}, r"one has the fields \['x'\] and the other \['y'\]"),
-        ({"x": torch.ones(2, 3).half()}, {}, "'x' is torch.float32 in one and torch.float16"),
-        ({"x": torch.ones(2)}, {}, "have 2 axes in one and 1 in the other"),
+        ({"y": torch.ones(2, 3)}, {}, r"'x', sample 2 \(in .*b\): the key is missing"),
+        ({"x": torch.ones(2, 3).half()}, {}, "found float16, but sample 0 is float32"),
+        ({"x": torch.ones(2)}, {}, "with 1 axes, but sample 0 has 2"),
         ({"x": torch.ones(3, 2)}, {}, r"'x', sample 2 \(in .*b\): found shape \[3, 2\].*transposed"),
-        ({"x": "text"}, {}, "numbers in one and objects"),
+        ({"x": "text"}, {}, "found a str .* but sample 0 has numbers"),
         ({"x": torch.ones(2, 3)}, {"fields": {"x": Field(home="host")}}, "home=None in one and host"),
         ({"x": torch.ones(2, 3)}, {"outputs": ["x"]}, "outputs"),
     ],

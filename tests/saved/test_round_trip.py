@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
-from gpuloader._ingest import refitting
+from gpuloader._ingest import table
 from gpuloader._saved import objects, saving
 from gpuloader._schema import spec
 from gpuloader.sources import read
@@ -148,7 +148,7 @@ def test_a_field_held_because_the_source_mixed_devices_stays_held(path, monkeypa
     ],
 )
 def test_fields_override_option_by_option(path, monkeypatch, name, override, result):
-    monkeypatch.setattr(refitting, "_BLOCK_BYTES", 16)
+    monkeypatch.setattr(table, "MAX_BYTES", 16)
     if result is None:
         with pytest.raises(DataError, match=r"field 'mel', sample 0 \(1.npy\): the value 0.25 does not fit dtype"):
             GPUDataset.load(path, {name: override})

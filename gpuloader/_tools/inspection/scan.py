@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from gpuloader._dtypes import from_bytes, from_storage, is_pcm
+from gpuloader._dtypes import from_storage, is_pcm
 from gpuloader._ingest.reader import Reader
+from gpuloader._ingest.table import Piece, is_empty_sequence
 from gpuloader._saved.file import Saved
 from gpuloader._schema.spec import ragged_axes
 from gpuloader._storage.column import Column
@@ -76,21 +77,29 @@ def of_source(source: Any, num_workers: int) -> Scan:
     """Scan any map-style dataset."""
     fields: dict[str, FieldScan] = collections.defaultdict(FieldScan)
     labels: list[object] = []
-    with Reader(source, None, num_workers, progress=None, probe=False).chunks() as chunks:
-        for chunk in chunks:
-            labels += chunk.labels
-            for name, found in chunk.fields.items():
-                field = fields[name]
-                field.blanks += found.blanks
-                field.suspects["not numbers"] += found.objects
-                if name.endswith(("_path", _RECORDINGS)):
-                    field.kept.update(found.objects)
-                for piece in found.pieces:
-                    indices = np.array(piece.indices, np.int64)
-                    shapes = np.array(piece.shapes, np.int64).reshape(len(indices), piece.rank)
-                    field.arrays.append(Arrays(piece.dtype, piece.loose, indices, shapes))
-                    field.suspects["NaN or Inf"] += _not_finite(from_bytes(piece.data, piece.dtype), field.arrays[-1])
+    with Reader(source, None, num_workers).tables() as tables:
+        for table in tables:
+            for name, pieces in table.columns.items():
+                first = len(labels)
+                for piece in pieces:
+                    _note(fields[name], piece, first, keep=name.endswith(("_path", _RECORDINGS)))
+                    first += len(piece)
+            labels += table.labels()
     return Scan(len(labels), fields, labels.__getitem__)
+
+
+def _note(field: FieldScan, piece: Piece, first: int, *, keep: bool) -> None:
+    """Add a piece that begins with sample `first` to the field's scan."""
+    indices = np.arange(first, first + len(piece))
+    if isinstance(piece, list):
+        field.suspects["not numbers"] += indices.tolist()
+        field.kept.update(enumerate(piece, first) if keep else ())
+        return
+    blank = is_empty_sequence(piece.shapes)
+    field.blanks += indices[blank].tolist()
+    if not blank.all():
+        field.arrays.append(Arrays(piece.dtype, piece.loose, indices[~blank], piece.shapes[~blank]))
+        field.suspects["NaN or Inf"] += _not_finite(piece.tensors(), field.arrays[-1])
 
 
 def of_file(file: Saved) -> Scan:
@@ -105,7 +114,9 @@ def of_file(file: Saved) -> Scan:
             is_loose = stored != column.dtype or not column.shape
             field.arrays.append(Arrays(column.dtype, is_loose, np.arange(count), column.shapes(count)))
             field.saved = ragged_axes(column.shape), stored
-            field.suspects["NaN or Inf"] += _not_finite(column.values, field.arrays[0])
+            starts = range(0, len(column.values), _ELEMENTS_AT_ONCE)
+            blocks = (column.values[start : start + _ELEMENTS_AT_ONCE] for start in starts)
+            field.suspects["NaN or Inf"] += _not_finite(blocks, field.arrays[0])
             for index in range(count) if is_pcm(stored, column.dtype) and len(column.shape) == 1 else ():
                 if problem := _audio_problem(from_storage(column.sample(index), torch.float32).numpy()):
                     field.suspects[problem].append(index)
@@ -114,14 +125,14 @@ def of_file(file: Saved) -> Scan:
     return Scan(count, fields, file.label)
 
 
-def _not_finite(values: Any, arrays: Arrays) -> Iterable[int]:
-    """Yield the samples that hold NaN or Inf, of those that lie end to end in `values`."""
-    if values.dtype.is_floating_point or values.dtype.is_complex:
+def _not_finite(blocks: Iterable[torch.Tensor], arrays: Arrays) -> Iterable[int]:
+    """Yield the samples that hold NaN or Inf, of those that lie end to end in the flat `blocks`."""
+    if arrays.dtype.is_floating_point or arrays.dtype.is_complex:
         ends = arrays.shapes.prod(axis=1).cumsum()
-        for start in range(0, len(values), _ELEMENTS_AT_ONCE):
-            block = values[start : start + _ELEMENTS_AT_ONCE]
-            elements = start + np.flatnonzero(~(block.float() if block.itemsize == 1 else block).isfinite().numpy())
+        for block in blocks:
+            elements = np.flatnonzero(~(block.float() if block.itemsize == 1 else block).isfinite().numpy())
             yield from arrays.indices[np.unique(ends.searchsorted(elements, side="right"))].tolist()
+            ends -= len(block)
 
 
 def of_audio(source: Any, num_workers: int, rate: int | None = None) -> Scan:
