@@ -15,8 +15,10 @@ import numpy.typing as npt
 from torch.utils.data import WeightedRandomSampler
 
 from gpuloader import DataLoader, Field
+from gpuloader._order import stages
+from gpuloader._order.deal import EqualSteps
+from gpuloader._order.draw import Items
 from gpuloader._order.plan import Share
-from gpuloader._order.rows import PackedRows
 from gpuloader._tools.bench.measures import peak_growth
 
 Lengths = npt.NDArray[np.int64]
@@ -25,18 +27,18 @@ ROW_LENGTHS = (256, 1024, 4096, 20_000)
 
 class Quality(NamedTuple):
     padding: float
-    """The share of padded steps that are padding."""
+    """The fraction of padded steps that are padding."""
     fill: float
     """Real steps over batches times `max_tokens`."""
     meet_again: float
-    """The share of pairs in a batch that share one again in the next epoch."""
+    """The fraction of pairs in a batch that meet again in the next epoch."""
 
 
 class RowQuality(NamedTuple):
     waste: float
-    """The share of the rows' steps that are padding."""
+    """The fraction of the rows' steps that are padding."""
     meet_again: float
-    """The share of pairs in a row that share one again in the next epoch."""
+    """The fraction of pairs in a row that meet again in the next epoch."""
     spare: float
     """The sequences that `cu_seqlens` has room for, over those in the mean batch."""
 
@@ -61,7 +63,7 @@ def quality(lengths: Lengths, **options: Any) -> Quality:
 
 
 def meeting_again(first: list[list[int]], second: list[list[int]]) -> float:
-    """The share of the pairs in a group of `first` that are also in one of `second`."""
+    """The fraction of the pairs in a group of `first` that are also in one of `second`."""
     next_group = {index: number for number, group in enumerate(second) for index in group}
     shared = [size for group in first for size in collections.Counter(map(next_group.get, group)).values()]
     return sum(n * (n - 1) for n in shared) / sum(len(group) * (len(group) - 1) for group in first)
@@ -80,11 +82,19 @@ def rows_of(batch: list[int], lengths: Any, row_length: int) -> list[list[int]]:
     return rows
 
 
+def row_planner(
+    lengths: Lengths, row_length: int, batch_size: int, share: Share | None = None, drop_last: bool = False
+) -> stages.Planner:
+    """Return what a loader with `row_length` plans with, without a dataset of that size."""
+    equal = EqualSteps(share or Share(shuffle=True), drop_last)
+    return stages.Planner(stages.rows(row_length, batch_size), Items.of(lengths), equal)
+
+
 def row_quality(lengths: Lengths, row_length: int, batch_size: int = 8) -> RowQuality:
-    packed = PackedRows(lengths, row_length, batch_size, Share(shuffle=True), drop_last=False)
-    epochs = [packed.plan(np.random.default_rng(epoch)).batches() for epoch in range(2)]
+    planner = row_planner(lengths, row_length, batch_size)
+    epochs = [planner.plan(np.random.default_rng(epoch)).batches() for epoch in range(2)]
     first, second = ([row for batch in each for row in rows_of(batch.tolist(), lengths, row_length)] for each in epochs)
-    spare = packed.most_sequences * len(packed) / (len(lengths) + len(first))
+    spare = planner.fits[0].most_sequences * len(planner) / (len(lengths) + len(first))
     return RowQuality(1 - lengths.sum() / len(first) / row_length, meeting_again(first, second), spare)
 
 
@@ -100,18 +110,18 @@ def plan_ten_million(weighted: bool = False, **options: Any) -> str:
     return f"10,000,000 {'weighted ' * weighted}samples, {options}: {cost} to the first batch of indices"
 
 
-def pack_ten_million(shortest: int, longest: int, row_length: int) -> str:
+def rows_of_ten_million(shortest: int, longest: int, row_length: int) -> str:
     lengths = np.random.default_rng(0).integers(shortest, longest + 1, 10_000_000)
     with peak_growth() as growth:
         began = time.perf_counter()
-        packed = PackedRows(lengths, row_length, 8, Share(shuffle=True), drop_last=False)
+        planner = row_planner(lengths, row_length, 8)
         planned = time.perf_counter()
-        packed.plan(np.random.default_rng(0))
+        planner.plan(np.random.default_rng(0))
         ended = time.perf_counter()
     return (
         f"10,000,000 samples of {shortest} to {longest} in rows of {row_length}: {planned - began:.1f} s once, "
         f"{ended - planned:.1f} s an epoch, {growth() / 1e6:.0f} MB, "
-        f"waste {1 - lengths.sum() / len(packed.sizes) / row_length:.2%}"
+        f"waste {1 - lengths.sum() / len(planner.sizes) / row_length:.2%}"
     )
 
 
@@ -133,7 +143,7 @@ def main() -> None:
     print(plan_ten_million(batch_size=32, num_shapes=8))
     print(plan_ten_million(weighted=True, max_tokens=20_000))
     for case in ((12, 188, 256), (96, 870, 20_000), (16_000, 560_000, 960_000)):
-        print(pack_ten_million(*case))
+        print(rows_of_ten_million(*case))
 
 
 if __name__ == "__main__":

@@ -26,10 +26,9 @@ from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options, is_whole
 from gpuloader._pipeline.ordering import build_ordering
 from gpuloader._pipeline.padding import PaddingCollator
-from gpuloader._pipeline.planner import LengthPlanner
+from gpuloader._pipeline.planner import Planning
 from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.settings import settings_of
-from gpuloader._pipeline.sharding import Sharding
 from gpuloader._pipeline.sources import BatchSource, GatherSource, SampleSource
 from gpuloader._pipeline.workers import WorkerSource
 from gpuloader._schema.format import advice_to_match
@@ -63,8 +62,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     __module__ = "gpuloader"
     collate_fn: Any = rebuilding.GuardedCollateFn()
-    _sharding: Sharding | None = None
-    _planner: LengthPlanner | None = None
+    _sharding: Planning | None = None
+    _planner: Planning | None = None
     _running: tuple[Position, Callable[[], dict[str, Any]]] | None = None
     """The epoch that began last, and the settings as they were then."""
 
@@ -162,7 +161,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             are_alike=_members.difference(dataset) is None,
             is_unchanged=self._is_resident and _members.is_unchanged(dataset),
         )
-        if collation is not None and self._planner is not None and isinstance(self._order, SeededOrder):
+        if collation is not None and options.by_length and self._planner and isinstance(self._order, SeededOrder):
             collation = dataclasses.replace(collation, seed=self._order.seed, planned_shaping=self._planner.shaping)
         elif collation is not None:
             collation = dataclasses.replace(collation, shaping=collation.resolved(collation.shaping))

@@ -31,5 +31,5 @@ def multiple_to_deal(order: SeededOrder, sharding: dict[str, Any]) -> int:
         )
     order.agree_on_seed(sharding["process_index"], ranks)
     # Weighted draws repeat samples anyway.
-    evens = sharding["even_batches"] and order.buckets is not None and order.weighted is None and not order.drop_last
+    evens = sharding["even_batches"] and order.planner is not None and order.weighted is None and not order.drop_last
     return ranks if evens else 1

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpuloader._compat import callers
 from gpuloader._order.progress import Position, Progress
-from gpuloader._pipeline.planner import LengthPlanner
+from gpuloader._pipeline.planner import Planning
 
 _listeners: "weakref.WeakKeyDictionary[Any, dict[Any, EpochListener]]" = weakref.WeakKeyDictionary()
 """For each fit loop, the listener of each of its loaders."""
@@ -22,7 +22,7 @@ _prefetchers: "weakref.WeakKeyDictionary[EpochListener, weakref.ref[Any]]" = wea
 class EpochListener:
     """It stands where frameworks look for a sampler's `set_epoch`."""
 
-    def __init__(self, progress: Progress, planner: LengthPlanner | None) -> None:
+    def __init__(self, progress: Progress, planner: Planning | None) -> None:
         self._progress, self._planner = progress, planner
         self._announced = 0
         self._lead = 0

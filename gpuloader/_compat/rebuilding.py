@@ -20,8 +20,9 @@ from gpuloader._compat.lightning_epochs import EpochListener
 from gpuloader._errors import DataError
 from gpuloader._gather.program import BatchInfo
 from gpuloader._ops.context import context_of
+from gpuloader._order.deal import halved
 from gpuloader._order.epoch_hook import EpochHook
-from gpuloader._order.plan import EpochPlan, Order
+from gpuloader._order.plan import Order
 from gpuloader._order.progress import Progress
 from gpuloader._order.ranks import process_group
 from gpuloader._order.seed import DefaultSeed
@@ -55,7 +56,7 @@ class SeededBatchSampler:
 
     def follow(self, order: SeededOrder, progress: Progress, listener: Any) -> "SeededBatchSampler":
         self.order, self._progress, self.drop_last = order, progress, order.drop_last
-        self.batch_size = order.batch_size if order.buckets is None else None
+        self.batch_size = order.batch_size if order.planner is None else None
         self.sampler = listener
         """Where frameworks look for `set_epoch`."""
         self.latest: tuple[int, int] | None = None
@@ -84,11 +85,8 @@ class SeededBatchSampler:
         if self._multiple == 1:
             batches: Iterator[Any] = itertools.islice(order.batches(epoch, {}), first, None)
         else:
-            indices, starts, sizes = order.plan(epoch)
-            left = len(sizes) - first
-            batches = (
-                EpochPlan(indices, starts[first:], sizes[first:]).in_steps(left + -left % self._multiple).batches()
-            )
+            left = order.plan(epoch).take(slice(first, None))
+            batches = halved(left, len(left.sizes) + -len(left.sizes) % self._multiple).batches()
         for number, batch in enumerate(batches, first):
             self.latest = epoch, number
             yield as_list(batch) if order.is_batched else [batch]

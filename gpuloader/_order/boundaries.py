@@ -1,23 +1,23 @@
-"""The few padded lengths that waste the least."""
+"""Choosing the few padded lengths that waste the least, for `num_shapes`."""
 
 from collections.abc import Callable
 
 import numpy as np
-import numpy.typing as npt
 
+from gpuloader._order.draw import Floats
 from gpuloader._types import Ints
 
 
-def best_boundaries(lengths: Ints, most: int, shares: npt.NDArray[np.float64] | None = None) -> Ints:
-    """At most `most` rising lengths, such that rounding every length up to one of them adds the least in total.
+def best_boundaries(lengths: Ints, most: int, chances: Floats | None = None) -> Ints:
+    """Return at most `most` rising lengths, such that rounding every length up to one of them adds the least in total.
 
-    `shares`, which add up to 1, say how often each length comes. By default all come equally often.
+    `chances`, which add up to 1, say how often each length comes. By default all come equally often.
     """
     values, counts = np.unique(lengths, return_counts=True)
     if len(values) <= most:
         return values
-    if shares is not None:  # As whole numbers, since the search compares costs exactly.
-        counts = np.ceil(np.bincount(values.searchsorted(lengths), shares) * 2**24).astype(np.int64)
+    if chances is not None:  # As whole numbers, since the search compares costs exactly.
+        counts = np.ceil(np.bincount(values.searchsorted(lengths), chances) * 2**24).astype(np.int64)
     before = np.concatenate([[0], counts.cumsum()])
     # cost[j] is the least padded total of the values up to j, using the boundaries so far, the last of them at j.
     cost, choices = before[1:] * values, []
@@ -32,7 +32,7 @@ def best_boundaries(lengths: Ints, most: int, shares: npt.NDArray[np.float64] | 
 
 
 def filling(boundaries: Ints, lengths: Ints, batch_size: Callable[[int], int]) -> Ints:
-    """Those boundaries that leave each a full batch, so that dropping short batches shuts no sample out for good."""
+    """Return the boundaries that leave each a full batch, so that `drop_last` shuts no sample out for good."""
     below = [0, *np.bincount(boundaries.searchsorted(lengths), minlength=len(boundaries)).cumsum().tolist()]
     kept = [len(boundaries) - 1]
     for at in reversed(range(len(boundaries) - 1)):
@@ -43,7 +43,7 @@ def filling(boundaries: Ints, lengths: Ints, batch_size: Callable[[int], int]) -
 
 
 def _add_boundary(below: Ints, values: Ints, before: Ints) -> tuple[Ints, Ints]:
-    """For each j, the best i at which to begin a bucket that ends at j, given the cost `below[i]` of the rest.
+    """Return for each j the cost and the best start i of a bucket that ends at j. The rest costs `below[i]`.
 
     The best i never falls as j rises. So the middle j of a range is solved first and narrows the search for both
     halves, and all ranges of one depth are solved together: n log n work in log n array operations.

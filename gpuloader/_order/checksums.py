@@ -15,7 +15,7 @@ _MOST_ELEMENTS, _MOST_ITEMS, _DEPTH = 256, 16, 8
 
 
 def of_indices(indices: Any, checksum: int) -> int:
-    """Of every index, if they are integers."""
+    """Return `checksum` continued over a sampler's batch: over every index, if the indices are integers."""
     if isinstance(indices, np.ndarray | torch.Tensor):
         indices = indices.tolist()
     if isinstance(indices, list | tuple | range):
@@ -25,7 +25,10 @@ def of_indices(indices: Any, checksum: int) -> int:
 
 
 def of_batch(batch: Any, checksum: int) -> int:
-    """Of the wide integers and the text. Signals count only without those: augmentation and machines change them."""
+    """Return `checksum` continued over some of a batch's wide integers and text.
+
+    Other numbers count only in a batch that has neither, since augmentation and other machines change them.
+    """
     exact: list[Any] = []
     signals: list[Any] = []
     _collect(batch, exact, signals, _DEPTH)

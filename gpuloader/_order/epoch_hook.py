@@ -6,10 +6,10 @@ from typing import Any
 
 
 class EpochHook:
-    """Takes the place of `set_epoch` on one sampler object. Its references are weak, so it keeps no dataset alive."""
+    """Takes the place of `set_epoch` on one sampler. The hook's references are weak, so it keeps no dataset alive."""
 
     counted: int | None = None
-    """The epoch that a loader gave the sampler by its own count, until someone sets one."""
+    """The epoch that a loader gave the sampler by its own count, until someone sets an epoch."""
     _taker: Callable[[], Callable[[int], bool] | None] | None = None
 
     def __init__(self, sampler: Any) -> None:
@@ -22,7 +22,7 @@ class EpochHook:
 
     @classmethod
     def put_on(cls, sampler: Any) -> "EpochHook | None":
-        """The sampler's hook, which is made if need be. None if the sampler has no such method, or takes no hook."""
+        """Return the sampler's hook, made if need be, or None if the sampler has no `set_epoch` or takes no hook."""
         takes_one = hasattr(sampler, "__dict__") and hasattr(sampler, "__weakref__")
         if takes_one and callable(getattr(type(sampler), "set_epoch", None)):
             vars(sampler).setdefault("set_epoch", cls(sampler))
@@ -36,7 +36,7 @@ class EpochHook:
         return EpochHook, (self._sampler(),), {"counted": self.counted}
 
     def offer_to(self, method: Callable[[int], bool]) -> None:
-        """Offer each call to this bound method first. It returns whether it took the call."""
+        """Offer each call first to a bound `method`, which returns whether it took the call."""
         self._taker = weakref.WeakMethod(method)
 
     def pass_on(self, epoch: int, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Which epoch it is and how far it has come."""
+"""Which epoch a loader is in, and how far that epoch has come."""
 
 import copy
 import dataclasses
@@ -11,33 +11,33 @@ from gpuloader._order.epoch_hook import EpochHook
 from gpuloader._order.plan import Draws
 
 _Counted = int
-"""Earlier releases gave a sampler its epoch as this type, so stored checkpoints name it."""
+"""For stored data only: checkpoints with a pickled sampler name this type for the sampler's epoch."""
 
 
 @dataclasses.dataclass
 class Position:
-    """A place in one pass over an epoch. A state holds the first three."""
+    """A place in one pass over an epoch. A state holds `epoch`, `batch` and `draws`."""
 
     epoch: int
     batch: int = 0
-    """Batches delivered, not prefetched."""
+    """How many batches were delivered. Prefetched batches do not count."""
     draws: Draws = dataclasses.field(default_factory=dict)
     stop: int | None = None
-    """Where the pass ends, if before the epoch does."""
+    """Where the pass ends, if that is before the epoch ends."""
     begun: bool = False
     over: bool = False
 
 
 class Progress:
-    """The one owner of a loader's place. The epoch is what `set_epoch` said, here or on the sampler, or a count."""
+    """The one owner of a loader's place. The epoch is the last one set on the loader or its sampler, or a count."""
 
     is_handed_over = False
     """Whether Accelerate's loader delivers the batches in the place of ours."""
     _readings = 0
-    """Passes over the batch sampler alone, since the loader's place last changed."""
+    """How often the batch sampler alone was iterated, since the loader's place last changed."""
 
     def __init__(self, sampler: Any, *, drives_sampler: bool) -> None:
-        """Unless `drives_sampler`, a sampler's epoch changes only when it is told to, as in torch."""
+        """Unless `drives_sampler`, the sampler's epoch changes only when the user sets it, as in torch."""
         self._sampler, self._drives_sampler = sampler, drives_sampler
         self._sampler_has_epoch = isinstance(sampler, DistributedSampler) and hasattr(sampler, "epoch")
         self._epoch_left = getattr(sampler, "epoch", None)
@@ -47,7 +47,7 @@ class Progress:
         self.loaded: Position | None = None
         """Where the next iterator is to begin."""
         self.current: Position | None = None
-        """Of the newest iterator."""
+        """The newest iterator's position."""
         hook = EpochHook.put_on(sampler) if self._sampler_has_epoch and drives_sampler else None
         if hook is not None and sampler.epoch == 0:
             hook.counted = 0
@@ -57,20 +57,21 @@ class Progress:
         self._tell_sampler(epoch)
 
     def next_pass(self) -> Position:
-        """The pass that would begin now. Nothing is used up, since frameworks make iterators and drop them."""
+        """Return the pass that would begin now. Nothing is used up, since frameworks make iterators and drop them."""
         epoch, loaded = self._prepare_epoch(), self.loaded
         self.current = copy.deepcopy(loaded) if loaded is not None and loaded.epoch == epoch else Position(epoch)
         return self.current
 
     def is_stale(self, position: Position) -> bool:
-        """Whether the epoch was set, or a state loaded, since `position` was prepared."""
+        """Tell whether the epoch was set, or a state loaded, since `position` was prepared."""
         return self._told() not in (None, position.epoch) or (self.current is None and self.loaded is not None)
 
     def note_sampler(self) -> None:
-        """Whatever epoch it has now is not the user's choice. Some samplers count on each time they are started."""
+        """Note that the sampler's present epoch is not the user's choice. Some samplers count on as they start."""
         self._epoch_left = getattr(self._sampler, "epoch", None)
 
     def begin(self, position: Position) -> None:
+        """Note that a pass is giving its first batch. That uses up a loaded state, and counts the epoch."""
         if position.epoch < self._epoch_loaded:
             raise DataError(
                 f"the loaded state is in epoch {self._epoch_loaded}, but the epoch was then set to {position.epoch}, "
@@ -83,7 +84,7 @@ class Progress:
             self._epoch_counted = self._upcoming() + 1
 
     def begin_untracked(self) -> Position:
-        """A pass whose batches someone else delivers. Only Accelerate's moves the loader's own place."""
+        """Begin a pass whose batches another loader delivers. Only Accelerate's moves this loader's own place."""
         if self.is_handed_over:
             self.begin(position := self.next_pass())
             return position
@@ -93,18 +94,18 @@ class Progress:
         return Position(epoch, self.loaded.batch if self.loaded and resumes else 0)
 
     def carry_on_from(self, position: Position) -> None:
-        """Make the next iterator of that epoch begin there."""
+        """Make the next iterator of `position.epoch` begin at `position`."""
         self.loaded, self.current = position, None
 
     def load(self, position: Position) -> None:
-        """`carry_on_from`, and count epochs on from there until told otherwise."""
+        """Carry on from a state's position, and count epochs on from there until one is set."""
         self.carry_on_from(position)
         self._epoch_set, self._epoch_counted, self._epoch_loaded = None, position.epoch, position.epoch
         self._readings = 0
         self._tell_sampler(position.epoch, is_counted=True)
 
     def place(self, waiting: int = 0) -> Position:
-        """Where a state would go on. The caller's framework holds `waiting` batches that it has not used yet."""
+        """Return where a state would go on. The caller's framework holds `waiting` batches that it has not used yet."""
         position = self.current or self.loaded
         if position is None or self._told() not in (None, position.epoch):
             return Position(self._upcoming())
@@ -113,7 +114,7 @@ class Progress:
         return Position(position.epoch + 1) if position.over else position
 
     def _told(self) -> int | None:
-        """The epoch that was last set, if any was."""
+        """Return the epoch that was last set, if any was."""
         if self._sampler_has_epoch:
             hook = EpochHook.of(self._sampler)
             if hook is None or hook.counted != self._sampler.epoch:
@@ -125,7 +126,7 @@ class Progress:
         return self._epoch_counted if told is None else told
 
     def _prepare_epoch(self, ahead: int = 0) -> int:
-        """The upcoming epoch, which a sampler that we drive is now set to. `ahead` adds to one that is counted."""
+        """Return the upcoming epoch, and set a sampler that we drive to it. `ahead` is added to a counted epoch."""
         if not self._drives_sampler or self._told() is not None:
             return self._upcoming()
         self._follow_own_sampler()
@@ -133,7 +134,7 @@ class Progress:
         return self._epoch_counted + ahead
 
     def _follow_own_sampler(self) -> None:
-        """If the user has set the epoch on a sampler of their own, the count goes on from there."""
+        """Count on from an epoch that the user has set on a sampler of their own."""
         if not self._sampler_has_epoch and callable(getattr(self._sampler, "set_epoch", None)):
             epoch = getattr(self._sampler, "epoch", None)
             if isinstance(epoch, int) and epoch >= 0 and epoch != self._epoch_left:

@@ -12,7 +12,7 @@ GLOBAL: dict[str, Any] = {"python": random, "numpy": np.random, "torch": torch.d
 
 
 def generators_of(owners: list[Any]) -> dict[str, Any]:
-    """The generators that these objects keep as attributes."""
+    """Return the generators that `owners` keep as attributes."""
     kinds = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
     return {
         f"{number}.{name}": value
@@ -42,7 +42,7 @@ def restore(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def standing_in(states: dict[str, Any]) -> Iterator[None]:
-    """Run with the global generators in these states, which move on. The caller's are then put back."""
+    """Run with the global generators in `states`, and update `states`. Then put back the caller's own."""
     generators = {name: GLOBAL[name] for name in states}
     callers = states_of(generators)
     try:

@@ -9,18 +9,20 @@ _SECONDS_FOR_RANK_0 = 5.0
 
 
 def process_group() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
+    """Return this process's rank, and the number of ranks."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return 0, 1
 
 
 def agreed(topic: str, origin: int, proposal: int) -> int | None:
-    """The proposal that all ranks get for this topic, or None if there is no process group with a store to keep it.
+    """Return the one proposal that all ranks get, or None if there is no process group with a store to keep it.
 
-    It is rank 0's. If rank 0 is late or never asks, it is that of the first rank to stop waiting, so none can hang.
+    Rank 0's proposal wins. If rank 0 is late or never asks, the first rank to stop waiting wins, so no rank can hang.
 
     Args:
+        topic: Tells this question from others, and is the same on every rank.
+        proposal: This rank's answer.
         origin: What this rank was seeded with. A new origin opens a new round. Asking again does not, so a rank that
             makes one more loader than the others stays in their round.
     """

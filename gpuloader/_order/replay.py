@@ -1,4 +1,4 @@
-"""Resuming a sampler or an iterable dataset of the user's: it runs again from the epoch's first random state."""
+"""Resuming a sampler or an iterable dataset of the user's, by running it again from the epoch's first random state."""
 
 import array
 from collections.abc import Callable, Iterator
@@ -12,16 +12,19 @@ from gpuloader._order.random_states import GLOBAL, generators_of, restore, stand
 
 
 class Replay(Iterator[Any]):
-    """The batches of `start()`, from position `first`.
+    """An iterator over the batches of `start()`, from position `first`.
 
     A pass from 0 is only watched, so it draws what it would under torch's loader. A resumed pass runs on the random
-    state that was noted, and leaves the caller's alone. A running checksum shows whether it is the same.
-    It is kept for every position, since batches are taken from here before they are delivered.
+    state that was noted, and leaves the caller's alone. A running checksum shows whether the two passes agree. The
+    checksum is kept for every position, since batches are taken from here before they are delivered.
 
     Args:
+        start: Starts the sampler or dataset.
         owners: The sampler or dataset, and any other objects whose generators count.
+        draws: The epoch's draws, in which a pass from 0 leaves its notes, and a resumed pass finds them.
+        first: How many batches to pass over.
         rank: Tells this rank from the others.
-        checksum: From a batch and the checksum of those before it to the checksum of them all.
+        checksum: From a batch and the checksum of the batches before it to the checksum of them all.
     """
 
     def __init__(
@@ -114,6 +117,6 @@ class Replay(Iterator[Any]):
 
 
 def notes_at(notes: dict[str, Any], position: int) -> dict[str, Any]:
-    """A replay's notes as JSON values, with only the checksum of the batches before `position`."""
+    """Return a replay's notes as JSON values, with only the checksum of the batches before `position`."""
     at = position - notes.get("sums from", 0)
     return {**notes, "sums from": position, "sums": list((notes.get("sums") or ())[at : at + 1]) if at >= 0 else []}

@@ -18,7 +18,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from gpuloader._order.plan import Draws, EpochPlan, Order
+from gpuloader._order.plan import Draws, Order
 from gpuloader._types import Ints
 
 _TORCHS = (
@@ -32,7 +32,7 @@ _TORCHS = (
 
 
 class SamplerOrder:
-    """Follows a batch sampler, or else a sampler. One of the user's own is asked for each batch in its turn."""
+    """Follows a batch sampler, or else a sampler. A sampler of the user's is asked for each batch in its turn."""
 
     def __init__(self, sampler: Any, batch_sampler: Any) -> None:
         self.given = sampler if batch_sampler is None else batch_sampler
@@ -44,7 +44,7 @@ class SamplerOrder:
         return len(self.given)
 
     def batches(self, epoch: int, draws: Draws) -> Iterator[Any]:
-        """`iter(sampler)`, but torch's two default batch samplers give slices of one array, not lists."""
+        """Return `iter(sampler)`, except that torch's two default orders give slices of one array, not lists."""
         given, source = self.given, self._source()
         if type(given) is BatchSampler and is_default(source):
             batches: Iterator[Any] = _slices(source, given.batch_size, given.drop_last, draws)
@@ -95,19 +95,19 @@ def draw_seed(generator: torch.Generator | None) -> int:
 
 
 def peek_seed(generator: torch.Generator | None) -> int:
-    """A number that follows from the generator's state, which is left as it is."""
+    """Return a number that follows from the generator's state, without changing that state."""
     return zlib.crc32(_state(generator or torch.default_generator))
 
 
 def is_default(sampler: Any) -> bool:
-    """Whether it gives every index once, as `shuffle=True` and `shuffle=False` do."""
+    """Tell whether a sampler gives every index once, as `shuffle=True` and `shuffle=False` do."""
     if type(sampler) is RandomSampler:
         return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
     return type(sampler) is SequentialSampler
 
 
 def own_samplers(order: Order) -> list[Any]:
-    """The order's samplers, outermost first, that are not torch's, and so may draw in any way."""
+    """Return the order's samplers, outermost first, that are not torch's, and so may draw in any way."""
     outer = order.given if isinstance(order, SamplerOrder) else order.sampler
     samplers = {id(each): each for each in (outer, getattr(outer, "sampler", outer), order.sampler)}
     return [each for each in samplers.values() if type(each) not in (*_TORCHS, range)]
@@ -124,7 +124,7 @@ def _slices(sampler: Any, batch_size: int, drop_last: bool, draws: Draws) -> Ite
             draws["seed"] = str(draw_seed(None))  # As text, since JSON readers may round so large a number.
         order = _permutation(count, torch.Generator().manual_seed(int(draws["seed"])))
     full, rest = divmod(count, batch_size)
-    yield from EpochPlan.in_batches_of(batch_size, order, full).batches()
+    yield from order[: full * batch_size].reshape(full, batch_size) if full else ()
     if shared is not None:  # RandomSampler shuffles once more as it runs out, and throws that away.
         _permutation(count, shared)
     if rest and not drop_last:

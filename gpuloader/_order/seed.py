@@ -13,7 +13,7 @@ from gpuloader._order.sampled import draw_seed
 
 @dataclasses.dataclass(eq=False)
 class DefaultSeed:
-    """A seed that may yet be replaced by a state's, or by the one that the ranks agree on. `int()` gives it."""
+    """A seed that a loaded state or the ranks' agreement may yet replace. `int(seed)` gives its value."""
 
     value: int
     source: Literal["sampler", "generator", "state"]
@@ -25,7 +25,7 @@ class DefaultSeed:
 
     @classmethod
     def of(cls, sampler: Any, generator: torch.Generator | None, earlier: "DefaultSeed | None") -> "DefaultSeed":
-        """`earlier` is that of the loader from which a framework has rebuilt this one."""
+        """Return a new loader's seed. `earlier` is the seed of any loader that a framework has rebuilt it from."""
         if isinstance(sampler, DistributedSampler) and (earlier is None or earlier.source != "state"):
             value = int(getattr(sampler, "seed", None) or 0) % 2**64
             return cls(value, "sampler", value)
@@ -39,7 +39,7 @@ class DefaultSeed:
         return self.value
 
     def agree(self, rank: int, ranks: int) -> None:
-        """Become the seed of all the ranks that split this plan."""
+        """Take on the one value of all the ranks that split this plan."""
         if ranks == 1 or self.is_agreed or self.source == "state":
             return
         # A sampler may be for another rank than this process's. Its seed is then all there is to go by.

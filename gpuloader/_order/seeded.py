@@ -1,4 +1,4 @@
-"""The order of a loader with `seed` or batching by length: a function of the seed and the epoch alone."""
+"""The order of a loader with `seed` or batching by length, which depends on the seed and the epoch alone."""
 
 import copy
 import dataclasses
@@ -16,11 +16,14 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from gpuloader._order.plan import Draws, EpochPlan, Order, Planner, Share
+from gpuloader._order import stages
+from gpuloader._order.deal import EqualSteps
+from gpuloader._order.draw import Items
+from gpuloader._order.plan import Draws, EpochPlan, Order, Share
 from gpuloader._order.ranks import process_group
 from gpuloader._order.sampled import is_default
 from gpuloader._order.seed import DefaultSeed
-from gpuloader._order.weighted import WeightedBuckets
+from gpuloader._order.stages import Planner
 from gpuloader._types import Ints
 
 _ORDER = 0
@@ -28,7 +31,7 @@ _ORDER = 0
 
 
 def share_of(sampler: Any) -> Share | None:
-    """None for a sampler that chooses or weighs samples in a way of its own."""
+    """Return the share that a sampler gives, or None if the sampler chooses or weighs samples in a way of its own."""
     if is_default(sampler):
         return Share(isinstance(sampler, RandomSampler))
     if type(sampler) is DistributedSampler:
@@ -36,13 +39,17 @@ def share_of(sampler: Any) -> Share | None:
     return None
 
 
+def samples_of(sampler: Any) -> int:
+    """Return the size of the dataset that a sequential, random or distributed sampler was made for."""
+    samples: Any = sampler.dataset if isinstance(sampler, DistributedSampler) else sampler.data_source
+    return len(samples)
+
+
 def drawn_by(sampler: Any, count: int) -> Ints | None:
-    """The samples that a sampler is known to give, sooner or later, or None for all `count` of them."""
+    """Return the samples that a sampler is known to give, sooner or later, or None for all `count` of them."""
     drawn = np.empty(0, np.int64)
     if type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
-        samples: Any = sampler.dataset if isinstance(sampler, DistributedSampler) else sampler.data_source
-        covered = len(samples)
-        return None if covered == count else np.arange(min(covered, count))
+        return None if samples_of(sampler) == count else np.arange(min(samples_of(sampler), count))
     if type(sampler) is WeightedRandomSampler:
         drawn = np.flatnonzero(sampler.weights.cpu().numpy())
     elif type(sampler) is SubsetRandomSampler:
@@ -51,7 +58,7 @@ def drawn_by(sampler: Any, count: int) -> Ints | None:
 
 
 def reseeded(sampler: Any, generator: np.random.Generator) -> Any:
-    """A copy of a sampler that takes a `generator`, seeded for this epoch. Any other keeps its own order."""
+    """Return a copy of a sampler that takes a `generator`, seeded for this epoch. Any other keeps its own order."""
     if type(sampler) is BatchSampler:  # Given as `sampler`, for a dataset that takes a list of indices.
         return BatchSampler(reseeded(sampler.sampler, generator), sampler.batch_size, sampler.drop_last)
     if not isinstance(getattr(sampler, "generator", False), torch.Generator | None):
@@ -63,7 +70,7 @@ def reseeded(sampler: Any, generator: np.random.Generator) -> Any:
 
 @dataclasses.dataclass(eq=False)
 class SeededOrder:
-    """Takes the place of a sampler that has a `share`. Any other is followed, after `reseed`."""
+    """Plans each epoch in the place of a sampler that has a `share`. Any other sampler is reseeded and followed."""
 
     sampler: Any
     batch_size: int | None
@@ -71,48 +78,53 @@ class SeededOrder:
     share: Share | None
     reseed: Callable[[Any, np.random.Generator], Any] = reseeded
     seed: SupportsInt = 0
-    buckets: Callable[[], Planner] | None = None
-    """For batching by length: those of the dataset as it is now."""
+    planner: Callable[[Share], Planner] | None = None
+    """For batching by length and for shards: gives a rank's planner for the dataset as it is now."""
     weighted: WeightedRandomSampler | None = None
-    """`sampler`, or the one that it wraps, if that is torch's weighted one. Batching by length takes its place too."""
+    """torch's weighted sampler, if `sampler` is or wraps one. A `planner` takes its place too."""
     splits_draw: bool = True
-    """Whether the ranks of the process group each take a part of a weighted draw by length."""
-    shares: Callable[[], list[Ints]] | None = None
-    """For sharded data: the samples that each rank keeps to. `buckets` then plans the batches, by length or not."""
+    """Whether the ranks of the process group each take a share of a planned weighted draw."""
+    is_sharded: bool = False
 
     @property
     def is_batched(self) -> bool:
-        return self.batch_size is not None or self.buckets is not None
+        return self.batch_size is not None or self.planner is not None
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether the whole epoch is planned at once, with no help from the sampler."""
+        return self.share is not None or self.planner is not None
+
+    @property
+    def planned_share(self) -> Share:
+        """The share that is planned. With weights it can change, as a loader may be older than the process group."""
+        return self.share or Share(True, *rank_of(self))
 
     def __len__(self) -> int:
-        return len(self._batched(self.sampler) if self.buckets is None else self._planner(self.buckets()))
+        return len(self._batched(self.sampler) if self.planner is None else self.planner(self.planned_share))
 
     def fixed(self) -> "SeededOrder":
-        """This order for the samples and weights as they are now, with a seed on which the ranks agree."""
-        if self.buckets is None:
+        """Return this order for the samples and weights as they are now, with a seed on which the ranks agree."""
+        if self.planner is None:
             return self
         self.agree_on_seed(*rank_of(self))
-        buckets = self.buckets()
-        return dataclasses.replace(self, buckets=lambda: buckets)
+        planner = self.planner(self.planned_share)
+        return dataclasses.replace(self, planner=lambda _: planner)
 
     def agree_on_seed(self, rank: int, ranks: int) -> None:
-        if isinstance(self.seed, DefaultSeed) and (self.share is None or self.share.shuffle):
+        if isinstance(self.seed, DefaultSeed) and self.planned_share.shuffle:
             self.seed.agree(rank, ranks)
 
     def plan(self, epoch: int) -> EpochPlan:
-        """The batches of an order that has `buckets`."""
-        assert self.buckets is not None
-        return self._planner(self.buckets()).plan(self._generator(epoch))
+        """Return this rank's batches for an order that `is_planned`."""
+        return (self.planner or self._plain)(self.planned_share).plan(self._generator(epoch))
 
     def batches(self, epoch: int, draws: Draws) -> Iterator[Any]:
-        if self.buckets is not None:
-            return self.plan(epoch).batches()
-        generator = self._generator(epoch)
-        if self.share is None:
-            sampler = self.reseed(self.sampler, generator)
+        if not self.is_planned:
+            sampler = self.reseed(self.sampler, self._generator(epoch))
             return iter(self._batched(sampler) if self.is_batched else sampler)
-        plan = self._plan(self.share, generator)
-        return plan.batches() if self.is_batched else iter(plan.indices.data)
+        plan = self.plan(epoch)
+        return plan.batches() if self.is_batched else iter(plan.indices[plan.starts].data)
 
     def draws_ahead(self) -> Draws:
         return {}
@@ -120,28 +132,19 @@ class SeededOrder:
     def _generator(self, epoch: int) -> np.random.Generator:
         return np.random.default_rng([_ORDER, int(self.seed), epoch])
 
-    def _planner(self, buckets: Planner) -> Planner:
-        # Asked each time, since a loader may be made before the process group is.
-        return buckets.for_rank(*rank_of(self)) if isinstance(buckets, WeightedBuckets) else buckets
-
-    def _plan(self, share: Share, generator: np.random.Generator) -> EpochPlan:
-        samples: Any = self.sampler.dataset if isinstance(self.sampler, DistributedSampler) else self.sampler
-        order = generator.permutation(len(samples)) if share.shuffle else np.arange(len(samples))
-        if share.in_step:  # As DistributedSampler does, repeat or drop a few so that the ranks come out even.
-            order = np.resize(order, len(self.sampler) * share.ranks)
-        mine = order[share.rank :: share.ranks].astype(np.int64)
-        return EpochPlan.in_batches_of(self.batch_size or 1, mine, len(self))
+    def _plain(self, share: Share) -> Planner:
+        # A DistributedSampler's length says how many samples it repeats or drops, for the ranks to come out even.
+        plain = stages.plain(self.batch_size or 1, len(self.sampler) * share.ranks if share.in_step else None)
+        return Planner(plain, Items.unmeasured(samples_of(self.sampler)), EqualSteps(share, self.drop_last))
 
     def _batched(self, sampler: Any) -> BatchSampler:
         return BatchSampler(sampler, self.batch_size or 1, self.drop_last)
 
 
 def rank_of(order: Order) -> tuple[int, int]:
-    """Which rank takes this order, and of how many."""
-    if isinstance(order.sampler, DistributedSampler):
-        return getattr(order.sampler, "rank", 0), int(
-            getattr(order.sampler, "num_replicas", 1)
-        )  # A subclass may lack them.
+    """Return the rank that takes this order, and the number of ranks."""
+    if isinstance(sampler := order.sampler, DistributedSampler):  # A subclass may lack these attributes.
+        return getattr(sampler, "rank", 0), int(getattr(sampler, "num_replicas", 1))
     # torch has no distributed form of its weighted sampler, so only the process group can say.
-    splits = isinstance(order, SeededOrder) and order.splits_draw and None not in (order.buckets, order.weighted)
+    splits = isinstance(order, SeededOrder) and order.splits_draw and None not in (order.planner, order.weighted)
     return process_group() if splits else (0, 1)

@@ -16,21 +16,21 @@ VERSION = 1
 _FORMAT = "gpuloader.DataLoader"
 _DAMAGED = "the loader state is damaged; pass what state_dict() returned, unchanged"
 _ADDED_LATER = ("checksum of the sampler's choice", "checksum of the streamed subset", "workers")
-"""Settings that a state from an earlier release lacks."""
+"""For stored data only: the settings that a state may lack."""
 
 
 def state_of(position: Position, settings: Mapping[str, Any], draws_ahead: Draws) -> dict[str, Any]:
     draws = dict(position.draws or draws_ahead)
     if "generator" in draws:  # Compressed only now, since most epochs are never saved.
-        draws["generator"] = _packed(draws["generator"])
+        draws["generator"] = _compressed(draws["generator"])
     if (replay := draws.pop("replay", None)) and position.batch:
-        draws["replay"] = _packed(json.dumps(notes_at(replay, position.batch)).encode())
+        draws["replay"] = _compressed(json.dumps(notes_at(replay, position.batch)).encode())
     place = {"epoch": int(position.epoch), "position": position.batch, "draws": draws}
     return {"format": _FORMAT, "version": VERSION, **place, "settings": copy.deepcopy(dict(settings))}
 
 
 def read_state(state: Any) -> tuple[Position, Mapping[str, Any]]:
-    """The place that a state describes, and the settings that it was saved under."""
+    """Return the place that a state describes, and the settings that it was saved under."""
     if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
         raise DataError("this is not a gpuloader.DataLoader state; pass what state_dict() returned")
     check_version("loader state", state.get("version"), VERSION)
@@ -46,9 +46,9 @@ def read_state(state: Any) -> tuple[Position, Mapping[str, Any]]:
         if saved.get("samples") is not None and 0 < (saved.get("batches") or 0) <= position.batch:
             raise ValueError
         if "generator" in draws:
-            position.draws["generator"] = _unpacked(draws["generator"])
+            position.draws["generator"] = _decompressed(draws["generator"])
         if "replay" in draws:
-            position.draws["replay"] = dict(json.loads(_unpacked(draws["replay"])))
+            position.draws["replay"] = dict(json.loads(_decompressed(draws["replay"])))
     except (TypeError, ValueError, zlib.error):
         raise DataError(_DAMAGED) from None
     return position, saved
@@ -62,9 +62,9 @@ def differences(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> list[s
     ]
 
 
-def _packed(raw: bytes) -> str:
+def _compressed(raw: bytes) -> str:
     return base64.b64encode(zlib.compress(raw, 1)).decode()
 
 
-def _unpacked(text: str) -> bytes:
+def _decompressed(text: str) -> bytes:
     return zlib.decompress(base64.b64decode(text))

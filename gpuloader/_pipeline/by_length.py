@@ -1,4 +1,4 @@
-"""From `bucket_by`, `max_tokens`, `num_shapes` and `row_length` to a plan, and to the shaping of its batches."""
+"""From `bucket_by`, `max_tokens`, `num_shapes` and `row_length` to a planner, and to the shaping of its batches."""
 
 import dataclasses
 import math
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import WeightedRandomSampler
 
 from gpuloader._errors import DataError
 from gpuloader._field import Field, declares_sequence, leader_of
@@ -14,23 +15,46 @@ from gpuloader._gather.shaping import Rows, Shapes, Shaping, sequence_named
 from gpuloader._gather.view import View
 from gpuloader._ingest import randomness
 from gpuloader._kernels.measuring import padded_length
+from gpuloader._order import stages
 from gpuloader._order.boundaries import best_boundaries, filling
-from gpuloader._order.buckets import Buckets, Limits
-from gpuloader._order.plan import Planner, Share
-from gpuloader._order.rows import PackedRows
-from gpuloader._order.seeded import SeededOrder
-from gpuloader._order.shards import ShardedPlanner
-from gpuloader._order.weighted import Draw, WeightedBuckets, draw_of
+from gpuloader._order.deal import EqualSteps
+from gpuloader._order.draw import Items, Weighted
+from gpuloader._order.fit import RowBatches
+from gpuloader._order.group import Limits
+from gpuloader._order.plan import Share
+from gpuloader._order.stages import Planner
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options
 from gpuloader._schema import declared, structure
 from gpuloader._types import Ints
 
-_NO_BATCHES = Buckets(np.empty(0, np.int64), Limits(None, 1), Share(shuffle=False), drop_last=False, exact=False)
+REVISION = 1
+"""The present way of planning. The earlier ways are kept for stored data only, so that its states resume exactly.
+
+Revision 0 counts a crop only if every field has one, and lets `drop_last` drop samples from batches that vary in size.
+"""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Inputs:
+    """Everything that a plan is made from."""
+
+    dataset: Any
+    view: View | None
+    """The dataset's stored samples, if it is resident."""
+    options: Options
+    batch_size: int | None
+    drop_last: bool
+    weighted: WeightedRandomSampler | None
+    share: Share
+    shares: list[Ints] | None
+    """With `shard=True`, the samples that each rank keeps to."""
+    revision: int
+    """`REVISION`, unless a stored state needs an earlier way of planning."""
 
 
 class _Padding(NamedTuple):
-    """How one field that is ragged on its own is padded."""
+    """How a field that is ragged on its own is padded."""
 
     window: int | None = None
     pad_to: int | None = None
@@ -41,88 +65,68 @@ class _Padding(NamedTuple):
 
 
 class _Measure(NamedTuple):
-    """What the buckets go by."""
+    """Every sample's length in the field that the buckets go by, and its width, which is the length once padded."""
 
     fields: tuple[Any, ...]
-    """The field that is measured, or all that the user's lengths could be of."""
+    """The field that is measured, or all the fields that the user's lengths could belong to."""
     lengths: Ints
     widths: Ints
     rate: int = 1
     """Tokens to each step of `widths`."""
 
 
-def plan_buckets(
-    options: Options, order: SeededOrder, collation: Collation, view: View | None, dataset: Any, *, as_before: bool
-) -> tuple[Planner, Shaping]:
-    """The buckets of the dataset's samples, and `collation.shaping` with any fixed shapes and budget added."""
-    count = len(dataset)
-    source = _share(order, options, count) if order.weighted is None else draw_of(order.weighted, count)
-    max_tokens, size = options.max_tokens, order.batch_size
+def plan_buckets(inputs: Inputs, collation: Collation) -> tuple[Planner, Shaping]:
+    """Return the planner of the dataset's buckets, and `collation.shaping` with any fixed shapes and budget added."""
+    options, view, shaping = inputs.options, inputs.view, collation.shaping
+    weighted = None if inputs.weighted is None else Weighted(inputs.weighted, len(inputs.dataset))
+    max_tokens, size = options.max_tokens, inputs.batch_size
     limits = Limits(max_tokens and int(max_tokens), None if max_tokens and size == 1 else size)
     if limits == (None, None):
         raise DataError("batching by length needs a batch_size, or max_tokens")
-    shaping = collation.shaping
-    if not count:
-        return _NO_BATCHES, shaping
+    if not len(inputs.dataset):
+        return _no_batches(), shaping
 
     fields = collation.collator.fields if view is None else view.schema.fields
     paddings = _paddings(fields, shaping.crop if view is None else shaping.resolved(view.schema).crop)
     if options.bucket_by is None or type(options.bucket_by) in (str, int):
         measure = _of_field(options.bucket_by, view, paddings)
     else:
-        lengths = _checked_lengths(options.bucket_by, count)
-        if shaping.crop and not as_before:
-            at = int(lengths.argmax())
-            paddings, owners = _owners_of_length(int(lengths[at]), at, dataset, view, options, fields, paddings)
-        else:
-            owners = paddings
+        lengths, owners = _checked_lengths(options.bucket_by, len(inputs.dataset)), paddings
+        if shaping.crop and inputs.revision > 0:
+            paddings, owners = _owners_of(lengths, inputs, fields, paddings)
         measure = _of_lengths(lengths, owners)
-    if isinstance(source, Draw) and len(source.indices) < count:  # Samples that are never drawn have no say.
-        measure = measure._replace(lengths=measure.lengths[source.indices], widths=measure.widths[source.indices])
-        view = view and view.subset(source.indices)
-    indices, shares = (source.indices, source.shares) if isinstance(source, Draw) else (range(count), None)
     widths = measure.widths
+    drawn = Items(widths) if weighted is None else weighted(Items(widths))  # Samples that are never drawn have no say.
     if options.num_shapes is not None:
-        boundaries = best_boundaries(widths, int(options.num_shapes), shares)
-        if order.drop_last:
-            # Each share must fill every shape on its own.
-            for own in [widths] if order.shares is None else map(widths.take, order.shares()):
+        boundaries = best_boundaries(drawn.lengths, int(options.num_shapes), drawn.chances)
+        if inputs.drop_last:  # Each share must fill every shape on its own.
+            for own in [drawn.lengths] if inputs.shares is None else map(widths.take, inputs.shares):
                 boundaries = filling(boundaries, own, lambda width: limits.batch_size(width * measure.rate))
-        widths, shapes = _fixed_shapes(measure, boundaries, fields, paddings, view)
+        shapes = _fixed_shapes(measure.fields, drawn, boundaries, fields, paddings, view)
+        widths = boundaries.take(boundaries.searchsorted(widths), mode="clip")
         shaping = dataclasses.replace(shaping, shapes=shapes)
     if max_tokens is not None:
-        _check_each_fits(measure, max_tokens, indices)
+        _check_each_fits(measure, drawn, max_tokens)
         if measure.fields:
             shaping = dataclasses.replace(shaping, budget=(measure.fields, max_tokens // measure.rate))
-    widths = widths if measure.rate == 1 else widths * measure.rate
-    exact = shaping.shapes is not None
-    if isinstance(source, Draw):
-        return WeightedBuckets(widths, limits, source, drop_last=order.drop_last, exact=exact), shaping
+    items, exact = Items.of(widths if measure.rate == 1 else widths * measure.rate), shaping.shapes is not None
 
     # A budget's batches vary in size anyway, so none is short. Fixed shapes, or one size for all, are to be kept.
-    varies = not exact and limits.batch_size(int(widths.min())) != limits.batch_size(int(widths.max()))
-    drop_last = order.drop_last and (as_before or not varies)
-    ends = {"drop_last": drop_last, "may_repeat": drop_last == order.drop_last}
-
-    def buckets_of(own: Ints | slice, share: Share) -> Planner:
-        return Buckets(widths[own], limits, share, exact=exact, **ends)
-
-    if order.shares is None:
-        return buckets_of(slice(None), source), shaping
-    return ShardedPlanner(buckets_of, order.shares(), source, by_length=True, **ends), shaping
+    varies = limits.batch_size(int(items.lengths.min())) != limits.batch_size(int(items.lengths.max()))
+    keeps_all = inputs.drop_last and varies and not (exact or weighted) and inputs.revision > 0
+    equal = EqualSteps(inputs.share, inputs.drop_last and not keeps_all, may_repeat=not keeps_all)
+    return Planner(stages.buckets(limits, weighted, exact=exact), items, equal, inputs.shares), shaping
 
 
-def plan_rows(
-    options: Options, order: SeededOrder, collation: Collation, view: View | None, count: int
-) -> tuple[Planner, Shaping]:
-    """The rows of `count` samples, and `collation.shaping` with them added."""
+def plan_rows(inputs: Inputs, collation: Collation) -> tuple[Planner, Shaping]:
+    """Return the planner of the dataset's rows, and `collation.shaping` with the rows added."""
+    view, length, size = inputs.view, int(inputs.options.row_length or 0), inputs.batch_size
     assert view is not None
-    share, length, size = _share(order, options, count), int(options.row_length or 0), order.batch_size
     if size is None:
         raise DataError("row_length needs a batch_size, which is the number of rows in a batch")
-    if not count:
-        return _NO_BATCHES, collation.shaping
-    field = _field_to_pack(options.bucket_by, view, length)
+    if not view.count:
+        return _no_batches(), collation.shaping
+    field = _field_in_rows(inputs.options.bucket_by, view, length)
     lengths = view.lengths(field)
     if lengths.max() > length:
         index = int((lengths > length).argmax())
@@ -133,47 +137,20 @@ def plan_rows(
             f"sample {index} has length {lengths[index]} in {field!r}, which exceeds row_length={length}, and no "
             f"sample is cut. Raise row_length to {enough}, or leave such samples out with a Subset."
         )
-    most_sequences = []
-
-    def rows_of(own: Ints | slice, share: Share) -> Planner:
-        packed = PackedRows(lengths[own], length, size, share, drop_last=order.drop_last)
-        most_sequences.append(packed.most_sequences)
-        return packed
-
-    if order.shares is None:
-        packed = rows_of(slice(None), share)
-    else:
-        packed = ShardedPlanner(rows_of, order.shares(), share, drop_last=order.drop_last)
-    rows = Rows(field, length, max(most_sequences), size if order.drop_last else None)
+    equal = EqualSteps(inputs.share, inputs.drop_last)
+    planner = Planner(stages.rows(length, size), Items.of(lengths), equal, inputs.shares)
+    most_sequences = max(fit.most_sequences for fit in planner.fits if isinstance(fit, RowBatches))
+    rows = Rows(field, length, most_sequences, size if inputs.drop_last else None)
     shaping = dataclasses.replace(collation.shaping, rows=rows)
-    shaping.applied_to(view.schema)  # It refuses the fields that cannot lie in rows.
-    return packed, shaping
+    shaping.applied_to(view.schema)  # Refuses the fields that cannot lie in rows.
+    return planner, shaping
 
 
-def _share(order: SeededOrder, options: Options, count: int) -> Share:
-    """This rank's, for a sampler that gives every sample once."""
-    sampler = order.sampler
-    if order.share is None:
-        kind = type(order.weighted or sampler).__name__
-        if options.row_length:
-            raise DataError(
-                f"row_length packs every sample once an epoch, so it cannot follow a {kind}. Use shuffle, or torch's "
-                "DistributedSampler; to leave samples out or repeat them, use a Subset."
-            )
-        raise DataError(
-            f"batching by length plans the order itself, so it cannot follow a {kind}. Use shuffle, or torch's "
-            "DistributedSampler or WeightedRandomSampler; to leave samples out, use a Subset."
-        )
-    covered = len(getattr(sampler, "data_source", None) or sampler.dataset) if count else 0
-    if covered != count:
-        raise DataError(
-            f"the sampler was made for {covered} samples, but batching by length covers all {count} of the dataset. "
-            "To leave samples out, use a Subset."
-        )
-    return order.share
+def _no_batches() -> Planner:
+    return Planner(stages.buckets(Limits(None, 1)), Items.unmeasured(0), EqualSteps(Share(shuffle=False)))
 
 
-def _field_to_pack(key: Any, view: View, row_length: int) -> str:
+def _field_in_rows(key: Any, view: View, row_length: int) -> str:
     specs = view.schema.specs
     paddings = dict(sorted(_paddings(view.schema.fields, {}).items(), key=lambda each: specs[each[0]].packed))
     if key is None and any(paddings.keys() <= set(group) for group in view.schema.twins):  # They lie in the same rows.
@@ -250,26 +227,22 @@ def _checked_lengths(given: Any, count: int) -> Ints:
     return lengths.astype(np.int64, copy=False)
 
 
-def _owners_of_length(
-    length: int,
-    index: int,
-    dataset: Any,
-    view: View | None,
-    options: Options,
-    fields: Mapping[Any, Field],
-    paddings: dict[Any, _Padding],
+def _owners_of(
+    lengths: Ints, inputs: Inputs, fields: Mapping[Any, Field], paddings: dict[Any, _Padding]
 ) -> tuple[dict[Any, _Padding], dict[Any, _Padding]]:
-    """The paddings with their crops, and those of the fields that have this length in this sample, or else all.
+    """Return all paddings with their crops, and the paddings of the fields that the user's `lengths` may belong to.
 
-    A streamed sample is read only if that can make a difference. It also tells which names stand for which positions.
+    The longest sample tells which those are, and which names stand for which positions. A streamed sample is read only
+    if that can make a difference.
     """
+    view, options, index, length = inputs.view, inputs.options, int(lengths.argmax()), int(lengths.max())
     if view is not None:
         owners = [key for key in paddings if length in view.lengths(key)[index : index + 1]]
     elif len(paddings) < 2 and options.windows.keys() <= paddings.keys():
         owners = []
     else:
         with randomness.preserved():
-            sample = dataset[index]
+            sample = inputs.dataset[index]
         found = structure.infer(sample, options.names)
         windows = {declared.name_of(key, found): window for key, window in options.windows.items()}
         names = {key: declared.name_of(key, found) for key in paddings}
@@ -286,53 +259,52 @@ def _shape_of(value: Any) -> tuple[int, ...]:
 
 
 def _sizes(shape: tuple[int, ...], field: Field | None) -> tuple[int, ...]:
-    """Those that may be a sequence's length."""
+    """Return the sizes in `shape` that may be the length of a sequence."""
     axis = None if field is None else field.axis
     return (shape[axis],) if isinstance(axis, int) and -len(shape) <= axis < len(shape) else shape
 
 
 def _of_lengths(lengths: Ints, paddings: Mapping[Any, _Padding]) -> _Measure:
     candidates = {key: padding for key, padding in paddings.items() if padding.pad_to is None} or paddings
-    # If they could be several fields' lengths, the cap must hold for whichever is padded the most.
+    # If these could be several fields' lengths, the cap must hold for whichever is padded the most.
     each = [padding.widths(lengths) for padding in set(candidates.values())] or [lengths]
     widths = each[0] if len(each) == 1 else np.maximum.reduce(each)
     return _Measure(tuple(candidates), lengths, widths)
 
 
-def _check_each_fits(measure: _Measure, max_tokens: int, indices: Ints | range) -> None:
-    if (needed := int(measure.widths.max()) * measure.rate) > max_tokens:
-        at = int((measure.widths > max_tokens // measure.rate).argmax())
+def _check_each_fits(measure: _Measure, drawn: Items, max_tokens: int) -> None:
+    if (needed := int(drawn.lengths.max()) * measure.rate) > max_tokens:
+        (index,) = drawn.samples(np.flatnonzero(drawn.lengths > max_tokens // measure.rate)[:1])
         raise DataError(
-            f"sample {indices[at]} has length {measure.lengths[at]}, which is padded to "
-            f"{measure.widths[at] * measure.rate} and alone exceeds max_tokens={max_tokens}. "
+            f"sample {index} has length {measure.lengths[index]}, which is padded to "
+            f"{measure.widths[index] * measure.rate} and alone exceeds max_tokens={max_tokens}. "
             f"Raise max_tokens to {needed}, crop the field, or leave such samples out with a Subset."
         )
 
 
 def _fixed_shapes(
-    measure: _Measure,
+    measured: tuple[Any, ...],
+    drawn: Items,
     boundaries: Ints,
     fields: Mapping[Any, Field],
     paddings: Mapping[Any, _Padding],
     view: View | None,
-) -> tuple[Ints, Shapes]:
-    """Each sample's width once it is rounded up to a shape, and the shapes."""
+) -> Shapes:
+    """Return a shape for each of the `measured` field's `boundaries`, with room for the other fields' samples."""
     if packed := [key for key, field in fields.items() if field.layout == "packed"]:
         raise DataError(f"num_shapes cannot fix the shape of the packed field {packed[0]!r}; drop one of the two")
-    free = [key for key, each in paddings.items() if key not in measure.fields and not (each.pad_to or each.window)]
-    if len(measure.fields) != 1 or (free and view is None):
+    free = [key for key, each in paddings.items() if key not in measured and not (each.pad_to or each.window)]
+    if len(measured) != 1 or (free and view is None):
         raise DataError(
             "with lengths given in bucket_by, num_shapes needs exactly one declared sequence without pad_to or "
             f"aligned_with, to which the lengths belong; found {[k for k, p in paddings.items() if not p.pad_to]}"
         )
-    bucket = boundaries.searchsorted(measure.widths)
-    (field,) = measure.fields
-    sizes = {field: boundaries.reshape(-1, 1)}
+    sizes = {measured[0]: boundaries.reshape(-1, 1)}
     for key in free:
         assert view is not None
-        lengths = view.lengths(key).reshape(len(bucket), -1)
+        lengths = (view if drawn.indices is None else view.subset(drawn.indices)).lengths(key).reshape(len(drawn), -1)
         longest = np.zeros((len(boundaries), lengths.shape[1]), np.int64)
-        np.maximum.at(longest, bucket, lengths)
+        np.maximum.at(longest, boundaries.searchsorted(drawn.lengths), lengths)
         # Never falling, so that a sample also fits the shapes above its own.
         sizes[key] = paddings[key].widths(np.maximum.accumulate(longest))
-    return boundaries[bucket], Shapes(field, sizes)
+    return Shapes(measured[0], sizes)

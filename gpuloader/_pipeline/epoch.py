@@ -49,7 +49,7 @@ class Epoch:
 
     def _indices(self, first: int) -> Iterator[Any]:
         order, position = self._order, self._position
-        if isinstance(order, SeededOrder) and (order.share or order.buckets):
+        if isinstance(order, SeededOrder) and order.is_planned:
             plans = (self.plan[0].batches(position.epoch, position.draws) for _ in range(1))
             batches: Iterator[Any] = itertools.chain.from_iterable(plans)
         elif owners := own_samplers(order):

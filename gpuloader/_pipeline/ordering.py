@@ -16,18 +16,17 @@ from gpuloader._order.seed import DefaultSeed
 from gpuloader._order.seeded import SeededOrder, rank_of
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options
-from gpuloader._pipeline.planner import LengthPlanner
-from gpuloader._pipeline.sharding import Sharding
+from gpuloader._pipeline.planner import Planning
 
 
 class Ordering(NamedTuple):
     """A loader's order, with the objects that keep the order in step with the dataset."""
 
     order: Order
-    planner: LengthPlanner | None
-    """Set if the loader batches by length."""
-    sharding: Sharding | None
-    """Set if each rank keeps to its own stored samples."""
+    planner: Planning | None
+    """Set if the loader batches by length, or has shards."""
+    sharding: Planning | None
+    """`planner` again, if each rank keeps to its own stored samples."""
 
 
 def build_ordering(
@@ -58,7 +57,7 @@ def build_ordering(
         is_unchanged: Whether `dataset` gives its stored samples, with no `__getitem__` of the user's.
     """
     seed: SupportsInt | None = options.seed
-    order, buckets, planner, sharding = seeded if options.is_seeded else None, None, None, None
+    order = seeded if options.is_seeded else None
     if any(shardable) and _is_split(followed, seeded, options):
         if seeded is None or seeded.share is None:
             kind = type(followed.given if seeded is None else seeded.weighted or seeded.sampler).__name__
@@ -73,10 +72,9 @@ def build_ordering(
             )
         if not is_unchanged:
             raise _cannot_shard("it would bypass your own __getitem__. Use a transform")
-        sharding = Sharding(dataset, view_of, seeded)
-        order, buckets = dataclasses.replace(seeded, shares=sharding.shares), sharding.batches
+        order = dataclasses.replace(seeded, is_sharded=True)
         seed = int(seeded.sampler.seed) % 2**64 if seed is None else seed
-    if collation is not None and options.by_length:
+    if options.by_length:
         if order is None:
             raise DataError(
                 "batching by length makes the batches itself, so it needs a map-style dataset and no "
@@ -84,11 +82,14 @@ def build_ordering(
             )
         if options.seed is None:
             seed = DefaultSeed.of(order.sampler, generator, earlier_seed)
-        planner = LengthPlanner(options, dataclasses.replace(order, seed=seed or 0), collation, dataset, view_of)
-        buckets = planner.buckets
     if order is None:
         return Ordering(followed, None, None)
-    return Ordering(dataclasses.replace(order, seed=seed or 0, buckets=buckets), planner, sharding)
+    order = dataclasses.replace(order, seed=seed or 0)
+    if not (options.by_length or order.is_sharded):
+        return Ordering(order, None, None)
+    planning = Planning(options, order, collation, dataset, view_of)
+    order = dataclasses.replace(order, planner=planning.planner)
+    return Ordering(order, planning, planning if order.is_sharded else None)
 
 
 def _is_split(followed: SamplerOrder, seeded: SeededOrder | None, options: Options) -> bool:

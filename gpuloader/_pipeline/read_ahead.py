@@ -33,7 +33,7 @@ SpansOf: TypeAlias = Callable[[Any, int], list[Spans]]
 
 def is_foreseeable(order: Order) -> bool:
     """Whether the whole epoch is drawn at its first batch, so that to look at later ones changes nothing."""
-    if isinstance(order, SeededOrder) and (order.share or order.buckets):
+    if isinstance(order, SeededOrder) and order.is_planned:
         return True
     if isinstance(order, SamplerOrder) and type(order.given) is not BatchSampler:
         return False

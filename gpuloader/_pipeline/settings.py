@@ -18,18 +18,18 @@ from torch.utils.data import (
 )
 
 from gpuloader._gather.view import View
+from gpuloader._order.draw import weights_of
 from gpuloader._order.plan import Order
 from gpuloader._order.seeded import SeededOrder, rank_of
-from gpuloader._order.weighted import weights_of
 from gpuloader._pipeline.options import Options
 
 
 def settings_of(
     loader: DataLoader[Any], view: View | None, order: Order, batches: int | None, options: Options
 ) -> Callable[[], dict[str, Any]]:
-    """A function that gives the settings as they are now, even if it is called after a Subset or the weights change.
+    """Return a function that gives the settings as they are now, even after a `Subset` or the weights change.
 
-    Their names are part of the state's format. One that was added later is there only if it applies.
+    The settings' names are part of the state's format. A setting that was added later is there only if it applies.
     """
     dataset = loader.dataset
     settings = {**_of_order(order), "batches": batches, **_of_options(options, order)}
@@ -43,14 +43,14 @@ def settings_of(
 
 
 def _subsets(dataset: Any) -> list[Any]:
-    """The indices of each `Subset` in it."""
+    """Return the indices of each `Subset` in a dataset."""
     if isinstance(dataset, ConcatDataset):
         return [indices for part in dataset.datasets for indices in _subsets(part)]
     return [dataset.indices, *_subsets(dataset.dataset)] if isinstance(dataset, Subset) else []
 
 
 def _of_dataset(dataset: Any, view: View | None) -> dict[str, Any]:
-    """Values are left out: features computed again on another machine differ in their last bits."""
+    """Describe a dataset without its values: features computed again on another machine differ in their last bits."""
     sized = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
     settings: dict[str, Any] = {"samples": len(dataset) if sized else None}
     if view is not None:
@@ -63,21 +63,22 @@ def _of_dataset(dataset: Any, view: View | None) -> dict[str, Any]:
 
 def _of_order(order: Order) -> dict[str, Any]:
     sampler, seeded = order.sampler, order if isinstance(order, SeededOrder) else None
-    buckets, sampler_settings = None if seeded is None or seeded.buckets is None else seeded.buckets(), None
+    planner = None if seeded is None or seeded.planner is None else seeded.planner(seeded.planned_share)
+    sampler_settings = None
     if isinstance(sampler, DistributedSampler):
         # Frameworks seed the sampler in ways of their own, on which an order that replaces it does not depend.
         shuffle, seed, drop_last = (getattr(sampler, name, 0) for name in ("shuffle", "seed", "drop_last"))
         follows = (seeded is None or seeded.share is None) and isinstance(seed, numbers.Real)
         sampler_settings = [bool(shuffle), int(seed) if follows else None, bool(drop_last)]
-    sharded = seeded is not None and seeded.shares is not None
-    weighted = None if seeded is None or buckets is None else seeded.weighted
+    sharded = seeded is not None and seeded.is_sharded
+    weighted = None if seeded is None or planner is None else seeded.weighted
     return {
         "sampler": type(sampler).__name__ + " with shard=True" * sharded,
         "sampler's settings": sampler_settings,
         "ranks": rank_of(order)[1],
         "batch_size": order.batch_size,
         "drop_last": bool(order.drop_last),
-        "checksum of the planned batch sizes": None if buckets is None else _checksum(buckets.sizes),
+        "checksum of the planned batch sizes": None if planner is None else _checksum(planner.sizes),
         **({"seed of the order": str(int(seeded.seed))} if seeded is not None and sharded else {}),
         **(_of_choice(sampler) if weighted is None else _of_weights(weighted)),
     }
@@ -89,7 +90,7 @@ def _of_weights(sampler: WeightedRandomSampler) -> dict[str, Any]:
 
 
 def _of_choice(sampler: Any) -> dict[str, Any]:
-    """For those of torch's samplers that choose among the samples."""
+    """Describe which samples torch's weighted or subset sampler chooses among."""
     if type(sampler) is WeightedRandomSampler:
         return {"checksum of the sampler's choice": _of_weights(sampler)["checksum of the weights"]}
     if type(sampler) is SubsetRandomSampler:
@@ -114,7 +115,7 @@ def _of_options(options: Options, order: Order) -> dict[str, Any]:
 
 
 def _checksum_of_indices(*indices: Any) -> str | None:
-    """None for indices that are not integers, which torch allows."""
+    """Return the checksum, or None for indices that are not integers, which torch allows."""
     try:
         return _checksum(*(each.cpu() if isinstance(each, torch.Tensor) else each for each in indices))
     except (TypeError, ValueError, OverflowError):

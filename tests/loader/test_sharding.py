@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, ConcatDataset, DistributedSampler, Subset
 
 from gpuloader import DataError, DataLoader, GPUDataset
-from gpuloader._order.shards import deal
+from gpuloader._order.draw import even_shares
 from tests.loader.test_resume import check_every_stop
 from tests.support import oracle
 from tests.support.parts import FIELDS, expected, samples, saved_in_parts
@@ -49,7 +49,7 @@ def labels(batches):
 def test_shares_are_random_and_even(ranks):
     generator = np.random.default_rng(0)
     for lengths in (generator.lognormal(5, 1, 1001).astype(np.int64), np.full(1001, 7), np.arange(1001)):
-        shares = deal(lengths, ranks)
+        shares = even_shares(lengths, ranks)
         assert sorted(np.concatenate(shares)) == list(range(1001))
         assert np.ptp([len(each) for each in shares]) <= 1
         assert np.ptp([lengths[each].sum() for each in shares]) <= lengths.max()
@@ -57,7 +57,7 @@ def test_shares_are_random_and_even(ranks):
 
 
 def test_shares_stay_as_released():
-    assert [each.tolist() for each in deal(np.array([5, 3, 3, 9, 1, 3, 7]), 3)] == [[1, 4, 6], [3, 5], [0, 2]]
+    assert [each.tolist() for each in even_shares(np.array([5, 3, 3, 9, 1, 3, 7]), 3)] == [[1, 4, 6], [3, 5], [0, 2]]
 
 
 @pytest.mark.parametrize("shuffle", [True, False])

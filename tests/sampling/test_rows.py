@@ -9,12 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
 
-from benchmarks.batching import row_quality, rows_of
+from benchmarks.batching import row_planner, row_quality, rows_of
 from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader._gather.shaping import Rows
-from gpuloader._order import rows as planning
+from gpuloader._order import row_search
 from gpuloader._order.plan import Share
-from gpuloader._order.rows import PackedRows
 from tests.dataset.test_sources import Stream
 from tests.loader.test_resume import check_every_stop
 from tests.sampling.test_quality import LENGTHS, MADE
@@ -47,16 +46,17 @@ def cases(draw, longest=60):
 
 def check_epochs(lengths, row_length, batch_size, ranks, shuffle, drop_last, *, exactly):
     shares = [Share(shuffle, rank, ranks) for rank in range(ranks)]
-    each = [PackedRows(lengths, row_length, batch_size, share, drop_last=drop_last) for share in shares]
-    (steps,), (most,) = set(map(len, each)), {packed.most_sequences for packed in each}
+    each = [row_planner(lengths, row_length, batch_size, share, drop_last=drop_last) for share in shares]
+    (steps,), (most,) = set(map(len, each)), {planner.fits[0].most_sequences for planner in each}
     for epoch in range(3):
         seen = []
-        for packed in each:
-            batches = [batch.tolist() for batch in packed.plan(np.random.default_rng(epoch)).batches()]
-            rows, heights = packed.deal(np.random.default_rng(epoch))
+        for rank, planner in enumerate(each):
+            batches = [batch.tolist() for batch in planner.plan(np.random.default_rng(epoch)).batches()]
+            table = planner.fits[0].fill(np.random.default_rng(epoch) if shuffle else None).rows[rank::ranks]
+            rows, heights = (rows := np.sort(table))[rows >= 0], (table >= 0).sum(axis=1)
             assert len(batches) == steps
             assert set(heights[: None if drop_last else -2]) <= {batch_size}
-            for batch, planned in zip(batches, np.split(packed.sizes[rows], heights.cumsum()), strict=False):
+            for batch, planned in zip(batches, np.split(planner.sizes[rows], heights.cumsum()), strict=False):
                 found = rows_of(batch, lengths, row_length)
                 assert 1 <= len(found) <= len(planned) <= batch_size
                 assert len(batch) + len(found) <= most
@@ -88,7 +88,7 @@ def test_the_gather_finds_the_planned_rows_of_a_corpus(lengths, row_length):
 
 
 def test_a_large_corpus_repeats_rows_and_keeps_every_promise(monkeypatch):
-    monkeypatch.setattr(planning, "_SAMPLES_TO_A_COPY", 200)
+    monkeypatch.setattr(row_search, "_ITEMS_TO_A_COPY", 200)
     lengths = np.random.default_rng(1).integers(0, 60, 5000)
     check_epochs(lengths, 100, 4, 3, True, False, exactly=True)
     assert row_quality(lengths, 100).waste < 0.01
@@ -97,10 +97,10 @@ def test_a_large_corpus_repeats_rows_and_keeps_every_promise(monkeypatch):
 @pytest.mark.parametrize("lengths", [[3, 3, 3], [3] * 50, [0, 0]])
 def test_to_predict_no_sample_is_repeated_and_as_many_ranks_as_can_get_a_batch(lengths):
     shares = [Share(False, rank, 3, in_step=False) for rank in range(3)]
-    each = [PackedRows(np.array(lengths), 9, 4, share, drop_last=False) for share in shares]
-    batches = [batch for packed in each for batch in packed.plan(np.random.default_rng(0)).batches()]
+    each = [row_planner(np.array(lengths), 9, 4, share, drop_last=False) for share in shares]
+    batches = [batch for planner in each for batch in planner.plan(np.random.default_rng(0)).batches()]
     assert sorted(np.concatenate(batches)) == list(range(len(lengths)))
-    assert sum(len(packed) > 0 for packed in each) == min(3, len(lengths))
+    assert sum(len(planner) > 0 for planner in each) == min(3, len(lengths))
 
 
 @pytest.mark.parametrize(
@@ -137,12 +137,12 @@ def test_short_samples_are_saved_for_the_rows_that_need_them(monkeypatch):
     generator = np.random.default_rng(0)
     lengths = np.concatenate([generator.integers(1250, 1650, 4000), generator.integers(200, 1250, 1400)])
     waste = row_quality(lengths, 4096).waste
-    monkeypatch.setattr(planning, "_WORTH_LESS_MIXING", 1)
+    monkeypatch.setattr(row_search, "_WORTH_LESS_MIXING", 1)
     assert waste < 0.04 < row_quality(lengths, 4096).waste
 
 
 def test_lengths_on_either_side_of_half_a_row_are_not_taken_as_equal():
-    assert len(PackedRows(np.array([2049, 2048, 2047]), 4096, 1, Share(True), drop_last=False)) == 2
+    assert len(row_planner(np.array([2049, 2048, 2047]), 4096, 1, Share(True), drop_last=False)) == 2
 
 
 def test_samples_of_exactly_a_row_and_empty_ones():
@@ -251,6 +251,6 @@ class Changing(GPUDataset):
         (ALIGNED, {"bucket_by": "audio"}, "4 steps to each of 'mel'.*bucket_by='mel'"),
     ],
 )
-def test_what_cannot_be_packed_is_refused_up_front(data, options, message):
+def test_what_cannot_be_in_rows_is_refused_up_front(data, options, message):
     with pytest.raises(DataError, match=message):
         DataLoader(data, **{"row_length": 20, **options})
