@@ -10,7 +10,7 @@ _ANY_FOLDERS = re.compile(r"(?<![^/\\])\*\*(?:[/\\]+|\Z)")
 
 
 def walk(tops: Iterable[str]) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
-    """Each folder in and under `tops`, with its entries that are neither folders nor hidden.
+    """Yield each folder in and under `tops`, with its entries that are neither folders nor hidden.
 
     A link to a folder that the search is inside is not followed. Any other folder comes by two routes at most,
     which is enough for the caller to see that its files repeat.
@@ -31,7 +31,7 @@ def walk(tops: Iterable[str]) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
 
 
 def matches(pattern: str) -> list[str]:
-    """The paths that a glob matches. `glob` itself would follow `**` round every loop of links."""
+    """Return the paths that a glob matches. `glob` itself would follow `**` round every loop of links."""
     first, *others = _ANY_FOLDERS.split(pattern)
     found = glob.glob(first) if first else [""]
     for part in others:

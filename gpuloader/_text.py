@@ -8,7 +8,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 
 def plain(text: str) -> str:
-    """One line of a user's text, with whatever a terminal would act on written as an escape."""
+    """Return a user's text as one line, with whatever a terminal would act on written as an escape."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -25,7 +25,7 @@ def size(nbytes: float) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Aligned columns. One whose cells all begin with a digit is set to the right."""
+    """Return rows as aligned columns. A column whose cells all begin with a digit is set to the right."""
     columns = []
     for title, *cells in zip(header, *rows, strict=True):
         align = str.rjust if cells and all(cell[:1].isdigit() for cell in cells) else str.ljust

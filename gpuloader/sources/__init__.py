@@ -1,4 +1,4 @@
-"""Datasets over files: folders and globs of arrays or recordings, and manifests that name them."""
+"""Datasets over files: folders of arrays or recordings, manifests that name them, and Parquet."""
 
 from gpuloader.sources._read import read
 

@@ -12,14 +12,13 @@ import numpy as np
 import numpy.typing as npt
 
 from gpuloader._dtypes import PCM_SCALE
-from gpuloader._errors import DataError, naming
-from gpuloader.sources._audio_headers import COPY_AGAIN, ENCODE_AGAIN, check_log, checked_container
+from gpuloader._errors import DataError
+from gpuloader.sources._audio_headers import ENCODE_AGAIN, check_log, checked_container
 from gpuloader.sources._audio_streams import check_flac, check_mp3, check_ogg
+from gpuloader.sources._opening import COPY_AGAIN, File, opened
 
 Waveform = npt.NDArray[np.float32]
 Channel = int | Literal["mean"] | None
-AudioFile = str | IO[bytes]
-"""A path, or a seekable binary file that holds one recording."""
 
 _CONVERT = "Convert it to WAV, FLAC, MP3, Ogg, SPHERE or AIFF, as with `ffmpeg -i FILE out.flac`."
 
@@ -28,7 +27,7 @@ _ROUNDING_SECONDS = 0.05
 """How far a manifest's rounded times may miss the end of a file."""
 _WARM_UP_SECONDS = 1
 _MOST_SAMPLES_PER_BYTE = 8192
-"""Beyond what any of the formats reaches on silence."""
+"""More than any of the formats reaches on silence."""
 _USUAL_SAMPLES_PER_BYTE = 32
 _MOST_UPSAMPLING = 100
 _BLOCK = 1 << 16
@@ -37,9 +36,9 @@ _found_sound: set[tuple[str, int, int]] = set()
 
 
 class Segment(NamedTuple):
-    """In seconds, or in samples at the file's own rate. It has a `duration`, a `stop`, or neither.
+    """A part of a recording, in seconds or in samples at the file's own rate, with a `duration`, a `stop` or neither.
 
-    With no offset it starts at 0, and a duration in seconds that is about the file's own means all of it.
+    With no offset the part starts at 0, and a duration in seconds that is about the file's own means the whole file.
     """
 
     offset: float | None = None
@@ -52,7 +51,7 @@ WHOLE = Segment()
 
 
 class Recording(NamedTuple):
-    """One channel, at the file's own rate."""
+    """One channel of decoded audio, still at the file's own rate."""
 
     samples: Waveform
     rate: int
@@ -66,23 +65,21 @@ class Decoder:
     sample_rate: int
     channel: Channel
     rate_from: str | None = None
-    """The file whose rate all must share. With None, they are resampled."""
+    """The file whose rate all others must have. With None, files of another rate are resampled."""
 
     @classmethod
-    def starting_with(cls, file: AudioFile, label: str, sample_rate: int | None, channel: Channel) -> "Decoder":
-        """For a source whose first recording is `file`, which sets the rate if none is given."""
-        if sample_rate is not None:
-            return cls.resampling(sample_rate, channel)
+    def starting_with(cls, file: File, label: str, channel: Channel) -> "Decoder":
+        """Return a decoder that does not resample, for a source whose first recording is `file`."""
         with _opened(file, label) as (sound, _, _):
             return cls(sound.samplerate, channel, label)
 
     @classmethod
     def resampling(cls, sample_rate: int, channel: Channel) -> "Decoder":
-        _library("soundfile")
-        _library("soxr")
+        library("soundfile")
+        library("soxr")
         return cls(sample_rate, channel)
 
-    def decode(self, file: AudioFile, label: str, segment: Segment = WHOLE) -> Recording:
+    def decode(self, file: File, label: str, segment: Segment = WHOLE) -> Recording:
         with _opened(file, label) as (sound, stream, size):
             self._check_channels(sound.channels)
             frames = _read(sound, size, segment)
@@ -113,7 +110,7 @@ class Decoder:
                 f"{label}: its header gives a rate of {rate} Hz, which is too far below {self.sample_rate} Hz to "
                 f"resample. Check sample_rate=. If that is right, the header is damaged. {COPY_AGAIN}"
             )
-        resampled: Waveform = _library("soxr").resample(samples, rate, self.sample_rate, "HQ")
+        resampled: Waveform = library("soxr").resample(samples, rate, self.sample_rate, "HQ")
         return resampled
 
     def _check_channels(self, count: int) -> None:
@@ -137,8 +134,8 @@ def _contents(stream: IO[bytes]) -> bytes:
     return stream.read()
 
 
-def _check_lossy(file: AudioFile, stream: IO[bytes], sound: Any, *, remember: bool) -> None:
-    """A hole shifts all that follows it, so the whole file is checked, but not again for each of its segments."""
+def _check_lossy(file: File, stream: IO[bytes], sound: Any, *, remember: bool) -> None:
+    """Check a whole mp3 or Ogg file, since a hole shifts all that follows. `remember` spares its other segments."""
     key = (file, (status := os.stat(file)).st_size, status.st_mtime_ns) if remember and isinstance(file, str) else None
     if key not in _found_sound:
         if sound.format == "MP3":
@@ -149,41 +146,42 @@ def _check_lossy(file: AudioFile, stream: IO[bytes], sound: Any, *, remember: bo
         _found_sound.add(key)
 
 
-def _library(name: str) -> Any:
+def library(name: str) -> Any:
+    """Import one of the optional libraries, or say how to install it."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
+        name = name.partition(".")[0]
+        what, packages, extra = (
+            ("Parquet", name, "arrow") if name == "pyarrow" else ("audio", "soundfile soxr", "audio")
+        )
         raise ImportError(
-            f"reading audio needs {name}. Run `pip install soundfile soxr`, "
-            'or `pip install ".[audio]"` in gpuloader\'s own folder.',
+            f"reading {what} needs {name}. Run `pip install {packages}`, "
+            f'or `pip install ".[{extra}]"` in gpuloader\'s own folder.',
             name=name,
         ) from error
 
 
 @contextlib.contextmanager
-def _opened(file: AudioFile, label: str) -> Iterator[tuple[Any, IO[bytes], int]]:
-    """A `SoundFile` whose header has been checked, with the file under it and its size."""
-    soundfile = _library("soundfile")
-    with naming(label):
+def _opened(file: File, label: str) -> Iterator[tuple[Any, IO[bytes], int]]:
+    """Give a `SoundFile` whose header has been checked, with the stream under it and that stream's size."""
+    soundfile = library("soundfile")
+    with opened(file, label, buffering=0) as given:
+        stream = checked_container(given)
+        size = stream.seek(0, os.SEEK_END)
+        stream.seek(0)
         try:
-            # libsndfile is never given a name, since it takes "-" for standard input and guesses from extensions.
-            with io.FileIO(file) if isinstance(file, str) else contextlib.nullcontext(file) as given:
-                stream = checked_container(given)
-                size = stream.seek(0, os.SEEK_END)
-                stream.seek(0)
-                # With a descriptor it reads without calling back into Python. It closes that even if it fails.
-                with soundfile.SoundFile(os.dup(stream.fileno()) if isinstance(stream, io.FileIO) else stream) as sound:
-                    check_log(sound)
-                    if sound.frames * sound.channels > size * _MOST_SAMPLES_PER_BYTE:
-                        raise _overstated(sound, size)
-                    yield sound, stream, size
+            # With a descriptor, libsndfile reads without calling back into Python. It closes that even if it fails.
+            with soundfile.SoundFile(os.dup(stream.fileno()) if isinstance(stream, io.FileIO) else stream) as sound:
+                check_log(sound)
+                if sound.frames * sound.channels > size * _MOST_SAMPLES_PER_BYTE:
+                    raise _overstated(sound, size)
+                yield sound, stream, size
         except soundfile.LibsndfileError as error:
-            problem = (
-                f"it is truncated, damaged or not audio that libsndfile decodes ({error.error_string.rstrip('.')})"
-            )
-            raise DataError(f"{problem}. {COPY_AGAIN} If it is in another format: {_CONVERT}") from None
-        except OSError as error:
-            raise DataError(f"it cannot be read ({error.strerror}).") from None
+            raise DataError(
+                f"it is truncated, damaged or not audio that libsndfile decodes ({error.error_string.rstrip('.')}). "
+                f"{COPY_AGAIN} If it is in another format: {_CONVERT}"
+            ) from None
 
 
 def _overstated(sound: Any, size: int) -> DataError:
@@ -192,7 +190,7 @@ def _overstated(sound: Any, size: int) -> DataError:
 
 
 def _read(sound: Any, size: int, segment: Segment) -> npt.NDArray[Any]:
-    """`[T, channels]`, as int16 if the file has that, since numpy scales it faster than libsndfile does."""
+    """Return a segment as `[T, channels]`: int16 if the file has that, since numpy scales faster than libsndfile."""
     start, stop = _bounds(segment, sound.frames, sound.samplerate)
     # A lossy decoder's output depends on the frames before, so it starts early.
     first = max(0, start - _WARM_UP_SECONDS * sound.samplerate) if sound.format in ("MP3", "OGG") else start
@@ -214,9 +212,9 @@ def _read(sound: Any, size: int, segment: Segment) -> npt.NDArray[Any]:
 
 
 def _holds(sound: Any, count: int) -> bool:
-    """Whether so many frames follow, found without keeping them. Silence does compress that well."""
+    """Tell whether `count` frames follow, without keeping them. Silence does compress that well."""
     block = np.empty((_BLOCK // sound.channels, sound.channels), np.float32)
-    with contextlib.suppress(_library("soundfile").LibsndfileError):
+    with contextlib.suppress(library("soundfile").LibsndfileError):
         while count > 0 and (found := len(sound.read(count, out=block))):
             count -= found
     return count <= 0

@@ -6,8 +6,8 @@ import re
 from typing import IO, Any, Literal, NamedTuple
 
 from gpuloader._errors import DataError
+from gpuloader.sources._opening import COPY_AGAIN
 
-COPY_AGAIN = "Copy or create the file again."
 ENCODE_AGAIN = "If it is whole, encode it again, as with `ffmpeg -i FILE out.flac`."
 JOINED = "it is several files joined together, and only the first would be decoded. Join them with SoX or FFmpeg."
 TAGS = (b"ID3", b"TAG", b"APETAGEX")
@@ -18,10 +18,9 @@ _USUAL_CHUNK = re.compile(rb"LIST|id3 |ID3 |cue |smpl|bext|iXML|_PMX|JUNK|PAD |P
 _FILE_START = re.compile(rb"(?:RIF[FX]|RF64)....WAVE|FORM....AIF|NIST_1A\n|caff\0\x01|riff\.\x91|\.snd\0", re.S)
 _UNKNOWN_SIZES = range(0x7FFF0000, 0x80000001)
 """What SoX, LAME and others put in a WAV header when they write to a pipe. FFmpeg puts the largest size."""
-_LARGEST_OGG_PAGE = 65_307
 _SPHERE_SIZE = re.compile(rb"\n(?:sample_count|sample_n_bytes|channel_count) -\w+ (\d+)")
 _RARE_FORMATS = ("AVR", "MAT4", "MAT5", "MPC2K", "VOC", "WVE")
-"""They record a length, which only libsndfile's log gives."""
+"""The formats that record a length which only libsndfile's log gives."""
 
 
 class _Chunks(NamedTuple):
@@ -47,16 +46,13 @@ _CHUNKED = {
 
 
 def checked_container(file: IO[bytes]) -> IO[bytes]:
-    """The file to decode: this one, or a copy in memory with a mended header.
+    """Return the stream to decode: `file`, or a copy in memory with a mended header.
 
-    Raises `DataError` if it ends early, or holds audio that would be left out. FLAC's decoder notices by itself.
+    Raises `DataError` if the file ends early, or holds audio that would be left out.
+    Compressed formats are checked after they are decoded, in `_audio_streams`.
     """
     size = file.seek(0, os.SEEK_END)
     head = _read(file, 0, _HEAD_BYTES)
-    if not head:
-        raise DataError(f"it is empty. {COPY_AGAIN}")
-    if head.startswith(b"version https://git-lfs"):
-        raise DataError("it is a Git LFS pointer. Fetch the data with `git lfs pull`.")
     if (tag := id3_size(head)) and _read(file, tag, 4) in (*_CHUNKED, b"fLaC"):
         return checked_container(io.BytesIO(_read(file, tag, size)))
     if head[:4] in _CHUNKED:
@@ -65,8 +61,6 @@ def checked_container(file: IO[bytes]) -> IO[bytes]:
         _check_au(file, head, size)
     elif head.startswith(b"NIST_1A"):
         _check_sphere(file, head, size)
-    elif head.startswith(b"OggS"):
-        _check_ogg(file, size)
     return file
 
 
@@ -79,7 +73,7 @@ def check_log(sound: Any) -> None:
 
 
 def id3_size(head: bytes) -> int:
-    """The bytes of the ID3v2 tag that starts here, or 0. Its size is written in seven bits to the byte."""
+    """Return the size of the ID3v2 tag that `head` starts with, or 0. It is written in seven bits to the byte."""
     return 10 + sum(byte << 7 * (3 - n) for n, byte in enumerate(head[6:10])) if head.startswith(b"ID3") else 0
 
 
@@ -127,7 +121,7 @@ def _checked_chunks(file: IO[bytes], head: bytes, size: int) -> IO[bytes]:
 
 
 def _surplus(rest: bytes, chunks: _Chunks, claimed: int) -> int:
-    """How many of the bytes that follow the `claimed` ones of audio are not chunks, tags or padding."""
+    """Count the bytes of `rest`, which follows the `claimed` bytes of audio, that are not chunks, tags or padding."""
     if _FILE_START.search(rest):
         raise DataError(JOINED)
     at = 0
@@ -145,7 +139,7 @@ def _surplus(rest: bytes, chunks: _Chunks, claimed: int) -> int:
 
 
 def _check_surplus(surplus: int, claimed: int, size: int, *, is_inside: bool) -> None:
-    """Programs leave a little junk after a file's declared end. A recorder that crashed leaves audio there."""
+    """Refuse audio after a file's declared end, as a recorder that crashed leaves it. A little junk is usual."""
     if surplus and not claimed:
         raise DataError(f"its header claims no audio, but {surplus:,} bytes follow. {ENCODE_AGAIN}")
     if is_inside or surplus > min(_HEAD_BYTES, 16 + claimed // 16):
@@ -172,12 +166,3 @@ def _check_sphere(file: IO[bytes], head: bytes, size: int) -> None:
         _check_size(claimed := first * second * third, size - _HEAD_BYTES)
         if _FILE_START.match(_read(file, _HEAD_BYTES + claimed, 16)):
             raise DataError(JOINED)
-
-
-def _check_ogg(file: IO[bytes], size: int) -> None:
-    """The last page must be whole, and be marked as the last."""
-    file.seek(max(0, size - _LARGEST_OGG_PAGE))
-    tail = file.read()
-    page = tail[max(0, tail.rfind(b"OggS\0")) :]
-    if len(page) < 27 or not page[5] & 4 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]):
-        raise DataError(f"it is truncated: its Ogg stream has no end. {COPY_AGAIN} {ENCODE_AGAIN}")

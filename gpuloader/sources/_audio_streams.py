@@ -9,7 +9,8 @@ import numpy as np
 import numpy.typing as npt
 
 from gpuloader._errors import DataError
-from gpuloader.sources._audio_headers import COPY_AGAIN, ENCODE_AGAIN, JOINED, TAGS, id3_size
+from gpuloader.sources._audio_headers import ENCODE_AGAIN, JOINED, TAGS, id3_size
+from gpuloader.sources._opening import COPY_AGAIN
 
 _HOLED = f"it is damaged, so part of its audio would be left out. {COPY_AGAIN}"
 _FLAC_STARTS = (b"fLaC\0\0\0\x22", b"fLaC\x80\0\0\x22")
@@ -18,7 +19,7 @@ _MP3_KILOBITS = {
     True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
     False: (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
 }
-"""By whether the version is MPEG-1."""
+"""The bit rates, by whether the version is MPEG-1."""
 _MP3_FRAME = 1152
 
 
@@ -35,10 +36,12 @@ def check_flac(data: bytes, frames: npt.NDArray[Any]) -> None:
 
 
 def check_ogg(data: bytes) -> None:
-    """Raise `DataError` unless the pages are sound, and make one stream with none missing."""
-    start, has_begun, numbers = 0, False, dict[bytes, int]()
+    """Raise `DataError` unless the pages are sound, and make one stream that has its end and lacks none."""
+    start, has_begun, has_ended, numbers = 0, False, False, dict[bytes, int]()
     while data.startswith(b"OggS", start) and len(header := data[start : start + 27]) == 27:
         end = start + 27 + header[26] + sum(data[start + 27 : start + 27 + header[26]])
+        if end > len(data):
+            break
         # Ogg's checksum is zlib's with the bits in the other order, and without its inversions.
         page = (header[:22] + bytes(4) + data[start + 26 : end]).translate(_REVERSED_BITS)
         checksum = zlib.crc32(page, 0xFFFFFFFF) ^ 0xFFFFFFFF
@@ -52,7 +55,9 @@ def check_ogg(data: bytes) -> None:
             raise DataError(_HOLED)
         if any(header[6:14]):
             numbers[serial] = number
-        start, has_begun = end, not header[5] & 2
+        start, has_begun, has_ended = end, not header[5] & 2, bool(header[5] & 4)
+    if not has_ended:
+        raise DataError(f"it is truncated or damaged: its Ogg stream has no end. {COPY_AGAIN} {ENCODE_AGAIN}")
     if data.find(b"OggS\0", start) >= 0:
         raise DataError(_HOLED)
 
@@ -83,7 +88,7 @@ def check_mp3(data: bytes, claimed: int) -> None:
 
 
 def _end_of_audio(data: bytes) -> int:
-    """Where the tags at the end of an mp3 start. A tagger adds them to a cut file as to any other."""
+    """Return where the tags at the end of an mp3 start. A tagger adds them to a cut file as to any other."""
     end = len(data) - 128 * (data[-128:-125] == b"TAG")
     if (footer := data[max(end - 32, 0) : end]).startswith(b"APETAGEX"):
         end -= int.from_bytes(footer[12:16], "little") + 32 * (footer[23:24] >= b"\x80")
@@ -91,7 +96,7 @@ def _end_of_audio(data: bytes) -> int:
 
 
 def _next_mp3_frames(data: bytes, start: int) -> int | None:
-    """Where three frames next follow each other, which a tag's bytes do not by chance."""
+    """Return where three frames next follow each other, which a tag's bytes do not by chance."""
     while (start := data.find(b"\xff", start + 1)) > 0:
         end, count = start, 0
         while count < 3 and (frame := _mp3_frame(data[end : end + 3])):
@@ -103,7 +108,7 @@ def _next_mp3_frames(data: bytes, start: int) -> int | None:
 
 @functools.lru_cache(maxsize=1024)
 def _mp3_frame(header: bytes) -> tuple[int, int] | None:
-    """The bytes and the samples of a layer III frame, or None if this does not start one."""
+    """Return the bytes and the samples of a layer III frame, or None if `header` does not start one."""
     if len(header) < 3 or header[0] != 0xFF or header[1] & 0xE6 != 0xE2:
         return None
     version = header[1] >> 3 & 3

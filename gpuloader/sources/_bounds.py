@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from gpuloader._errors import DataError
 from gpuloader.sources._cells import OFFSET
-
-Unit = Literal["seconds", "samples", False] | None
-"""The option `segment`."""
+from gpuloader.sources._options import Unit
 
 STARTS, STOPS = ("start", "begin", OFFSET), ("stop", "end")
 _OF_SEGMENT = "(?:seg_|segment_)?"
@@ -41,8 +39,9 @@ class Bounds(NamedTuple):
 def bounds_in(
     path: str, columns: Iterable[str], unit: Unit, *, shares_files: bool, is_numeric: Callable[[str], bool]
 ) -> Bounds | None:
-    """None if the rows stand for whole recordings. `shares_files` says that several rows name one recording.
+    """Return the columns that pick segments, or None if the rows stand for whole recordings.
 
+    `shares_files` says that several rows name one recording.
     Names such as `start_time` often say where a clip was once cut from. So they count only where the plain names
     leave a side open, and a unit, a shared file or a plain name suggests that rows are segments.
     """

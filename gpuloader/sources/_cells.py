@@ -1,5 +1,6 @@
 """The cells of delimited text: splitting lines into them, and telling file names and numbers from other text."""
 
+import csv
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -10,12 +11,14 @@ from gpuloader._schema.leaves import inexact_in_float64
 from gpuloader.sources._kinds import is_array_file, is_audio_file
 
 BARE_DELIMITERS = ("|", "\t")
-"""Files with these are mostly written by `join`, so their quotes are usually part of the text."""
+"""Files with these delimiters are mostly written by `join`, so their quotes are usually part of the text."""
 
 OFFSET = "offset"
-"""The one column that a row may leave out, as NeMo's manifests do. It is then 0."""
+"""The one column that a row may leave out, as NeMo's manifests do. The offset is then 0."""
 
 _QUOTE_ADVICE = "Put the whole cell in quotes, and double each quote inside it."
+_MARK = "\ud800"
+"""A character that no decoded text holds."""
 
 _OTHER_FILE = re.compile(r"\.(?:mp4|png|jpe?g|txt|lab|json|pkl|h5|bin)\Z", re.I)
 _PATH = re.compile(r"[/\\][^\s/\\]*\.[A-Za-z]\w{1,4}\Z")
@@ -25,7 +28,7 @@ _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-
 _NOT_FINITE = re.compile(r"[-+]?(?:nan|inf|infinity)", re.I | re.A)
 _GAP = re.compile(r"|-|n/?a|null|none|#[a-z/0]+[!?]|#n/a", re.I)
 _FORMATTED = re.compile(r"[-+(]?(?!0\d)(?:\d{1,3}(?:[,.'\s]\d{3}){1,200}|\d+)(?:[,.\uff0e]\d+)?[-)]?")
-"""As spreadsheets display numbers: 1,234.5 or 1 234,5 or (12), in the digits of any script. No float has 200 groups."""
+"""Numbers as spreadsheets show them: 1,234.5 or 1 234,5 or (12), in any script's digits. No float has 200 groups."""
 _PERHAPS_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _MINUS = {ord("\N{MINUS SIGN}"): "-"}
 _COMMA_FOR_POINT = _MINUS | str.maketrans(",.", ".,")
@@ -38,16 +41,18 @@ class Row(NamedTuple):
 
 
 Columns = dict[str | int, Sequence[Any]]
-"""By name or, for a column that has none, by position counted from 1."""
+"""Cells by column name or, for a column that has none, by position counted from 1."""
 
 
-class Table(NamedTuple):
+class Manifest(NamedTuple):
+    """A parsed text file, before its columns are given a meaning."""
+
     path: str
     columns: Columns
     written: Columns
-    """The same before any conversion: `1.50` is still that, and a missing offset is None or empty."""
+    """The columns before any conversion: `1.50` is still that text, and a missing offset is None or empty."""
     lines: Sequence[int]
-    """Where each row starts."""
+    """The line on which each row starts."""
     unit: str = "line"
     """What `lines` counts. In one JSON value it is rows, which may all be on one line."""
 
@@ -72,10 +77,9 @@ def excerpt(value: object) -> str:
 
 
 def split_rows(lines: Sequence[str], delimiter: str) -> list[Row]:
-    """The rows that have anything in them, without the spaces around their cells."""
-    text = "\n".join(lines)
-    if '"' in text and (delimiter not in BARE_DELIMITERS or _written_with_quoting(text, delimiter)):
-        rows = _quoted_rows(text, delimiter)
+    """Return the rows that have anything in them. Spaces are dropped around a cell, and kept inside its quotes."""
+    if any('"' in line for line in lines) and (delimiter not in BARE_DELIMITERS or _is_quoted(lines, delimiter)):
+        rows = _quoted_rows(lines, delimiter)
     else:
         rows = (Row(number, split_plainly(line, delimiter)) for number, line in enumerate(lines, 1))
     return [row for row in rows if any(row.cells)]
@@ -85,90 +89,87 @@ def split_plainly(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in line.split(delimiter)]
 
 
-def quoted_cell(delimiter: str) -> re.Pattern[str]:
-    """Matches a whole cell that is in quotes, and captures what is between them as the first of two groups."""
-    ends = rf"{re.escape(delimiter)}\n"
-    spaces = rf"[^\S{ends}]*"
-    # `re` keeps over 100 bytes for each repeat of a group, but drops them on leaving a lookahead. So the doubled quotes
-    # are found a thousand at a time in one, and then matched as text. `*+` would do, but needs Python 3.11.
-    doubled = r'(?:(?=((?:""[^"]*){1,1000}))\2)*'
-    return re.compile(rf'(?<![^{ends}]){spaces}"([^"]*{doubled})"{spaces}(?![^{ends}])')
+def csv_rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[range, list[tuple[str, bool | None]]]]:
+    """Yield each row as CSV: the indices of its lines, and each cell's text with whether the cell is in quotes.
 
-
-def _written_with_quoting(text: str, delimiter: str) -> bool:
-    """Whether every quote is where a CSV writer puts one, and the file has some that only such a writer would."""
-    parts = quoted_cell(delimiter).split(text)
-    outside, inside = "".join(parts[::3]), parts[1::3]
-    if '"' in outside:
-        return False
-    # With both a line break and a delimiter in it, a "cell" is rather a quotation that runs over two rows.
-    needed = any('""' in cell or is_file(cell) or (delimiter in cell) != ("\n" in cell) for cell in inside)
-    return needed or not (any(map(str.isalpha, outside)) or any("\n" in cell for cell in inside))
-
-
-def _quoted_rows(text: str, delimiter: str) -> Iterator[Row]:
-    """CSV's quoting, with spaces dropped around a cell and kept inside its quotes.
-
-    `csv.reader` cannot tell the two apart, and its limit on a cell's size is set for the whole process.
+    That is None for a cell that opens with a quote, but does not end with its pair.
     """
-    quoted, plain = quoted_cell(delimiter), re.compile(rf"[^{re.escape(delimiter)}\n]*")
-    start, position, line, row = 0, 0, 1, Row(1, [])
-    while position <= len(text):
-        if match := quoted.match(text, position):
-            cell = match[1].replace('""', '"')
-            if "\n" in cell:
-                _refuse_swallowed_rows(cell, delimiter, line)
-                line += cell.count("\n")
+    reader, start = csv.reader(map(_marked, lines), delimiter=delimiter, skipinitialspace=delimiter != " "), 0
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        for cells in reader:
+            found = [_unquoted(cell) if _MARK in cell else (cell.strip(), False) for cell in cells]
+            yield range(start, start := reader.line_num), found
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _marked(line: str) -> str:
+    """Write each quote as a mark, since `csv` drops quotes without a trace. An odd run of them keeps one, in front."""
+    return line[::-1].replace('""', 2 * _MARK)[::-1].replace('"', '"' + _MARK) + "\n"
+
+
+def _unquoted(marked: str) -> tuple[str, bool | None]:
+    cell = marked.replace('"', "").replace(_MARK, '"').strip()
+    if not cell.startswith('"'):
+        return cell, False
+    if not cell.endswith('"', 1) or '"' in cell[1:-1].replace('""', ""):
+        return cell, None
+    return cell[1:-1].replace('""', '"'), True
+
+
+def _is_quoted(lines: Sequence[str], delimiter: str) -> bool:
+    """Tell whether every quote is where a CSV writer puts one, and the file has some that only such a writer would."""
+    inside, has_bare_words = [], False
+    for text, is_quoted in (cell for _, cells in csv_rows(lines, delimiter) for cell in cells):
+        if is_quoted:
+            inside.append(text)
+        elif is_quoted is None or '"' in text:
+            return False
         else:
-            match = plain.match(text, position)
-            assert match is not None  # The pattern matches the empty string.
-            cell = match[0].strip()
-            if cell.startswith('"'):
-                raise BadLine(line, f"a cell opens with a quote, but does not end with its pair. {_QUOTE_ADVICE}")
-        row.cells.append(cell)
-        position = match.end() + 1
-        if not text.startswith(delimiter, match.end()):
-            if line > row.line:
-                _refuse_whole_rows(text[start : match.end()], delimiter, row)
-            yield row
-            line += 1
-            start, row = position, Row(line, [])
+            has_bare_words = has_bare_words or any(map(str.isalpha, text))
+    # With both a line break and a delimiter in it, a "cell" is rather a quotation that runs over two rows.
+    needed = any('"' in cell or is_file(cell) or (delimiter in cell) != ("\n" in cell) for cell in inside)
+    return needed or not (has_bare_words or any("\n" in cell for cell in inside))
 
 
-def _refuse_whole_rows(text: str, delimiter: str, row: Row) -> None:
-    """`text` is a row of several lines. If each would do as a row, its quotes may be two stray ones."""
-    first, *others = (part.count(delimiter) + 1 for part in text.split("\n") if part.strip())
-    if first >= len(row.cells) > 1 and all(width == len(row.cells) for width in others):
+def _quoted_rows(lines: Sequence[str], delimiter: str) -> Iterator[Row]:
+    for span, cells in csv_rows(lines, delimiter):
+        row = Row(span.start + 1, [text for text, _ in cells])
+        if any(is_quoted is None for _, is_quoted in cells):
+            raise BadLine(row.line, f"a cell opens with a quote, but does not end with its pair. {_QUOTE_ADVICE}")
+        if len(span) > 1:
+            _refuse_swallowed_rows(row, lines[span.start : span.stop], delimiter)
+        yield row
+
+
+def _refuse_swallowed_rows(row: Row, lines: Sequence[str], delimiter: str) -> None:
+    """Refuse a row of several `lines` that look like rows: two stray quotes make one cell of all between them."""
+    first, *others = (line.count(delimiter) + 1 for line in lines if line.strip())
+    parts = (part for cell in row.cells if "\n" in cell for part in cell.split("\n") if delimiter in part)
+    if any(is_file(each) for part in parts for each in split_plainly(part, delimiter)) or (
+        first >= len(row.cells) > 1 and all(width == len(row.cells) for width in others)
+    ):
         raise BadLine(
             row.line,
-            f"a quote opens here and closes on a later line, but each line up to there looks like a row. "
-            f"{_QUOTE_ADVICE} If it is one cell of several lines, use JSON Lines.",
+            f"a quote opens here and closes on line {row.line + len(lines) - 1}, but the lines up to there look like "
+            f"rows. {_QUOTE_ADVICE} If it is one cell of several lines, use JSON Lines.",
         )
 
 
-def _refuse_swallowed_rows(cell: str, delimiter: str, line: int) -> None:
-    """Two stray quotes are valid CSV, and make one cell of all the rows between them."""
-    for number, part in enumerate(cell.split("\n"), line):
-        if delimiter in part and any(map(is_file, split_plainly(part, delimiter))):
-            raise BadLine(
-                line,
-                f"a quote opens here and closes on a later line, but line {number} looks like a row. {_QUOTE_ADVICE}",
-            )
-
-
 def is_file(text: str) -> bool:
-    """Of any kind. Such a cell is data, never a title or a column's name."""
+    """Tell whether a cell names a file of any kind. Such a cell is data, never a title or a column's name."""
     return is_array_file(text) or is_audio_file(text) or bool(_OTHER_FILE.search(text[-5:]) or _PATH.search(text))
 
 
 def looks_numeric(cell: str) -> bool:
-    """Whether it is a number or stands in for one. Leading zeros mark an identifier instead."""
+    """Tell whether a cell is a number or stands in for one. Leading zeros mark an identifier instead."""
     cell = cell.translate(_MINUS)
     return any(pattern.fullmatch(cell) for pattern in (_NUMBER, _NOT_FINITE, _GAP, _FORMATTED))
 
 
 def has_decimal_commas(cells: Sequence[str]) -> bool:
-    """Whether this is a column of numbers, with a comma that cannot be marking thousands."""
+    """Tell whether the cells are numbers, of which one has a comma that cannot be marking thousands."""
     return all(map(looks_numeric, cells)) and any(
         "," in cell and _NUMBER.fullmatch(cell.translate(_COMMA_FOR_POINT)) and not _PERHAPS_THOUSANDS.fullmatch(cell)
         for cell in cells
@@ -178,7 +179,7 @@ def has_decimal_commas(cells: Sequence[str]) -> bool:
 def convert_column(
     cells: Sequence[str], lines: Sequence[int], column: str | int, *, decimal_comma: bool
 ) -> Sequence[str] | Sequence[int] | Sequence[float]:
-    """Ints, floats, or the cells as they are."""
+    """Return a column as ints or floats if it holds numbers, and otherwise as it is."""
     if not all(map(looks_numeric, cells)) or all(_GAP.fullmatch(cell) or cell.isalpha() for cell in cells):
         return cells
     plain = [cell.translate(_COMMA_FOR_POINT if decimal_comma else _MINUS) for cell in cells]

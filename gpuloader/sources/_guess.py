@@ -9,10 +9,10 @@ from gpuloader.sources._cells import (
     BARE_DELIMITERS,
     BadLine,
     Row,
+    csv_rows,
     excerpt,
     is_file,
     looks_numeric,
-    quoted_cell,
     split_plainly,
 )
 
@@ -31,7 +31,7 @@ _DIGITS = re.compile(r"\d+")
 
 
 def guess_delimiter(lines: Sequence[str], suffix: str) -> str:
-    """The suffix is only a hint: LJSpeech's metadata.csv has pipes, and many spreadsheets write semicolons."""
+    """Return the character between cells. The suffix is only a hint: LJSpeech's metadata.csv has pipes."""
     sample = list(itertools.islice(filter(str.strip, lines), _ROWS_SAMPLED))
     scores = {each: score for each in _CANDIDATES if (score := _score(sample, each, suffix))}
     if not scores:
@@ -48,13 +48,19 @@ def guess_delimiter(lines: Sequence[str], suffix: str) -> str:
 
 
 def _score(sample: list[str], delimiter: str, suffix: str) -> tuple[int, bool, int] | None:
-    """In order of weight: rows with a file name set free, being a mark that prose lacks, and rows of one width."""
+    """Rank a delimiter, or return None if the lines hardly have it.
+
+    First counts how many rows get a file name as a cell, then whether prose lacks the character, and then how many
+    rows get the same width.
+    """
     is_bare = delimiter in BARE_DELIMITERS
-    if not is_bare:
-        text = quoted_cell(delimiter).sub(lambda cell: re.sub(f"[{_CANDIDATES}\n]", " ", cell[1]), "\n".join(sample))
-        sample = text.split("\n")
-    rows = [split_plainly(line, delimiter) for line in sample if delimiter in line.strip()]
-    is_usual = 2 * len(rows) >= len(sample)
+    if is_bare:
+        cells = [split_plainly(line, delimiter) if delimiter in line.strip() else [] for line in sample]
+    else:
+        parsed = (row for _, row in csv_rows(sample, delimiter))
+        cells = [[_ANY_CANDIDATE.sub(" ", text) if is_quoted else text for text, is_quoted in row] for row in parsed]
+    rows = [row for row in cells if len(row) > 1]
+    is_usual = 2 * len(rows) >= len(cells)
     if not rows or not (is_usual or is_bare or suffix == ".csv"):
         return None
     files = sum(any(is_file(cell.strip('"')) and not _ANY_CANDIDATE.search(cell) for cell in row) for row in rows)
@@ -62,7 +68,7 @@ def _score(sample: list[str], delimiter: str, suffix: str) -> tuple[int, bool, i
 
 
 def split_header(rows: list[Row], names: Sequence[str] | None) -> tuple[Row | None, list[Row]]:
-    """The header, if there is one, and the rows of data. Titles are passed over only where a header follows."""
+    """Return the header, if any, and the rows of data. Titles are passed over only where a header follows."""
     width = usual_width(rows)
     for position, row in enumerate(rows[: _MAX_TITLES + 1]):
         below = rows[position + 1 : position + 1 + _ROWS_SAMPLED]
@@ -83,7 +89,7 @@ def usual_width(rows: Sequence[Row]) -> int:
 
 
 def _could_be_title(row: Row, below: list[Row], width: int) -> bool:
-    """Spreadsheets pad a title with empty cells. But pandas, too, leaves one empty: the name of its index."""
+    """Tell a title, which spreadsheets pad with empty cells, from pandas' header, whose first cell is empty."""
     filled = sum(map(bool, row.cells))
     if len(row.cells) != width:
         return filled < width or row.cells[0].startswith("#")
@@ -125,7 +131,7 @@ def _is_header(row: Row, below: list[Row], names: Sequence[str] | None) -> bool:
 
 
 def _could_be_data(top: str, cells: list[str]) -> bool:
-    """Whether a cell is odd for a title, or is like the cells below it."""
+    """Tell whether the `top` cell is odd for a column's name, or is like the cells below it."""
     if not _is_name(top):
         return True
     if _mostly(is_file, cells):

@@ -9,20 +9,20 @@ from typing import Any
 from gpuloader._errors import DataError
 from gpuloader._schema.structure import MAX_DEPTH
 from gpuloader.sources._arrays import leaves
-from gpuloader.sources._cells import OFFSET, BadLine, Columns, Table, excerpt, is_file
+from gpuloader.sources._cells import OFFSET, BadLine, Columns, Manifest, excerpt, is_file
 
 _LINES_ADVICE = "Write one JSON object on each line."
 _ROWS_ADVICE = "Write a list of objects, a mapping from ids to objects, or one object on each line."
 _ONE_ROW_ADVICE = " If the file is a single row, name it .jsonl."
 
 
-def parse_lines(path: str, lines: Sequence[str]) -> Table:
+def parse_lines(path: str, lines: Sequence[str]) -> Manifest:
     records = {number: _record(line, number) for number, line in enumerate(lines, 1) if line.strip()}
-    return _table(path, records, "line")
+    return _manifest(path, records, "line")
 
 
-def parse_file(path: str, lines: Sequence[str], *, names_files: bool) -> Table:
-    """A `.json` file, which may be any of the three.
+def parse_file(path: str, lines: Sequence[str], *, names_files: bool) -> Manifest:
+    """Parse a `.json` file, which may hold an object on each line, a list of rows or a mapping from id to row.
 
     One line is JSON Lines with one row, unless it holds what look like rows. Then it is read as if it were indented.
     """
@@ -44,11 +44,11 @@ def parse_file(path: str, lines: Sequence[str], *, names_files: bool) -> Table:
             problem = f"its key {excerpt(key)} becomes the column 'id', but it has the id {excerpt(row['id'])}."
             raise DataError(f"{path}, row {number}: {problem} Rename that one.")
         records[number] = {"id": key} | row if isinstance(key, str) else row
-    return _table(path, records, "row")
+    return _manifest(path, records, "row")
 
 
 def _holds_rows(record: dict[str, Any], *, names_files: bool) -> bool:
-    """Whether its values are mostly like objects, or it wraps a list of them. Such a row could name no file."""
+    """Tell whether an object that names no file is mostly like objects, or wraps a list of objects."""
     if not record or any(isinstance(value, str) and is_file(value) for value in record.values()):
         return False
     objects = [value for value in record.values() if isinstance(value, dict)]
@@ -64,25 +64,25 @@ def _is_object(line: str) -> bool:
         return False
 
 
-def _table(path: str, records: dict[int, dict[str, Any]], unit: str) -> Table:
+def _manifest(path: str, records: dict[int, dict[str, Any]], unit: str) -> Manifest:
     rows = list(records.values())
     offsets = [row.get(OFFSET) for row in rows]
     if has_offsets := any(isinstance(offset, int | float) for offset in offsets):
         rows = [row | {OFFSET: 0.0} if offset is None else row for row, offset in zip(rows, offsets, strict=True)]
-    table = Table(path, {}, {}, list(records), unit)
+    manifest = Manifest(path, {}, {}, list(records), unit)
     for n, row in enumerate(rows):
         if row.keys() != rows[0].keys():
             odd = min(row.keys() ^ rows[0].keys())
             problem = (
-                f"unlike {unit} {table.lines[0]}, it {'lacks' if odd in rows[0] else 'has'} the key {excerpt(odd)}."
+                f"unlike {unit} {manifest.lines[0]}, it {'lacks' if odd in rows[0] else 'has'} the key {excerpt(odd)}."
             )
-            raise table.error(n, f"{problem} Give every {unit} the same keys.")
+            raise manifest.error(n, f"{problem} Give every {unit} the same keys.")
         for key, value in row.items():
             if isinstance(value, int | float) != isinstance(first := rows[0][key], int | float):
-                problem = f"{key!r} is {excerpt(value)}, but on {unit} {table.lines[0]} it is {excerpt(first)}."
-                raise table.error(n, f"{problem} Make it a number on every {unit}, or on none.")
+                problem = f"{key!r} is {excerpt(value)}, but on {unit} {manifest.lines[0]} it is {excerpt(first)}."
+                raise manifest.error(n, f"{problem} Make it a number on every {unit}, or on none.")
     columns: Columns = {key: [row[key] for row in rows] for key in (rows[0] if rows else ())}
-    return table._replace(columns=columns, written=columns | {OFFSET: offsets} if has_offsets else columns)
+    return manifest._replace(columns=columns, written=columns | {OFFSET: offsets} if has_offsets else columns)
 
 
 def _record(line: str, number: int) -> dict[str, Any]:
@@ -93,7 +93,7 @@ def _record(line: str, number: int) -> dict[str, Any]:
 
 
 def _decode(text: str, line: int, advice: str) -> Any:
-    """`text` starts on `line`."""
+    """Parse one JSON value, which starts on `line` of the file."""
     try:
         value = _DECODER.decode(text)
         if text.count("[") + text.count("{") > MAX_DEPTH:

@@ -29,17 +29,17 @@ def is_array_file(text: str) -> bool:
 
 
 def is_other_array_file(text: str) -> bool:
-    """Whether it holds arrays in a format that is not read."""
+    """Tell whether the file holds arrays in a format that is not read."""
     return _ends_in(text, _OTHER_ARRAYS)
 
 
 def is_audio_file(text: str) -> bool:
-    """Whether a cell names a recording. A few that cannot be decoded count, so that the error says how to convert."""
+    """Tell whether a cell names a recording. A few other formats count, so that an error says how to convert."""
     return _ends_in(text, _AUDIO) or _ends_in(text, _COMMON_OTHER_AUDIO)
 
 
 def is_other_audio_file(text: str) -> bool:
-    """Whether it holds sound in a format that libsndfile does not decode."""
+    """Tell whether the file holds sound in a format that libsndfile does not decode."""
     return _ends_in(text, _OTHER_AUDIO)
 
 

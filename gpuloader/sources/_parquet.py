@@ -1,28 +1,51 @@
 """The dataset over Parquet files. Imported only when one is read, since it needs pyarrow."""
 
 import contextlib
+import dataclasses
 import io
 import itertools
 import json
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuloader._errors import DataError, naming
+from gpuloader._errors import DataError
 from gpuloader._ingest import arrow
-from gpuloader.sources._audio import HIGHEST_RATE, WHOLE, AudioFile, Channel, Decoder, Recording, Segment, Waveform
-from gpuloader.sources._bounds import Bounds, Unit, bounds_in
-from gpuloader.sources._cells import Columns, Table, excerpt
+from gpuloader.sources._audio import HIGHEST_RATE, Waveform
+from gpuloader.sources._bounds import Bounds, bounds_in
+from gpuloader.sources._cells import Columns, Manifest, excerpt
 from gpuloader.sources._columns import check_added, check_template
-from gpuloader.sources._datasets import Source, labels_for
 from gpuloader.sources._kinds import is_audio_file
+from gpuloader.sources._opening import File
+from gpuloader.sources._options import Options
 from gpuloader.sources._partitions import refuse_splits
 from gpuloader.sources._paths import fill, locate
 from gpuloader.sources._row_groups import RowGroup, RowGroups, holds_files
+from gpuloader.sources._rows import Files, Rows, path_field
 from gpuloader.sources._segments import segments_in
+from gpuloader.sources._source import Source
+
+
+@dataclasses.dataclass
+class Cells(Files):
+    """A column of recordings in Arrow cells. A row with no bytes is read from the path in `names`."""
+
+    contents: pa.ChunkedArray = None
+    column: str = ""
+
+    def file(self, row: int) -> File:
+        return super().file(row) if self.names[row] else lambda: self._open(row)
+
+    def _open(self, row: int) -> io.BytesIO:
+        if (data := self.contents[row].as_py()) is None:
+            raise DataError("it has neither bytes nor a path. Give it a recording, or leave out this row.")
+        return io.BytesIO(data)
+
+    def label(self, row: int) -> str:
+        return self.names[row] or f"column {self.column!r}"
 
 
 class _Loaded(NamedTuple):
@@ -30,36 +53,24 @@ class _Loaded(NamedTuple):
     table: pa.Table
     """The fields that need no loading."""
     with_nulls: list[str]
-    """Its columns that have a null among numbers."""
-    embedded: dict[str, pa.ChunkedArray]
-    """By field, the bytes of each row's recording."""
-    paths: dict[str, dict[int, str]]
-    """By field and row, the files that are on the disk."""
-    segments: list[Segment]
+    """The columns of `table` that have a null among numbers."""
+    rows: Rows
+    """The fields that are loaded."""
 
 
 class Parquet(Source):
-    """One sample for each row. It holds one row group, the latest, and fits `ArrowTables`."""
+    """A source that makes its `Rows` a row group at a time, and holds only the latest. It fits `ArrowTables`."""
 
-    def __init__(
-        self,
-        given: str,
-        paths: Sequence[str],
-        root: str | None,
-        templates: Mapping[str, str],
-        load: Callable[[str], Any],
-        audio: bool,
-        sample_rate: int | None,
-        channel: Channel,
-        unit: Unit,
-    ) -> None:
+    def __init__(self, given: str, paths: Sequence[str], options: Options) -> None:
         """`paths` are the files of the folder or the glob that was `given`."""
         if os.path.isdir(given):
             refuse_splits(given, paths)
         self._groups, self._folder = RowGroups(given, paths), os.getcwd()
         self._bounds: Bounds | None = None
-        self._root, self._templates, self._load = root, templates, load
+        self._root, self._templates, self._allow_pickle = options.root, options.files, options.allow_pickle
+        self._rows = Rows({})
         self._latest: _Loaded | None = None
+        templates, audio, sample_rate = options.files, options.audio, options.sample_rate
         if not self._groups:
             others = ", nor have the other files" if len(paths) > 1 else ""
             raise DataError(f"{paths[0]}: it has no rows{others}. Give it a row for each sample.")
@@ -84,21 +95,16 @@ class Parquet(Source):
         self._labels: dict[str, str] = {}
         for field, column in (self._cells | {name: name for name in templates if name in self._names}).items():
             taken = {*self._names, *templates, *self._labels.values()}
-            self._labels[column] = next(each for each in labels_for(field) if each not in taken)
+            self._labels[column] = path_field(field, taken)
         if self._audio:
             shares_files = bool(named) and len(set(fill(named[0], templates[named[0]], table))) < len(table.lines)
             kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
             numeric = {each.name for each in schema if any(is_kind(each.type) for is_kind in kinds)}
             self._bounds = bounds_in(
-                first.path, self._names, unit, shares_files=shares_files, is_numeric=numeric.__contains__
+                first.path, self._names, options.segment, shares_files=shares_files, is_numeric=numeric.__contains__
             )
             sample_rate = sample_rate or _declared_rate(self._groups.notes, self._cells.values())
-        if sample_rate is not None:
-            self._decoder = Decoder.resampling(sample_rate, channel)
-        elif self._audio:
-            self._decoder = Decoder.starting_with(
-                *self._audio_file(self._loaded(first), self._audio[0], 0), None, channel
-            )
+        self._set_audio(self._audio, sample_rate, options)
 
     def __len__(self) -> int:
         return len(self._groups)
@@ -118,42 +124,27 @@ class Parquet(Source):
             yield self._loaded(group).table.slice(start - group.start, min(stop, group.stop) - start)
             start = group.stop
 
-    def _recordings(self, index: int, decoder: Decoder) -> dict[str, Recording]:
-        loaded, at = self._find(index)
-        segment = loaded.segments[at] if loaded.segments else WHOLE
-        return {field: decoder.decode(*self._audio_file(loaded, field, at), segment) for field in self._audio}
+    def _find(self, index: int) -> tuple[Rows, int]:
+        group = self._groups.holding(index)
+        return self._loaded(group).rows, index - group.start
 
     def _sample(self, index: int, waveforms: Mapping[str, Waveform]) -> dict[str, Any]:
-        loaded, at = self._find(index)
-        with naming(_place(loaded.group, at)):
-            for name in loaded.with_nulls:
-                if column := arrow.null_among_numbers(loaded.table[name].slice(at, 1), name):
-                    raise DataError(
-                        f"column {column!r} has a null among numbers. Fill it in, or leave out this row or this column."
-                    )
-            arrays = {field: self._load(each[at]) for field, each in loaded.paths.items() if field not in self._audio}
-        return arrow.row(loaded.table, at) | {**waveforms, **arrays}
+        group, table, with_nulls, rows = self._loaded(self._groups.holding(index))
+        row = index - group.start
+        for name in with_nulls:
+            if column := arrow.null_among_numbers(table[name].slice(row, 1), name):
+                raise DataError(
+                    f"{_place(group, row)}: column {column!r} has a null among numbers. "
+                    "Fill it in, or leave out this row or this column."
+                )
+        arrays = {field: self._array(rows, files, row) for field, files in rows.files("array").items()}
+        return arrow.row(table, row) | {**waveforms, **arrays}
 
     def _file_of(self, field: str, index: int) -> str | None:
-        if name := next((name for name in self._templates if f"{field}.".startswith(f"{name}.")), None):
-            loaded, at = self._find(index)
-            return loaded.paths[name][at]
+        if any(f"{field}.".startswith(f"{name}.") for name in self._templates):
+            return super()._file_of(field, index)
         group = self._groups.holding(index)
         return _place(group, index - group.start)
-
-    def _audio_file(self, loaded: _Loaded, field: str, at: int) -> tuple[AudioFile, str]:
-        """With its label for errors."""
-        if path := loaded.paths[field].get(at):
-            return path, f"{_place(loaded.group, at)}: {path}"
-        label = f"{_place(loaded.group, at)}, column {self._cells[field]!r}"
-        if (data := loaded.embedded[field][at].as_py()) is None:
-            raise DataError(f"{label}: it has neither bytes nor a path. Give it a recording, or leave out this row.")
-        return io.BytesIO(data), label
-
-    def _find(self, index: int) -> tuple[_Loaded, int]:
-        index = range(len(self))[index]
-        group = self._groups.holding(index)
-        return self._loaded(group), index - group.start
 
     def _loaded(self, group: RowGroup) -> _Loaded:
         if (latest := self._latest) is None or latest.group != group:
@@ -170,30 +161,34 @@ class Parquet(Source):
         for field, cells in filled.items():
             check_template(table, field, cells, is_audio=field in self._audio)
         located = locate(table, filled, root) if filled else {}
-        paths = {field: dict(enumerate(found)) for field, found in located.items()}
         columns |= {field: pa.array(found) for field, found in located.items() if field in columns}
 
-        embedded = {}
+        loaded: dict[str, Sequence[Any] | Files] = {}
+        segments = segments_in(table, self._bounds)
         for field, name in self._cells.items():
-            embedded[field], columns[name] = (pc.struct_field(stored[name], part) for part in ("bytes", "path"))
-            pairs = zip(columns[name].to_pylist(), embedded[field].is_null().to_pylist(), strict=True)
+            contents, columns[name] = (pc.struct_field(stored[name], part) for part in ("bytes", "path"))
+            pairs = zip(columns[name].to_pylist(), contents.is_null().to_pylist(), strict=True)
             outside = {at: path for at, (path, has_no_bytes) in enumerate(pairs) if path and has_no_bytes}
-            rows = table._replace(lines=[group.rows[at] for at in outside])
-            paths[field] = dict(zip(outside, locate(rows, {field: [*outside.values()]}, root)[field], strict=True))
+            lines = table._replace(lines=[group.rows[at] for at in outside])
+            found = dict(zip(outside, locate(lines, {field: [*outside.values()]}, root)[field], strict=True))
+            names = [found.get(at, "") for at in range(len(group.rows))]
+            loaded[field] = Cells("audio", names, segments, contents=contents, column=name)
+        for field, paths in located.items():
+            loaded[field] = Files("audio", paths, segments) if field in self._audio else Files("array", paths)
 
         # The paths go first, because errors label a sample with the first field that could be its name.
         columns = {label: columns.pop(name) for name, label in self._labels.items()} | columns
         plain = pa.table(columns)
         with_nulls = [name for name in columns if arrow.null_among_numbers(plain[name], name)]
-        return _Loaded(group, plain, with_nulls, embedded, paths, segments_in(table, self._bounds))
+        return _Loaded(group, plain, with_nulls, Rows(loaded, group.path, group.rows, "row"))
 
-    def _as_manifest(self, group: RowGroup, stored: pa.Table) -> Table:
-        """With cells only in the columns that templates and segments use."""
+    def _as_manifest(self, group: RowGroup, stored: pa.Table) -> Manifest:
+        """Return a row group as a manifest, with cells only in the columns that templates and segments use."""
         columns: Columns = dict.fromkeys(self._names, ())
         for name in stored.column_names:
             if name in self._filled_from or (self._bounds and name in self._bounds.columns):
                 columns[name] = stored[name].to_pylist()
-        return Table(group.path, columns, columns, group.rows, "row")
+        return Manifest(group.path, columns, columns, group.rows, "row")
 
 
 def _place(group: RowGroup, at: int) -> str:
@@ -201,7 +196,7 @@ def _place(group: RowGroup, at: int) -> str:
 
 
 def _declared_rate(notes: Mapping[bytes, str], columns: Collection[str]) -> int | None:
-    """The rate that Hugging Face's notes give for these columns, at which its own reader would deliver them."""
+    """Return the rate that Hugging Face's notes give for the columns, at which its own reader delivers them."""
     rates: dict[int, str] = {}
     for (note, path), name in itertools.product(notes.items(), columns):
         with contextlib.suppress(KeyError, TypeError, ValueError):
@@ -213,7 +208,7 @@ def _declared_rate(notes: Mapping[bytes, str], columns: Collection[str]) -> int 
 
 
 def _audio_columns(schema: pa.Schema, templates: Mapping[str, str]) -> dict[str, str]:
-    """By field. Images are stored as recordings are, and only Hugging Face's note in the file tells them apart."""
+    """Return the columns of recordings, by field. Only Hugging Face's note in the file tells them from images."""
     names = [field.name for field in schema if holds_files(field.type)]
     with contextlib.suppress(KeyError, TypeError, ValueError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]

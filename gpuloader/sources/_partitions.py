@@ -5,10 +5,11 @@ import glob
 import os
 import re
 import urllib.parse
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import pyarrow as pa
 
+from gpuloader import _folders
 from gpuloader._errors import DataError
 
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
@@ -21,59 +22,55 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 def refuse_splits(folder: str, paths: Sequence[str]) -> None:
     """Raise `DataError` if the folder's files are named for several splits, as Hugging Face names them."""
-    names = [os.path.relpath(path, folder).split(os.sep) for path in paths]
     suffix = os.path.splitext(paths[0])[1]
 
     def whole(parts: Sequence[str]) -> str:
         return os.path.join(glob.escape(folder), *parts) + suffix
 
-    def refusal(splits: Iterable[str], one: str | None) -> DataError:
-        fix = f"Give the glob for one, as in read({one!r})" if one else "Move each into a folder, and read that"
-        return DataError(
-            f"{folder}: it holds the splits {', '.join(sorted(splits))}, which would be joined. {fix}. "
-            f"To join them, use read({whole(['**', '*'])!r})."
-        )
-
-    for split_of in (_split_in_folders, _split_in_shard):
-        patterns = collections.defaultdict(set)
-        for split, pattern in filter(None, map(split_of, names)):
-            patterns[split].add(pattern)
-        if len(patterns) > 1:
-            # The longest name is the start of no other, so its glob takes nothing else.
-            split = max(patterns, key=lambda name: (name.startswith("train"), len(name)))
-            raise refusal(patterns, whole(max(patterns[split], key=lambda parts: len("".join(parts)))))
-
-    groups = collections.defaultdict(list)
-    for parts in names:
-        named = [*(name for name in parts[:-1] if "=" not in name), parts[-1]]
-        if words := {word.lower() for name in named for word in _SPLIT.findall(name)}:
-            groups["+".join(sorted(words))].append(parts)
-    if len(groups) > 1:
-        for split in sorted(groups, key=lambda name: "train" not in name):
-            for one in map(whole, _globs_for(groups[split][0])):
-                found = [os.path.relpath(path, folder).split(os.sep) for path in glob.glob(one, recursive=True)]
-                if sorted(found) == sorted(groups[split]):
-                    raise refusal(groups, one)
-        raise refusal(groups, None)
+    for split_of in (_split_in_folders, _split_in_shard, _split_in_words):
+        splits = collections.defaultdict(list)
+        for path in paths:
+            if split := split_of(os.path.relpath(path, folder).split(os.sep)):
+                splits[split].append(os.path.normpath(path))
+        if len(splits) > 1:
+            exact = (
+                pattern
+                for split in sorted(splits, key=lambda name: ("train" not in name, -len(name)))
+                for pattern in map(whole, _globs_for(os.path.relpath(splits[split][0], folder).split(os.sep)))
+                if set(map(os.path.normpath, _folders.matches(pattern))) == set(splits[split])
+            )
+            one = next(exact, None)
+            fix = f"Give the glob for one, as in read({one!r})" if one else "Move each into a folder, and read that"
+            raise DataError(
+                f"{folder}: it holds the splits {', '.join(sorted(splits))}, which would be joined. {fix}. "
+                f"To join them, use read({whole(['**', '*'])!r})."
+            )
 
 
-def _split_in_folders(names: list[str]) -> tuple[str, tuple[str, ...]] | None:
-    """The split, and the parts of a glob for it, less the suffix."""
-    for depth, name in enumerate(names[:-1]):
-        if name.lower().startswith("split=") or ("=" not in name and _SPLIT.search(name)):
-            return name.removeprefix("split="), (*["**"][:depth], glob.escape(name), "**", "*")
-    return None
+def _split_in_folders(names: list[str]) -> str | None:
+    found = (
+        name for name in names[:-1] if name.lower().startswith("split=") or ("=" not in name and _SPLIT.search(name))
+    )
+    return next(found, "").removeprefix("split=")
 
 
-def _split_in_shard(names: list[str]) -> tuple[str, tuple[str, ...]] | None:
-    found = _SHARD.match(names[-1])
-    return found and (found[1], (*["**"][: len(names) - 1], f"{glob.escape(found[1])}-*"))
+def _split_in_shard(names: list[str]) -> str | None:
+    return found[1] if (found := _SHARD.match(names[-1])) else None
+
+
+def _split_in_words(names: list[str]) -> str | None:
+    named = [*(name for name in names[:-1] if "=" not in name), names[-1]]
+    return "+".join(sorted({word.lower() for name in named for word in _SPLIT.findall(name)}))
 
 
 def _globs_for(names: list[str]) -> Iterator[tuple[str, ...]]:
-    """Globs, less the suffix, that take this file and may take the rest of its split."""
+    """Yield globs, less the suffix, that take the file whose path has these parts, and may take its whole split."""
     *folders, file = names
     stem = os.path.splitext(file)[0]
+    for depth, name in enumerate(folders):
+        yield (*["**"][:depth], glob.escape(name), "**", "*")
+    if shard := _SHARD.match(file):
+        yield (*["**"][: len(folders)], f"{glob.escape(shard[1])}-*")
     for depth, name in enumerate([*folders, stem]):
         for found in _SPLIT.finditer(name):
             start = glob.escape(name[: found.end()])
@@ -84,7 +81,7 @@ def _globs_for(names: list[str]) -> Iterator[tuple[str, ...]]:
 
 
 def partitions(given: str, paths: Sequence[str], stored: Container[str]) -> pa.Table:
-    """A row for each file, with a column for each folder such as `speaker=3` that the files have not `stored`.
+    """Return a row for each file, with a column for each folder such as `speaker=3` that is not `stored` in them.
 
     Only folders below the path that was `given` count, or from a glob's first wildcard on.
     """

@@ -10,7 +10,7 @@ from gpuloader import _folders
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._saved.container import is_saved_dataset
 from gpuloader.sources._audio import check_decodes
-from gpuloader.sources._cells import Table, excerpt, title
+from gpuloader.sources._cells import Manifest, excerpt, title
 from gpuloader.sources._kinds import (
     holds_sound,
     is_array_file,
@@ -25,20 +25,19 @@ _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _VARIABLE = re.compile(r"\{\w+\}|\$\w+")
 
 
-def find(path: str, *, audio: bool) -> list[str]:
-    """The array files, or the recordings, that a file, a folder or a glob stands for, sorted folder by folder."""
-    files = _files_at(path)
+def samples_among(path: str, files: Sequence[str], *, audio: bool) -> list[str]:
+    """Return the array files, or the recordings, among the `files` at `path`. Refuse if data would be left out."""
     if audio:
-        found = _checked(path, filter(holds_sound, files))
+        found = checked(path, filter(holds_sound, files))
         unread = _without_twins(found, is_other_audio_file)
         found = [each for each in found if not is_other_audio_file(each) or each in unread]
     else:
-        found = _checked(path, filter(is_array_file, files))
+        found = checked(path, filter(is_array_file, files))
         unread = _without_twins([*found, *filter(is_other_array_file, files)], is_other_array_file) if found else set()
     if not found:
         kind = "audio file, such as .wav, .flac or .mp3" if audio else ".npy, .npz or .pt file"
         fix = "Give a folder or a glob of them or of .parquet files, or a manifest."
-        if example := next(filter(is_array_file if audio else is_audio_file, files), None):
+        if example := next(filter(is_array_file if audio else holds_sound, files), None):
             fix = f"It has recordings, such as {example}: pass audio=True to decode them."
             if audio:
                 fix = f"It has arrays, such as {example}: leave the options for audio out to load them."
@@ -64,27 +63,21 @@ def find(path: str, *, audio: bool) -> list[str]:
 
 
 def _without_twins(paths: Sequence[str], is_unread: Callable[[str], bool]) -> set[str]:
-    """The files of a kind that is not read, less those that were converted to a file of the same name beside them."""
+    """Return the files of a kind that is not read, less those converted to a file of the same name beside them."""
     unread = set(filter(is_unread, paths))
     stems = {os.path.splitext(each)[0] for each in paths if each not in unread} if unread else set()
     return {each for each in unread if os.path.splitext(each.removesuffix(".gz"))[0] not in stems}
 
 
 def _glob_for(path: str, example: str) -> str:
-    """A glob for the files at `path` that have the suffix of `example`."""
+    """Return a glob for the files at `path` that have the suffix of `example`."""
     if os.path.isdir(path) or path.endswith("**") or example not in _folders.matches(path):
         path = os.path.join(glob.escape(path) if os.path.isdir(path) else path, "**", "*")
     return f"{path.removesuffix('.*').rstrip('*')}*{os.path.splitext(example)[1]}"
 
 
-def find_parquet(path: str, *, unless: Callable[[str], bool] | None) -> list[str]:
-    """The Parquet files that `path` stands for, or none if it also has a file of the kind that goes before them."""
-    files = _files_at(path)
-    return [] if unless and any(map(unless, files)) else _checked(path, filter(is_parquet_file, files))
-
-
-def _files_at(path: str) -> list[str]:
-    """Of every kind."""
+def files_at(path: str) -> list[str]:
+    """Return every file, of any kind, that a file, a folder or a glob stands for."""
     matches = [path] if os.path.exists(path) else _folders.matches(_in_any_case(path))
     files = [each for each in matches if not os.path.isdir(each)]
     for _, entries in _folders.walk(filter(os.path.isdir, matches)):
@@ -95,15 +88,11 @@ def _files_at(path: str) -> list[str]:
     return files
 
 
-def _checked(path: str, files: Iterable[str]) -> list[str]:
+def checked(path: str, files: Iterable[str]) -> list[str]:
+    """Return the files sorted folder by folder. Refuse broken links, and folders that are reached twice."""
     found = sorted(set(files), key=lambda each: each.split(os.sep))
     if broken := [each for each in found if not os.path.isfile(each)]:
         raise DataError(f"{path}: {listing(broken)}\nMend or remove the links.")
-    _refuse_repeated_folders(path, found)
-    return found
-
-
-def _refuse_repeated_folders(path: str, found: list[str]) -> None:
     seen: dict[str, str] = {}
     for folder in map(os.path.normpath, dict.fromkeys(map(os.path.dirname, found))):
         if (first := seen.setdefault(os.path.realpath(folder), folder)) != folder:
@@ -111,6 +100,7 @@ def _refuse_repeated_folders(path: str, found: list[str]) -> None:
                 f"{path}: {first} and {folder} are the same folder, so its files would come twice. "
                 "Remove the link, or give a folder or a glob that reaches only one of them."
             )
+    return found
 
 
 def listing(missing: Sequence[str]) -> str:
@@ -122,7 +112,7 @@ def listing(missing: Sequence[str]) -> str:
 
 
 def _in_any_case(pattern: str) -> str:
-    """`*.npy` should not leave `A.NPY` out on some systems and take it on others."""
+    """Make a glob's suffix match in either case, so that `*.npy` takes `A.NPY` on every system."""
     if not (is_array_file(pattern) or holds_sound(pattern) or is_parquet_file(pattern)):
         return pattern
     stem, _, suffix = pattern.rpartition(".")
@@ -130,53 +120,53 @@ def _in_any_case(pattern: str) -> str:
 
 
 def below_their_top(paths: Sequence[str]) -> list[str]:
-    """The paths as they are wherever the folder is mounted, and however it was spelt."""
+    """Return the paths from their common folder on, which is the same wherever that folder is mounted."""
     whole = [os.path.abspath(path) for path in paths]
     top = os.path.commonpath([os.path.dirname(min(whole)), os.path.dirname(max(whole))])
     return [path[len(top) :].lstrip(os.sep).replace(os.sep, "/") for path in whole]
 
 
-def fill(field: str, template: str, table: Table) -> list[str]:
-    """Each row's path. Not by `str.format`, which would follow attributes and apply formats."""
-    columns = {title(key): cells for key, cells in table.written.items()}
+def fill(field: str, template: str, manifest: Manifest) -> list[str]:
+    """Return each row's path from a template. Unlike `str.format`, this follows no attribute and applies no format."""
+    columns = {title(key): cells for key, cells in manifest.written.items()}
     parts = _PLACEHOLDER.split(template)
     for name in parts[1::2]:
         if name not in columns:
-            naming = " Pass names= if the columns have none." if table.unit == "line" else ""
+            naming = " Pass names= if the columns have none." if manifest.unit == "line" else ""
             raise DataError(
-                f"{table.path}: the template {template!r} of {field!r} has an {unknown_name('column', name, columns)} "
-                f"Only a plain {{column}} is filled in.{naming}"
+                f"{manifest.path}: the template {template!r} of {field!r} has an "
+                f"{unknown_name('column', name, columns)} Only a plain {{column}} is filled in.{naming}"
             )
         for row, cell in enumerate(columns[name]):
             if type(cell) not in (str, int) or cell == "":
                 problem = f"the template of {field!r} needs text or an integer in {name!r}, but found {excerpt(cell)}."
-                raise table.error(row, f"{problem} Write that part of the path as text.")
-    rows = range(len(table.lines))
+                raise manifest.error(row, f"{problem} Write that part of the path as text.")
+    rows = range(len(manifest.lines))
     return ["".join(str(columns[part][row]) if n % 2 else part for n, part in enumerate(parts)) for row in rows]
 
 
-def locate(table: Table, columns: Mapping[str, Sequence[str]], root: str) -> dict[str, list[str]]:
-    """The files that the cells name. A cell is only ever looked for on the disk."""
+def locate(manifest: Manifest, columns: Mapping[str, Sequence[str]], root: str) -> dict[str, list[str]]:
+    """Return the files that the cells name. A cell is only ever looked for on the disk."""
     paths: dict[str, list[str]] = {name: [] for name in columns}
     missing = []
-    for row, line in enumerate(table.lines):
+    for row, line in enumerate(manifest.lines):
         for name, cells in columns.items():
             written = os.path.join(root, cells[row].replace("\\", "/"))
             found = written if os.path.isfile(written) else next(filter(os.path.isfile, _spellings(written)), None)
             if found is None:
-                missing.append(f"{table.unit} {line}: {written[-500:]}")
+                missing.append(f"{manifest.unit} {line}: {written[-500:]}")
             else:
                 paths[name].append(found)
     if missing:
         fix = f"Relative paths start from {os.path.abspath(root)}. Pass root= if they should start elsewhere."
         if variable := _VARIABLE.search(missing[0]):
             fix += f" A cell is a plain path, so write out or remove {variable[0]}."
-        raise DataError(f"{table.path}: {listing(missing)}\n{fix}")
+        raise DataError(f"{manifest.path}: {listing(missing)}\n{fix}")
     return paths
 
 
 def _spellings(path: str) -> Iterator[str]:
-    """Windows and macOS ignore differences that matter once the files have been copied to Linux."""
+    """Yield the spellings that Windows and macOS take for the same name, but Linux does not."""
     stem, _, suffix = path.rpartition(".")
     for spelling in (unicodedata.normalize("NFC", stem), unicodedata.normalize("NFD", stem)):
         yield from (f"{spelling}.{suffix.lower()}", f"{spelling}.{suffix.upper()}")

@@ -5,14 +5,14 @@ import contextlib
 import os
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpuloader._errors import DataError
 from gpuloader._ingest.arrow_batches import LISTS
-from gpuloader.sources._arrays import LFS_POINTER
+from gpuloader.sources._opening import COPY_AGAIN, opened
 from gpuloader.sources._partitions import partitions
 from gpuloader.sources._paths import below_their_top
 
@@ -25,7 +25,7 @@ class RowGroup(NamedTuple):
     path: str
     number: int
     rows: range
-    """As the file counts them."""
+    """The group's rows, as its file counts them."""
     start: int
     """The index of its first row among all the files' rows."""
 
@@ -35,7 +35,10 @@ class RowGroup(NamedTuple):
 
 
 class RowGroups:
-    """Only the footers are read at first. A file is open only while one of its row groups is read."""
+    """The row groups of Parquet files. Only the footers are read at first.
+
+    A file is open only while one of its row groups is read.
+    """
 
     def __init__(self, given: str, paths: Sequence[str]) -> None:
         """`paths` are the files of the folder or the glob that was `given`."""
@@ -67,7 +70,7 @@ class RowGroups:
             self.schema = pa.schema([*self.schema, *self._partitions.schema], self.schema.metadata)
 
     def __len__(self) -> int:
-        """In rows."""
+        """Return the number of rows."""
         return self._groups[-1].stop if self._groups else 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,9 +94,9 @@ class RowGroups:
             return table.select(columns)
 
     def listing(self) -> Iterator[Any]:
-        """Each file's name, and a checksum of its footer, which has the sizes and the ranges of its columns."""
+        """Yield each file's name with a checksum of its footer, which has its columns' sizes and ranges."""
         for path, name in zip(self._files, below_their_top([*self._files]), strict=True):
-            with self._stream(path) as stream:
+            with opened(os.path.join(self._folder, path), path) as stream:
                 stream.seek(-8, os.SEEK_END)
                 stream.seek(-8 - int.from_bytes(stream.read(4), "little"), os.SEEK_END)
                 yield name, zlib.crc32(stream.read())
@@ -103,7 +106,7 @@ class RowGroups:
         # The footer describes every row group, so parsing it for each would take quadratic time.
         known = self._footer
         footer = known[1] if known and known[0] == path else None
-        with self._stream(path) as stream:
+        with opened(os.path.join(self._folder, path), path) as stream:
             try:
                 file = pq.ParquetFile(
                     stream, metadata=footer, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
@@ -113,21 +116,9 @@ class RowGroups:
             except MemoryError:
                 raise
             except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
-                stream.seek(0)
-                if stream.read(len(LFS_POINTER)) == LFS_POINTER:
-                    raise DataError(f"{path}: it is a Git LFS pointer. Fetch the data with `git lfs pull`.") from None
                 detail = str(error).partition("\n")[0][:200].rstrip(". ")
-                raise DataError(
-                    f"{path}: it is truncated, damaged or not Parquet that pyarrow reads ({detail}). "
-                    "Copy or create the file again."
-                ) from None
-
-    def _stream(self, path: str) -> IO[bytes]:
-        """pyarrow is never given a name, since it would take some for addresses."""
-        try:
-            return open(os.path.join(self._folder, path), "rb")
-        except OSError as error:
-            raise DataError(f"{path}: it cannot be opened ({error.strerror}).") from None
+                problem = f"it is truncated, damaged or not Parquet that pyarrow reads ({detail})."
+                raise DataError(f"{problem} {COPY_AGAIN}") from None
 
 
 def _check_schema(path: str, schema: pa.Schema, first: str, model: pa.Schema) -> None:
@@ -145,7 +136,7 @@ def _check_schema(path: str, schema: pa.Schema, first: str, model: pa.Schema) ->
 
 
 def _alike(one: pa.DataType, other: pa.DataType) -> bool:
-    """Whether they give the same samples. Writers differ in layouts, and give no type to a column with no values."""
+    """Tell whether two types give the same samples. Writers store them differently, and leave empty ones untyped."""
     one, other = (each.value_type if pa.types.is_dictionary(each) else each for each in (one, other))
     if isinstance(one, LISTS) and isinstance(other, LISTS):
         return _alike(one.value_type, other.value_type)
@@ -156,5 +147,5 @@ def _alike(one: pa.DataType, other: pa.DataType) -> bool:
 
 
 def holds_files(kind: pa.DataType) -> bool:
-    """Whether its cells are `{bytes, path}`, which is how Hugging Face stores recordings and images."""
+    """Tell whether a column's cells are `{bytes, path}`, which is how Hugging Face stores recordings and images."""
     return _alike(kind, pa.struct({"bytes": pa.binary(), "path": pa.string()})) and kind != pa.null()

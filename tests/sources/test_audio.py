@@ -64,7 +64,7 @@ def test_every_format_from_a_path_and_from_memory(name):
     found = load(data, name)
     assert found.dtype == np.float32
     assert_array_equal(found, by_soundfile(data))
-    decoder = Decoder.starting_with(file := io.BytesIO(data), "cell", None, None)
+    decoder = Decoder.starting_with(file := lambda: io.BytesIO(data), "cell", None)
     assert_array_equal(decoder.waveform(decoder.decode(file, "cell")), found)
 
 
@@ -72,7 +72,7 @@ def test_every_format_from_a_path_and_from_memory(name):
 def test_a_segment_is_a_slice_of_the_whole(name):
     data = encoded(noise(64_000), 16000, *KINDS[name])
     for offset in (0, 0.3, 1.7, 3.5):
-        found = Decoder(16000, None).decode(io.BytesIO(data), name, Segment(offset, 0.5)).samples
+        found = Decoder(16000, None).decode(lambda: io.BytesIO(data), name, Segment(offset, 0.5)).samples
         expected = by_soundfile(data)[round(offset * 16000) :][:8000]
         assert_allclose(found, expected, atol=1e-3 if KINDS[name][0] in ("OGG", "MP3") else 0, rtol=0)
 

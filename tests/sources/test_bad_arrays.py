@@ -43,7 +43,7 @@ REFUSED = {
     "huge.npy": (HUGE + bytes(8), "describes 1,099,511,627,776 bytes"),
     "negative.npy": (npy_header((-1, -2)) + bytes(8), "no possible array"),
     "sizeless.npy": (npy_header((2**40,), "<U0"), "no possible array"),
-    "long header.npy": (b"\x93NUMPY\x02\x00\xff\xff\xff\xff", "the limit is 10,000"),
+    "long header.npy": (b"\x93NUMPY\x02\x00\xff\xff\xff\xff", "damaged.*array header"),
     "future.npy": (b"\x93NUMPY\x09\x00" + NPY[8:], "version 9.0"),
     "truncated.npz": (archive(NPY)[:-30], "truncated"),
     "changed.npz": (archive(NPY).replace(NPY, NPY[:-1] + b"?"), "CRC"),

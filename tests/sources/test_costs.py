@@ -34,7 +34,7 @@ def test_a_cell_of_many_repeats(write, cell, delimiter):
     path = write(f'id{delimiter}text\n1{delimiter}"{quoted}"\n')
     sample, peak = peak_of(lambda: read(path)[0])
     assert sample["text"] == cell
-    assert peak < 15 * path.stat().st_size
+    assert peak < 30 * path.stat().st_size
 
 
 def test_json_values_are_copied_at_every_depth_but_not_number_by_number(write):

@@ -151,7 +151,7 @@ def test_damaged_files():
     data = Path(save({"x": np.arange(1000)}, rows=500, write_page_checksum=True)).read_bytes()
     for damaged in (b"", data[:-9], data[9:], data[:900] + bytes(50) + data[950:]):
         Path("a.parquet").write_bytes(damaged)
-        with pytest.raises(DataError, match=r"a\.parquet: it is truncated, damaged"):
+        with pytest.raises(DataError, match=r"a\.parquet: it is (truncated, damaged|empty)"):
             GPUDataset(read("a.parquet"))
     Path("a.parquet").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(DataError, match="git lfs pull"):
@@ -293,8 +293,8 @@ def test_audio_from_a_template(audio):
 @pytest.mark.parametrize(
     ("cell", "problem"),
     [
-        (None, "row 2, column 'audio': it has neither"),
-        ({"bytes": b"junk" * 20}, "row 2, column 'audio': .*not audio"),
+        (None, "row 2: column 'audio': it has neither"),
+        ({"bytes": b"junk" * 20}, "row 2: column 'audio': .*not audio"),
         ({"path": "sox a.wav -t wav - |"}, "1 file is missing:\n  row 2"),
     ],
 )

@@ -9,8 +9,8 @@ import numpy as np
 
 from gpuloader import DataError
 from gpuloader._schema import leaves
-from gpuloader.sources._datasets import Files
 from gpuloader.sources._paths import listing
+from gpuloader.sources._source import Source
 
 _PROBES = 16
 
@@ -20,7 +20,7 @@ def parallel_folders(source: object) -> dict[str, str]:
 
     Speakers' folders may have matching file names too, so the folders must also hold different kinds of arrays.
     """
-    if not isinstance(source, Files):
+    if not (isinstance(source, Source) and source._paths):
         return {}
     paths = source._paths
     top = os.path.commonpath(paths)
@@ -55,7 +55,7 @@ def parallel_folders(source: object) -> dict[str, str]:
     return folders if len({tuple(each) for each in keys.values()}) == 1 else {}
 
 
-def _kind(source: Files, indices: list[int]) -> tuple[Any, ...] | None:
+def _kind(source: Source, indices: list[int]) -> tuple[Any, ...] | None:
     """Return what a folder's arrays have in common: axes, being floats, and fixed sizes. None if they differ."""
     try:
         arrays = [leaves.as_array(source[index].get("data")) for index in indices[:: -(-len(indices) // _PROBES)]]

@@ -1,0 +1,147 @@
+"""From a manifest's bytes to its columns. A manifest is JSON, or a filelist, TSV or CSV."""
+
+import codecs
+import gzip
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Sequence
+
+from gpuloader._errors import DataError
+from gpuloader.sources import _json
+from gpuloader.sources._cells import (
+    OFFSET,
+    BadLine,
+    Manifest,
+    Row,
+    convert_column,
+    excerpt,
+    has_decimal_commas,
+    looks_numeric,
+    split_rows,
+)
+from gpuloader.sources._guess import guess_delimiter, split_header, usual_width
+from gpuloader.sources._options import Options
+
+_BLOCK_BYTES = 1 << 20
+_MAX_LINE_CHARACTERS = 2**24
+_MAX_JSON_CHARACTERS = 2**28
+"""The limit for a line of a `.json` file, which may hold every row."""
+_MAX_EXPANSION = 200
+"""The limit for a gzipped manifest. Real ones expand 3 to 30 times, and gzip can reach 1,032."""
+_FREE_EXPANSION_BYTES = 32 << 20
+_WHAT_IS_READ = (
+    "If the file is not text: the end of a name decides how a file is read, as .npy, .npz, .pt, .parquet or audio, "
+    "and any other file must be a manifest, whose name ends in .gz if it is gzipped."
+)
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_JSON_OPENING = re.compile(r'\s*\{\s*(?:"|\Z)')  # Not any brace: phonemes are often written as {HH AH0}.
+
+
+def read_manifest(path: str, options: Options) -> Manifest:
+    suffix = os.path.splitext(path.lower().removesuffix(".gz"))[1]
+    lines = read_lines(path, options.encoding, _MAX_JSON_CHARACTERS if suffix == ".json" else _MAX_LINE_CHARACTERS)
+    is_json = suffix in _JSON_SUFFIXES or _JSON_OPENING.match(next(filter(str.strip, lines), ""))
+    if options.delimiter is not None or not is_json:
+        manifest = _parse_delimited(path, lines, options.delimiter or guess_delimiter(lines, suffix), options.names)
+    elif options.names is not None:
+        raise DataError(f"{path}: names= does not apply to JSON Lines or JSON. Leave it out.")
+    elif suffix == ".json":
+        manifest = _json.parse_file(path, lines, names_files=options.audio or bool(options.files))
+    else:
+        manifest = _json.parse_lines(path, lines)
+    if not manifest.lines:
+        raise DataError(f"{path}: the manifest has no rows of data. Give it a line for each sample.")
+    return manifest
+
+
+def read_lines(path: str, encoding: str | None, longest: int = _MAX_LINE_CHARACTERS) -> list[str]:
+    """Return the lines of a text file, which is gzipped if its name says so. A byte-order mark overrides `encoding`."""
+    with open(path, "rb") as stored:
+        file = gzip.GzipFile(fileobj=stored) if path.lower().endswith(".gz") else stored
+        try:
+            marked = json.detect_encoding(file.peek(4))
+            encoding = marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding or "utf-8"
+            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+            blocks: list[str] = []
+            width = 0
+            while not blocks or file.peek(1):  # In blocks, so that a huge file of another kind is refused early.
+                blocks.append(text := decoder.decode(file.read(_BLOCK_BYTES), final=not file.peek(1)))
+                if (zero := text.find("\0")) >= 0:
+                    problem = "found a zero byte. Remove it, or name the encoding, as in encoding='utf-16-le'."
+                    raise BadLine(_last_line(*blocks[:-1], text[:zero]), f"{problem} {_WHAT_IS_READ}")
+                if (width := width + len(text.partition("\n")[0])) > longest:
+                    problem = f"the line is over the limit of {longest:,} characters."
+                    fix = "Give each sample a line, and keep large arrays in files."
+                    raise BadLine(_last_line(*blocks[:-1]), f"{problem} {fix}")
+                width = len(text.rpartition("\n")[2]) if "\n" in text else width
+                if file is not stored and file.tell() > max(_FREE_EXPANSION_BYTES, _MAX_EXPANSION * stored.tell()):
+                    raise DataError(
+                        f"{path}: it expands to more than {_MAX_EXPANSION} times its size, which is the limit. "
+                        "If it really is a manifest, decompress it first, as with `gunzip`."
+                    )
+        except UnicodeError as error:
+            problem, before = str(error), ""
+            if isinstance(error, UnicodeDecodeError):
+                problem = f"byte 0x{error.object[error.start]:02x} is not valid {encoding}"
+                before = re.sub("\r\n?", "\n", error.object[: error.start].decode(error.encoding, "ignore"))
+            fix = "Save the file as UTF-8, or name its encoding, as in encoding='cp1252'."
+            raise BadLine(_last_line(*blocks, before), f"{problem}. {fix} {_WHAT_IS_READ}") from None
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            fix = "Copy the file again or, if it is not gzipped, take .gz off its name."
+            raise DataError(f"{path}: its gzip data is truncated or damaged ({error}). {fix}") from None
+    # Files that were joined have a byte-order mark each, and Windows' `copy` adds an end-of-file mark.
+    return [line.lstrip("\ufeff") for line in "".join(blocks).removesuffix("\x1a").split("\n")]
+
+
+def _last_line(*texts: str) -> int:
+    return 1 + sum(text.count("\n") for text in texts)
+
+
+def _parse_delimited(path: str, lines: Sequence[str], delimiter: str, names: Sequence[str] | None) -> Manifest:
+    rows = split_rows(lines, delimiter)
+    header, rows = split_header(rows, names) if rows else (None, rows)
+    if not rows:
+        return Manifest(path, {}, {}, [])
+    _check_rows(header, rows, delimiter)
+
+    first = header or rows[0]
+    columns = list(zip(*(row.cells for row in rows), strict=True))
+    titles = [cell.lstrip("# ") for cell in header.cells] if header else [""] * len(columns)
+    # A delimiter at the end of every line, or a spreadsheet's margin, makes a column with nothing in it at all.
+    kept = [n for n, cells in enumerate(columns) if titles[n] or any(cells) or (names and len(names) == len(columns))]
+    if names is not None and len(names) != len(kept):
+        problem = f"names has {len(names)} entries, but found {len(kept)} cells, {excerpt(first.cells)}."
+        raise BadLine(first.line, f"{problem} Name every column, or pass delimiter= if it is not {delimiter!r}.")
+
+    numbers = [row.line for row in rows]
+    decimal_comma = delimiter == ";" and any(map(has_decimal_commas, columns))
+    manifest = Manifest(path, {}, {}, numbers)
+    for position, n in enumerate(kept):
+        name = names[position] if names else titles[n] or position + 1
+        if name in manifest.columns:
+            raise BadLine(first.line, f"two columns are named {name!r}. Rename one, or pass names=.")
+        cells = manifest.written[name] = columns[n]
+        if str(name).lower() == OFFSET and any(map(str.isdigit, "".join(cells))) and all(map(looks_numeric, cells)):
+            cells = tuple(cell or "0" for cell in cells)
+        manifest.columns[name] = convert_column(cells, numbers, name, decimal_comma=decimal_comma)
+    return manifest
+
+
+def _check_rows(header: Row | None, rows: list[Row], delimiter: str) -> None:
+    width = len(header.cells) if header else usual_width(rows)
+    model = header or next(row for row in rows if len(row.cells) == width)
+    for row in rows:
+        if len(row.cells) != width:
+            fix = "Add what is missing, or remove the line."
+            if len(row.cells) > width:
+                fix = f"If a cell holds a {delimiter!r}, put it in quotes or use another delimiter."
+            raise BadLine(
+                row.line,
+                f"expected {width} cells separated by {delimiter!r}, as on line {model.line}, "
+                f"but found {len(row.cells)}: {excerpt(row.cells)}. {fix}",
+            )
+        if header and row.cells == header.cells:
+            raise BadLine(row.line, f"this repeats the header on line {header.line}. Remove it.")
