@@ -13,8 +13,8 @@ from torch.utils.data import Dataset
 
 from gpuloader import _runtime
 from gpuloader._compat import old_pickles
+from gpuloader._compat.collate_fn import CollateFn
 from gpuloader._compat.lazy_samples import LazySamples, is_asked_through_a_wrapper, samples_of_a_bypassed_wrapper
-from gpuloader._compat.rebuilding import CollateFn
 from gpuloader._derived import mapping, overwriting, reformatting
 from gpuloader._dtypes import from_storage
 from gpuloader._errors import DataError

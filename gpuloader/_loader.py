@@ -1,17 +1,17 @@
-"""`DataLoader`."""
+"""`DataLoader`, which checks its options, builds an order, and builds a batch source."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy.typing as npt
 import torch
-from torch.utils.data import Dataset, IterableDataset, Sampler
+from torch.utils.data import Dataset, Sampler
 
 from gpuloader import _members
-from gpuloader._compat import lightning_epochs, lightning_wrappers, rebuilding
+from gpuloader._compat import adapter, lightning_wrappers
+from gpuloader._compat.batch_sampler import Origin, seeded_order
+from gpuloader._compat.collate_fn import CollateFn
 from gpuloader._compat.inner_loader import InnerLoader, ResidentIterator, WorkerIterator
-from gpuloader._compat.rebuilding import CollateFn
 from gpuloader._errors import DataError
 from gpuloader._field import Field
 from gpuloader._gather.buffers import ReusedBuffers
@@ -19,20 +19,17 @@ from gpuloader._gather.view import View
 from gpuloader._order.plan import NEXT_EPOCH_ADVICE, Order, known_length
 from gpuloader._order.progress import Position, Progress
 from gpuloader._order.sampled import SamplerOrder, WorkerDraws
+from gpuloader._order.seed import DefaultSeed
 from gpuloader._order.seeded import SeededOrder
 from gpuloader._order.state import differences, read_state, state_of
-from gpuloader._pipeline import early_checks
-from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.collation import Collation, DatasetInfo, build_collation
+from gpuloader._pipeline.early_checks import check_early
 from gpuloader._pipeline.options import Options, is_whole
-from gpuloader._pipeline.ordering import build_ordering
+from gpuloader._pipeline.ordering import Ordering, build_ordering
 from gpuloader._pipeline.padding import PaddingCollator
-from gpuloader._pipeline.planner import Planning
-from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.settings import settings_of
 from gpuloader._pipeline.sources import BatchSource, GatherSource, SampleSource
 from gpuloader._pipeline.workers import WorkerSource
-from gpuloader._schema.format import advice_to_match
-from gpuloader._schema.schema import Schema
 from gpuloader._types import DeviceLike
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -45,27 +42,38 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     worker starts and nothing is pinned, whatever the arguments ask for. Any other dataset is left to torch,
     unless an argument below is given: then it is streamed, by torch's workers, to padded batches on the device.
 
+    The arguments from `dataset` to `in_order` are those of `torch.utils.data.DataLoader`, and are documented there.
+
     Args:
-        device: For a streamed or ready-made batch, as on `GPUDataset`. So are `fields`, `names` and `outputs`.
+        device: Where streamed or ready-made batches are delivered. Defaults to the current accelerator, or the CPU.
+        fields: How each field of a streamed batch is padded and where it goes, by name or by position for tuples.
+            For a ready-made batch, which a `collate_fn` of yours makes, only a field's `device` applies.
+        names: Names for the positions of streamed tuple samples, or of a ready-made tuple batch.
+        outputs: What a streamed or ready-made batch holds, in order: fields, their lengths and masks, and
+            `"sample_index"`. A mapping renames them too, as in `{"labels": "label"}`.
         transform: A callable from batch to batch, or a list of them, run on each batch once it is on the device.
         seed: Makes order, crops and the built-in transforms functions of seed, epoch and position alone. With
             batching by length it defaults to a `DistributedSampler`'s seed, or else is drawn from `generator`, the
             sampler's generator or torch's random state as the loader is built.
-        bucket_by: Batch samples of similar length: a field's name, or every sample's length.
-        max_tokens: A cap on batch size times that field's padded length. A `batch_size` above 1 caps the count.
+        bucket_by: Batches samples of similar length together. Give a field's name, or every sample's length.
+        max_tokens: A cap on the number of samples in a batch times the padded length of the field in `bucket_by`.
+            A `batch_size` above 1 also caps the number of samples.
         num_shapes: The most combinations of padded lengths, over all sequence fields, that batches may have.
-        sort_within_batch: Order each batch by this field's length, longest first.
-        crop: For each field named, the length of a random window to take. Aligned fields follow.
-        reuse_buffers: Give each output one address for each shape, which the next batch overwrites. For CUDA graphs.
-        row_length: Pack whole samples of `bucket_by` end to end into rows of this length, `batch_size` to a batch.
+        sort_within_batch: The field by whose length each batch's samples are sorted, longest first.
+        crop: For each field named, the length of a random window to take. Aligned fields take the same window.
+        reuse_buffers: Whether each output keeps one address for each shape, which the next batch overwrites. CUDA
+            graphs need that.
+        row_length: Lays whole samples of the field in `bucket_by` end to end in rows of this length. `batch_size`
+            is then the number of rows in a batch.
+
+    Raises:
+        DataError: An argument is wrong, or does not fit the dataset. The message gives the fix.
     """
 
     __module__ = "gpuloader"
-    collate_fn: Any = rebuilding.GuardedCollateFn()
-    _sharding: Planning | None = None
-    _planner: Planning | None = None
+    collate_fn: Any = adapter.WatchedCollateFn()
     _running: tuple[Position, Callable[[], dict[str, Any]]] | None = None
-    """The epoch that began last, and the settings as they were then."""
+    """The position in the epoch that began last, and a function that gives the settings as they were then."""
 
     def __init__(
         self,
@@ -101,32 +109,14 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         reuse_buffers: bool = False,
         row_length: int | None = None,
     ) -> None:
-        options = Options(
-            *(device, fields, names, outputs, transform, seed),
-            *(bucket_by, max_tokens, num_shapes, sort_within_batch, crop),
-            reuse_buffers=reuse_buffers,
-            row_length=row_length,
-        )
-        rebuilt_from = batch_sampler, collate_fn
-        options, collate_fn = rebuilding.recovered(options, batch_sampler, collate_fn)
+        # First, check the options: gpuloader's, and then torch's.
+        options, collate_fn, origin = adapter.users_arguments(Options.among(locals()), batch_sampler, collate_fn)
         vars(self).update(vars(options))  # Frameworks rebuild a loader from attributes named as its arguments.
         batched = batch_size is not None or batch_sampler is not None or options.by_length
-        tells_rates = not _may_resample(collate_fn) and (options.given() or _members.members(dataset))
-        sample_rates = _members.sample_rates(dataset) if tells_rates else {}
-        own = _resident_collate_fn(dataset, options, collates=batched and collate_fn is None)
-        self._options, self._is_resident = options, own is not None
-        unchanged = own is not None and _members.is_gatherable(dataset)
-        if not batched and unchanged and collate_fn in (None, own) and lightning_wrappers.gives_lists(sampler):
-            batched = True
-        if own is not None or options.given():
+        info, collation, torchs_collate_fn = _collating(dataset, options, collate_fn, sampler, batched=batched)
+        self._options, self._info = options, info
+        if self._is_resident or options.given():
             options.check_batch_size(batch_size)
-        collation = None
-        if options.given():
-            given = collate_fn.collation if isinstance(collate_fn, CollateFn) and batched else collate_fn
-            merged = _members.with_their_options(dataset, options) if batched and collate_fn is None else options
-            collation = merged.collation(given, own.collation if own else None, batched=batched, unchanged=unchanged)
-            collation = collation.at_rates(sample_rates)
-
         super().__init__(
             dataset,
             batch_size,
@@ -134,7 +124,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             sampler,
             batch_sampler,
             num_workers,
-            own if collate_fn is None and batched else collate_fn,
+            torchs_collate_fn,
             pin_memory,
             drop_last,
             timeout,
@@ -147,36 +137,21 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             **({} if in_order else {"in_order": False}),  # torch has had it since 2.6.
         )
         self.in_order = in_order
-        self._is_shardable = any(_members.are_shardable(dataset))
-        self._order, self._planner, self._sharding = build_ordering(
-            dataset,
-            options,
-            collation,
-            followed=SamplerOrder(self.sampler, lightning_wrappers.unwrapped(self.batch_sampler)),
-            seeded=rebuilding.seeded_order(self),
-            generator=generator,
-            earlier_seed=rebuilding.earlier_seed(*rebuilt_from),
-            view_of=_members.view_of if self._is_resident else None,
-            shardable=_members.are_shardable(dataset),
-            are_alike=_members.difference(dataset) is None,
-            is_unchanged=self._is_resident and _members.is_unchanged(dataset),
-        )
-        if collation is not None and options.by_length and self._planner and isinstance(self._order, SeededOrder):
-            collation = dataclasses.replace(collation, seed=self._order.seed, planned_shaping=self._planner.shaping)
-        elif collation is not None:
-            collation = dataclasses.replace(collation, shaping=collation.resolved(collation.shaping))
-        rebuilding.refuse_losing_a_state(*rebuilt_from, self._order)
-        seeded = self._order if isinstance(self._order, SeededOrder) else None
-        self._progress = Progress(self._order.sampler, drives_sampler=options.is_seeded)
-        self._listener = lightning_epochs.EpochListener(self._progress, self._planner)
+
+        # Second, build the order.
+        self._ordering = self._build_ordering(collation, origin)
+        order = self._ordering.order
+        self._progress = Progress(order.sampler, drives_sampler=options.is_seeded)
+        self._adapter = adapter.Adapter(options, self._ordering, self._progress, is_shardable=any(info.shardable))
         if collation is not None:
-            self._show_to_frameworks(collation, collate_fn, seeded)
-        self._worker_draws = WorkerDraws(self) if seeded is None else None
-        self._source, self._source_chosen_for = self._choose_source(collation), self.collate_fn
-        self._prefetcher = Prefetcher()
-        self._buffers = ReusedBuffers() if options.reuse_buffers else None
-        self._check_reuse()
-        self._check_early()
+            collation = self._ordering.finished(collation)
+            self._adapter.expose(self, collation, collate_fn)
+
+        # Third, build the batch source.
+        self._worker_draws = None if isinstance(order, SeededOrder) else WorkerDraws(self)
+        self._build_source(collation)
+        if (collation := self._source.collation) is not None:
+            check_early(dataset, info, collation, order.sampler, is_gathered=isinstance(self._source, GatherSource))
         if self._is_resident:
             self.multiprocessing_context = None
             # Written directly, since torch forbids changing `persistent_workers`.
@@ -185,18 +160,15 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             )
 
     def __iter__(self) -> Any:
-        if self._is_resident and self.collate_fn is not self._source_chosen_for:  # torch lets users assign another.
-            self._source, self._source_chosen_for = self._choose_source(None), self.collate_fn
-            self._check_reuse()
-        if lightning_epochs.is_resuming():
-            rebuilding.listen_for_epochs(self, self._order.sampler, self._listener)
-        self._listener.on_iter()
-        parts = self._order, self._progress, self._source, self._prefetcher, self._buffers
-        return (ResidentIterator if self._is_resident else WorkerIterator)(self, *parts, on_begin=self._on_first_batch)
+        if self._is_resident and self.collate_fn is not self._sources_collate_fn:  # torch lets users assign another.
+            self._build_source(None)
+        self._adapter.on_iter(self)
+        kind = ResidentIterator if self._is_resident else WorkerIterator
+        return kind(self, self._ordering, self._progress, self._source, on_begin=self._on_first_batch)
 
     def __len__(self) -> int:
         # The batch sampler, which torch asks, has all of a weighted draw. This rank may take only a part.
-        return len(self._order) if self._options.by_length or self._sharding else super().__len__()
+        return len(self._ordering.order) if self._options.by_length or self._ordering.sharding else super().__len__()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None, "_running": None}  # `_iterator` is torch's, of persistent workers.
@@ -204,27 +176,30 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the iterators made from now on, and pass it on to a sampler that takes one.
 
-        Until this is first called, a loader with `seed` counts its epochs itself.
+        Until `set_epoch` is first called, a loader with `seed` counts its epochs itself.
+
+        Args:
+            epoch: The epoch's number, from 0 up.
         """
         if not is_whole(epoch):
             raise ValueError(f"epoch must be an integer from 0 up; found {epoch!r}")
         self._progress.set_epoch(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch delivered, as JSON values. After an epoch's last, that is the next epoch."""
-        progress, current = self._progress, self._progress.current
-        if progress.is_handed_over and not (
-            rebuilding.carries_order(self) and (current is None or (current.over and not self.num_workers))
-        ):
-            problem = "Accelerate's loader delivers the batches, and reads ahead, so this one cannot tell its place."
-            raise DataError(f"{problem} {rebuilding.ACCELERATE_ADVICE}")
-        position = progress.place(self._listener.waiting())
-        is_running = self._running is not None and self._running[0] is current and position.batch > 0
+        """Return the place after the last batch delivered, as JSON values.
+
+        After an epoch's last batch, that is the start of the next epoch.
+        """
+        position = self._adapter.position_to_save(self)
+        is_running = self._running is not None and self._running[0] is self._progress.current and position.batch > 0
         settings = self._running[1]() if self._running and is_running else self._settings()
-        return state_of(position, settings, self._order.draws_ahead())
+        return state_of(position, settings, self._ordering.order.draws_ahead())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iterator carry on from `state`. Only an iterable dataset reads the samples before that again.
+
+        Args:
+            state: What `state_dict` returned, for a loader with the same dataset and settings.
 
         Raises:
             DataError: The state is from another dataset or other settings. The message says what differs.
@@ -235,110 +210,94 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
                 "with in_order=False, a state does not tell which batches of its epoch were delivered. Pass "
                 f"in_order=True, or save between epochs. {NEXT_EPOCH_ADVICE}"
             )
-        if self._progress.is_handed_over and not rebuilding.carries_order(self):
-            raise DataError(
-                f"the loader that Accelerate prepared cannot follow a state. {rebuilding.ACCELERATE_ADVICE}"
-            )
+        anyway, planner = self._adapter.before_load(self, position), self._ordering.planner
 
         def differs() -> list[str]:
             return differences(saved, self._settings())
 
-        anyway = lightning_epochs.settings_may_differ(position)
-        found = differs() if self._planner is None else self._planner.adopt(saved, differs, anyway=anyway)
+        found = differs() if planner is None else planner.adopt(saved, differs, anyway=anyway)
         if found and not anyway:
             raise DataError(
                 f"the state is from another dataset or other settings: {'; '.join(found)}. "
                 "Build the loader as it was, or begin a new epoch with set_epoch instead of loading the state."
             )
         self._progress.load(position)
-        self._listener.on_load(position.epoch)
-        rebuilding.listen_for_epochs(self, self._order.sampler, self._listener)
+        self._adapter.after_load(self, position)
 
     def check_worker_number_rationality(self) -> None:
+        """Give torch's advice on the number of workers, unless the dataset is resident and so starts none."""
         if not self._is_resident:
             super().check_worker_number_rationality()
 
-    def _choose_source(self, collation: Collation | None) -> BatchSource:
-        if not self._is_resident:
-            return WorkerSource(collation, InnerLoader)
-        collation = self.collate_fn.collation if isinstance(self.collate_fn, CollateFn) else None
-        unchanged, schema = _members.is_gatherable(self.dataset), _members.schemas(self.dataset)[0]
-        batched = self.batch_sampler is not None or lightning_wrappers.gives_lists(self.sampler)
-        gathers = batched and unchanged and collation is not None and collation.serves(schema)
-        view_of = _members.view_of if self._sharding is None else self._sharding.view_of
-        return (GatherSource if gathers else SampleSource)(collation, view_of, self._worker_draws, unchanged)
+    @property
+    def _is_resident(self) -> bool:
+        return self._info.view_of is not None
 
-    def _check_early(self) -> None:
-        """Refuse now what some batch would be refused for, as far as the dataset tells without a sample being read."""
-        if (collation := self._source.collation) is None:
-            return
-        is_gathered, is_shaped = (
-            isinstance(self._source, GatherSource),
-            collation.shaping.crop or self._options.row_length,
+    def _build_ordering(self, collation: Collation | None, origin: Origin | None) -> Ordering:
+        """Return the order. `origin` is the loader from which a framework is rebuilding this loader, if one is."""
+        earlier_seed = origin and origin.collation.seed
+        ordering = build_ordering(
+            self.dataset,
+            self._info,
+            collation,
+            followed=SamplerOrder(self.sampler, lightning_wrappers.unwrapped(self.batch_sampler)),
+            seeded=seeded_order(self),
+            generator=self.generator,
+            earlier_seed=earlier_seed if isinstance(earlier_seed, DefaultSeed) else None,
         )
-        if collation.schema and is_shaped and (view := self._view()):
-            early_checks.check_shaping(view, collation.request(()).shaping)
-        if collation.schema:
-            early_checks.check_sides(collation.schema, self._view)
-        if is_gathered and collation.transforms:
-            early_checks.check_transforms(_members.view_of(self.dataset), collation, self._order.sampler)
-        elif collation.transforms and isinstance(collation.collator, PaddingCollator):
-            lengths = None if isinstance(self._options.bucket_by, str | int) else self._options.bucket_by
-            early_checks.check_stream(_members.sample_rates(self.dataset), lengths, collation, self._order.sampler)
+        if origin is not None:
+            adapter.refuse_losing_a_state(origin, ordering.order)
+        return ordering
 
-    def _check_reuse(self) -> None:
-        if self._buffers is not None and not isinstance(self._source, GatherSource):
-            raise DataError(
-                "reuse_buffers=True is for batches that are gathered straight from a GPUDataset, or a Subset or "
-                "ConcatDataset of them. Drop it, or wrap the dataset in GPUDataset, give a batch_size, and use no "
-                "collate_fn and no __getitem__ of your own."
-            )
+    def _build_source(self, streamed: Collation | None) -> None:
+        """Set the batch source. A stream takes the collation `streamed`, and resident data that of `collate_fn`."""
+        info, sharding = self._info, self._ordering.sharding
+        source: BatchSource
+        if info.view_of is None or info.collation is None or info.collation.schema is None:
+            source = WorkerSource(streamed, InnerLoader)
+        else:
+            collation = self.collate_fn.collation if isinstance(self.collate_fn, CollateFn) else None
+            batched = self.batch_sampler is not None or lightning_wrappers.gives_lists(self.sampler)
+            view_of = info.view_of if sharding is None else sharding.view_of
+            gathers = batched and info.is_gatherable and collation and collation.serves(info.collation.schema)
+            kind = GatherSource if gathers else SampleSource
+            source = kind(collation, view_of, self._worker_draws, info.is_gatherable)
+        if self._options.reuse_buffers:
+            if not isinstance(source, GatherSource):
+                raise DataError(
+                    "reuse_buffers=True is for batches that are gathered straight from a GPUDataset, or a Subset or "
+                    "ConcatDataset of them. Drop it, or wrap the dataset in GPUDataset, give a batch_size, and use no "
+                    "collate_fn and no __getitem__ of your own."
+                )
+            source.buffers = ReusedBuffers()
+        self._source, self._sources_collate_fn = source, self.collate_fn
 
     def _on_first_batch(self, position: Position, order: Order, batches: int | None) -> list[Any] | None:
-        view = self._source.view if self._sharding is None else self._view()
+        """Note the settings of the epoch that is beginning, and return any list in which to record its indices."""
+        view = self._source.view if self._ordering.sharding is None else self._view()
         self._running = position, settings_of(self, view, order, batches, self._options)
-        self._progress.is_handed_over = False
-        if self._listener.on_first_batch() and self._buffers is not None:
-            raise DataError(
-                "reuse_buffers=True cannot serve Lightning here: it reads one batch ahead when a loader has no length, "
-                "and that batch would overwrite the one in use. Give every sampler a __len__, or drop reuse_buffers."
-            )
-        return lightning_wrappers.new_record(self.batch_sampler)
-
-    def _show_to_frameworks(self, collation: Collation, collate_fn: Any, seeded: SeededOrder | None) -> None:
-        batch_sampler = None
-        if seeded is not None and seeded.is_batched:
-            batch_sampler = rebuilding.show_order(self, seeded, self._progress, self._listener)
-        elif collation.seed is not None and not isinstance(self.dataset, IterableDataset):
-            rebuilding.show_epoch(self, self._order.sampler, self._listener)
-        options = None if batch_sampler is None else self._options
-        self.collate_fn = CollateFn(collation, (collate_fn,), options, batch_sampler)
+        return self._adapter.on_first_batch(self)
 
     def _view(self) -> View | None:
-        return _members.view_of(self.dataset) if self._is_resident else None
+        return None if self._info.view_of is None else self._info.view_of(self.dataset)
 
     def _settings(self) -> dict[str, Any]:
-        order = self._order.fixed() if isinstance(self._order, SeededOrder) else self._order
+        order, _ = self._ordering.fixed()
         return settings_of(self, self._view(), order, known_length(order), self._options)()
 
 
-def _may_resample(collate_fn: Any) -> bool:
-    """Whether it is the user's own, after which the rates that the dataset declares need not hold."""
-    is_ours = isinstance(collate_fn, CollateFn) and isinstance(collate_fn.collation.collator, PaddingCollator)
-    return collate_fn is not None and not is_ours
-
-
-def _resident_collate_fn(dataset: Any, options: Options, *, collates: bool) -> CollateFn | None:
-    """The `collate` of a resident dataset, or None for any other. `collates`: the user left collating to the loader."""
-    if not (found := _members.members(dataset)):
-        return None
-    schemas = _members.schemas(dataset)
-    if (difference := _members.difference(dataset, ignoring="storage_dtype")) is None:
-        schema = Schema.joined(schemas)
-        return (
-            found[0]._collate_fn if schema is schemas[0] else CollateFn(Collation(PaddingCollator.like(schema), schema))
-        )
-    by_field = options.by_length and (options.bucket_by is None or isinstance(options.bucket_by, str | int))
-    if by_field or (collates and options.fields is None):
-        raise DataError(f"these GPUDatasets cannot share a batch: {difference}. {advice_to_match(schemas)}")
-    return None
+def _collating(
+    dataset: Any, options: Options, collate_fn: Any, sampler: Any, *, batched: bool
+) -> tuple[DatasetInfo, Collation | None, Any]:
+    """Return what is known of the dataset, the collation if any option asks for one, and the `collate_fn` for torch."""
+    ours = collate_fn.collation if isinstance(collate_fn, CollateFn) else None
+    # A `collate_fn` of the user's may resample, after which the rates that the dataset declares need not hold.
+    keeps_rates = collate_fn is None or (ours is not None and isinstance(ours.collator, PaddingCollator))
+    info = _members.describe(dataset, options, pads=batched and collate_fn is None, keeps_rates=keeps_rates)
+    if info.is_gatherable and (collate_fn is None or ours is info.collation):
+        batched = batched or lightning_wrappers.gives_lists(sampler)
+    if options.given():
+        return info, build_collation(info, (batched and ours) or collate_fn, batched=batched), collate_fn
+    if batched and collate_fn is None and info.collation is not None:
+        collate_fn = CollateFn(info.collation)
+    return info, None, collate_fn

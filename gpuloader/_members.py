@@ -6,12 +6,49 @@ from typing import Any, cast
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._dataset import GPUDataset, store_of
+from gpuloader._errors import DataError
 from gpuloader._gather.view import View
 from gpuloader._ingest.rates import declared_rates
+from gpuloader._pipeline.collation import Collation, DatasetInfo
 from gpuloader._pipeline.options import Options
+from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._schema import structure
-from gpuloader._schema.format import Format, renamed
+from gpuloader._schema.format import Format, advice_to_match, renamed
 from gpuloader._schema.schema import Schema
+
+
+def describe(dataset: Any, options: Options, *, pads: bool, keeps_rates: bool) -> DatasetInfo:
+    """Return all that a loader needs to know about the `GPUDataset`s in `dataset`.
+
+    Args:
+        pads: Whether the user left collating to the loader.
+        keeps_rates: Whether batches have the sample rates that the dataset declares.
+    """
+    rates = sample_rates(dataset) if keeps_rates and (options.given() or members(dataset)) else {}
+    collation = _own_collation(dataset, options, pads=pads)
+    return DatasetInfo(
+        with_their_options(dataset, options) if pads else options,
+        rates,
+        collation,
+        view_of=None if collation is None else view_of,
+        shardable=are_shardable(dataset),
+        are_alike=difference(dataset) is None,
+        is_unchanged=collation is not None and is_unchanged(dataset),
+    )
+
+
+def _own_collation(dataset: Any, options: Options, *, pads: bool) -> Collation | None:
+    """Return how a resident dataset collates its samples, or None for a dataset that has to be streamed."""
+    if not (found := members(dataset)):
+        return None
+    each = schemas(dataset)
+    if (problem := difference(dataset, ignoring="storage_dtype")) is None:
+        schema = Schema.joined(each)
+        return found[0]._collate_fn.collation if schema is each[0] else Collation(PaddingCollator.like(schema), schema)
+    by_field = options.by_length and isinstance(options.bucket_by, str | int | None)
+    if by_field or (pads and options.fields is None):
+        raise DataError(f"these GPUDatasets cannot share a batch: {problem}. {advice_to_match(each)}")
+    return None
 
 
 def members(dataset: Any) -> list[GPUDataset]:
@@ -31,11 +68,6 @@ def difference(dataset: Any, ignoring: str = "") -> str | None:
     """Why its members cannot be gathered from together, if they cannot."""
     found = schemas(dataset)
     return next(filter(None, (found[0].difference(schema, ignoring) for schema in found[1:])), None)
-
-
-def is_gatherable(dataset: Any) -> bool:
-    """Tell whether one gather gives a resident dataset's batch. If not, its samples are made and then padded."""
-    return is_unchanged(dataset) and difference(dataset) is None
 
 
 def sample_rates(dataset: Any) -> dict[str, int]:

@@ -57,8 +57,10 @@ def _fabric(module: str, name: str) -> Known:
     return Known((f"lightning.fabric.{module}", f"lightning_fabric.{module}"), name)
 
 
+FETCH_SAMPLES = Known(("torch.utils.data._utils.fetch",), "_MapDatasetFetcher.fetch")
+
 PREPARE = _accelerate("prepare_data_loader")
-SHARD_BATCHES = _accelerate("BatchSamplerShard.__init__")
+DEAL_BATCHES = _accelerate("BatchSamplerShard.__init__")
 DISPATCH = _accelerate("DataLoaderDispatcher.__iter__")
 SLICE_TENSORS = _accelerate("slice_tensors")
 

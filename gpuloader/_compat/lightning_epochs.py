@@ -112,8 +112,3 @@ def is_resuming() -> bool:
     """Whether a `Trainer` that has a checkpoint is setting up its loaders. It may never load their states itself."""
     setting_up = callers.SET_UP_DATA.running()
     return setting_up is not None and setting_up["self"].trainer.ckpt_path is not None
-
-
-def settings_may_differ(position: Position) -> bool:
-    """Between epochs a `Trainer` may change a loader's settings, as its Tuner does."""
-    return not position.batch and callers.LOAD_STATES.running() is not None

@@ -20,6 +20,21 @@ def unwrapped(batch_sampler: Any) -> Any:
     return batch_sampler._batch_sampler if is_recorder(batch_sampler) else batch_sampler
 
 
+def replace_batch_sampler(loader: Any, batch_sampler: Any, sampler: Any, progress: Any) -> None:
+    """Give `loader` another batch sampler, over `sampler`, in a way that Lightning can rebuild the loader from."""
+    if is_recorder(loader.batch_sampler):
+        vars(loader.batch_sampler).update(_batch_sampler=batch_sampler, sampler=progress)
+        return
+    noted = vars(loader)
+    noted.update(batch_sampler=batch_sampler, sampler=sampler)  # torch forbids setting them.
+    # Inside a hook, Lightning notes a loader's arguments, and rebuilds one with a batch sampler of ours from those
+    # plus `batch_size=1`. `DataLoader(data, 32)` would then be given it twice, unless they become keywords.
+    values, names = noted.get("__pl_saved_args", ()), noted.get("__pl_saved_arg_names", ())
+    if len(values) == len(names) > 1:
+        noted["__pl_saved_kwargs"] = {**dict(zip(names[1:], values[1:], strict=True)), **noted["__pl_saved_kwargs"]}
+        noted["__pl_saved_args"], noted["__pl_saved_arg_names"] = values[:1], names[:1]
+
+
 def new_record(batch_sampler: Any) -> list[Any] | None:
     """The list in which Lightning's prediction writer expects each batch's indices, if it does."""
     if not is_recorder(batch_sampler):

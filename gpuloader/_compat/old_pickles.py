@@ -1,6 +1,6 @@
 """Pickles from 0.1.0, which name its private modules. Tested by tests/saved/test_pickles.py.
 
-Each old class is read into a bare record. The records of a store and of a collate then become today's objects.
+Each old class is read into a bare record. The records of a store then become today's `Store`.
 """
 
 import sys
@@ -8,15 +8,13 @@ import types
 from typing import Any
 
 from gpuloader._batch import Geometry, Traits, batch_class, migrated
-from gpuloader._compat.rebuilding import CollateFn
 from gpuloader._errors import DataError
-from gpuloader._pipeline.collation import Collation
-from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._saved import pickling
 
 ATTRIBUTES = ("_view", "_collate")
 """What a dataset from such a pickle has and never uses."""
 _RECORDS = {
+    "_collate.collate": "Collate",
     "_collate.padder": "Padder",
     "_collate.shaping": "Shaping",
     "_collate.view": "View",
@@ -36,6 +34,9 @@ class _Record:
         vars(record)["arguments"] = arguments
         return record
 
+    def __call__(self, *arguments: Any) -> Any:
+        raise DataError("a collate_fn pickled by gpuloader 0.1.0 cannot be used. Take collate from the dataset again.")
+
 
 class _OldStore:
     def __setstate__(self, old: dict[str, Any]) -> None:
@@ -46,16 +47,6 @@ class _OldStore:
         file = (old["_path"], old["_identity"]) if "_path" in old else None
         state = {**old, "version": 1, "samples": old["count"], "file": file, "columns": columns}
         _become(self, pickling.stored_from(state | pickling.plain_schema(old["schema"])))
-
-
-class _OldCollate:
-    def __setstate__(self, old: dict[str, Any]) -> None:
-        if old["replaces"] is not None or old["schema"] is None:
-            raise DataError(
-                "a loader's collate_fn pickled by gpuloader 0.1.0 cannot be read. Build the DataLoader again."
-            )
-        schema = pickling.schema_from(pickling.plain_schema(old["schema"]))
-        _become(self, CollateFn(Collation(PaddingCollator.like(schema), schema)))
 
 
 def _become(record: Any, new: Any) -> None:
@@ -72,7 +63,6 @@ def install() -> None:
     for module, names in _RECORDS.items():
         _names_in(module).update(dict.fromkeys(names.split(), _Record))
     _names_in("_store.store")["Store"] = _names_in("_saved.loading")["MappedStore"] = _OldStore
-    _names_in("_collate.collate")["Collate"] = _OldCollate
     _names_in("_batch").update(_restore=_old_batch, Layout=Geometry)
 
 

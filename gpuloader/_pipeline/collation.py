@@ -1,63 +1,70 @@
-"""`Collation`: how a loader turns samples into batches."""
+"""`Collation`: how a loader turns samples into batches, as chosen from its options and its dataset."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, SupportsInt
+from typing import Any, NamedTuple, Protocol, SupportsInt
 
 import torch
+from torch.utils.data import default_convert
 
+from gpuloader import _runtime
+from gpuloader._errors import DataError
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED, Shaping
+from gpuloader._gather.view import View
+from gpuloader._pipeline.options import DATASET_OPTIONS, Options
 from gpuloader._pipeline.padding import PaddingCollator
+from gpuloader._pipeline.ready_made import ReadyMadeCollator
 from gpuloader._pipeline.transforming import leading_ops
 from gpuloader._schema.declared import Fields
 from gpuloader._schema.schema import Schema
+from gpuloader._schema.spec import Target
+
+_SHAPING_OPTIONS = ("crop", "sort_within_batch", "num_shapes", "row_length")
 
 
 class Collator(Protocol):
-    """Collates a list of samples in two steps: `PaddingCollator`, or `ReadyMadeCollator` for the user's own."""
+    """Collates a list of samples in two steps. `PaddingCollator` pads them, and `ReadyMadeCollator` lets the user."""
 
     fields: Fields
     device: torch.device | None
 
     def prepare(self, samples: Any, /) -> Any:
-        """The step that may run in a worker. Its result has `pin_memory()`, and tells if it is all `on_host`."""
+        """Do the step that may run in a worker. The result has `pin_memory()`, and tells if it is all `on_host`."""
 
     def finish(self, prepared: Any, request: Request, /) -> tuple[Any, BatchInfo | None]:
-        """The batch, on its devices."""
+        """Return the batch on its devices, and what the gather knows of the batch if there was a gather."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Collation:
+    """What a loader does to every batch, whichever samples the batch has."""
+
     collator: Collator
-    """For samples that are not gathered straight from a store."""
+    """Collates the samples that cannot be gathered straight from a store."""
     schema: Schema | None = None
-    """Of the stores that it may gather from."""
+    """The schema of the stores that can be gathered from."""
     shaping: Shaping = UNSHAPED
     transforms: tuple[Callable[[Any], Any], ...] = ()
     seed: SupportsInt | None = None
     reuses_buffers: bool = False
-    planned_shaping: Callable[[], Shaping] | None = None
-    """For batching by length: `shaping`, with what the epoch's plan adds."""
+    by_length: bool = False
+    """Whether each epoch's plan brings a shaping of its own. `shaping` is then that of the first plan."""
 
     def resolved(self, shaping: Shaping) -> Shaping:
-        """Checked and keyed by name, if the schema is known yet."""
+        """Return `shaping` checked and keyed by field name, or unchanged if the schema is not known yet."""
         if self.schema is None or not self.schema.fields or shaping is UNSHAPED:
             return shaping
         return shaping.resolved(self.schema)
 
-    def at_rates(self, sample_rates: Mapping[str, int]) -> "Collation":
-        """For a dataset that declares these sample rates."""
-        if not (sample_rates and isinstance(self.collator, PaddingCollator)):
-            return self
-        return dataclasses.replace(self, collator=self.collator.at_rates(sample_rates))
-
     def serves(self, schema: Schema) -> bool:
+        """Tell whether batches can be gathered straight from stores that have this schema."""
         return self.schema is not None and (schema is self.schema or not self.schema.difference(schema))
 
-    def request(self, key: tuple[int, ...]) -> Request:
-        shaping = self.shaping if self.planned_shaping is None else self.planned_shaping()
+    def request(self, key: tuple[int, ...], planned: Shaping | None = None) -> Request:
+        """Return the request for batches with this random key, in an epoch whose plan has the shaping `planned`."""
+        shaping = planned if self.by_length and planned is not None else self.shaping
         ops = leading_ops(self.transforms)
         # An output that is left in its column has no buffer to reuse.
         waveforms = (
@@ -69,9 +76,80 @@ class Collation:
 
     @property
     def is_random(self) -> bool:
+        """Whether making a batch may draw random numbers."""
         return bool(self.shaping.crop or self.transforms)
 
 
 def _counts_back(field: str | int) -> bool:
-    """A position from the end may be that of a field which an earlier op adds."""
+    """Tell whether this is a position from the end, which may be that of a field that an earlier op adds."""
     return isinstance(field, int) and field < 0
+
+
+class DatasetInfo(NamedTuple):
+    """All that a loader's parts know about the `GPUDataset`s in its dataset. `_members.describe` finds it out."""
+
+    options: Options
+    """The loader's options. For joined datasets that are unlike, those of the datasets fill the gaps."""
+    sample_rates: Mapping[str, int]
+    """The rates that the dataset declares, by field, if they hold for the batches."""
+    collation: Collation | None
+    """How a resident dataset collates its own samples. None for a dataset that is streamed."""
+    view_of: Callable[[Any], View] | None
+    """Gives the stored samples behind a resident dataset, as it is now. None for a dataset that is streamed."""
+    shardable: list[bool]
+    """For each `GPUDataset`, whether it was loaded with `shard=True`."""
+    are_alike: bool
+    """Whether the `GPUDataset`s can be gathered from together."""
+    is_unchanged: bool
+    """Whether the dataset is resident and gives its stored samples, with no `__getitem__` of the user's."""
+
+    @property
+    def is_gatherable(self) -> bool:
+        """Whether one gather gives a batch. If not, the samples are made and then collated."""
+        return self.is_unchanged and self.are_alike
+
+
+def build_collation(info: DatasetInfo, collate_fn: Any, *, batched: bool) -> Collation:
+    """Return the collation that a loader's options ask for, before its order has added to it.
+
+    Args:
+        collate_fn: The user's own callable, or the `Collation` of a `collate` of gpuloader's, or None.
+        batched: Whether the loader hands lists of samples to be collated.
+    """
+    options, own = info.options, info.collation
+    if options.row_length and not info.is_gatherable:
+        raise DataError(
+            "row_length packs samples straight from a GPUDataset, or a Subset or ConcatDataset of like ones, with "
+            "no __getitem__ of your own. Wrap this dataset in GPUDataset."
+        )
+    device = None if options.device is None else _runtime.existing_device(options.device, "the loader")
+    arguments = options.fields or {}, options.names, options.outputs, device or (own.collator.device if own else None)
+    base, misplaced = own if collate_fn is None else collate_fn, options.given(DATASET_OPTIONS)
+    if not batched or not isinstance(base, Collation | None):
+        if unusable := options.given(_SHAPING_OPTIONS):
+            raise DataError(
+                f"{' and '.join(unusable)} cannot apply to a ready-made batch; "
+                "drop the collate_fn and give a batch_size, so that gpuloader collates"
+            )
+        base = Collation(ReadyMadeCollator(collate_fn or default_convert, *arguments, _named_targets(own)))
+    elif base is None or (misplaced and collate_fn is None and not info.is_gatherable):
+        base = Collation(PaddingCollator(*arguments))
+    elif misplaced:
+        raise DataError(
+            f"pass {' and '.join(misplaced)} to GPUDataset, not to the loader: "
+            "it settles them when it is built. To change them, make another: GPUDataset(data, ...) copies nothing"
+        )
+    collator = base.collator
+    if info.sample_rates and isinstance(collator, PaddingCollator):
+        collator = collator.at_rates(info.sample_rates)
+    is_shaped = options.crop or options.sort_within_batch is not None
+    shaping = Shaping(options.windows, options.sort_within_batch) if is_shaped else UNSHAPED
+    seed = None if options.seed is None else int(options.seed)
+    return Collation(collator, base.schema, shaping, options.transforms, seed, options.reuse_buffers, options.by_length)
+
+
+def _named_targets(own: Collation | None) -> dict[str, Target]:
+    """Return where a resident dataset sends those of its fields that name a device."""
+    if own is None or own.schema is None:
+        return {}
+    return {name: spec.target for name, spec in own.schema.specs.items() if own.schema.fields[name].device is not None}

@@ -1,6 +1,7 @@
 """What a loader refuses when it is built, from what its dataset tells without a sample being read."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,29 @@ from gpuloader._gather.view import View
 from gpuloader._ops import planning
 from gpuloader._order.seeded import drawn_by
 from gpuloader._pipeline.by_length import as_array
-from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.collation import Collation, DatasetInfo
 from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._pipeline.transforming import leading_ops
 from gpuloader._schema import twins
-from gpuloader._schema.outputs import by_batch_name
+from gpuloader._schema.outputs import Outputs, by_batch_name
 from gpuloader._schema.schema import Schema
 
 
-def check_shaping(view: View, shaping: Shaping) -> None:
+def check_early(dataset: Any, info: DatasetInfo, collation: Collation, sampler: Any, *, is_gathered: bool) -> None:
+    """Raise now what some batch of `dataset` would raise later. Only samples that `sampler` is known to give count."""
+    shaping, ops = collation.shaping, leading_ops(collation.transforms)
+    if info.view_of is not None and collation.schema is not None:
+        view = functools.cache(functools.partial(info.view_of, dataset))  # Making it takes time for a large Subset.
+        if shaping.crop or shaping.rows:
+            _check_shaping(view(), shaping)
+        _check_sides(collation.schema, view)
+        if is_gathered and ops and view().count:
+            planning.plan(ops, view(), shaping, drawn_by(sampler, view().count))
+    if ops and not is_gathered and isinstance(collation.collator, PaddingCollator):
+        planning.plan_stream(ops, _known_of_stream(info, shaping, collation.collator.outputs, sampler))
+
+
+def _check_shaping(view: View, shaping: Shaping) -> None:
     """Refuse fields that rows cannot hold, and two crops that are plainly meant as one, as a mel's and its audio's."""
     crop = shaping.crop
     for store in view.stores:
@@ -36,10 +51,10 @@ def check_shaping(view: View, shaping: Shaping) -> None:
             raise twins.separate_windows_error(fine, coarse, crop)
 
 
-def check_sides(schema: Schema, view_of: Callable[[], View | None]) -> None:
+def _check_sides(schema: Schema, view_of: Callable[[], View]) -> None:
     """Refuse fields that are padded on opposite sides only because of samples that a subset leaves out."""
     pairs = [pair for pair in twins.opposite_pairs(schema.fields, schema.specs) if schema.gathered.issuperset(pair)]
-    if not pairs or (view := view_of()) is None or view.mapping is None or not view.count:
+    if not pairs or (view := view_of()).mapping is None or not view.count:
         return
     for name, left in pairs:
         lengths, spec = view.lengths(name), schema.specs[schema.specs[left].aligned_with or left]
@@ -47,29 +62,14 @@ def check_sides(schema: Schema, view_of: Callable[[], View | None]) -> None:
             raise twins.sides_in_subset_error(name, left)
 
 
-def check_transforms(view: View, collation: Collation, sampler: Any) -> None:
-    """Ask the built-in transforms that come first about every sample that the sampler is known to give."""
-    if (ops := leading_ops(collation.transforms)) and view.count:
-        planning.plan(ops, view, collation.request(()).shaping, drawn_by(sampler, view.count))
-
-
-def check_stream(sample_rates: Mapping[str, int], lengths: Any, collation: Collation, sampler: Any) -> None:
-    """Ask them about the rates that a stream's source declares, and about any `lengths` that its budget goes by."""
-    if not isinstance(collation.collator, PaddingCollator):
-        return
-    shaping, outputs = collation.request(()).shaping, collation.collator.outputs
-    known: dict[str, Any] = {name: (rate, None) for name, rate in sample_rates.items()}
-    if (
-        lengths is not None
-        and shaping.budget is not None
-        and len(fields := shaping.budget[0]) == 1
-        and not shaping.crop
-    ):
-        lengths = as_array(lengths)
+def _known_of_stream(info: DatasetInfo, shaping: Shaping, outputs: Outputs | None, sampler: Any) -> dict[str, Any]:
+    """Return, by output name, the sample rate that a stream declares and the lengths that its budget goes by."""
+    known: dict[str, Any] = {name: (rate, None) for name, rate in info.sample_rates.items()}
+    budgeted = () if shaping.budget is None or shaping.crop else shaping.budget[0]
+    if len(budgeted) == 1 and not isinstance(info.options.bucket_by, str | int | None):
+        lengths = as_array(info.options.bucket_by)
         drawn = drawn_by(sampler, len(lengths))
         lengths = lengths if drawn is None else lengths * np.isin(np.arange(len(lengths)), drawn)
-        known[str(fields[0])] = sample_rates.get(fields[0]), lengths
+        known[str(budgeted[0])] = info.sample_rates.get(budgeted[0]), lengths
     names = {name: name for name in known} if outputs is None else by_batch_name(outputs)
-    planning.plan_stream(
-        leading_ops(collation.transforms), {new: known[old] for new, old in names.items() if old in known}
-    )
+    return {new: known[old] for new, old in names.items() if old in known}

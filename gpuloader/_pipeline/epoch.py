@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from gpuloader._gather.request import PLAIN_REQUEST, Request
+from gpuloader._gather.shaping import Shaping
 from gpuloader._order import checksums
 from gpuloader._order.plan import Order, known_length
 from gpuloader._order.progress import Position
@@ -16,7 +16,7 @@ from gpuloader._order.ranks import process_group
 from gpuloader._order.replay import Replay
 from gpuloader._order.sampled import own_samplers
 from gpuloader._order.seeded import SeededOrder
-from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.ordering import Ordering
 from gpuloader._pipeline.ready_made import FlatBatch
 from gpuloader._pipeline.sources import BatchSource
 from gpuloader._pipeline.unpadded import UnpaddedBatch
@@ -26,15 +26,14 @@ from gpuloader._storage.column import Column
 class Epoch:
     """The order is planned as late as can be, since a framework makes the iterator before its hooks change a Subset."""
 
-    def __init__(self, order: Order, position: Position, collation: Collation | None) -> None:
+    def __init__(self, ordering: Ordering, position: Position) -> None:
         """It must not hold the source, whose persistent workers hold it: they would outlive their loader."""
-        self._order, self._position, self._collation = order, position, collation
+        self._ordering, self._order, self._position = ordering, ordering.order, position
 
     @functools.cached_property
-    def plan(self) -> tuple[Order, Request]:
+    def plan(self) -> tuple[Order, Shaping | None]:
         """The order and the shaping that goes with it, as they are when first needed."""
-        order = self._order.fixed() if isinstance(self._order, SeededOrder) else self._order
-        return order, PLAIN_REQUEST if self._collation is None else self._collation.request(())
+        return self._ordering.fixed()
 
     def length(self) -> int | None:
         return known_length(self.plan[0])

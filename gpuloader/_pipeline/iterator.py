@@ -6,9 +6,9 @@ from typing import Any, TypeAlias, cast
 from torch.utils.data import DataLoader, IterableDataset
 
 from gpuloader import _runtime
-from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.program import BatchInfo
-from gpuloader._gather.request import Request
+from gpuloader._gather.request import PLAIN_REQUEST, Request
+from gpuloader._gather.shaping import Shaping
 from gpuloader._kernels.staging import Staging
 from gpuloader._ops.context import context_of
 from gpuloader._order.plan import Order
@@ -16,7 +16,7 @@ from gpuloader._order.progress import Position, Progress
 from gpuloader._order.sampled import peek_seed
 from gpuloader._order.seeded import rank_of
 from gpuloader._pipeline.epoch import Epoch
-from gpuloader._pipeline.prefetch import Prefetcher
+from gpuloader._pipeline.ordering import Ordering
 from gpuloader._pipeline.read_ahead import is_foreseeable
 from gpuloader._pipeline.sources import BatchSource, GatherSource, as_list
 from gpuloader._pipeline.transforming import transformed
@@ -39,19 +39,17 @@ class BatchIterator(Iterator[Any]):
     def __init__(
         self,
         loader: DataLoader[Any],
-        order: Order,
+        ordering: Ordering,
         progress: Progress,
         source: BatchSource,
-        prefetcher: Prefetcher,
-        buffers: ReusedBuffers | None,
         on_begin: Callable[[Position, Order, int | None], list[Any] | None],
     ) -> None:
         """`on_begin` is told the epoch's position, order and length.
 
         It gives a list for each batch's indices, in the order of its rows, if anyone wants them.
         """
-        self._loader, self._order, self._progress, self._source = loader, order, progress, source
-        self._prefetcher, self._buffers, self._on_begin = prefetcher, buffers, on_begin
+        self._loader, self._ordering, self._progress, self._source = loader, ordering, progress, source
+        self._prefetcher, self._on_begin = source.prefetcher, on_begin
         self._ahead: list[_Delivery | Exception] = []
         self._again: tuple[int, Any, Any] | None = None
         """What it takes to make the early batch again, should the data be written to meanwhile."""
@@ -105,7 +103,7 @@ class BatchIterator(Iterator[Any]):
 
     def _open(self) -> None:
         self._position = self._progress.next_pass()
-        self._epoch = Epoch(self._order, self._position, self._source.collation)
+        self._epoch = Epoch(self._ordering, self._position)
         self._started = self._epoch.fetch(self._source, self._loader)
         self._progress.note_sampler()
 
@@ -115,31 +113,37 @@ class BatchIterator(Iterator[Any]):
             self._started, self._ahead = self._epoch.fetch(self._source, self._loader), []
         elif self._progress.is_stale(self._position):
             self._open()
-        position, collation, loader = self._position, self._source.collation, self._loader
-        (order, request), length = self._epoch.plan, self._epoch.length()
-        fetched, self._cursor = self._source.begin(loader, self._started), position.batch
+        position, source, loader = self._position, self._source, self._loader
+        (order, shaping), length = self._epoch.plan, self._epoch.length()
         # Each worker of an iterable dataset may end with a short batch, which its length does not count.
         self._length = None if isinstance(loader.dataset, IterableDataset) and loader.num_workers > 1 else length
         if loader.num_workers and not getattr(loader, "in_order", True):
             position.draws["out of order"] = True
-        # A batch that was made early would overwrite the one in use, if they share their buffers.
-        self._gpu = self._source.prefetch_device() if self._length != 0 and self._buffers is None else None
-        self._uses_cuda = self._length != 0 and self._source.uses_cuda()
-        self._record = self._on_begin(position, order, length)
-        self._transforms = () if collation is None else collation.transforms
-        key: tuple[int, ...] = ()
-        if collation is not None and collation.is_random:
-            seed = collation.seed
-            if seed is None:
-                seed = position.draws.setdefault("augmentation", peek_seed(self._loader.generator))
-            key = (int(seed), position.epoch, rank_of(self._order)[0])
-        self._request = request._replace(key=key, staging=Staging(), buffers=self._buffers)
+        self._request = self._epochs_request(shaping)._replace(staging=Staging(), buffers=source.buffers)
+        self._transforms = () if source.collation is None else source.collation.transforms
         # Samplers draw random numbers as they run out, so the last batch is never asked for early.
-        foreseeable = (self._length or 0) - 1 if is_foreseeable(self._order) else 0
-        self._fetched = self._source.reading_ahead(fetched, self._request, position.batch, foreseeable)
+        foreseeable = (self._length or 0) - 1 if is_foreseeable(order) else 0
+        self._cursor = position.batch
+        self._fetched = source.begin(loader, self._started, self._request, position.batch, foreseeable)
+        # A batch that was made early would overwrite the one in use, if both have the same buffers.
+        self._gpu = source.prefetch_device() if self._length != 0 and source.buffers is None else None
+        self._uses_cuda = self._length != 0 and source.uses_cuda()
+        self._record = self._on_begin(position, order, length)
         if not position.begun:
             self._progress.begin(position)
         self._is_running = True
+
+    def _epochs_request(self, shaping: Shaping | None) -> Request:
+        """Return the request for all of the epoch's batches. Its random key still lacks a batch's position."""
+        collation, position = self._source.collation, self._position
+        if collation is None:
+            return PLAIN_REQUEST
+        if not collation.is_random:
+            return collation.request((), shaping)
+        seed = collation.seed
+        if seed is None:
+            seed = position.draws.setdefault("augmentation", peek_seed(self._loader.generator))
+        return collation.request((int(seed), position.epoch, rank_of(self._ordering.order)[0]), shaping)
 
     def _deliver(self, indices: Any, fetched: Any) -> _Delivery:
         request = self._request

@@ -1,20 +1,19 @@
 """Building a loader's order from its samplers and options."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, SupportsInt
 
 import torch
 from torch.utils.data import BatchSampler
 
 from gpuloader._errors import DataError
-from gpuloader._gather.view import View
+from gpuloader._gather.shaping import Shaping
 from gpuloader._order.plan import Order
 from gpuloader._order.ranks import process_group
 from gpuloader._order.sampled import SamplerOrder
 from gpuloader._order.seed import DefaultSeed
 from gpuloader._order.seeded import SeededOrder, rank_of
-from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.collation import Collation, DatasetInfo
 from gpuloader._pipeline.options import Options
 from gpuloader._pipeline.planner import Planning
 
@@ -28,20 +27,27 @@ class Ordering(NamedTuple):
     sharding: Planning | None
     """`planner` again, if each rank keeps to its own stored samples."""
 
+    def fixed(self) -> tuple[Order, Shaping | None]:
+        """Return the order for the dataset as it is now, and the shaping of its plan if it has a planner."""
+        order = self.order.fixed() if isinstance(self.order, SeededOrder) else self.order
+        return order, None if self.planner is None else self.planner.shaping()
+
+    def finished(self, collation: Collation) -> Collation:
+        """Return `collation` with its shaping checked, and with the seed and the shaping of any plan by length."""
+        if self.planner is None or not collation.by_length or not isinstance(self.order, SeededOrder):
+            return dataclasses.replace(collation, shaping=collation.resolved(collation.shaping))
+        return dataclasses.replace(collation, shaping=self.planner.shaping(), seed=self.order.seed)
+
 
 def build_ordering(
     dataset: Any,
-    options: Options,
+    info: DatasetInfo,
     collation: Collation | None,
     *,
     followed: SamplerOrder,
     seeded: SeededOrder | None,
     generator: torch.Generator | None,
     earlier_seed: DefaultSeed | None,
-    view_of: Callable[[Any], View] | None,
-    shardable: Sequence[bool],
-    are_alike: bool,
-    is_unchanged: bool,
 ) -> Ordering:
     """Return the order in which a loader gives its samples.
 
@@ -51,14 +57,11 @@ def build_ordering(
             forms the batches.
         generator: The loader's `generator`.
         earlier_seed: The default seed of the loader from which a framework is rebuilding this loader.
-        view_of: Gives the stored samples of a resident dataset. None for any other dataset.
-        shardable: For each `GPUDataset` in `dataset`, whether it was loaded with `shard=True`.
-        are_alike: Whether those datasets can be gathered from together.
-        is_unchanged: Whether `dataset` gives its stored samples, with no `__getitem__` of the user's.
     """
+    options = info.options
     seed: SupportsInt | None = options.seed
     order = seeded if options.is_seeded else None
-    if any(shardable) and _is_split(followed, seeded, options):
+    if any(info.shardable) and _is_split(followed, seeded, options):
         if seeded is None or seeded.share is None:
             kind = type(followed.given if seeded is None else seeded.weighted or seeded.sampler).__name__
             raise _cannot_shard(
@@ -66,11 +69,11 @@ def build_ordering(
             )
         if seeded.batch_size is None and not options.by_length:
             raise _cannot_shard("it needs batches. Give a batch_size")
-        if view_of is None or not all(shardable) or not are_alike:
+        if info.view_of is None or not all(info.shardable) or not info.are_alike:
             raise _cannot_shard(
                 "the datasets that are joined must be alike, and all have it. Load them all in the same way"
             )
-        if not is_unchanged:
+        if not info.is_unchanged:
             raise _cannot_shard("it would bypass your own __getitem__. Use a transform")
         order = dataclasses.replace(seeded, is_sharded=True)
         seed = int(seeded.sampler.seed) % 2**64 if seed is None else seed
@@ -87,7 +90,7 @@ def build_ordering(
     order = dataclasses.replace(order, seed=seed or 0)
     if not (options.by_length or order.is_sharded):
         return Ordering(order, None, None)
-    planning = Planning(options, order, collation, dataset, view_of)
+    planning = Planning(options, order, collation, dataset, info.view_of)
     order = dataclasses.replace(order, planner=planning.planner)
     return Ordering(order, planning, planning if order.is_sharded else None)
 

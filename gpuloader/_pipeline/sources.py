@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from gpuloader import _runtime
 from gpuloader._errors import DataError
 from gpuloader._field import given
+from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
@@ -22,6 +23,7 @@ from gpuloader._gather.view import View
 from gpuloader._order.sampled import WorkerDraws
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.padding import PaddingCollator
+from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.read_ahead import ReadAhead, spans_in
 from gpuloader._schema.schema import Schema
 from gpuloader._storage import pages
@@ -35,24 +37,29 @@ StartOrder: TypeAlias = Callable[[], Iterator[Any]]
 class BatchSource:
     """A loader chooses one when it is built. `fetch` may run ahead of `deliver`, and in other processes."""
 
-    collation: Collation | None = None
-    """None where the batches are those of torch's loader."""
     may_run_ahead = True
     """False where fetching runs the user's dataset in this process, which torch does only on demand."""
     view: View | None = None
     """The stored samples of the epoch that began last."""
+    buffers: ReusedBuffers | None = None
+    """Where batches are written, with `reuse_buffers=True`."""
+
+    def __init__(self, collation: Collation | None) -> None:
+        """`collation` is None where the batches are those that torch's loader would give."""
+        self.collation, self.prefetcher = collation, Prefetcher()
 
     def fetch(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[Any]:
         """Start an epoch, as its iterator is made. Unlike a generator, the result must carry on after it has raised."""
         raise NotImplementedError
 
-    def begin(self, loader: DataLoader[Any], fetched: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
-        """At the epoch's first batch: for each, its indices if they are known, and what `deliver` needs."""
-        return fetched
+    def begin(
+        self, loader: DataLoader[Any], fetched: Iterator[Any], request: Request, first: int, foreseeable: int
+    ) -> Iterator[tuple[Any, Any]]:
+        """Return, for each batch from position `first`, its indices if they are known and what `deliver` needs.
 
-    def reading_ahead(self, entries: Iterator[Any], request: Request, first: int, foreseeable: int) -> Iterator[Any]:
-        """What `begin` last gave, from position `first`. The order may be asked early for `foreseeable` batches."""
-        return entries
+        The iterator calls this at an epoch's first batch. Positions below `foreseeable` may be taken early.
+        """
+        return fetched
 
     def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
         """The batch on its devices, before any transform."""
@@ -79,7 +86,8 @@ class _ResidentSource(BatchSource):
 
         The samples are `unchanged` if no subclass fetches them in a way of its own.
         """
-        self.collation, self._view_of, self._draws, self._unchanged = collation, view_of, draws, unchanged
+        super().__init__(collation)
+        self._view_of, self._draws, self._unchanged = view_of, draws, unchanged
         self._gatherer: Any = None
         self._read_ahead = ReadAhead()
 
@@ -93,13 +101,13 @@ class _ResidentSource(BatchSource):
     def fetch(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[Any]:
         return start() if self._draws is None else self._draws.start(start, loader.generator)
 
-    def begin(self, loader: DataLoader[Any], fetched: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
+    def begin(
+        self, loader: DataLoader[Any], fetched: Iterator[Any], request: Request, first: int, foreseeable: int
+    ) -> Iterator[tuple[Any, Any]]:
         view = self.view = self._view_of(loader.dataset)
         if self._gatherer is None or self._gatherer.members != view.members:
             self._gatherer = self._gatherer_class(view.members, view.schema)
-        return zip(fetched, itertools.repeat((loader, view, self._gatherer)))
-
-    def reading_ahead(self, entries: Iterator[Any], request: Request, first: int, foreseeable: int) -> Iterator[Any]:
+        entries = zip(fetched, itertools.repeat((loader, view, self._gatherer)))
         if not (pages.CAN_ASK and any(member.store.mapped for member in self._gatherer.members)):
             return entries
         foreseeable -= 0 if self._draws is None else self._draws.read_ahead

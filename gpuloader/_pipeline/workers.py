@@ -25,7 +25,8 @@ class WorkerSource(BatchSource):
 
     def __init__(self, collation: Collation | None, inner_class: Any) -> None:
         """With a `collation`, workers prepare and this process finishes. Without, the batches are torch's own."""
-        self.collation, self._inner_class = collation, inner_class
+        super().__init__(collation)
+        self._inner_class = inner_class
         self._persistent: tuple[Any, _RelaySampler] | None = None
         self._gpu: torch.device | None = None
         self._dataset: Any = None

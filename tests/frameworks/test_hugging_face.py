@@ -1,5 +1,7 @@
 """Accelerate and the `Trainer` of transformers, in one process."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -52,6 +54,27 @@ def test_prepare_keeps_streaming(accelerator):
         )
 
     assert epochs_of(accelerator.prepare(make()), 2) == epochs_of(make(), 2)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_workers_crop_each_batch_as_the_loader_itself_does(accelerator, stored):
+    def make():
+        data = torch.utils.data.Subset(resident(device="cpu") if stored else samples(), range(20, 2, -1))
+        return DataLoader(data, 4, True, seed=0, crop={"x": 3}, **({} if stored else {"fields": FIELDS}))
+
+    ours = make()
+    parts = {"batch_sampler": ours.batch_sampler, "collate_fn": ours.collate_fn}
+    prepared = accelerator.prepare(torch.utils.data.DataLoader(ours.dataset, num_workers=1, **parts))
+    assert epochs_of(prepared, 2) == epochs_of(make(), 2)
+
+
+def test_a_batch_sampler_shapes_nothing_for_another_collate_and_its_batches_pickle_as_lists():
+    data = resident()
+    cropping, other = (DataLoader(data, 4, seed=0, crop={"x": window}) for window in (2, 99))
+    for collate_fn, expected in ((data.collate, DataLoader(data, 4)), (other.collate_fn, other)):
+        mixed = torch.utils.data.DataLoader(data, batch_sampler=cropping.batch_sampler, collate_fn=collate_fn)
+        assert epochs_of(mixed, 1) == epochs_of(expected, 1)
+    assert b"gpuloader" not in pickle.dumps(list(cropping.batch_sampler))
 
 
 def test_a_batch_is_not_changed_by_the_one_that_accelerate_reads_ahead(accelerator):
@@ -163,9 +186,9 @@ def test_the_dispatcher_is_refused_rows_and_workers_that_are_not_forked(accelera
     assert sorted(ids(epochs_of(accelerator.prepare(rows), 1))) == list(range(23))
 
 
-def on_ranks(make, ranks):
+def on_ranks(make, ranks, **options):
     prepare = accelerate.data_loader.prepare_data_loader
-    return [prepare(make(), num_processes=ranks, process_index=rank) for rank in range(ranks)]
+    return [prepare(make(), num_processes=ranks, process_index=rank, **options) for rank in range(ranks)]
 
 
 @pytest.mark.usefixtures("accelerator")
@@ -180,6 +203,18 @@ def test_by_length_every_sample_comes_once_over_the_ranks(ranks, options):
         epochs = [epochs_of(loader, 1) for loader in prepared]
         assert len({*map(len, epochs), *map(len, prepared)}) == 1
         assert sorted(number for epoch in epochs for number in ids(epoch)) == list(range(23))
+
+
+@pytest.mark.usefixtures("accelerator")
+@pytest.mark.parametrize(("ranks", "split_batches"), [(2, False), (5, False), (2, True)])
+def test_batches_that_accelerate_cuts_or_fills_up_resume_with_the_same_crops(ranks, split_batches):
+    def prepared():
+        return on_ranks(lambda: DataLoader(resident(), 4, seed=0, crop={"x": 2}), ranks, split_batches=split_batches)
+
+    for unbroken, resumed in zip(prepared(), prepared(), strict=True):
+        first, second = epochs_of(unbroken, 1), epochs_of(unbroken, 1)
+        resumed.set_epoch(1)
+        assert epochs_of(accelerate.skip_first_batches(resumed, 1), 1) == second[1:] != first[1:]
 
 
 @pytest.mark.usefixtures("accelerator")

@@ -113,7 +113,22 @@ def test_a_prediction_writer_gets_the_indices_of_the_rows(options):
         assert sorted(ids(batches)) == list(range(23))
 
 
-def test_so_does_one_that_is_fed_by_workers():
+def test_predicting_leaves_drop_last_as_it_was_for_a_later_fit():
+    loader, model = DataLoader(resident(), 4, True, drop_last=True, seed=0), Model()
+    assert len(trainer().predict(model, loader)) == 6
+    trainer(max_epochs=1, overfit_batches=1.0, limit_val_batches=0).fit(model, loader)
+    assert len(model.seen["train"]) == 5
+
+
+def test_batching_by_length_is_refused_rather_than_lost_when_torchs_loader_is_rebuilt():
+    ours = DataLoader(resident(), max_tokens=40)
+    with pytest.raises(DataError, match="would not batch by length"):
+        trainer().predict(
+            Model(), TorchLoader(ours.dataset, batch_sampler=ours.batch_sampler, collate_fn=ours.collate_fn)
+        )
+
+
+def test_a_prediction_writer_gets_the_indices_from_workers_too():
     writer, loader = Indices(), DataLoader(samples(), 4, num_workers=1, fields=FIELDS, sort_within_batch="x")
     batches = trainer(callbacks=[writer]).predict(Model(), loader)
     assert writer.credited == [batch["id"] for batch in batches]

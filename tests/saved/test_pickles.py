@@ -199,16 +199,10 @@ def test_a_batch_of_version_1_still_knows_its_lengths():
     assert type(pickle.loads(pickle.dumps(batch))) is type(batch)
 
 
-@pytest.mark.parametrize("suffix", ["pickle", "pt"])
-def test_an_old_collate_pads_samples_and_gathers(suffix):
-    collate = old("collate", suffix)
-    same(collate([SPEECH[2], SPEECH[0]]), speech_batch([2, 0]))
-    same(next(iter(TorchLoader(old("speech"), 2, collate_fn=collate))), speech_batch([0, 1]))
-
-
-def test_an_old_loaders_collate_is_refused_rather_than_losing_its_options():
-    with pytest.raises(DataError, match="Build the DataLoader again"):
-        old("cropping collate")
+@pytest.mark.parametrize("name", ["collate", "cropping collate"])
+def test_an_old_collate_is_refused_when_it_is_called(name):
+    with pytest.raises(DataError, match="Take collate from the dataset again"):
+        old(name)(SPEECH)
 
 
 def texts_in(contents):
