@@ -15,12 +15,12 @@ def is_integer(dtype: torch.dtype) -> bool:
 
 
 def is_pcm(storage: torch.dtype, dtype: torch.dtype) -> bool:
-    """Whether floats are stored as 16-bit audio is: times `PCM_SCALE`, and rounded."""
+    """Tell whether `storage` holds floats of `dtype` as 16-bit audio: times `PCM_SCALE`, and rounded."""
     return storage == torch.int16 and dtype.is_floating_point and dtype.itemsize > 1
 
 
 def from_storage(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Stored values as they are delivered. They are not copied if they have that dtype."""
+    """Return stored values as they are delivered, in `dtype`. Values that have that dtype are not copied."""
     return values.float().div_(PCM_SCALE).to(dtype) if is_pcm(values.dtype, dtype) else values.to(dtype)
 
 
@@ -29,7 +29,7 @@ def short_name(dtype: torch.dtype) -> str:
 
 
 def wider(first: torch.dtype, second: torch.dtype) -> torch.dtype:
-    """The dtype to suggest for a field that has both. Floats may be rounded to it, but integers must fit."""
+    """Return the dtype to suggest for a field that has both dtypes. It may round floats, but integers must fit."""
     if is_integer(first) and is_integer(second) and first.is_signed != second.is_signed:
         return torch.int64
 
@@ -41,23 +41,23 @@ def wider(first: torch.dtype, second: torch.dtype) -> torch.dtype:
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """A view as signed integers, which every operation supports and none rounds. complex128 gives pairs."""
+    """View a tensor as signed integers, which every operation supports and none rounds. complex128 gives pairs."""
     dtype = _INTEGER_OF_SIZE[tensor.dtype.itemsize]
     return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
 @functools.cache
 def from_numpy(dtype: np.dtype[Any]) -> torch.dtype | None:
-    """torch's dtype for a numeric numpy dtype of either byte order, or None if it has none."""
+    """Return torch's dtype for a numeric numpy dtype of either byte order, or None if torch has none."""
     found = getattr(torch, dtype.name, None)
     return found if isinstance(found, torch.dtype) else None
 
 
 def from_bytes(data: bytearray, dtype: torch.dtype) -> torch.Tensor:
-    """A flat CPU tensor that shares `data`."""
+    """View `data` as a flat CPU tensor, without a copy."""
     return torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
 
 
 def to_bytes(values: torch.Tensor) -> memoryview:
-    """The memory of a flat, contiguous CPU tensor."""
+    """View a flat, contiguous CPU tensor as bytes, without a copy."""
     return values.view(torch.uint8).numpy().data if values.numel() else memoryview(bytearray())

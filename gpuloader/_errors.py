@@ -1,4 +1,4 @@
-"""The errors that users see, and the helpers that word them and the warnings."""
+"""The errors that users see, and helpers for wording errors and warnings."""
 
 import contextlib
 import difflib
@@ -22,7 +22,7 @@ class MemoryPlanError(torch.cuda.OutOfMemoryError):
 
 
 class BadSample(Exception):
-    """A problem found where only the sample's index is known. `naming_samples` makes it a `DataError`."""
+    """A problem that was found where only the sample's index is known. `naming_samples` turns it into a `DataError`."""
 
     def __init__(self, field: str, index: int, problem: str) -> None:
         super().__init__(field, index, problem)
@@ -31,7 +31,7 @@ class BadSample(Exception):
 
 @contextlib.contextmanager
 def naming(subject: str) -> Iterator[None]:
-    """Put a file's or a field's name before the message of each `DataError`."""
+    """Put `subject`, a file's or a field's name, before the message of a `DataError` that the block raises."""
     try:
         yield
     except DataError as error:
@@ -52,7 +52,7 @@ def naming_samples(label_of: Callable[[int], object]) -> Iterator[None]:
 
 
 def unknown_name(what: str, name: object, known: Iterable[object]) -> str:
-    """A message for a name that is not among `known`, with the nearest match."""
+    """Return the message for a name that is not among `known`, with the nearest match."""
     names = [str(each) for each in known]
     nearest = difflib.get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -60,6 +60,7 @@ def unknown_name(what: str, name: object, known: Iterable[object]) -> str:
 
 
 def check_version(what: str, found: object, known: int) -> None:
+    """Raise `DataError` unless stored data has the version that this release reads."""
     if found != known:
         raise DataError(f"the {what} has version {found!r}, but this release reads version {known}; upgrade gpuloader")
 

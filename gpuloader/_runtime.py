@@ -1,4 +1,4 @@
-"""Every call to `torch.cuda`, `torch.accelerator` and CuPy. Importing this touches none of them."""
+"""Every call to `torch.cuda`, `torch.accelerator` and CuPy. Importing this module makes none of those calls."""
 
 import contextlib
 import ctypes
@@ -26,7 +26,7 @@ _RELAXED_CAPTURE_MODE = 2
 
 
 def accelerator() -> torch.device | None:
-    """The kind of accelerator that this machine has, with no index."""
+    """Return the kind of accelerator that this machine has, as a device with no index, or None."""
     if hasattr(torch, "accelerator"):
         return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     # Before torch 2.6, each backend is asked in turn.
@@ -40,7 +40,7 @@ def device_count(kind: str) -> int:
 
 
 def parse_device(device: DeviceLike) -> torch.device:
-    """A device as the user named it, whether or not it exists. A bare number counts accelerators."""
+    """Return the device that the user named, whether or not it exists. A bare number is an accelerator's index."""
     try:
         if isinstance(device, int) and not isinstance(device, bool):
             return torch.device((accelerator() or torch.device("cuda")).type, device)
@@ -51,7 +51,7 @@ def parse_device(device: DeviceLike) -> torch.device:
 
 
 def existing_device(device: DeviceLike, wanted_by: str) -> torch.device:
-    """Like `parse_device`, but the device must be there."""
+    """Return the device that the user named, or raise a `DataError` that names `wanted_by` if it is not there."""
     parsed = parse_device(device)
     if parsed.type in ("cpu", "meta"):
         return parsed
@@ -65,8 +65,8 @@ def existing_device(device: DeviceLike, wanted_by: str) -> torch.device:
 
 
 def concrete(device: torch.device | None) -> torch.device:
-    """The device that `device` means right now: None is the accelerator, and no index is the current one."""
-    if (device is None or device == _ANY_GPU) and torch.cuda.is_initialized():  # A stream asks for each batch.
+    """Return the device that `device` means at this moment: None is the accelerator, and no index the current GPU."""
+    if (device is None or device == _ANY_GPU) and torch.cuda.is_initialized():  # Asked for each streamed batch.
         return torch.device("cuda", torch.cuda.current_device())
     device = device or accelerator() or CPU
     if device == CPU or device.index is not None:
@@ -87,7 +87,10 @@ def synchronize(device: torch.device) -> None:
 
 
 def wait_before_closing(device: torch.device) -> None:
-    """Waiting for a whole GPU would break any thread's capture. `keep_for_current_stream` covers its other streams."""
+    """Wait for the device's current stream, so that a dataset's memory can be freed.
+
+    Waiting for a whole GPU would break any thread's capture. `keep_for_current_stream` covers the other streams.
+    """
     if is_cuda(device):
         _wait_unless_capturing([current_stream(device)])
         _unlock_unwanted()
@@ -100,7 +103,7 @@ def device_name(device: torch.device) -> str:
 
 
 def random_states() -> list[torch.Tensor]:
-    """The state of each GPU's generator, or nothing if CUDA has not been started."""
+    """Return the state of each GPU's generator, or nothing if CUDA has not been started."""
     return torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 
 
@@ -112,25 +115,25 @@ def set_random_states(states: list[torch.Tensor]) -> None:
 
 
 def total_memory(device: torch.device) -> int | None:
-    """The device's memory in bytes, if its backend tells."""
+    """Return the device's memory in bytes, or None if its backend does not tell."""
     backend = torch.cuda if is_cuda(device) else getattr(torch, device.type, None)
     properties = getattr(backend, "get_device_properties", None)
     return None if properties is None else int(properties(device).total_memory)
 
 
 def free_memory(device: torch.device) -> int | None:
-    """The bytes that this process could still allocate, counting those in torch's cache, if the backend tells."""
+    """Return the bytes that this process could still allocate, with those in torch's cache, or None if unknown."""
     if not is_cuda(device):
         return None
     free, total = torch.cuda.mem_get_info(device)
-    with torch.cuda.device(device):  # torch has had this since 2.6, and on 2.9 it makes the device current.
+    with torch.cuda.device(device):  # The next call came in torch 2.6, and on 2.9 it makes the device current.
         fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)(device)
     reachable = min(free + torch.cuda.memory_reserved(device), int(fraction * total))
     return max(0, reachable - torch.cuda.memory_allocated(device))
 
 
 def watch_peak(device: torch.device) -> Callable[[], int]:
-    """A function that tells how far torch's allocations on a GPU have peaked above where they are now."""
+    """Return a function that tells how far torch's allocations on a GPU have peaked since this call."""
     torch.cuda.init()  # Unlike its neighbours, the next call does not start CUDA.
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
@@ -138,27 +141,29 @@ def watch_peak(device: torch.device) -> Callable[[], int]:
 
 
 def staging_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
-    """Host memory that `device` can copy from while the host goes on."""
+    """Allocate host memory that `device` can copy from without making the host wait."""
     buffer = torch.empty(nbytes, dtype=torch.uint8, device=CPU, pin_memory=is_cuda(device))
     _never_free_in_a_child(buffer.untyped_storage())
     return buffer
 
 
 class _Locked(NamedTuple):
+    """A run of page-locked host memory."""
+
     pages: mmap.mmap
-    """They must stay mapped until they are unlocked."""
+    """The memory, which must stay mapped until it is unlocked."""
     device: torch.device
     readers: set[Any]
-    """The streams, of any GPU, that have been given work which reads them."""
+    """The streams, of any GPU, that have been given work which reads the pages."""
 
 
 _locked: dict[int, _Locked] = {}
 _unwanted: dict[int, bool] = {}
-"""The addresses that are yet to be unlocked. Whichever thread or finaliser pops one sees to it."""
+"""The addresses that are yet to be unlocked. The thread or finaliser that pops an address unlocks it."""
 
 
 def page_lock(pages: mmap.mmap, address: int, device: torch.device) -> str | None:
-    """Page-lock the memory at `address` and map it for every GPU. Returns CUDA's reason if it refuses."""
+    """Page-lock the memory at `address` and map it for every GPU. Return CUDA's reason if CUDA refuses."""
     _unlock_unwanted()
     with torch.cuda.device(device):
         status = torch.cuda.cudart().cudaHostRegister(address, len(pages), _PORTABLE_AND_MAPPED)
@@ -172,7 +177,10 @@ def page_lock(pages: mmap.mmap, address: int, device: torch.device) -> str | Non
 
 
 def page_unlock(address: int) -> None:
-    """Safe in a finaliser. If a capture is in the way, the next lock, unlock or close outside one does it."""
+    """Unlock the memory at `address` once the kernels that read it are done. A finaliser may call this function.
+
+    If a graph is being captured, the unlocking is left to the next lock, unlock or close outside a capture.
+    """
     _unwanted[address] = True
     _unlock_unwanted()
 
@@ -195,7 +203,10 @@ _calling_cuda_when_freed: "set[weakref.ref[Any]]" = set()
 
 
 def _never_free_in_a_child(resource: Any) -> None:
-    """Freeing an event, or memory that was used on another stream, calls CUDA, and in a forked child that aborts."""
+    """Have a forked child leak `resource`.
+
+    Freeing an event, or memory that was used on another stream, calls CUDA, which aborts a forked child.
+    """
     _calling_cuda_when_freed.add(weakref.ref(resource, _calling_cuda_when_freed.discard))
 
 
@@ -215,7 +226,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Event:
-    """Owns one of torch's events, to take its weak references: on torch 2.11, freeing one leaves them dangling."""
+    """A CUDA event that is safe to refer to weakly. On torch 2.11, freeing torch's own leaves references dangling."""
 
     __slots__ = ("__weakref__", "owned")
 
@@ -228,9 +239,9 @@ class Event:
 
 
 _streams: dict[tuple[int, int], Any] = {}
-"""Each stream that has been used, by device and handle. torch would make its object anew at each call."""
+"""Each stream that has been used, by device index and handle. torch would make its object anew at each call."""
 _latest_write: dict[int, Event] = {}
-"""By device."""
+"""For each device index, the event that follows the latest write to a dataset."""
 
 
 def is_capturing() -> bool:
@@ -242,7 +253,10 @@ def refuse_capture(
     fix: str = "Take the batch before the capture. With reuse_buffers=True, later batches arrive in the same tensors.",
     harm: str = "every replay would use the same samples",
 ) -> None:
-    """A graph keeps the arguments of the launches that it captured, and those are one batch's indices."""
+    """Raise `RuntimeError` if the current stream is being captured in a CUDA graph.
+
+    A graph keeps the arguments of the launches that it captured, and those are one batch's indices.
+    """
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"{what} while a CUDA graph was being captured, so {harm}. {fix}")
 
@@ -254,7 +268,7 @@ def _captures(stream: Any) -> bool:
 
 @contextlib.contextmanager
 def _beside_captures() -> Iterator[None]:
-    """Let this thread wait for work that is not being captured. As a rule, that breaks a capture on any thread."""
+    """Let this thread wait for work that is not being captured. By default, such a wait breaks any thread's capture."""
     mode, exchange = ctypes.c_int(_RELAXED_CAPTURE_MODE), _capture_mode_exchanger()
     exchange(ctypes.byref(mode))
     try:
@@ -265,12 +279,12 @@ def _beside_captures() -> Iterator[None]:
 
 @functools.cache
 def _capture_mode_exchanger() -> Callable[[Any], Any]:
-    """torch does not offer it. ROCm has no such driver, and keeps its mode."""
+    """Return the driver's call that swaps a thread's capture mode, which torch lacks. On ROCm it does nothing."""
     return _driver().cuThreadExchangeStreamCaptureMode if torch.version.hip is None else lambda mode: None
 
 
 def _wait_unless_capturing(streams: list[Any]) -> bool:
-    """Whether the host has waited for them all. It cannot, even for earlier work, while one is being captured."""
+    """Wait for `streams` and return True. If any is being captured, the host cannot wait, so return False."""
     if any(map(_captures, streams)):
         return False
     with _beside_captures():
@@ -280,7 +294,7 @@ def _wait_unless_capturing(streams: list[Any]) -> bool:
 
 
 def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """`tensor.to(device)`. From the host to a GPU it is queued on the current stream, and the host goes on."""
+    """Return `tensor` on `device`. A copy from the host to a GPU is queued on the current stream, with no wait."""
     if tensor.is_cpu and is_cuda(device) and is_dense(tensor):
         with on_device(device):  # Pinning makes a context, if there is none yet, on the current GPU.
             source = pinned(tensor)
@@ -290,30 +304,31 @@ def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Sparse and nested tensors can be neither pinned nor recorded on a stream."""
+    """Tell whether a tensor is neither sparse nor nested. Those cannot be pinned or recorded on a stream."""
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def pinned(tensor: torch.Tensor) -> torch.Tensor:
-    """Pinning keeps strides, and so fails on an expanded tensor."""
+    """Return `tensor` in pinned memory. An expanded tensor is made contiguous first, since pinning keeps strides."""
     return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
 
 
 def send(array: npt.NDArray[Any], device: torch.device) -> torch.Tensor:
-    """A small array as a tensor on `device`. On the CPU it shares the array's memory."""
+    """Return a small array as a tensor on `device`. On the CPU, the tensor uses the array's memory."""
     return move(torch.from_numpy(array), device)
 
 
 def stream_reader(device: torch.device) -> Callable[[], int]:
-    """A function that gives the handle of the device's current stream. The public way takes 25 times as long."""
+    """Return a function that gives the handle of the device's current stream, 25 times as fast as the public way."""
     return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
 
 
 def current_stream(device: torch.device) -> Any:
+    """Return the device's current stream. A stream that is new here first waits for the latest write to a dataset."""
     key = device.index, torch._C._cuda_getCurrentRawStream(device.index)
     if (stream := _streams.get(key)) is None:
         stream, written = torch.cuda.current_stream(device.index), _latest_write.get(device.index)
-        if _captures(stream):  # It reads nothing yet, and may wait for no event from outside the capture.
+        if _captures(stream):  # A captured stream reads nothing yet, and may wait for no outside event.
             have_completed([written] if written else [], wait=True)
         else:
             _streams[key] = stream
@@ -324,13 +339,13 @@ def current_stream(device: torch.device) -> Any:
 
 @contextlib.contextmanager
 def writing(device: torch.device) -> Iterator[None]:
-    """Order what the current stream is given meanwhile after all reads so far, and before all later ones.
+    """Order the block's work on the current stream after all reads so far, and before all later reads.
 
     Every reader calls `current_stream` first, so the streams that matter are known, at no cost to a batch.
     """
     own = current_stream(device)
     others = [stream for (index, _), stream in list(_streams.items()) if index == device.index and stream is not own]
-    if any(map(_captures, others)):  # Waiting for it would make the write a part of its graph.
+    if any(map(_captures, others)):  # Waiting for a captured stream would put the write in its graph.
         raise RuntimeError(
             "a dataset was written to while a CUDA graph was being captured on a stream that has read data, so the "
             "write cannot wait for those reads. Write outside the capture."
@@ -346,7 +361,7 @@ def writing(device: torch.device) -> Iterator[None]:
 
 
 def fetch(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy on the host. From a GPU it is queued, and complete only once a later event is."""
+    """Copy `tensor` to the host. A copy from a GPU is queued, and is complete only once a later event is."""
     copy = tensor.to(CPU, non_blocking=tensor.is_cuda, copy=True)
     if tensor.is_cuda:
         _never_free_in_a_child(copy.untyped_storage())
@@ -354,7 +369,7 @@ def fetch(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def keep_for_current_stream(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
-    """Keep those on `device` from being reused, and page-locked fields locked, until its current stream is done."""
+    """Keep `tensors` from being reused, or unlocked if page-locked, until the device's current stream is done."""
     stream = current_stream(device)
     for tensor in tensors:
         if tensor.device == device:
@@ -369,9 +384,9 @@ def new_stream(device: torch.device) -> Any:
 
 
 def switch_stream(stream: Any, device: torch.device) -> None:
-    """Make `stream` the current one of its `device`.
+    """Make `stream` the current stream of `device`.
 
-    Unlike `torch.cuda.stream`, this leaves the current device as it is, and makes no context there.
+    Unlike `torch.cuda.stream`, this function leaves the current device as it is, and makes no context there.
     """
     if torch.cuda.current_device() == device.index:
         torch.cuda.set_stream(stream)
@@ -381,12 +396,12 @@ def switch_stream(stream: Any, device: torch.device) -> None:
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Make a GPU the current one. Threads that torch starts meanwhile keep it."""
+    """Make a GPU the current device for a block. Threads that torch starts in the block keep that device."""
     return torch.cuda.device(device.index)
 
 
 def record_event(device: torch.device, spent: Event | None = None) -> Event:
-    """An event that completes once the work now queued on the current stream has. A `spent` one is used again."""
+    """Record an event that follows the work queued on the current stream so far. A `spent` event is used again."""
     event = spent or Event()
     event.owned.record(current_stream(device))
     return event
@@ -402,7 +417,10 @@ def wait_on_host(event: Event) -> None:
 
 
 def have_completed(events: list[Event], *, wait: bool) -> bool:
-    """Unlike `wait_on_host`, this may be called during a capture, for events from outside it."""
+    """Tell whether all `events` have completed, after waiting for them if `wait` is set.
+
+    Unlike `wait_on_host`, this function may be called during a capture, for events from outside the capture.
+    """
     with _beside_captures() if events else contextlib.nullcontext():
         for event in events if wait else ():
             wait_on_host(event)
@@ -412,7 +430,7 @@ def have_completed(events: list[Event], *, wait: bool) -> bool:
 # ---- CuPy ----
 
 _loaded_kernels: list[Any] = []
-"""CuPy unloads a kernel that nothing refers to."""
+"""Every kernel that was loaded, since CuPy unloads a kernel that nothing refers to."""
 
 
 def is_nvidia(device: torch.device) -> bool:
@@ -420,7 +438,7 @@ def is_nvidia(device: torch.device) -> bool:
 
 
 def can_run_the_kernel(device: torch.device) -> bool:
-    """Whether an NVIDIA GPU is new enough. The kernel reads its arguments in place, which began with Volta."""
+    """Tell whether an NVIDIA GPU is new enough. The kernel reads its arguments in place, which began with Volta."""
     return torch.cuda.get_device_capability(device) >= (7, 0)
 
 
@@ -429,7 +447,7 @@ def has_cupy() -> bool:
 
 
 def cupy_package() -> str | None:
-    """The CuPy wheel that matches torch's CUDA, if torch has one."""
+    """Return the name of the CuPy wheel that matches torch's CUDA, or None if torch has no CUDA."""
     return torch.version.cuda and f"cupy-cuda{torch.version.cuda.split('.')[0]}x"
 
 
@@ -438,7 +456,7 @@ def cupy_install_command() -> str:
 
 
 def cupy_fix(error: Exception) -> str:
-    """What to do about an error that CuPy raised while it compiled."""
+    """Return the advice for an error that CuPy raised while compiling."""
     if isinstance(error, OSError) and error.filename is not None:
         return "CuPy cannot write its cache, which is by default in your home folder. Set CUPY_CACHE_DIR to another."
     major, minor, *_ = str(torch.version.cuda).split(".")
@@ -452,7 +470,7 @@ def cupy_fix(error: Exception) -> str:
 
 
 def has_same_address_on_device(address: int, device: torch.device) -> bool:
-    """Whether kernels reach page-locked memory by its host address. Under Windows and WSL they may not."""
+    """Tell whether kernels reach page-locked memory by its host address. Under Windows and WSL they may not."""
     import cupy
 
     with torch.cuda.device(device):
@@ -460,9 +478,10 @@ def has_same_address_on_device(address: int, device: torch.device) -> bool:
 
 
 def load_kernel(source: str, name: str, device: torch.device) -> bytes:
-    """Have CuPy compile a kernel for `device`, and return the addresses that C needs to launch it.
+    """Have CuPy compile a kernel for `device`, and return the six encoded addresses that C needs to launch it.
 
-    They are the driver's launch, its two calls on contexts and its upload, then the device's context and the kernel.
+    The first four are the driver's calls to launch, to get and set a context, and to upload. The last two are the
+    device's context and the kernel.
     """
     import cupy
 
@@ -478,7 +497,7 @@ def load_kernel(source: str, name: str, device: torch.device) -> bytes:
 
 
 def borrow(nbytes: int, device: torch.device, stream: int) -> int:
-    """The address of memory from torch's cache, for work that is queued on `stream` before `give_back`."""
+    """Take memory from torch's cache and return its address, for work queued on `stream` before `give_back`."""
     return int(torch.cuda.caching_allocator_alloc(nbytes, device, stream))
 
 
