@@ -4,6 +4,7 @@ Unlike building a dataset, a scan refuses no array, so that all the odd ones can
 """
 
 import collections
+import contextlib
 import dataclasses
 import json
 import os
@@ -47,8 +48,8 @@ class FieldScan:
     """The samples that are empty lists, whose number of axes is unknown."""
     suspects: dict[str, list[int]] = dataclasses.field(default_factory=lambda: collections.defaultdict(list))
     """The samples that have each problem which one sample alone can show."""
-    kept: dict[int, Any] = dataclasses.field(default_factory=dict)
-    """Each sample's object, if the field holds paths or the facts of recordings."""
+    kept: Any = dataclasses.field(default_factory=dict)
+    """Each sample's object by its index, if the field holds paths or the facts of recordings."""
     saved: tuple[tuple[int, ...], torch.dtype] | None = None
     """The ragged axes and the storage dtype, for a saved dataset."""
 
@@ -67,9 +68,10 @@ class Scan:
     def file_of(self, field: str, index: int) -> str | None:
         """Return a value's file. A column's files are in `<column>_path`; an archive's fields are `<column>.<name>`."""
         for name, each in self.fields.items():
-            is_its_column = f"{field}.".startswith(f"{name.removesuffix('_path')}.")
-            if is_its_column and isinstance(path := each.kept.get(index), str | os.PathLike):
-                return str(path)
+            if f"{field}.".startswith(f"{name.removesuffix('_path')}."):
+                with contextlib.suppress(KeyError):
+                    if isinstance(path := each.kept[index], str | os.PathLike):
+                        return str(path)
         return None if (found := self.label(index)) is None else str(found)
 
 
@@ -121,7 +123,7 @@ def of_file(file: Saved) -> Scan:
                 if problem := _audio_problem(from_storage(column.sample(index), torch.float32).numpy()):
                     field.suspects[problem].append(index)
         elif name.endswith("_path"):
-            field.kept = {index: column[index] for index in range(count)}
+            field.kept = column
     return Scan(count, fields, file.label)
 
 
