@@ -40,6 +40,15 @@ def test_the_histogram_and_the_padding(run):
     assert field["lengths"]["padding_by_length"] == 0
 
 
+def test_the_padding_is_that_of_the_printed_loader_with_seed_0(run):
+    lengths = np.random.default_rng(0).integers(0, 50, 300).tolist()
+    Path("ids.jsonl").write_text("".join(json.dumps({"ids": [1] * n}) + "\n" for n in lengths))
+    report = json.loads(run("inspect", "ids.jsonl", "--json"))
+    exec(report["code"].replace("shuffle=True", "shuffle=True, seed=0"), made := {})
+    ids = torch.cat([batch["ids"].flatten() for batch in made["loader"]])
+    assert report["fields"][0]["lengths"]["padding_by_length"] == pytest.approx(float((ids == 0).double().mean()))
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_all_suspects_are_reported_together(run, workers):
     np.save("mels/1.npy", np.array([[0, 0, 0, np.inf]], np.float32))

@@ -28,10 +28,15 @@ def _matching(pattern: str, wanted: str) -> Callable[[str], Any]:
     return parse
 
 
-positive = _matching("0*[1-9][0-9]{0,8}", "a positive integer of at most nine digits")
 _count = _matching("[0-9]{1,9}", "a whole number")
 _channel = _matching("[0-9]{1,4}|mean", "a channel's index, from 0, or 'mean'")
 _segment = _matching("seconds|samples|false", "'seconds', 'samples' or 'false'")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer below 2**31")
+    return int(text)
 
 
 def _names(text: str) -> tuple[str, ...]:
