@@ -21,38 +21,44 @@ from gpuloader._types import DeviceLike
 
 _Self = TypeVar("_Self", bound="Named")
 _SEQUENCE_METHODS = frozenset({"count", "index"})
-"""Fields win over these, as on a namedtuple."""
+"""The methods that a field of the same name hides, as on a namedtuple."""
 
 
 class Geometry(NamedTuple):
-    """How to read a value of a batch, and what it is to the others. A transform needs nothing else to be told."""
+    """How to read one value of a batch, and how it belongs with the others. Pickled batches hold these in order."""
 
     batch_axis: int | None = 0
-    """None if it is packed or in rows."""
+    """None if the value is packed or in rows."""
     time_axis: int | None = None
-    """For a field with one ragged axis."""
+    """Set for a field with one ragged axis."""
     left: bool = False
+    """Whether the padding comes before the real steps."""
     field: Any = None
-    """The sequence that it holds or describes. Values that belong together have the same one."""
+    """The sequence that the value holds or describes."""
     surplus: int = 0
-    """How many more entries it has than there are samples."""
+    """How many more elements the batch axis has than there are samples."""
     kind: str = "array"
-    """Or what it tells of the sequence: "lengths", "mask", "cu_seqlens", "max_length", "positions" or "segments"."""
+    """`"array"` for the sequence itself, or what describes it, such as `"lengths"` or `"mask"`."""
     name: str = ""
-    """Its dotted name in the batch that it was made for, which may since have been put inside another."""
+    """The value's dotted name in its own batch, which may since have been put inside another batch."""
     leader: Any = None
-    """The sequence that `field` is aligned with, or else itself."""
+    """The sequence that `field` is aligned with, or else `field` itself."""
     rate: int = 1
+    """The steps to each step of the leader."""
     in_rows: bool = False
     step_shape: tuple[int, ...] | None = None
     pad_value: str | None = None
-    """Of floats. It is text, since NaN would equal nothing."""
+    """Set for floats. The number is kept as text, since NaN would equal nothing."""
     pad_to: int | None = None
     pad_to_multiple: int = 1
     few_widths: bool = False
-    """Whether a crop or `num_shapes` holds its padded length to a few values."""
+    """Whether a crop or `num_shapes` holds the padded length to a few values."""
     twins: tuple[str, ...] = ()
-    """The fields that are as long as it in every sample, with its own, though they are not aligned with it."""
+    """The fields, `field` among them, that are equally long in every sample but not aligned."""
+
+    @property
+    def is_packed(self) -> bool:
+        return self.batch_axis is None and not self.in_rows
 
 
 PLAIN = Geometry()
@@ -62,10 +68,10 @@ class Traits(NamedTuple):
     """What a batch's class knows about its fields."""
 
     names: tuple[str, ...] = ()
-    """Of a `TupleBatch`'s positions."""
+    """The names of a `TupleBatch`'s positions."""
     held: frozenset[Any] = frozenset()
     geometries: tuple[tuple[Any, Geometry], ...] = ()
-    """Of the tensors that are not `PLAIN`."""
+    """Each value's name and geometry, where that is not `PLAIN`."""
     namedtuple: type | None = None
     """The user's class, a namedtuple or another container, whose own methods and properties the batch borrows."""
 
@@ -85,7 +91,7 @@ class Named:
 
     @classmethod
     def _around(cls: type[_Self], values: Any) -> _Self:
-        """A batch that owns this dict or list, at half the constructor's cost."""
+        """Return a batch that owns the given dict or list, at half the constructor's cost."""
         batch = object.__new__(cls)
         _set_values(batch, values)
         return batch
@@ -94,7 +100,7 @@ class Named:
         raise NotImplementedError
 
     def _map(self: _Self, change: Callable[[Any, Any], Any]) -> _Self:
-        """A batch like this one, of `change(name, value)` for each value."""
+        """Return a batch of the same class, with `change(name, value)` for each value."""
         raise NotImplementedError
 
     @property
@@ -118,7 +124,12 @@ class Named:
         return None
 
     def to(self: _Self, *args: Any, **options: Any) -> _Self:
-        """A batch moved and cast as by `Tensor.to`, but held fields stay put and only floats are cast."""
+        """Return the batch moved and cast as by `Tensor.to`. Held fields stay on the CPU, and only floats are cast.
+
+        Args:
+            args: A device, a floating-point dtype, both, or a tensor whose device and dtype to take.
+            options: `device` and `dtype` by name, and `Tensor.to`'s other options, such as `non_blocking`.
+        """
         device, dtype = options.pop("device", None), options.pop("dtype", None)
         for arg in args:
             if isinstance(arg, torch.Tensor):
@@ -139,19 +150,24 @@ class Named:
         return self._map_tensors(move)
 
     def cuda(self: _Self, device: DeviceLike | None = None, non_blocking: bool = False) -> _Self:
-        """A batch on the GPU, but for its held fields."""
+        """Return the batch on a GPU. Held fields stay on the CPU.
+
+        Args:
+            device: The GPU. Defaults to the current one.
+            non_blocking: Whether the host goes on while pinned tensors are copied.
+        """
         return self._map_tensors(lambda _, tensor, held: tensor if held else tensor.cuda(device, non_blocking))
 
     def cpu(self: _Self) -> _Self:
-        """A batch with every tensor on the CPU."""
+        """Return the batch with every tensor on the CPU."""
         return self._map_tensors(lambda _, tensor, held: tensor.cpu())
 
     def numpy(self: _Self) -> _Self:
-        """A batch of numpy arrays, which share memory with the tensors that are on the CPU."""
+        """Return a batch of numpy arrays. A tensor on the CPU and its array use the same memory."""
         return self._map_tensors(_to_numpy)
 
     def pin_memory(self: _Self) -> _Self:
-        """A batch whose CPU tensors are page-locked. Those on a device are left as they are."""
+        """Return the batch with its CPU tensors page-locked. Tensors on other devices are left as they are."""
         return self._map_tensors(lambda _, tensor, held: tensor.pin_memory() if tensor.is_cpu else tensor)
 
     def _map_tensors(self: _Self, change: Callable[[Any, torch.Tensor, bool], Any], held: bool = False) -> _Self:
@@ -182,7 +198,7 @@ class Named:
         return self._map(lambda _, value: value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Version 2 of a pickled batch, which names no class but the public one."""
+        """Return version 2 of a pickled batch, which names no class but the public one."""
         cls = type(self)
         if "_traits" not in vars(cls):
             return cls, (self._values.copy(),)
@@ -191,16 +207,12 @@ class Named:
         return cls.__base__, (), {"version": 2, "values": self._values.copy(), **plain}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        geometries = (
-            tuple((key, Geometry(*geometry)) for key, *geometry in state["layouts"])
-            if state["version"] in (1, 2)
-            else ()
-        )
-        if state["version"] == 1:
-            geometries = migrated(geometries)
-        else:
+        if state["version"] != 1:
             check_version("pickled batch", state["version"], 2)
-        traits = Traits(state["names"], frozenset(state["held"]), geometries)
+        geometries = tuple((key, Geometry(*geometry)) for key, *geometry in state["layouts"])
+        traits = Traits(
+            state["names"], frozenset(state["held"]), migrated(geometries) if state["version"] == 1 else geometries
+        )
         object.__setattr__(self, "__class__", batch_class(cast(Any, type(self)), traits))
         object.__setattr__(self, "_values", state["values"])
 
@@ -210,7 +222,7 @@ class Named:
         return f"{type(self).__name__}({', '.join(entries)})"
 
     def _inside(self, name: Any) -> tuple[Any, str] | None:
-        """For a dotted name such as `"target.mel"`, the nested batch that it leads into and the name there."""
+        """Return the nested batch that a dotted name such as `"target.mel"` leads into, and the name there."""
         if isinstance(name, str) and "." in name:
             for key, value in self._items():
                 if isinstance(value, Named) and name.startswith(f"{key}."):
@@ -239,7 +251,12 @@ _set_values = vars(Named)["_values"].__set__
 
 
 class Batch(Named, MutableMapping[Any, Any]):
-    """A batch of mapping or dataclass samples. Fields are items and attributes; methods win over them."""
+    """A batch of mapping or dataclass samples. Each field is an item, and an attribute unless a method has its name.
+
+    Args:
+        values: The fields, as a mapping or as pairs of name and value.
+        named: More fields, by name.
+    """
 
     __module__ = "gpuloader"
     __slots__ = ()
@@ -271,6 +288,12 @@ class Batch(Named, MutableMapping[Any, Any]):
         return name in self._values or self._has(name)
 
     def get(self, name: Any, default: Any = None) -> Any:
+        """Return a field, as `dict.get` does.
+
+        Args:
+            name: The field's name, with dots for a nested field.
+            default: What to return if the batch has no such field.
+        """
         return self[name] if name in self else default  # noqa: SIM401
 
     def __iter__(self) -> Iterator[Any]:
@@ -291,7 +314,7 @@ class Batch(Named, MutableMapping[Any, Any]):
         return self._values.items()
 
     def copy(self) -> "Batch":
-        """A new batch of the same values, as `dict.copy` gives."""
+        """Return a new batch that holds the same tensors, as `dict.copy` does."""
         return type(self)(self._values)
 
     def _items(self) -> Iterable[tuple[Any, Any]]:
@@ -302,7 +325,11 @@ class Batch(Named, MutableMapping[Any, Any]):
 
 
 class TupleBatch(Named, Sequence[Any]):
-    """A batch of tuple samples. It unpacks to its values, and answers to their names too."""
+    """A batch of tuple samples. It unpacks like a tuple, and its fields can also be read by name.
+
+    Args:
+        values: The fields, in order.
+    """
 
     __module__ = "gpuloader"
     __slots__ = ()
@@ -313,7 +340,7 @@ class TupleBatch(Named, Sequence[Any]):
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, slice):
-            if torch.compiler.is_compiling():  # It cannot trace the making of a class.
+            if torch.compiler.is_compiling():  # The compiler cannot trace the making of a class.
                 return tuple(self._values[key])
             return batch_class(TupleBatch, self._traits._replace(names=self.keys()[key], namedtuple=None))(
                 self._values[key]
@@ -340,11 +367,11 @@ class TupleBatch(Named, Sequence[Any]):
         return len(self._values)
 
     def keys(self) -> tuple[str, ...]:
-        """The names of the positions, which lets `model(**batch)` work."""
+        """Return the names of the positions, which lets `model(**batch)` work."""
         names, count = self._traits.names, len(self._values)
         return names if len(names) == count else tuple(str(position) for position in range(count))
 
-    # As on a namedtuple, which is what torch's loader makes of them.
+    # A namedtuple's methods, since torch's loader makes a namedtuple of namedtuple samples.
 
     @property
     def _fields(self) -> tuple[str, ...]:
@@ -371,7 +398,7 @@ class TupleBatch(Named, Sequence[Any]):
 
 @functools.cache
 def batch_class(base: type[Named], traits: Traits) -> Any:
-    """The subclass of `base` whose instances have these traits."""
+    """Return the subclass of `base` whose instances have the given traits."""
     cls = type(base.__name__, (base,), {"__slots__": (), "__module__": base.__module__, "_traits": traits})
     for name in _SEQUENCE_METHODS.intersection(traits.names):
         setattr(cls, name, property(operator.itemgetter(name)))
@@ -383,14 +410,14 @@ def batch_class(base: type[Named], traits: Traits) -> Any:
 
 
 def _as_on_the_namedtuple(name: str, batch: Any) -> Any:
-    """Where the user's namedtuple and a batch both have a name, such as `to`, the user's wins, as under torch."""
+    """Return the namedtuple's attribute for a name that a batch has too, such as `to`. The user's wins under torch."""
     return getattr(batch._traits.namedtuple._make(batch), name)
 
 
 def migrated(geometries: tuple[tuple[Any, Geometry], ...]) -> tuple[tuple[Any, Geometry], ...]:
-    """The geometries of a batch pickled before version 2.
+    """Return the geometries of a batch that was pickled before version 2, in the present form.
 
-    In place of `field` they have the key of their lengths, or False if those do not tell where a sample begins.
+    In place of `field`, the old ones have the key of the lengths, or False if those do not tell where a sample begins.
     """
     found = dict(geometries)
     for key, old in geometries:
@@ -403,7 +430,7 @@ def migrated(geometries: tuple[tuple[Any, Geometry], ...]) -> tuple[tuple[Any, G
 
 @functools.lru_cache(maxsize=64)
 def added_names(namedtuple: Any) -> frozenset[str]:
-    """The methods and other attributes that the user gave a namedtuple, and the fields that a batch's methods hide."""
+    """Return the attributes that the user gave a namedtuple, and those of its fields that a batch's methods hide."""
     names = {name for cls in namedtuple.__mro__ if cls is not tuple for name in vars(cls) if not name.startswith("__")}
     stock = {*namedtuple._fields, "_fields", "_field_defaults", "_make", "_replace", "_asdict"}
     return frozenset(names - stock | {*namedtuple._fields}.intersection(dir(TupleBatch)) - _SEQUENCE_METHODS)
@@ -446,6 +473,7 @@ def visit(change: Callable[[Any, torch.Tensor, bool], Any], name: Any, value: An
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Return every tensor in a batch or any other value, however deeply it is nested."""
     found: list[torch.Tensor] = []
 
     def note(name: Any, tensor: torch.Tensor, held: bool) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """A built-in transform does the same wherever it runs, and leaves nothing in the batch stale."""
 
+import dataclasses
 import math
 
 import pytest
@@ -9,9 +10,11 @@ from torch.utils.data import ConcatDataset, Subset, SubsetRandomSampler, Weighte
 from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader._ops import run
 from gpuloader._ops.context import next_draws
+from gpuloader._ops.op import Op
 from gpuloader.transforms import AddNoise, LogMel, Normalize, SpecAugment, SpeedPerturb
 from tests.audio.support import hissing
 from tests.support import audio_cases, oracle
+from tests.support.transform_cases import LAYOUTS
 
 LENGTHS = (900, 2000, 1300)
 KALDI, WHISPER, SLOW = (
@@ -285,6 +288,47 @@ def test_names_and_positions_count_the_fields_that_earlier_ops_added():
     pairs, log_mel = GPUDataset([(wave, 1) for wave in waves]), LogMel("kaldi", sample_rate=16_000, field=0)
     for position in (2, -2):
         oracle.assert_same(first(pairs, log_mel, Normalize(position)), first(pairs, log_mel, Normalize("mel")))
+
+
+@dataclasses.dataclass(frozen=True)
+class Negate(Op):
+    field: str | int = "audio"
+
+    def _apply(self, seq, draws):
+        return seq._replace(values=1 - seq.tensor)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stutter(Op):
+    _changes_lengths = True
+    field: str | int = "audio"
+
+    def _plan(self, spec):
+        return spec._replace(longest=2 * spec.longest)
+
+    def _apply(self, seq, draws):
+        return seq._replace(values=seq.tensor.repeat_interleave(2, 1), lengths=2 * seq.lengths)
+
+
+@pytest.mark.parametrize("options", [*LAYOUTS, {"layout": "packed"}, {"pad_to_multiple": 4, "mask": True}], ids=str)
+@pytest.mark.parametrize(("step", "axis"), [((), 0), ((3,), 0), ((3,), 1)])
+def test_an_op_of_one_method_serves_every_layout(step, axis, options):
+    def dataset(samples):
+        field = Field(axis=axis, **options, **({} if "layout" in options else {"pad_value": 7}))
+        return GPUDataset([{"audio": each.movedim(0, axis)} for each in samples], {"audio": field})
+
+    samples = [torch.randn(n, *step) for n in (5, 0, 2)]
+    for op, change in ((Negate(), lambda x: 1 - x), (Stutter(), lambda x: x.repeat_interleave(2, 0))):
+        expected = dataset(map(change, samples)).batch(range(3))
+        oracle.assert_same([first(dataset(samples), op), op(dataset(samples).batch(range(3)))], [expected] * 2)
+
+
+def test_an_op_of_one_method_serves_rows_and_is_planned():
+    data, rows = GPUDataset(clips(*LENGTHS)), {"row_length": 2500}
+    expected = first(GPUDataset([{"audio": 1 - each["audio"]} for each in clips(*LENGTHS)]), **rows)
+    oracle.assert_same(first(data, Negate(), **rows), expected)
+    with pytest.raises(DataError, match="Stutter: sample 1 has 4000 steps in field 'audio', which exceeds pad_to=3000"):
+        DataLoader(GPUDataset(clips(*LENGTHS), {"audio": Field(pad_to=3000)}), transform=Stutter())
 
 
 def test_other_values_stay_as_they_are_whatever_their_names():

@@ -1,1 +1,1 @@
-"""One description of a gather, and three executors of it."""
+"""One description of a gather, its three executors, and the transforms' kernel stages."""

@@ -4,10 +4,10 @@
 
 #include "launch.h"
 
-template <typename Row>
-SHARED const Row& row_of(const StageArgs& args) {
-  const char* rows = args.uploaded ? args.uploaded : (const char*)args.rows;
-  return *(const Row*)(rows + (u64)(blockIdx.x / args.blocks) * args.row_bytes);
+template <typename Entry>
+SHARED const Entry& entry_of(const StageArgs& args) {
+  const char* entries = args.uploaded ? args.uploaded : (const char*)args.entries;
+  return *(const Entry*)(entries + (u64)(blockIdx.x / args.blocks) * args.entry_bytes);
 }
 
 // Which of its sample's blocks this is.
@@ -21,7 +21,7 @@ SHARED float read_step(const Wave& wave, i64 at) {
 
 SHARED float root_of(float x) { return x > 0 ? x * rsqrtf(x) : x; }
 
-// Combines `mine` over each `group` threads in a row, in a fixed order. All of the block's threads must call it.
+// Combines `mine` over each `group` threads in a entry, in a fixed order. All of the block's threads must call it.
 template <typename Combine>
 SHARED float over_threads(float mine, u32 group, Combine combine) {
   __shared__ float all[STAGE_THREADS];

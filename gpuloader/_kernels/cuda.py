@@ -1,4 +1,4 @@
-"""The CUDA executor: it tells launch.c what the GPU can reach, and stages the rest."""
+"""The CUDA executor, which tells launch.c what the GPU can reach, and stages the rest."""
 
 import functools
 import re
@@ -18,18 +18,18 @@ from gpuloader._storage.column import Column
 TOO_LARGE = -1
 _ON_DEVICE, _PINNED, _STAGED = range(3)
 _Bound: TypeAlias = tuple[tuple[bytes, bytes, int], list[torch.Tensor], set[int]]
-"""`DeviceInputs` in host.h, the tensors that it points to, and the streams that have read them."""
+"""host.h's `DeviceInputs`, the tensors that they point to, and the streams that have read them."""
 
 
 def source(name: str) -> str:
-    """A kernel's text. The headers are pasted in because CuPy's cache does not look inside includes."""
+    """Return a kernel's text. The headers are pasted in, because CuPy's cache does not look inside includes."""
     text = resources.files("gpuloader._kernels").joinpath(name).read_text(encoding="utf-8")
     return re.sub(r'#include "(.+)"', lambda included: source(included[1]), text)
 
 
 @functools.cache
 def kernel(name: str, device: torch.device) -> bytes:
-    """The kernel of `name`.cu, compiled and loaded for `device`, as `Kernel` in host.h."""
+    """Return the kernel of `name`.cu, compiled and loaded for `device`, as `Kernel` in host.h."""
     return _runtime.load_kernel(source(f"{name}.cu"), f"gpuloader_{name}", device)
 
 
@@ -39,11 +39,11 @@ def check(status: int) -> None:
 
 
 class CudaGather:
-    """Queues its jobs on torch's current stream, in one launch if they fit, and waits for nothing."""
+    """A gather that is queued on torch's current stream, in one launch if its jobs fit, and waits for nothing."""
 
     def __init__(self, jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.device) -> None:
         self._jobs, self._sequences, self._device = jobs, sequences, device
-        self._packed, self._kernel = encode_jobs(jobs), kernel("gather", device)
+        self._encoded, self._kernel = encode_jobs(jobs), kernel("gather", device)
         leaders = (sequences[sequences[job.sequence].leader].column for job in jobs)
         self._offsets_needed = [
             {job.column, each} if job.sequence else set() for job, each in zip(jobs, leaders, strict=True)
@@ -60,17 +60,17 @@ class CudaGather:
         if _STAGED in reachable[0] and measures[0][TOTAL]:
             staged = self._stage(measures, reachable, staging or Staging())
         address = 0 if staged is None else staged.data_ptr()
-        if status := self._launch(self._kernel, stream, measures, self._packed, outs, reachable, address):
+        if status := self._launch(self._kernel, stream, measures, self._encoded, outs, reachable, address):
             check(status)
             torch_ops.for_jobs(self._jobs, self._sequences, self._device)(inputs, measures, outs, staging)
 
     def _stage(self, measures: Measures, reachable: Any, staging: Staging) -> torch.Tensor:
-        nbytes = host.extension.stage(measures, self._packed, reachable)
+        nbytes = host.extension.stage(measures, self._encoded, reachable)
         buffer = staging.free_buffer(nbytes, self._device)
         # torch's allocator reuses this memory only for work that is queued behind the launch.
         staged = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
         addresses = staged.data_ptr(), buffer.data_ptr()
-        host.extension.stage(measures, self._packed, reachable, *addresses, torch.get_num_threads())
+        host.extension.stage(measures, self._encoded, reachable, *addresses, torch.get_num_threads())
         staging.send(buffer, staged)
         return staged
 
@@ -97,7 +97,7 @@ class CudaGather:
                 if offsets is None and column.offsets is not None:
                     lacks_offsets.add(number)
             values_reach.append(reach)
-        table, uploaded = inputs.pack(addresses), 0
+        table, uploaded = inputs.encode(addresses), 0
         if len(inputs.firsts) > 1:
             tensors.append(homes.on_device(torch.frombuffer(bytearray(table), dtype=torch.int64), self._device))
             uploaded = tensors[-1].data_ptr()
@@ -113,5 +113,5 @@ def _is_readable(column: Column, device: torch.device) -> bool:
 
 
 def _source(column: Column, device: torch.device) -> tuple[torch.Tensor | None, ...]:
-    """A column's values, offsets and sizes, as far as `device` can read them."""
+    """Return a column's values, offsets and sizes, with None for each that `device` cannot read."""
     return column.tensor if _is_readable(column, device) else None, *column.uploaded_offsets.get(device, (None, None))

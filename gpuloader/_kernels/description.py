@@ -1,4 +1,4 @@
-"""The description of a gather, which all three executors carry out. job.h and host.h are its other side.
+"""The description of a gather, which all three executors carry out. job.h and host.h have its C form.
 
 A `Job` says what is fixed for an output, `Inputs` where the samples are, and `Measures` which part of each is read.
 
@@ -41,7 +41,7 @@ class Ragged(NamedTuple):
 
     column: int = 0
     leader: int = 0
-    """The sequence that it is aligned with, or else itself."""
+    """The number of the sequence that this one is aligned with, or else its own."""
     rate: int = 1
     between: int = 1
     """The rows to each step of the first of two ragged axes."""
@@ -49,25 +49,25 @@ class Ragged(NamedTuple):
     pad_to: int = 0
     multiple: int = 1
     in_rows: bool = False
-    """Whether its samples are given places in rows: one to a row, unless the limits say to share them."""
+    """Whether the samples are given places in rows: one to a row, unless the limits allow several."""
 
 
 class Job(NamedTuple):
     """One output tensor, which an executor writes in full."""
 
     kind: str
-    """ "array", or what it tells of one: "mask", "lengths", "cu_seqlens", "positions" or "segments"."""
+    """`"array"` for a field, or what describes one: mask, lengths, cu_seqlens, positions or segments."""
     dtype: torch.dtype
     source_dtype: torch.dtype
     pad: bytes
-    """One element of `dtype`."""
+    """The padding, as one element of `dtype`."""
     layout: str
     column: int
     sequence: int
     planes: int = 1
     inner: int = 1
     unit: int = 1
-    """Steps for each count of `start`."""
+    """The steps that each count of `Windows.start` stands for."""
 
     @property
     def op(self) -> str | None:
@@ -84,20 +84,20 @@ class Inputs:
     """The array columns of one or more stores, whose samples are numbered one store after another."""
 
     def __init__(self, columns: Sequence[Sequence[Column]], counts: Sequence[int]) -> None:
-        """`columns` has each field's column in each store."""
+        """Take each field's column in each store, and each store's number of samples."""
         self.columns = columns
         self.firsts = [0, *itertools.accumulate(counts[:-1])]
         self.prepared: dict[Any, Any] = {}
-        """What executors have worked out from these once, such as tables of addresses."""
+        """What executors have worked out from the columns once, such as tables of addresses."""
 
-    def pack(self, sources: Iterable[Iterable[int]]) -> bytes:
-        """As `Inputs` in host.h, given the four addresses of each column's `Source`."""
+    def encode(self, sources: Iterable[Iterable[int]]) -> bytes:
+        """Return host.h's `Inputs`, given the four addresses of each column's `Source`."""
         words = [len(self.firsts), *self.firsts, *itertools.chain.from_iterable(sources)]
         return _words(len(words)).pack(*words)
 
 
 class Windows(NamedTuple):
-    """One sequence in one batch. Each is `[B]`."""
+    """The parts of one sequence that a batch reads, as `[B]` arrays. The module's docstring defines them."""
 
     part: Ints
     start: Ints
@@ -121,12 +121,13 @@ Measures: TypeAlias = tuple[tuple[int, ...], bytes, bytes, bytes | list[Windows]
 CROP, TALLEST, WIDTH, TOTAL, ROWS, BOUNDS, PIECES, LONGEST = range(8)
 
 Run: TypeAlias = Callable[[Inputs, Measures, list[torch.Tensor], Any], None]
-"""Writes an output for each of some jobs. The last argument is a `Staging`, or None."""
+"""An executor's function that writes one output for each of its jobs. The last argument is a `Staging`, or None."""
 
 
 def size_at(sequence: int, size: int) -> int:
-    """Sequence 0's `TOTAL` is the number of samples, and its `BOUNDS` is one more.
+    """Return where one of a sequence's sizes is among those of a measured batch.
 
+    Sequence 0's `TOTAL` is the number of samples, and its `BOUNDS` is one more.
     In rows, `BOUNDS` is the size of cu_seqlens, `PIECES` counts samples and paddings, and `LONGEST` is the longest one.
     """
     return 8 * sequence + size
@@ -142,7 +143,7 @@ def windows_of(measures: Measures, sequence: int) -> Windows:
 
 
 def lengths_of(measures: Measures, sequence: int) -> Ints:
-    """A copy of `windows_of(measures, sequence).length`, at a third of the cost."""
+    """Return a copy of `windows_of(measures, sequence).length`, at a third of the cost."""
     sizes, _, _, table = measures
     if isinstance(table, list) or not sizes[TOTAL]:
         return windows_of(measures, sequence).length.copy()
@@ -151,22 +152,15 @@ def lengths_of(measures: Measures, sequence: int) -> Ints:
 
 
 def encode_jobs(jobs: Sequence[Job]) -> bytes:
-    return b"".join(
-        _JOB.pack(
-            job.pad * (16 // len(job.pad)),
-            *(
-                _OPS.index(job.op),
-                _LAYOUTS.index(job.layout),
-                job.column,
-                job.sequence,
-                job.planes,
-                job.inner,
-                job.unit,
-            ),
-            *(job.source_dtype.itemsize if job.kind == "array" else 0, job.dtype.itemsize),
-        )
-        for job in jobs
-    )
+    """Return the jobs as an array of job.h's `Job`."""
+    return b"".join(map(_encoded, jobs))
+
+
+def _encoded(job: Job) -> bytes:
+    kinds = _OPS.index(job.op), _LAYOUTS.index(job.layout)
+    itemsizes = job.source_dtype.itemsize if job.kind == "array" else 0, job.dtype.itemsize
+    pad = job.pad * (16 // len(job.pad))
+    return _JOB.pack(pad, *kinds, job.column, job.sequence, job.planes, job.inner, job.unit, *itemsizes)
 
 
 @functools.lru_cache(maxsize=64)

@@ -13,11 +13,13 @@ from gpuloader._kernels.description import Job, Ragged, Run
 
 
 class Executor(NamedTuple):
+    """One way to carry out a gather, with the reason why it was chosen."""
+
     name: str
     for_jobs: Callable[[Sequence[Job], Sequence[Ragged], torch.device], Run]
     reason: str
     fix: str = ""
-    """What would let a faster one serve."""
+    """What would let a faster executor serve."""
 
 
 def _torch_ops(reason: str, fix: str = "") -> Executor:
@@ -28,19 +30,19 @@ _chosen: dict[torch.device, Executor] = {}
 
 
 def executor_for(device: torch.device) -> Executor:
-    """The fastest executor that works on `device`. For a GPU, the first call compiles the kernel."""
+    """Return the fastest executor that works on `device`. For a GPU, the first call compiles the kernel."""
     return _chosen.get(device) or _chosen.setdefault(device, _choose(device))
 
 
 def available(device: torch.device) -> list[Executor]:
-    """Every executor that works on `device`, the fastest first."""
+    """Return every executor that works on `device`, the fastest first."""
     best = executor_for(device)
     return [best] if best.name == "torch" else [best, _torch_ops("it works everywhere")]
 
 
 @contextlib.contextmanager
 def using(executor: Executor, device: torch.device) -> Iterator[None]:
-    """Put another executor in charge of `device`, to check it. Datasets that have given a batch keep theirs."""
+    """Put an executor in charge of `device` for a while. A dataset that has given a batch keeps its old executor."""
     usual, _chosen[device] = executor_for(device), executor
     try:
         yield

@@ -25,8 +25,8 @@ enum {
   MOST_ADDED = 1024,   /* To a float32 sum, before it goes to a double. */
 };
 
-/* `bounds` is the most bins in a band, the most steps in a stretch, and a stretch's largest share, in 2^-20ths.
- * transforms/_torch_forms.py makes the same masks of the same draws. */
+/* `bounds` is the most bins in a band, the most steps in a stretch, and a stretch's largest fraction, in 2^-20ths.
+ * transforms/_spec_augment.py makes the same masks of the same draws. */
 void draw_masks(const Features* t, Utterance* u, const u64* widths, const u64* firsts, const i64 bounds[3]) {
   Span* spans = (Span*)(u + 1);
   for (int k = 0; k < t->time_masks + t->freq_masks; k++) {
@@ -67,7 +67,7 @@ typedef struct {
 
 /* Moves `mean`, which was the pivot, to the mean. Returns 0 if that was so far that the variance has lost precision. */
 static inline int conclude(const Features* t, Moments m, i64 n, float* mean, float* scale) {
-  const double share = 1 / (double)n, shift = m.sum * share, variance = m.squares * share - shift * shift;
+  const double weight = 1 / (double)n, shift = m.sum * weight, variance = m.squares * weight - shift * shift;
   *mean += (float)shift;
   const float spread = (float)(variance < 0 ? 0 : variance);
   if (t->statistics == OWN_STATISTICS) *scale = 1 / sqrtf(spread + t->eps);

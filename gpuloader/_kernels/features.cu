@@ -2,7 +2,7 @@
 // their steps. Which threads are neighbours follows the layout, so that they read neighbouring addresses.
 #include "block.h"
 
-// One thread's share of a feature: steps `first`, `first + stride` and so on, below `length`.
+// One thread's part of a feature: steps `first`, `first + stride` and so on, below `length`.
 struct Steps {
   float* values;
   i64 step_stride;
@@ -39,7 +39,7 @@ SHARED float sum_over_feature(float mine, const Steps& s, u32 apart) {
 
 extern "C" __global__ void __launch_bounds__(STAGE_THREADS) gpuloader_features(const __grid_constant__ StageArgs args) {
   const Features& t = args.header.features;
-  const Utterance& u = row_of<Utterance>(args);
+  const Utterance& u = entry_of<Utterance>(args);
   const u32 all = (u32)(t.planes * t.inner), features_log2 = (all > 1) + (all > 2) + (all > 4);  // Up to eight.
   const u32 features = 1u << features_log2, sharing = STAGE_THREADS >> features_log2;
   const bool along_lines = t.step_stride == 1;

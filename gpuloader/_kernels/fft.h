@@ -1,5 +1,5 @@
 /* The host's FFT. Each lane of a vector belongs to another frame, so nothing is ever shuffled.
- * It decimates in time, in place. audio.py chooses the radices, and makes the twiddles in the order of their use. */
+ * It decimates in time, in place. mel.py chooses the radices, and makes the twiddles in the order of their use. */
 #include "host.h"
 #include "vectors.h"
 

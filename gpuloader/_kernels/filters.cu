@@ -4,7 +4,7 @@
 extern "C" __global__ void __launch_bounds__(STAGE_THREADS) gpuloader_filters(const __grid_constant__ StageArgs args) {
   constexpr u32 AT_ONCE = 8, SHARING = STAGE_THREADS / AT_ONCE;
   const Recipe& r = args.header.recipe;
-  const Framed f = row_of<Framed>(args);
+  const Framed f = entry_of<Framed>(args);
   // Neighbours write neighbouring addresses.
   const i64 t = (i64)block_of(args) * AT_ONCE + (r.time_first ? threadIdx.x / SHARING : threadIdx.x % AT_ONCE);
   if (t >= (r.pads ? r.width : f.frames)) return;

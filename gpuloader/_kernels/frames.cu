@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(STAGE_THREADS, 4)
     gpuloader_frames(const __grid_constant__ StageArgs args) {
   constexpr u32 AT_ONCE = STAGE_THREADS / WARP;
   const Recipe& r = args.header.recipe;
-  const Framed f = row_of<Framed>(args);
+  const Framed f = entry_of<Framed>(args);
   const int lane = threadIdx.x % WARP;
 #pragma unroll 1
   for (i64 group = block_of(args) * AT_ONCE; group < f.frames; group += args.blocks * AT_ONCE) {

@@ -1,4 +1,4 @@
-/* What the files of the C extension share. None of it touches Python, or needs the GIL. */
+/* What the files of the C extension have in common. None of it touches Python, or needs the GIL. */
 #ifndef GPULOADER_HOST_H
 #define GPULOADER_HOST_H
 
@@ -8,7 +8,7 @@
 
 #include "stage.h"
 
-/* These three are packed by description.py and cuda.py. */
+/* These three are encoded by description.py and cuda.py. */
 
 typedef struct {
   i64 column, leader, rate, between, left, pad_to, multiple, in_rows;
@@ -110,13 +110,13 @@ void transform_features(const Features* t, const Utterance* u, const Unwritten* 
 typedef struct {
   int kind;
   Header header;
-  const char* rows;
-  i64 row_bytes;
+  const char* entries;
+  i64 entry_bytes;
 } Stage;
 
 typedef struct {
-  i64 (*scratch_for)(const Stage* stage, const void* row);
-  void (*run)(const Stage* stage, const void* row, i64 part, i64 parts, float* scratch);
+  i64 (*scratch_for)(const Stage* stage, const void* entry);
+  void (*run)(const Stage* stage, const void* entry, i64 part, i64 parts, float* scratch);
 } AudioKernels;
 
 extern const AudioKernels portable_audio;
@@ -146,7 +146,7 @@ typedef struct {
 i64 stage(const Batch* batch, const Job* jobs, i64 job_count, const DeviceInputs* device, char* buffer, int threads);
 int launch_gather(const Kernel* kernel, void* stream, const Batch* batch, const Job* jobs, char* const* outs,
                   i64 job_count, const DeviceInputs* device);
-/* Rows that do not fit the arguments are copied to `uploaded`, on the device. `blocks` is for each sample. */
+/* Entries that do not fit the arguments are copied to `uploaded`, on the device. `blocks` is for each sample. */
 int launch_stage(const Kernel* kernel, void* stream, const Stage* stage, i64 samples, i64 blocks, char* uploaded);
 
 /* threads.c. It returns how many threads ran. */

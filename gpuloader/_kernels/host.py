@@ -35,20 +35,21 @@ class Pending(NamedTuple):
 
 
 def for_jobs(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.device) -> Run:
-    packed, gather, threads = encode_jobs(jobs), extension.gather, torch.get_num_threads
+    """Return a function that writes the jobs' outputs on torch's threads."""
+    encoded, gather, threads = encode_jobs(jobs), extension.gather, torch.get_num_threads
 
     def run(inputs: Inputs, measures: Measures, outs: list[torch.Tensor], staging: Any) -> None:
-        gather(measures, packed, outs, threads())
+        gather(measures, encoded, outs, threads())
 
     return run
 
 
 def table_of(inputs: Inputs) -> bytes:
-    """The columns' addresses. `inputs` keeps alive all that they point to."""
+    """Return the columns' addresses, encoded for C. `inputs` keeps alive all that they point to."""
     table: bytes | None = inputs.prepared.get("table")
     if table is None:
         sources = [_source(column) for parts in inputs.columns for column in parts]
-        table = inputs.prepared["table"] = inputs.pack(sources)
+        table = inputs.prepared["table"] = inputs.encode(sources)
     return table
 
 

@@ -244,11 +244,11 @@ int launch_gather(const Kernel* kernel, void* stream, const Batch* batch, const 
 /* ---- The transforms ---- */
 
 int launch_stage(const Kernel* kernel, void* stream, const Stage* stage, i64 samples, i64 blocks, char* uploaded) {
-  const i64 bytes = samples * stage->row_bytes;
+  const i64 bytes = samples * stage->entry_bytes;
   StageArgs args;
   args.header = stage->header, args.uploaded = uploaded;
-  args.blocks = (u32)blocks, args.row_bytes = (u32)stage->row_bytes;
-  if (!uploaded) memcpy(args.rows, stage->rows, (size_t)bytes);
-  const Upload rows = {uploaded, stage->rows, uploaded ? bytes : 0};
-  return launch(kernel, stream, samples * blocks, 1, STAGE_THREADS, &args, rows);
+  args.blocks = (u32)blocks, args.entry_bytes = (u32)stage->entry_bytes;
+  if (!uploaded) memcpy(args.entries, stage->entries, (size_t)bytes);
+  const Upload entries = {uploaded, stage->entries, uploaded ? bytes : 0};
+  return launch(kernel, stream, samples * blocks, 1, STAGE_THREADS, &args, entries);
 }

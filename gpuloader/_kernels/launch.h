@@ -57,9 +57,9 @@ typedef struct {
 /* Each sample has `blocks` blocks in a row. */
 typedef struct {
   Header header;
-  const char* uploaded; /* Set if the rows do not fit here. */
-  u32 blocks, row_bytes;
-  i64 rows[(ARGUMENT_BYTES - sizeof(Header)) / 8 - 2];
+  const char* uploaded; /* Set if the entries do not fit here. */
+  u32 blocks, entry_bytes;
+  i64 entries[(ARGUMENT_BYTES - sizeof(Header)) / 8 - 2];
 } StageArgs;
 
 #endif

@@ -1,4 +1,4 @@
-"""Measuring a batch: from sample indices to each sequence's windows and padded size. It never asks a device."""
+"""Measuring a batch on the host: from sample indices to each sequence's windows and padded size."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,14 +15,14 @@ _NO_LIMITS = (0,) * LIMITS
 
 
 def measurer(sequences: Sequence[Ragged], inputs: Inputs) -> Callable[..., Measures]:
-    """A function of `indices`, which are contiguous and in range, and optionally of `limits` and `draws`.
+    """Return a function that measures the batch of some `indices`, given optional `limits` and `draws`.
 
-    `limits` has a row for each sequence: its crop, the padded sizes of its two ragged axes, the fewest rows, and the
-    size of cu_seqlens, or 0s. Samples share rows only if the last is set. `draws` has, for each cropped sequence,
-    a random uint64 for each sample.
+    The indices are contiguous and in range. `limits` has five numbers for each sequence, or 0s: its crop, the padded
+    sizes of its two ragged axes, the fewest rows, and the size of cu_seqlens. A row takes several samples only if
+    the last is set. `draws` has, for each cropped sequence, a random uint64 for each sample.
     """
     if host.BUILT:
-        return functools.partial(host.extension.measure, _packed(tuple(sequences)), host.table_of(inputs))
+        return functools.partial(host.extension.measure, _encoded(tuple(sequences)), host.table_of(inputs))
     offsets = [None, *(_offsets(inputs, each) for each in sequences[1:])]
     return functools.partial(_measure, sequences, offsets, np.array(inputs.firsts))
 
@@ -33,23 +33,23 @@ def _all_below(numbers: Ints, limit: int) -> bool:
 
 
 all_below = host.extension.all_below if host.BUILT else _all_below
-"""Whether these contiguous numbers are all in `[0, limit)`."""
+"""Return whether contiguous numbers are all in `[0, limit)`."""
 
 
 def padded_length(length: Ints, crop: int | None, pad_to: int | None, multiple: int) -> Ints:
-    """The width of a batch whose longest sample has each of these lengths. `_padded` and measure.c must agree."""
+    """Return a batch's width for each `length` of its longest sample. `_padded` and measure.c must agree."""
     if fixed := pad_to or crop:
         length = np.full_like(length, fixed)
     return length if multiple == 1 else length + -length % multiple
 
 
 @functools.lru_cache(maxsize=64)
-def _packed(sequences: tuple[Ragged, ...]) -> bytes:
+def _encoded(sequences: tuple[Ragged, ...]) -> bytes:
     return np.array(sequences, np.int64).tobytes()
 
 
 def _offsets(inputs: Inputs, sequence: Ragged) -> tuple[Ints, Ints, Ints | None]:
-    """Where every sample begins and ends in its own store, and its two sizes if it has two."""
+    """Return where every sample begins and ends in its own store, and its two sizes if it has two."""
     columns: Any = inputs.columns[sequence.column]
 
     def joined(arrays: list[Ints]) -> Ints:
@@ -62,7 +62,7 @@ def _offsets(inputs: Inputs, sequence: Ragged) -> tuple[Ints, Ints, Ints | None]
 def _measure(
     sequences: Sequence[Ragged], offsets: list[Any], firsts: Ints, indices: Ints, limits: Any = None, draws: bytes = b""
 ) -> Measures:
-    """What measure.c does, for where it was not built."""
+    """Measure a batch in numpy, as measure.c does where it was built."""
     count, numbers = len(indices), (np.frombuffer(draws, np.uint64) >> np.uint64(11)) / 2**53
     zeros = part = np.zeros(count, np.int64)
     ones, local = zeros + 1, indices
@@ -106,13 +106,13 @@ def _measure(
 
 
 def places_in_rows(lengths: Ints, width: int, fewest: int) -> tuple[Ints, Ints, int]:
-    """Where a gather puts samples of these lengths in rows, each one's number in its row, and the rows taken."""
+    """Return where a gather puts samples in rows, each sample's number in its row, and how many rows they take."""
     (places, _, segments, _), rows = _in_rows(lengths, width, fewest)
     return places, segments, rows
 
 
 def _in_rows(lengths: Ints, width: int, fewest: int) -> tuple[list[Ints], int]:
-    """Each sample's place, span, segment and slot, and the number of rows."""
+    """Return each sample's place, span, segment and slot, and the number of rows."""
     count, ends, firsts = len(lengths), lengths.cumsum(), [0]
     begins = ends - lengths
     while firsts[-1] < count:
@@ -127,7 +127,7 @@ def _in_rows(lengths: Ints, width: int, fewest: int) -> tuple[list[Ints], int]:
 
 
 def _pieces(w: Windows) -> tuple[int, int]:
-    """How many samples and paddings the rows have, and the longest of them."""
+    """Return how many samples and paddings the rows have, and the longest of them."""
     padding = w.span - w.length
     return len(padding) + int((padding > 0).sum()), int(np.maximum(w.length, padding).max(initial=0))
 

@@ -22,7 +22,7 @@ SHARED void for_each_step(const Mixed& m, Use use) {
 }
 
 extern "C" __global__ void __launch_bounds__(STAGE_THREADS) gpuloader_mix(const __grid_constant__ StageArgs args) {
-  const Mixed m = row_of<Mixed>(args);
+  const Mixed m = entry_of<Mixed>(args);
   if (!m.length) return;
   float signal = 0, noise = 0;
   for_each_step(m, [&](u32, float x, float added) { signal += x * x, noise += added * added; });

@@ -300,23 +300,23 @@ static PyObject* py_utterances(PyObject* module, PyObject* args) {
     return NULL;
   const i64 masks = (i64)features->time_masks + features->freq_masks, count = bytes / (i64)sizeof(i64);
   const i64 each = (i64)sizeof(Utterance) + masks * (i64)sizeof(Span);
-  PyObject* rows = PyBytes_FromStringAndSize(NULL, count * each);
-  for (i64 b = 0; rows && b < count; b++) {
-    Utterance* u = (Utterance*)(PyBytes_AsString(rows) + b * each);
+  PyObject* entries = PyBytes_FromStringAndSize(NULL, count * each);
+  for (i64 b = 0; entries && b < count; b++) {
+    Utterance* u = (Utterance*)(PyBytes_AsString(entries) + b * each);
     *u = (Utterance){offsets[b], (int)lengths[b], 0};
     draw_masks(features, u, draws + b * masks, draws + (count + b) * masks, bounds);
   }
-  return rows;
+  return entries;
 }
 
-/* From a tuple that begins with the kind, the header and the rows. `samples` is not 0. */
+/* From a tuple that begins with the kind, the header and the entries. `samples` is not 0. */
 static int parse_stage(PyObject* tuple, i64 samples, Stage* stage) {
-  char *header, *rows;
+  char *header, *entries;
   Py_ssize_t header_bytes, bytes;
   if (PyBytes_AsStringAndSize(PyTuple_GetItem(tuple, 1), &header, &header_bytes) ||
-      PyBytes_AsStringAndSize(PyTuple_GetItem(tuple, 2), &rows, &bytes))
+      PyBytes_AsStringAndSize(PyTuple_GetItem(tuple, 2), &entries, &bytes))
     return 0;
-  *stage = (Stage){.kind = (int)PyLong_AsLong(PyTuple_GetItem(tuple, 0)), .rows = rows, .row_bytes = bytes / samples};
+  *stage = (Stage){.kind = (int)PyLong_AsLong(PyTuple_GetItem(tuple, 0)), .entries = entries, .entry_bytes = bytes / samples};
   memcpy(&stage->header, header, (size_t)header_bytes);
   return 1;
 }
@@ -393,7 +393,7 @@ PyMODINIT_FUNC PyInit__host(void) {
     if (!(names[at] = PyUnicode_InternFromString(spellings[at]))) return NULL;
   find_threads();
   PyObject* module = PyModule_Create(&definition);
-  if (module && (PyModule_AddIntConstant(module, "ROOM_FOR_ROWS", sizeof((StageArgs*)0)->rows) ||
+  if (module && (PyModule_AddIntConstant(module, "ROOM_FOR_ENTRIES", sizeof((StageArgs*)0)->entries) ||
                  PyModule_AddIntConstant(module, "STAGE_THREADS", STAGE_THREADS) ||
                  PyModule_AddIntConstant(module, "HAS_AVX2", widest_audio() != &portable_audio)))
     Py_CLEAR(module);

@@ -33,7 +33,7 @@ SHARED void filter_steps(const Resampled& r, u32 thread, u32 threads, float scal
 
 extern "C" __global__ void __launch_bounds__(STAGE_THREADS, 4)
     gpuloader_resample(const __grid_constant__ StageArgs args) {
-  const Resampled r = row_of<Resampled>(args);
+  const Resampled r = entry_of<Resampled>(args);
   const u32 thread = block_of(args) * STAGE_THREADS + threadIdx.x, threads = args.blocks * STAGE_THREADS;
   if (!r.filter) {
 #pragma unroll 4

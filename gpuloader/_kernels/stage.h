@@ -1,5 +1,5 @@
-/* The transforms' stages, as the C and CUDA kernels share them. A stage is a header, and a row for each sample.
- * audio.py and features.py pack both. */
+/* The transforms' kernel stages, for both C and CUDA. A kernel stage is a header, and an entry for each sample.
+ * audio.py, mel.py and features.py encode both. */
 #ifndef GPULOADER_STAGE_H
 #define GPULOADER_STAGE_H
 

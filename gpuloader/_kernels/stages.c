@@ -27,18 +27,18 @@ static const Job* job_of_first_stage(const Stages* all) {
 }
 
 static void run_stage(const Pass* pass, const Stage* stage, i64 b, i64 part, i64 parts, float* scratch) {
-  const char* row = stage->rows + b * stage->row_bytes;
+  const char* entry = stage->entries + b * stage->entry_bytes;
   if (pass->unwritten && stage == pass->all->stages) {
     const Batch* batch = pass->all->pending->batch;
     const Sample s = sample_of(batch, pass->unwritten, b);
     const i64 after = batch->sizes[pass->unwritten->sequence].width - s.lead - s.length;
     Unwritten from = {(const float*)s.src, s.extent * pass->unwritten->inner, s.lead, after, 0};
     memcpy(&from.pad, pass->unwritten->pad, sizeof from.pad);
-    transform_features(&stage->header.features, (const Utterance*)row, &from);
+    transform_features(&stage->header.features, (const Utterance*)entry, &from);
   } else if (stage->kind == FEATURES) {
-    transform_features(&stage->header.features, (const Utterance*)row, NULL);
+    transform_features(&stage->header.features, (const Utterance*)entry, NULL);
   } else {
-    pass->all->audio->run(stage, row, part, parts, scratch);
+    pass->all->audio->run(stage, entry, part, parts, scratch);
   }
 }
 
@@ -71,7 +71,7 @@ int run_stages(const Stages* all, i64 bytes, int threads) {
   pass.rest.skipped = pass.unwritten;
   for (const Stage* stage = all->stages; stage < all->stages + all->count; stage++) {
     for (i64 b = 0; stage->kind != FEATURES && b < all->samples; b++) {
-      const i64 needed = all->audio->scratch_for(stage, stage->rows + b * stage->row_bytes) * (i64)sizeof(float);
+      const i64 needed = all->audio->scratch_for(stage, stage->entries + b * stage->entry_bytes) * (i64)sizeof(float);
       pass.scratch_bytes = needed > pass.scratch_bytes ? needed : pass.scratch_bytes;
     }
   }

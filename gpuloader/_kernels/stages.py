@@ -1,6 +1,6 @@
-"""The queue in which transforms leave their kernels' work, so that it can be done together.
+"""The queue in which transforms leave their kernels' work, so that all of it can be done together.
 
-On the host, each sample then goes through every stage while it is in the cache. On a GPU, a stage is one launch.
+On the host, a sample goes through every kernel stage while it is in the cache. On a GPU, each stage is one launch.
 """
 
 import functools
@@ -16,7 +16,7 @@ from gpuloader._kernels.description import TOTAL
 
 _T = TypeVar("_T")
 KINDS = ("resample", "mix", "log_mel", "frames", "filters", "whisper", "features")
-"""As in stage.h. All but `log_mel` have a CUDA kernel of that name."""
+"""The kinds of kernel stage, as in stage.h. All but `log_mel` have a CUDA kernel of that name."""
 RESAMPLE, MIX, LOG_MEL, FRAMES, FILTERS, WHISPER, FEATURES = range(len(KINDS))
 
 
@@ -25,27 +25,29 @@ class Stage(NamedTuple):
 
     kind: int
     header: bytes
-    rows: bytes
+    entries: bytes
     blocks: int
     """How many of a GPU's blocks each sample takes."""
     nbytes: int
     """A copy of so many bytes would take about as long, which tells how many threads it is worth."""
     memory: Any
-    """Whatever its addresses point into, kept alive until it has run."""
+    """Whatever the addresses point into, which is kept alive until the stage has run."""
 
-    def packed(self) -> "Stage":
+    def encoded(self) -> "Stage":
         return self
 
 
 class Work(Protocol):
-    def packed(self) -> Stage: ...
+    """A kernel stage, or what becomes one when the queue runs, so that later work can still be merged into it."""
+
+    def encoded(self) -> Stage: ...
 
 
 class Queue:
     """Work that has not run yet. Call `flush` before a torch operation reads anything that the work writes."""
 
     def __init__(self, gather: host.Pending | None = None) -> None:
-        """`gather` is one on the host that has not run either."""
+        """Start an empty queue. `gather` is a gather on the host that is to run before the first work."""
         self.work: list[Work] = []
         self._gather = gather
         self._samples, self._device = 0 if gather is None else gather.measures[0][TOTAL], _runtime.CPU
@@ -57,7 +59,7 @@ class Queue:
         self.work.append(work)
 
     def flush(self) -> None:
-        stages, gather = [each.packed() for each in self.work], self._gather
+        stages, gather = [each.encoded() for each in self.work], self._gather
         self.work, self._gather = [], None
         if stages and is_on_host(self._device):
             nbytes, pending = sum(stage.nbytes for stage in stages), () if gather is None else gather[:3]
@@ -70,8 +72,8 @@ class Queue:
 
     def _launch(self, stage: Stage) -> None:
         kernel, stream = cuda.kernel(KINDS[stage.kind], self._device), _runtime.stream_reader(self._device)()
-        fits = len(stage.rows) <= host.extension.ROOM_FOR_ROWS
-        uploaded = 0 if fits else _runtime.borrow(len(stage.rows), self._device, stream)
+        fits = len(stage.entries) <= host.extension.ROOM_FOR_ENTRIES
+        uploaded = 0 if fits else _runtime.borrow(len(stage.entries), self._device, stream)
         try:
             cuda.check(host.extension.launch_stage(kernel, stream, stage, self._samples, stage.blocks, uploaded))
         finally:
@@ -88,7 +90,7 @@ def has_kernels(device: torch.device) -> bool:
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is plain memory, with no autograd, tracer or function transform following what is done to it."""
+    """Return whether a tensor is plain memory, which no autograd, tracer or function transform is following."""
     if type(tensor) is not torch.Tensor or tensor.requires_grad or torch.compiler.is_compiling():
         return False
     try:
@@ -99,11 +101,12 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def constant(make: Callable[[_T], Any], key: _T, device: torch.device) -> torch.Tensor:
-    """The array that `make(key)` gives, on `device`. Each stream has its own copy, and so need not wait."""
+    """Return the array `make(key)` on `device`, with floats in float32. Each stream has a copy, and so never waits."""
     return _constant(make, key, device, _runtime.stream_reader(device)() if _runtime.is_cuda(device) else 0)
 
 
 @functools.lru_cache(maxsize=256)
 def _constant(make: Callable[[Any], Any], key: Any, device: torch.device, stream: int) -> torch.Tensor:
-    with torch.inference_mode(False):  # It may serve a later call that needs gradients.
-        return _runtime.move(torch.tensor(make(key), device=_runtime.CPU), device)  # torch's memory is aligned.
+    with torch.inference_mode(False):  # The tensor may serve a later call that needs gradients.
+        tensor = torch.tensor(make(key), device=_runtime.CPU)  # A copy, since torch's memory is aligned.
+        return _runtime.move(tensor.float() if tensor.is_floating_point() else tensor, device)

@@ -8,7 +8,7 @@ import torch
 from gpuloader import _runtime
 
 _BUFFERS = 2
-"""One being copied from while the other is filled."""
+"""One buffer is copied from while the other is filled."""
 
 
 class Staging:
@@ -17,9 +17,10 @@ class Staging:
     def __init__(self) -> None:
         self._in_flight: collections.deque[tuple[torch.Tensor, Any, torch.device]] = collections.deque()
         self._spent: dict[torch.device, Any] = {}
-        """Making an event costs more than recording one again."""
+        """A finished event for each device, since making an event costs more than recording one again."""
 
     def free_buffer(self, nbytes: int, device: torch.device) -> torch.Tensor:
+        """Return a buffer of at least `nbytes`. If all are in flight, the host waits for the oldest one's copy."""
         if len(self._in_flight) == _BUFFERS:
             buffer, copied, its_device = self._in_flight.popleft()
             # A queued copy keeps its source from being freed, not from being overwritten.

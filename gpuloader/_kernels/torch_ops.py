@@ -28,7 +28,7 @@ from gpuloader._storage.scattered import Scattered, as_tensors
 
 
 def for_jobs(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.device) -> Run:
-    """Only sizes travel to the device, unless a field lives on the host, and nothing travels back."""
+    """Return a function that writes the jobs' outputs. It sends the device only sizes and the host's fields."""
     on_host = [host.for_jobs([job], sequences, CPU) if host.BUILT and job.op else None for job in jobs]
     used, is_cuda = {job.sequence for job in jobs}, _runtime.is_cuda(device)
 
@@ -73,7 +73,7 @@ def for_jobs(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.dev
 
 
 def _of_each_step(job: Job, w: Windows, total: int, device: torch.device) -> Any:
-    """The positions, segments or mask of a field that is packed or in rows."""
+    """Return the positions, segments or mask of a field that is packed or in rows."""
     places, spans = (w.place, w.span) if job.layout == "rows" else (w.position, w.length)
     place, span, length, segment = _runtime.send(np.stack([places, spans, w.length, w.segment]), device)
     owner = torch.repeat_interleave(span, output_size=total)
@@ -84,7 +84,7 @@ def _of_each_step(job: Job, w: Windows, total: int, device: torch.device) -> Any
 
 
 def _rows(job: Job, sequence: Ragged, w: Windows, sources: list[torch.Tensor], width: int, out: torch.Tensor) -> None:
-    """The real steps are packed, and then put in their places."""
+    """Write a field in rows, by gathering it packed and then putting each step in its place."""
     device, total, target = out.device, int(w.length.sum()), _steps(out.view(-1), job)
     _fill(job, target, target.new_ones((), dtype=torch.bool))
     if not total:
@@ -112,7 +112,7 @@ def _numbers(job: Job, sequence: Ragged, w: Windows, size: int) -> Any:
 def _joined(
     job: Job, sequence: Ragged, w: Windows, sources: list[torch.Tensor], height: int, width: int, out: torch.Tensor
 ) -> None:
-    """Each store's samples are gathered where it lives, and then put in their places."""
+    """Write a field of joined stores, by gathering each store's samples where they live and then placing them."""
     bits, packed = _steps(out.view(-1), job), job.layout == "packed"
     places = {"packed": (job.planes, -1), "time_major": (width, len(w.start)), "batch_first": (1, len(w.start))}
     target = bits.view(*places[job.layout], bits.shape[1] if packed else -1)
@@ -132,7 +132,7 @@ def _joined(
 def _write(
     job: Job, sequence: Ragged, w: Windows, source: torch.Tensor, height: int, width: int, out: torch.Tensor
 ) -> None:
-    """It moves raw bits, which every operation supports and none rounds."""
+    """Write a field of one store, as raw bits, which every operation supports and none rounds."""
     device, count, planes = out.device, len(w.start), job.planes
     if job.layout == "packed":
         return _packed(job, w, _steps(source, job), out)
@@ -157,7 +157,7 @@ def _write(
 
 
 def _lines(job: Job, sequence: Ragged, w: Windows, height: int, last: int, device: torch.device) -> tuple[Any, bool]:
-    """For each line, the source step that lands on its first output step, and whether all are from 0 to `last`."""
+    """Return the source step that lands on each line's first output step, and whether all are from 0 to `last`."""
     first = final = w.start * job.unit + w.skip - (w.top * w.extent + w.lead if sequence.left else 0)
     if job.planes * height == 1:
         lines = _runtime.send(first, device)
@@ -198,7 +198,7 @@ def _falling_edge(half: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _padding(w: Windows, width: int, device: torch.device) -> torch.Tensor:
-    """`[B, width]`: true outside the real steps."""
+    """Return a `[B, width]` mask that is true outside the real steps."""
     first, end = _runtime.send(np.stack([w.lead, w.lead + w.length]), device).view(2, -1, 1)
     step = torch.arange(width, device=device)
     return torch.logical_or(step < first, step >= end)
@@ -215,7 +215,7 @@ def _packed(job: Job, w: Windows, steps: torch.Tensor, out: torch.Tensor) -> Non
 
 
 def _steps(values: torch.Tensor, job: Job) -> torch.Tensor:
-    """Flat values as a row of raw bits for each step."""
+    """Return flat values as raw bits, `[steps, words]`."""
     return as_bits(values).view(-1, job.inner * max(1, values.dtype.itemsize // 8))
 
 

@@ -3,7 +3,7 @@
 
 extern "C" __global__ void __launch_bounds__(STAGE_THREADS) gpuloader_whisper(const __grid_constant__ StageArgs args) {
   const Recipe& r = args.header.recipe;
-  const Framed f = row_of<Framed>(args);
+  const Framed f = entry_of<Framed>(args);
   const auto larger = [](float a, float b) { return a < b ? b : a; };
   const int frames = (int)f.frames;
   float peak = r.pad;  // The logarithm of silence, which the frames past a sample's own hold.

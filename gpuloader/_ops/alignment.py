@@ -1,15 +1,15 @@
-"""What must move with a field whose lengths change, and what stands in the way."""
+"""Which fields must follow a field whose lengths change, and which forbid the change."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container
 
-from gpuloader._batch import PLAIN, Geometry
+from gpuloader._batch import Geometry
 from gpuloader._errors import DataError
 from gpuloader._ops.contents import Contents
 
 
 def check_new_lengths(contents: Contents, name: str, geometry: Geometry) -> None:
-    """Refuse to give a field other lengths where the batch could not tell them."""
+    """Refuse to change the lengths of a field that is in rows, or whose lengths also describe a copy of it."""
     if geometry.in_rows:
         raise DataError("it changes lengths, which rows cannot follow. Apply it with map instead.")
     for copy in contents.copies(name):
@@ -22,7 +22,7 @@ def check_new_lengths(contents: Contents, name: str, geometry: Geometry) -> None
 
 
 def refuse_twins(contents: Contents, name: str, geometry: Geometry, twins: Container[str]) -> None:
-    """Refuse to change a field's lengths beside one of these, which are as long but would not follow."""
+    """Refuse to change a field's lengths if the batch holds any of its `twins`, which would not follow."""
     for other, each in contents.geometries.items():
         if each.kind == "array" and each.leader in twins and each.leader != geometry.leader:
             raise DataError(
@@ -34,7 +34,7 @@ def refuse_twins(contents: Contents, name: str, geometry: Geometry, twins: Conta
 
 
 def followers_of(contents: Contents, name: str, geometry: Geometry) -> list[str]:
-    """The waveforms that must change their lengths with this one. Any other aligned field is refused."""
+    """Return the waveforms whose lengths must change with the named field's, and refuse any other aligned field."""
     check_new_lengths(contents, name, geometry)
     aligned = contents.aligned(name)
     refuse_twins(contents, name, geometry, geometry.twins)
@@ -46,17 +46,3 @@ def followers_of(contents: Contents, name: str, geometry: Geometry) -> list[str]
                 "Leave that out of the outputs, and compute it afterwards, as LogMel does."
             )
     return [other for other, each in aligned.items() if each.kind == "array"]
-
-
-def refuse_to_replace(name: str, aligned: Sequence[str]) -> None:
-    raise DataError(
-        f"its result takes the place of {name!r}, but has other lengths or padding, and so would be out of step with "
-        f"{aligned[0]!r}, which is aligned with that. Give the result another name with out=."
-    )
-
-
-def in_the_way(contents: Contents, name: str, source: str) -> list[str]:
-    """What is aligned with the field that an op's result replaces, besides the field that the result is made of."""
-    check_new_lengths(contents, name, contents.geometries.get(name, PLAIN))
-    field = contents.geometries.get(source, PLAIN).field
-    return [other for other, each in contents.aligned(name).items() if each.field != field]

@@ -20,14 +20,16 @@ class _UnknownField(DataError, KeyError):
 
 
 class Contents:
-    """Changes are made here, and the batch that was given stays as it was.
+    """A flat, changeable copy of a batch. The batch itself stays as it was.
 
     Attributes:
-        geometries: Of the sequences and of the values that describe them.
+        values: Every value, by its dotted name.
+        geometries: The geometry of each sequence, and of each value that describes a sequence.
+        new_geometries: The geometries that `set` has added or changed.
     """
 
     def __init__(self, batch: Any, geometries: Mapping[str, Geometry]) -> None:
-        """`geometries` are for the values whose container has none for them."""
+        """Read a batch. `geometries` serve for values whose container, such as a plain dict, has none."""
         self._batch, self._is_bare = batch, not isinstance(batch, (Named, Mapping))
         self.values: dict[str, Any] = {}
         self.geometries: dict[str, Geometry] = {}
@@ -60,7 +62,7 @@ class Contents:
                 self.geometries[name] = geometry
 
     def name_of(self, key: str | int) -> str:
-        """The name of the value that a transform was given by name or position."""
+        """Return the dotted name of the field that a transform was given by name or position."""
         batch = self._batch
         if type(key) is str and key in self.values:
             return key
@@ -77,7 +79,7 @@ class Contents:
     # ---- What belongs together ----
 
     def descriptions(self, name: str) -> list[tuple[str, str]]:
-        """The name and kind of each value that describes this sequence. The batch's own come before those by name."""
+        """Return the name and kind of each value that describes a sequence, by its geometry or else by its name."""
         field = self.geometries.get(name, PLAIN).field
         found = [
             (other, each.kind)
@@ -93,7 +95,7 @@ class Contents:
         return found + [each for each in named if each[0] in self.values and each[0] not in self.geometries]
 
     def copies(self, name: str) -> list[str]:
-        """The other names under which `outputs` put this sequence in the batch."""
+        """Return the other names under which `outputs` put a sequence in the batch."""
         field = self.geometries.get(name, PLAIN).field
         return [
             other
@@ -102,7 +104,7 @@ class Contents:
         ]
 
     def aligned(self, name: str) -> dict[str, Geometry]:
-        """The other sequences whose steps go with this one's, and the values that describe those."""
+        """Return the sequences that are aligned with the named one, and the values that describe them."""
         own = self.geometries.get(name, PLAIN)
         return {
             other: each
@@ -113,10 +115,10 @@ class Contents:
     # ---- Changes ----
 
     def set(self, name: str, value: Any, geometry: Geometry | None = None) -> None:
-        """A new value goes at the top of the batch. New lengths are held."""
+        """Replace a value, or add one at the top level of the batch."""
         if name not in self.values:
             self._added.append(name)
-        if value is not self.values.get(name):
+        if name not in self.values or value is not self.values[name]:
             self.values[name] = value
             self._changed.add(name)
         if geometry is not None and geometry != self.geometries.get(name):
@@ -124,7 +126,7 @@ class Contents:
             self._changed.add(name)
 
     def batch(self) -> Any:
-        """A batch like the one given, with the changes."""
+        """Return a batch like the original, with the changes. Lengths that were added are held."""
         if self._is_bare and not self._added:
             return self.values[BARE_NAME]
         if not self._changed:

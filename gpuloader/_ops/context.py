@@ -19,7 +19,7 @@ from gpuloader._types import Ints
 
 
 class Draws(NamedTuple):
-    """The random numbers of one use of a transform. Each call starts them over."""
+    """The random numbers of one use of a transform. Each call of a method starts them over."""
 
     request: Request
     number: int
@@ -28,12 +28,12 @@ class Draws(NamedTuple):
         return self.request.generator(self.number)
 
     def words(self, count: int) -> bytes:
-        """So many uint64s."""
+        """Return the bytes of the first `count` uint64s behind `generator()`."""
         return self.request.random_words(self.number, count)
 
 
 class Steps(NamedTuple):
-    """Which steps of one tensor are real, as `Seq` has it."""
+    """A `Seq` without its values: which steps of a tensor are real."""
 
     lengths: Any
     starts: Any
@@ -41,7 +41,7 @@ class Steps(NamedTuple):
 
 
 class Made(NamedTuple):
-    """A sequence to which a built-in transform gave new lengths. `map` stores it by them."""
+    """A sequence to which a built-in transform gave new lengths. `map` cuts its samples by those lengths."""
 
     name: str
     tensor: weakref.ref[torch.Tensor]
@@ -53,24 +53,26 @@ class Made(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class Context:
+    """What the transforms of one batch of a loader have in common."""
+
     info: BatchInfo | None
-    """None if the batch was not gathered."""
+    """What the gather knows of the batch, or None if no gather made it."""
     indices: Any
-    """Of the samples in the loader's dataset, before any sorting, if they are known."""
+    """The samples' indices in the loader's dataset, before any sorting, if they are known."""
     request: Request
     numbers: Iterator[int]
-    """Those that the next random transforms are to draw with."""
+    """The numbers of the next random transforms' `Draws`."""
     geometries: dict[str, Geometry]
-    """By name. They serve when the user's code has put the values in a plain dict."""
+    """Each value's geometry by name, for when the user's code has put the values in a plain dict."""
     delivered: Any = None
     """The batch as the first transform of the user's got it."""
     results: list[tuple[weakref.ref[torch.Tensor], Steps]] = dataclasses.field(default_factory=list)
     made: list[Made] = dataclasses.field(default_factory=list)
     held: dict[int, Any] = dataclasses.field(default_factory=dict)
-    """Held tensors by id. They are kept, so that no new one takes an id of theirs."""
+    """The held tensors by id. They are kept alive, so that no new tensor takes such an id."""
 
     def gathered(self, geometry: Geometry) -> Steps | None:
-        """The real steps that the gather gave a field."""
+        """Return the real steps that the gather gave a field."""
         if self.info is None or geometry.field not in self.info.program.schema.measured:
             return None
         program, measures, starts = self.info.program, self.info.measures, None
@@ -81,7 +83,7 @@ class Context:
         return Steps(lengths_of(measures, sequence), starts, program.schema.sample_rates.get(geometry.field))
 
     def as_long_as(self, geometry: Geometry) -> list[str]:
-        """The fields whose samples in this batch are as long as this one's. A stream has no other way to tell twins."""
+        """Return the fields that are as long as the given one throughout this batch, which shows a stream's twins."""
         if self.info is None or geometry.leader not in (schema := self.info.program.schema).measured:
             return []
         names = [name for name in schema.measured if schema.fields[name].aligned_with is None]
@@ -91,14 +93,14 @@ class Context:
         own = extents[geometry.leader]
         return [name for name in names if own.any() and np.array_equal(extents[name], own)]
 
-    def index_of(self, row: int) -> Any:
-        """Of the sample in one row of the gathered batch, or None."""
+    def index_of(self, at: int) -> Any:
+        """Return the dataset's index of the sample at a position of the gathered batch, or None."""
         if not isinstance(self.indices, np.ndarray | list | tuple | range) or self.info is None:
             return None
-        return self.indices[row if self.info.sorted_from is None else self.info.sorted_from[row]]
+        return self.indices[at if self.info.sorted_from is None else self.info.sorted_from[at]]
 
     def latest(self, name: str, tensor: Any) -> Made | None:
-        """Of this very tensor, since a user's transform may make several views of a batch. Else of its name."""
+        """Return the record of this tensor, or else the last under its name. A batch's views may each have one."""
         named = [each for each in reversed(self.made) if each.name == name]
         return next((each for each in named if each.tensor() is tensor), named[0] if named else None)
 
@@ -118,9 +120,9 @@ def next_draws(context: Context | None) -> Draws:
 
 
 def rng() -> np.random.Generator:
-    """A numpy generator for your own transform. Each call gives a new one.
+    """Return a new numpy generator, for your own transform.
 
-    Inside a loader's transform it follows from the seed, the epoch, the batch's position and the rank, so a resumed
-    run draws the same numbers. Elsewhere it is seeded from torch's random state.
+    Inside a loader's transform, the generator follows from the seed, the epoch, the batch's position and the rank, so
+    a resumed run draws the same numbers. Elsewhere it is seeded from torch's random state.
     """
     return next_draws(running.get()).generator()

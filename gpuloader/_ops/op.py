@@ -7,65 +7,119 @@ from typing import Any, ClassVar
 import torch
 
 from gpuloader import _runtime
+from gpuloader._errors import DataError
 from gpuloader._field import Field
 from gpuloader._gather.buffers import Recycler
 from gpuloader._kernels.stages import Queue
+from gpuloader._ops import padding, waves
 from gpuloader._ops.context import running
 from gpuloader._ops.run import run
 from gpuloader._ops.seq import Seq, SeqSpec
+from gpuloader._types import Ints
 
 
 class Op:
-    """A built-in transform. A subclass says which field it takes, and turns that one `Seq` into another.
+    """A built-in transform. A subclass names a `field`, and `_apply` turns that field's `Seq` into another:
 
-    Everything else is done here, alike in a loader and outside one: finding the field's real steps, moving aligned
-    fields with it, and making its lengths, mask and so on again.
+        @dataclasses.dataclass(frozen=True)
+        class Negate(Op):
+            field: str | int = "audio"
+
+            def _apply(self, seq: Seq, draws: Any) -> Seq:
+                return seq._replace(values=-seq.tensor)
+
+    That class works on every layout, in a loader and outside one, and leaves the padding as it was. A subclass that
+    does more says so with the attributes below, and in `_plan`.
     """
 
-    _field: str | int
-    _axis: int | None = None
+    field: str | int
+    axis: int | None = None
     """One sample's time axis, if the user gave it."""
-    _out: str | None = None
-    """The name of its result, if that is a new field."""
-    _stored_as: Field | None = None
-    """How a dataset would store that field and give the same batches."""
-    _is_random: ClassVar[bool] = False
-    _takes_waveforms: ClassVar[bool] = False
-    """If so, it gets one channel with the lengths on the host, perhaps still in its column."""
+    _is_random = False
+    """Whether the op gets `draws`."""
     _changes_lengths: ClassVar[bool] = False
+    """Whether the result has lengths of its own. Its mask and so on are then made again, and aligned fields follow."""
+    _takes_waveforms: ClassVar[bool] = False
+    """Whether the field must have one channel. `_apply` then gets float32 `[B, T]`."""
+    _takes_any_layout: ClassVar[bool] = False
+    """Whether `_apply` takes the field as it lies, unless in rows, so that lengths on a GPU can stay there."""
+    _out: str | None = None
+    """The result's name, if it is a new field. `_plan` and `_apply` then give it a geometry of its own."""
+    _stored_as: Field | None = None
+    """How a dataset would store that new field, so as to give the same batches."""
+
+    def _plan(self, spec: SeqSpec) -> SeqSpec:
+        """Return what the result will be, or raise a `DataError` for a field that the op cannot take.
+
+        A loader asks about its whole dataset when it is built, and then about each batch.
+        """
+        return spec
+
+    def _apply(self, seq: Seq, draws: Any) -> Seq:
+        """Return the result, made by torch operations. What it holds beyond each sample's length is ignored.
+
+        Args:
+            seq: The field as `[B, T, ...]`, padded on the right with zeros, with its lengths in an array.
+            draws: For a random op, `draws.generator()` returns a numpy generator that the loader's seed fixes.
+        """
+        raise NotImplementedError
+
+    # ---- Subclasses get the rest ----
 
     def __call__(self, batch: Any) -> Any:
         return run([self], batch, running.get(), is_untouched=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        """What it has cached is made again."""
+        """Leave the cached properties out of a pickle."""
         cached = functools.cached_property
         return {
             key: value for key, value in vars(self).items() if not isinstance(getattr(type(self), key, None), cached)
         }
 
-    def _plan(self, spec: SeqSpec) -> SeqSpec:
-        """Refuse a field that it cannot take, and describe the result.
+    def _require(self, is_valid: Any, argument: str, wanted: str, found: Any) -> None:
+        """Refuse one of the constructor's arguments, unless it `is_valid`."""
+        if not is_valid:
+            raise DataError(f"{type(self).__name__}: {argument} must be {wanted}; found {found!r}")
 
-        A loader asks when it is built, about its whole dataset. It is asked again about each batch.
-        """
-        return spec
+    def _run(self, seq: Seq, draws: Any, queue: Queue) -> Seq:
+        """Return the result for a field of any layout."""
+        seq = waves.written(seq, queue, self._empty)
+        queue.flush()
+        if self._takes_any_layout and not seq.geometry.in_rows:
+            return self._apply(seq._replace(is_owned=False), draws)
+        plain = padding.padded(seq)
+        if self._takes_waveforms:
+            with torch.autocast(seq.values.device.type, enabled=False):
+                result = self._apply(plain._replace(values=plain.tensor.flatten(1).float()), draws)
+        else:
+            result = self._apply(plain, draws)
+        if self._out is not None:
+            return result
+        assert self._changes_lengths or result.lengths is seq.lengths, "set _changes_lengths to return new lengths"
+        return padding.restored(result, seq, self._width(seq, result.host_lengths) if self._changes_lengths else None)
 
-    def _apply(self, seq: Seq, draws: Any, queue: Queue) -> Seq:
-        """The result. `draws` is None unless the op is random. Kernels' work may be left in the `queue`."""
-        raise NotImplementedError
+    def _width(self, seq: Seq, lengths: Ints) -> int:
+        """Return the size of the time axis for new `lengths`. If the old size was one of few, so is the new one."""
+        geometry, longest = seq.geometry, int(lengths.max(initial=0))
+        if geometry.is_packed:
+            return int(lengths.sum())
+        if geometry.pad_to is not None:
+            return geometry.pad_to
+        if geometry.few_widths:
+            longest = max(longest, self._plan(SeqSpec("", geometry, None, seq.width, str)).longest)
+        return longest + -longest % geometry.pad_to_multiple
 
     @functools.cached_property
     def _recycler(self) -> Recycler:
         return Recycler(torch.float32)
 
     def _empty(self, shape: Sequence[int], device: torch.device) -> torch.Tensor:
-        """A float32 tensor for a result."""
+        """Return a float32 tensor for a kernel to write."""
         if device == _runtime.CPU:
             return self._recycler.empty(*shape)
         return torch.empty(shape, dtype=torch.float32, device=device)
 
 
 def is_op(step: Any) -> bool:
-    """A subclass with a `__call__` of its own is the user's transform."""
+    """Return whether a transform is a built-in one. A subclass with a `__call__` of its own is the user's."""
     return type(step).__call__ is Op.__call__

@@ -1,9 +1,10 @@
 """Asking the ops about a whole dataset, so that what would fail on some batch is refused when the loader is built."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuloader._batch import Geometry
@@ -11,68 +12,82 @@ from gpuloader._errors import DataError
 from gpuloader._gather.shaping import Shaping
 from gpuloader._gather.view import View
 from gpuloader._ingest.table import label_in
-from gpuloader._ops.alignment import followers_of, in_the_way, refuse_to_replace
 from gpuloader._ops.contents import Contents
 from gpuloader._ops.op import Op
-from gpuloader._ops.run import blamed
-from gpuloader._ops.seq import SeqSpec
-from gpuloader._ops.taking import geometry_in
+from gpuloader._ops.run import Run, blamed, planned
+from gpuloader._ops.seq import Seq, SeqSpec
+from gpuloader._ops.waves import WAVEFORMS
 from gpuloader._schema.outputs import Output, assembler, description_geometry
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED
 from gpuloader._types import Ints
 
-_WAVEFORM = Geometry(time_axis=1, step_shape=())
-
 
 def plan(ops: Sequence[Op], view: View, shaping: Shaping, drawn: Ints | None) -> None:
-    """`ops` are a loader's first transforms. `drawn` has the samples that its batches may hold, or is None for all."""
-    schema = shaping.applied_to(view.schema)
-    stand_ins = [_stand_in(output, schema) for output in schema.delivered]
-    contents = Contents(assembler(schema.tree, schema.delivered)(stand_ins), schema.geometries)
-    specs: dict[str, SeqSpec] = {}
-
-    def spec_of(name: str) -> SeqSpec:
-        if name not in specs:
-            specs[name] = _stored(name, contents, view, shaping, drawn)
-        return specs[name]
-
+    """Check a loader's first transforms against its resident samples: those `drawn`, or all if that is None."""
+    rehearsal = _Rehearsal(view, shaping, drawn)
     for op in ops:
         try:
-            name = contents.name_of(op._field)
-            geometry = geometry_in(contents, name, op._axis, is_waveform=op._takes_waveforms)
-            result = op._plan(spec_of(name)._replace(geometry=geometry))
-            for other in followers_of(contents, name, geometry) if op._changes_lengths else ():
-                specs[other] = op._plan(spec_of(other))
-            if op._out is None:
-                specs[name] = result
-                continue
-            aligned = in_the_way(contents, op._out, name) if op._out in contents.values else []
-            if aligned and result.longest != spec_of(op._out).longest:
-                refuse_to_replace(op._out, aligned)
-            _add(contents, op._out, result)
-            specs[op._out] = result._replace(name=op._out)
+            rehearsal.apply(op, None)
         except DataError as error:
             raise blamed(op, error) from None
 
 
 def plan_stream(ops: Sequence[Op], known: Mapping[str, tuple[int | None, Ints | None]]) -> None:
-    """A stream tells nothing but, for some names, the sample rate that its source declares and each sample's length."""
+    """Check a loader's first transforms against what a stream declares: some fields' sample rates and lengths."""
     specs = {}
     for name, (rate, lengths) in known.items():
         longest = 0 if lengths is None else int(lengths.max(initial=0))
         words = f"sample {lengths.argmax()}" if lengths is not None and longest else ""
-        specs[name] = SeqSpec(name, _WAVEFORM, rate, longest, functools.partial(str, words))
-    for op in (op for op in ops if op._takes_waveforms):
+        specs[name] = SeqSpec(name, WAVEFORMS, rate, longest, functools.partial(str, words))
+    for op in (op for op in ops if op._takes_waveforms or op._changes_lengths):
         try:
-            if (name := str(op._field)) in specs:
-                specs[name if op._out is None else op._out] = op._plan(specs[name])
+            if (name := str(op.field)) in specs:
+                specs[op._out or name] = op._plan(specs[name])
         except DataError as error:
             raise blamed(op, error) from None
 
 
+class _Rehearsal(Run):
+    """A run on a batch without data, whose one sample is as long as the dataset's longest. Ops are only planned."""
+
+    def __init__(self, view: View, shaping: Shaping, drawn: Ints | None) -> None:
+        schema = shaping.applied_to(view.schema)
+        batch = assembler(schema.tree, schema.delivered)([_stand_in(output, schema) for output in schema.delivered])
+        super().__init__(Contents(batch, schema.geometries), None, is_untouched=False)
+        self._view, self._crop, self._drawn = view, shaping.crop, drawn
+        self._longest_samples: dict[str, Callable[[], str]] = {}
+
+    def _read(self, name: str, geometry: Geometry) -> Seq:
+        view, drawn, longest = self._view, self._drawn, 0
+        if geometry.field in view.schema.specs:
+            lengths = (view if drawn is None else view.subset(drawn)).lengths(geometry.field)
+            if longest := int(lengths.max(initial=0)):
+                index = int(lengths.argmax() if drawn is None else drawn[lengths.argmax()])
+                self._longest_samples[name] = functools.partial(_sample_named, view, index)
+            longest = min(longest, self._crop.get(geometry.leader, longest) * geometry.rate)
+        rate = view.schema.sample_rates.get(geometry.field)
+        return Seq(self._contents.values[name], np.array([longest]), geometry, rate)
+
+    def _result(self, op: Op, name: str, seq: Seq, draws: Any) -> Seq:
+        words = self._longest_samples.get(name, str)
+        spec = planned(op, SeqSpec(name, seq.geometry, seq.sample_rate, int(seq.lengths[0]), words))
+        self._longest_samples[op._out or name], values = spec.longest_sample, seq.values
+        if op._out is not None:
+            shape = [1, *(spec.geometry.step_shape or ())]
+            shape.insert(spec.geometry.time_axis or 0, 1)
+            values = torch.empty(shape, dtype=torch.float32, device="meta")
+        return Seq(values, np.array([spec.longest]), spec.geometry, spec.sample_rate)
+
+    def _put(self, name: str, seq: Seq, descriptions: list[tuple[str, str]]) -> None:
+        self._seqs[name] = seq
+        self._contents.set(name, seq.values, seq.geometry)
+        for key, kind in descriptions:
+            self._contents.set(key, None, description_geometry(kind, key, seq.geometry))
+
+
 def _stand_in(output: Output, schema: Schema) -> Any:
-    """A value with the output's dtype and axes, and no data."""
+    """Return a value with the output's dtype and axes, and no data."""
     if output.kind != "array":
         return None
     spec = schema.specs[output.field]
@@ -84,20 +99,7 @@ def _stand_in(output: Output, schema: Schema) -> Any:
     return torch.empty(shape, dtype=spec.dtype, device="meta")
 
 
-def _stored(name: str, contents: Contents, view: View, shaping: Shaping, drawn: Ints | None) -> SeqSpec:
-    geometry = contents.geometries.get(name)
-    if geometry is None or geometry.field is None:
-        return SeqSpec(name, geometry_in(contents, name, 0, is_waveform=False), None, 0, str)
-    lengths = view.lengths(geometry.field) if drawn is None else view.subset(drawn).lengths(geometry.field)
-    rate, longest = view.schema.sample_rates.get(geometry.field), int(lengths.max(initial=0))
-    if not longest:
-        return SeqSpec(name, geometry, rate, 0, str)
-    index = int(lengths.argmax() if drawn is None else drawn[lengths.argmax()])
-    longest = min(longest, shaping.crop.get(geometry.leader, longest) * geometry.rate)
-    return SeqSpec(name, geometry, rate, longest, functools.partial(_named, view, index))
-
-
-def _named(view: View, index: int) -> str:
+def _sample_named(view: View, index: int) -> str:
     number = int(view.locate([index])[0])
     for store in view.stores:
         if number < store.count:
@@ -105,13 +107,3 @@ def _named(view: View, index: int) -> str:
         number -= store.count
     label = label_in({name: objects[number] for name, objects in store.objects.items()})
     return f"sample {index}" + ("" if label is None else f" ({label})")
-
-
-def _add(contents: Contents, name: str, spec: SeqSpec) -> None:
-    old = contents.geometries.get(name)
-    field = f"{name} planned" if old is None else old.field
-    geometry = spec.geometry._replace(field=field, leader=field, name=name)
-    shape = [1, *(geometry.step_shape or ())]
-    shape.insert(geometry.time_axis or 0, 1)
-    contents.set(name, torch.empty(shape, dtype=torch.float32, device="meta"), geometry)
-    contents.set(f"{name}_lengths", None, description_geometry("lengths", f"{name}_lengths", geometry))

@@ -24,7 +24,7 @@ _NO_VALUES = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 def put(contents: Contents, name: str, seq: Seq, descriptions: Sequence[tuple[str, str]]) -> None:
-    """`descriptions` has the name and kind of each value that is to be made again, in its dtype and on its device."""
+    """Set a field, and make each of `descriptions`, given by name and kind, again in its dtype and on its device."""
     contents.set(name, seq.values, seq.geometry if seq.geometry.field is not None else None)
     old = {
         key: torch.as_tensor(contents.values[key], device=getattr(contents.values[key], "device", "cpu"))
@@ -36,7 +36,7 @@ def put(contents: Contents, name: str, seq: Seq, descriptions: Sequence[tuple[st
     for key, kind in descriptions:
         value: Any
         if kind == "max_length":
-            value = int(seq.host_lengths.max(initial=0) if seq.geometry.batch_axis is None else _longest_piece(seq))
+            value = int(seq.host_lengths.max(initial=0) if seq.geometry.is_packed else _longest_piece(seq))
         elif kind == "lengths":
             value = _runtime.send(seq.host_lengths.copy(), old[key].device if key in old else _runtime.CPU)
         else:
@@ -49,13 +49,13 @@ def put(contents: Contents, name: str, seq: Seq, descriptions: Sequence[tuple[st
 
 
 def _longest_piece(seq: Seq) -> int:
-    """A padded field's `cu_seqlens` counts each sample's padding as a sequence too."""
+    """Return the longest run of steps or of padding, since a padded field's `cu_seqlens` counts both as sequences."""
     return int(np.maximum(seq.host_lengths, seq.width - seq.host_lengths).max(initial=0))
 
 
 def _gathered(seq: Seq, wanted: tuple[tuple[str, torch.device], ...]) -> Mapping[Any, torch.Tensor]:
-    """What a gather makes of samples that have these lengths and no values."""
-    lengths, is_packed = seq.host_lengths, seq.geometry.batch_axis is None
+    """Return the `wanted` descriptions, by kind and device, from a gather of samples with lengths but no values."""
+    lengths, is_packed = seq.host_lengths, seq.geometry.is_packed
     program = _program(is_packed, seq.geometry.left, wanted, tuple(executor_for(device) for _, device in wanted))
     column = Column(_NO_VALUES, torch.float32, (RAGGED,), np.append(0, lengths.cumsum()))
     shaping = Shaping(shapes=None if is_packed else Shapes("x", {"x": np.array([[seq.width]])}))
@@ -67,7 +67,7 @@ def _gathered(seq: Seq, wanted: tuple[tuple[str, torch.device], ...]) -> Mapping
 def _program(
     is_packed: bool, left: bool, wanted: tuple[tuple[Any, torch.device], ...], executors: Any
 ) -> GatherProgram:
-    """`executors` are part of the key, since `doctor` puts each in charge in turn."""
+    """Return the gather program for `_gathered`. `executors` are in the cache's key, since `doctor` swaps them."""
     side = "left" if left else "right"
     spec = Spec(torch.float32, torch.float32, (RAGGED,), HELD, HELD, bytes(4), 1, None, side, True, None, 1, is_packed)
     outputs = tuple(Output(str(at), kind, "x", Target(device)) for at, (kind, device) in enumerate(wanted))

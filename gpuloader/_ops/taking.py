@@ -1,4 +1,7 @@
-"""Taking a `Seq` from a batch. It trusts only what the batch holds now, or the very tensor whose lengths are known."""
+"""Taking a `Seq` from a batch that the user's code may have changed.
+
+Lengths are trusted only if the batch holds them now, or if they came with the very same tensor.
+"""
 
 import math
 from typing import Any
@@ -16,7 +19,7 @@ from gpuloader._ops.seq import Seq
 
 
 def take(contents: Contents, name: str, geometry: Geometry, context: Context | None) -> Seq:
-    """The sequence of this name, in a batch that the user's code may have changed. `geometry` is from `geometry_in`."""
+    """Return the named field with its real steps. `geometry` is what `geometry_in` returned."""
     values = contents.values[name]
     known = None if context is None else _known(values, geometry, context)
     steps = (
@@ -37,7 +40,7 @@ def take(contents: Contents, name: str, geometry: Geometry, context: Context | N
 
 
 def geometry_in(contents: Contents, name: str, axis: int | None, *, is_waveform: bool) -> Geometry:
-    """How to read a field, once it is shown to be one that a transform can take. `axis` is the user's time axis."""
+    """Return how to read a field, or refuse one that a transform cannot take. `axis` is the user's time axis."""
     values, geometry = contents.values[name], contents.geometries.get(name, PLAIN)
     shape: Any = getattr(values, "shape", ())
     if axis is not None:
@@ -78,9 +81,9 @@ def _step_shape(shape: Any, geometry: Geometry, time_axis: int) -> tuple[int, ..
 
 
 def _refuse_moved_axes(contents: Contents, name: str, geometry: Geometry) -> None:
-    """The geometry goes with the name, so a field that the user's code transposed would be read the wrong way.
+    """Refuse a field whose time axis the user's code has moved, since the geometry goes with the field's name.
 
-    The steps have changed their shape. That is a move if they would have the old one with time on another axis.
+    The caller has found that the steps changed shape. That counts as a move if the old shape fits another time axis.
     """
     shape, time_axis = contents.values[name].shape, geometry.time_axis or 0
     if geometry.step_shape is None and len(shape) > time_axis:
@@ -106,7 +109,7 @@ def _refuse_moved_axes(contents: Contents, name: str, geometry: Geometry) -> Non
 
 
 def _known(values: Any, geometry: Geometry, context: Context) -> Steps | None:
-    """If a built-in transform or the gather made this very tensor."""
+    """Return the real steps of a tensor that a built-in transform or the gather made, and None for any other."""
     for result, steps in context.results[::-1]:
         if result() is values:
             return steps
@@ -118,9 +121,9 @@ def _known(values: Any, geometry: Geometry, context: Context) -> Steps | None:
 
 
 def _descriptions(contents: Contents, name: str, geometry: Geometry) -> tuple[dict[str, Any], dict[str, Any]]:
-    """By kind, the field's own lengths, mask and so on, and those of its leader or of a field in step with that.
+    """Return a field's own lengths, mask and so on, and those of the fields at its leader's rate, each by kind.
 
-    A field whose padded length no longer fits this one's tells nothing of it.
+    An aligned field is left out if its padded length has stopped fitting the named field's.
     """
     values, aligned = contents.values, contents.aligned(name)
     width = values[name].shape[geometry.time_axis or 0]
@@ -139,7 +142,7 @@ def _descriptions(contents: Contents, name: str, geometry: Geometry) -> tuple[di
 
 
 def _told(contents: Contents, name: str, geometry: Geometry) -> Steps | None:
-    """What the batch says of a field that is not in rows. Its own word comes before that of an aligned field."""
+    """Return the real steps of a field that is not in rows, from its own descriptions or else an aligned field's."""
     values, (own, leaders) = contents.values[name], _descriptions(contents, name, geometry)
     for found in (own, leaders) if geometry.rate == 1 else (own,):
         if "lengths" in found and not _stops_short(geometry):
@@ -155,7 +158,7 @@ def _told(contents: Contents, name: str, geometry: Geometry) -> Steps | None:
 
 
 def _stops_short(geometry: Geometry) -> bool:
-    """Aligned at a rate, a field may stop short of the right edge, so its length does not tell where it begins."""
+    """Return whether a left-padded field may stop short of the right edge, so that its length hides its start."""
     return geometry.left and geometry.rate > 1
 
 
@@ -164,13 +167,13 @@ def _integers(value: Any, name: str) -> torch.Tensor:
     if tensor.is_floating_point():
         raise DataError(
             f"the lengths of {name!r} are {tensor.dtype}. Give numbers of steps, as integers. "
-            "If they are shares of the padded length, multiply by that and round."
+            "If they are fractions of the padded length, multiply by that and round."
         )
     return tensor.long()
 
 
 def _from_mask(mask: Any, values: torch.Tensor, name: str, geometry: Geometry) -> Steps:
-    """A sample runs from its mask's first true step to its last."""
+    """Return the real steps, which run from the first true step of each sample's mask to the last."""
     shape = [values.shape[geometry.batch_axis or 0], values.shape[geometry.time_axis or 0]]
     if list(getattr(mask, "shape", ())) != shape:
         raise DataError(
@@ -184,7 +187,7 @@ def _from_mask(mask: Any, values: torch.Tensor, name: str, geometry: Geometry) -
 
 
 def _in_rows(contents: Contents, name: str, geometry: Geometry) -> Steps | None:
-    """Samples lie where the gather would put them. The segments show whether the user's code has moved them since."""
+    """Return where the gather would put samples of these lengths in rows, once the segments confirm it."""
     values, (own, leaders) = contents.values[name], _descriptions(contents, name, geometry)
     if geometry.rate == 1:
         own = leaders = leaders | own

@@ -70,7 +70,7 @@ class Collation:
         waveforms = (
             ()
             if self.reuses_buffers
-            else tuple(dict.fromkeys(op._field for op in ops if op._takes_waveforms and not _counts_back(op._field)))
+            else tuple(dict.fromkeys(op.field for op in ops if op._takes_waveforms and not _counts_back(op.field)))
         )
         return Request(shaping, key, defers_writing=bool(ops), left_in_columns=waveforms)
 

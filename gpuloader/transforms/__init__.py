@@ -1,7 +1,7 @@
 """Features and augmentation for whole batches, on their device and aware of each sample's length.
 
-Each is a callable from batch to batch, for `DataLoader(transform=[...])`. It works on any layout of a field with one
-ragged axis, leaves padding and the batch it was given as they were, and never makes the host wait.
+Each transform is a callable from batch to batch, for `DataLoader(transform=[...])`. It works on any layout of a field
+with one ragged axis, leaves the padding and the batch it was given as they were, and never makes the host wait.
 """
 
 from gpuloader._ops.context import rng
@@ -12,3 +12,6 @@ from gpuloader.transforms._spec_augment import SpecAugment
 from gpuloader.transforms._speed import SpeedPerturb
 
 __all__ = ["AddNoise", "LogMel", "Normalize", "SpecAugment", "SpeedPerturb", "rng"]
+
+for _name in __all__:  # Pickles and configuration files then name the public module.
+    globals()[_name].__module__ = __name__

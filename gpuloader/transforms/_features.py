@@ -1,59 +1,77 @@
-"""What `Normalize` and `SpecAugment` share: the kernel that works on a field's features in place."""
+"""What `Normalize` and `SpecAugment` have in common: one kernel, and a view of any layout for their torch forms."""
 
 from typing import Any
 
-import numpy as np
 import torch
 
-from gpuloader._errors import DataError
-from gpuloader._kernels import audio, stages
+from gpuloader import _runtime
 from gpuloader._kernels.features import Features
 from gpuloader._kernels.stages import Queue
+from gpuloader._ops.kernel_op import KernelOp
+from gpuloader._ops.padding import batch_first
 from gpuloader._ops.seq import Seq
-from gpuloader._ops.waves import Empty
 
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def check_axis(transform: str, axis: Any) -> None:
-    if axis is not None and type(axis) is not int:
-        raise DataError(f"{transform}: axis must be an integer, the time axis of one sample; found {axis!r}")
+class FeatureOp(KernelOp):
+    """An op that changes a field's features in place, by the kernel stage `Features`."""
+
+    _takes_any_layout = True
+
+    def _check_axis(self) -> None:
+        is_axis = self.axis is None or type(self.axis) is int
+        self._require(is_axis, "axis", "an integer, the time axis of one sample", self.axis)
+
+    def _suits_kernel(self, seq: Seq) -> bool:
+        tensor = seq.tensor
+        return super()._suits_kernel(seq) and tensor.dtype in _KERNEL_DTYPES and 0 < tensor.numel() < 2**31
+
+    def _queued(self, seq: Seq, queue: Queue, **work: Any) -> Seq:
+        """Return the field after the kernel. `work` is the `statistics` or the `masks` of `Features`."""
+        seq = self._writable(seq, queue)
+        Features(seq.tensor, seq.geometry, seq.host_lengths, seq.host_starts(), **work).add_to(queue)
+        return seq
 
 
-def suits_kernels(seq: Seq) -> bool:
-    """If not, the work is for the torch forms."""
-    tensor = seq.values
-    assert isinstance(tensor, torch.Tensor)
-    is_plain = seq.is_owned or stages.is_ordinary(tensor)
-    if not (is_plain and tensor.dtype in _KERNEL_DTYPES and isinstance(seq.lengths, np.ndarray)):
-        return False
-    return 0 < tensor.numel() < 2**31 and stages.has_kernels(tensor.device)
+class AnyLayout:
+    """A padded field as `[B, T, ...]`, or a packed one as `[1, total, ...]`. The host never reads the lengths.
 
+    Attributes:
+        values: The field, viewed so.
+        lengths: Each sample's length, on the field's device.
+        step: Each step's number within its sample. Padding has numbers outside `[0, length)`.
+        real: A mask of the real steps that broadcasts against the values.
+    """
 
-def queued(seq: Seq, queue: Queue, empty: Empty, **work: Any) -> Seq:
-    """The field after the kernel. `work` is the `statistics` or the `masks` of `Features`."""
-    source = tensor = seq.values
-    assert isinstance(source, torch.Tensor)
-    assert isinstance(tensor, torch.Tensor)
-    if not (seq.is_owned and source.dtype == torch.float32 and source.is_contiguous()):
-        tensor = empty(source.shape, source.device)
-        _copy(source, tensor, seq, queue)
-    Features(tensor, seq.geometry, seq.host_lengths, seq.host_starts(), **work).add_to(queue)
-    if source.dtype != torch.float32:
-        queue.flush()
-        tensor = source.copy_(tensor) if seq.is_owned else tensor.to(source.dtype)
-    return seq if tensor is source else seq._replace(values=tensor, is_owned=True)
+    def __init__(self, seq: Seq) -> None:
+        self._is_packed = seq.geometry.is_packed
+        self.values = batch_first(seq.tensor, seq.geometry)
+        self.lengths = self._on_device(seq.lengths)
+        self.step = torch.arange(seq.width, device=self.values.device)[None]
+        if self._is_packed:
+            self._owner = torch.repeat_interleave(self.lengths, output_size=seq.width)
+            self.step = self.step - self.spread(self.lengths.cumsum(0) - self.lengths)
+        elif seq.starts is not None:
+            self.step = self.step - self.spread(self._on_device(seq.starts))
+        elif seq.geometry.left:
+            self.step = self.step - self.spread(seq.width - self.lengths)
+        self.real = self.per_step((self.step >= 0) & (self.step < self.spread(self.lengths)))
 
+    def spread(self, per_sample: torch.Tensor) -> torch.Tensor:
+        """Return `[B, ...]` as a tensor that broadcasts against `[B, T, ...]`."""
+        return per_sample[self._owner][None] if self._is_packed else per_sample[:, None]
 
-def _copy(source: torch.Tensor, tensor: torch.Tensor, seq: Seq, queue: Queue) -> None:
-    """On the host, each sample is copied just before its turn, so that it is still in the cache."""
-    is_plain = source.dtype == torch.float32 and source.is_contiguous() and not source.is_neg()
-    if is_plain and seq.geometry.batch_axis == 0 and stages.is_on_host(source.device):
-        sizes = np.full(len(source), source.numel() // len(source))
-        firsts = np.arange(len(source)) * sizes
-        audio.resample(
-            queue, audio.Waves(source.data_ptr() + 4 * firsts, sizes, False, source), tensor, (firsts, sizes, 0, 0), 0.0
-        )
-    else:
-        queue.flush()
-        tensor.copy_(source)
+    def per_step(self, flags: torch.Tensor) -> torch.Tensor:
+        """Return `[B, T]` as a tensor that broadcasts against the values."""
+        return flags[(..., *[None] * (self.values.ndim - 2))]
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        """Return each sample's sum over its real steps, as `[B, ...]`."""
+        if self._is_packed:
+            return values.new_zeros((len(self.lengths), *values.shape[2:])).index_add_(0, self._owner, values[0])
+        return torch.where(self.real, values, 0).sum(1)
+
+    def _on_device(self, numbers: Any) -> torch.Tensor:
+        tensor = numbers if isinstance(numbers, torch.Tensor) else torch.from_numpy(numbers.copy())
+        return _runtime.move(tensor, self.values.device)

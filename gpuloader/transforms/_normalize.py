@@ -10,24 +10,22 @@ from gpuloader import _runtime
 from gpuloader._errors import DataError
 from gpuloader._kernels.features import GIVEN_STATISTICS, OWN_STATISTICS, Statistics
 from gpuloader._kernels.stages import Queue
-from gpuloader._ops.op import Op
+from gpuloader._ops.padding import laid_out
 from gpuloader._ops.seq import Seq, SeqSpec
-from gpuloader.transforms import _features, _torch_forms
+from gpuloader.transforms._features import AnyLayout, FeatureOp
 
 
-class Normalize(Op):
+class Normalize(FeatureOp):
     """Subtracts a mean and divides by a standard deviation, for each feature.
 
     Args:
-        field: The field's name, or its position.
-        mean: A number, or values that broadcast against one step of a sample, such as `[80]` for a mel in either
-            layout. Give both this and `std`, or neither to use each utterance's own over its real steps.
-        std: As `mean`, and positive.
-        eps: Added to an utterance's own variance, which is not corrected for bias.
+        field: The field's name or position.
+        mean: A number, or values that broadcast against one step of a sample, such as `[80]` for a mel whose time
+            axis is first or last. With neither `mean` nor `std`, each utterance's own are taken over its real steps.
+        std: The positive standard deviation, given in the same way as `mean`.
+        eps: What is added to an utterance's own variance, which is not corrected for bias.
         axis: One sample's time axis, for a field that your own transform made, beside its `<name>_lengths`.
     """
-
-    __module__ = "gpuloader.transforms"
 
     def __init__(
         self,
@@ -38,15 +36,16 @@ class Normalize(Op):
         eps: float = 1e-5,
         axis: int | None = None,
     ) -> None:
-        _features.check_axis("Normalize", axis)
+        self.field, self._eps, self.axis = field, eps, axis
+        self._check_axis()
         if (mean is None) != (std is None):
             raise DataError("Normalize: give both mean and std, or neither to normalise each utterance by its own")
-        self._field, self._eps, self._axis = field, eps, axis
         self._given = [
             torch.as_tensor(each, dtype=torch.float64, device="cpu") for each in (mean, std) if each is not None
         ]
-        if self._given and not (self._given[0].isfinite().all() and (self._given[1] > 0).all()):
-            raise DataError("Normalize: mean must be finite and std must be positive")
+        if self._given:
+            self._require(self._given[0].isfinite().all(), "mean", "finite", mean)
+            self._require((self._given[1] > 0).all(), "std", "positive", std)
 
     def _plan(self, spec: SeqSpec) -> SeqSpec:
         step = spec.geometry.step_shape or ()
@@ -59,25 +58,45 @@ class Normalize(Op):
                 )
         return spec
 
-    def _apply(self, seq: Seq, draws: Any, queue: Queue) -> Seq:
-        if not _features.suits_kernels(seq) or any(each.requires_grad for each in self._given):
-            return _torch_forms.applied(_torch_forms.normalized, seq, queue, self._given, self._eps)
+    def _suits_kernel(self, seq: Seq) -> bool:
+        return super()._suits_kernel(seq) and not any(each.requires_grad for each in self._given)
+
+    def _enqueue(self, seq: Seq, draws: Any, queue: Queue) -> Seq:
         if self._given:
-            return _features.queued(
-                seq, queue, self._empty, statistics=Statistics(GIVEN_STATISTICS, 0, self._table(seq))
-            )
-        return _features.queued(seq, queue, self._empty, statistics=Statistics(OWN_STATISTICS, float(self._eps)))
+            return self._queued(seq, queue, statistics=Statistics(GIVEN_STATISTICS, 0, self._for_kernel(seq)))
+        return self._queued(seq, queue, statistics=Statistics(OWN_STATISTICS, float(self._eps)))
 
     @functools.cached_property
-    def _tables(self) -> dict[Any, tuple[Any, torch.Tensor]]:
+    def _uploaded(self) -> dict[Any, tuple[Any, torch.Tensor]]:
         return {}
 
-    def _table(self, seq: Seq) -> torch.Tensor:
-        """The mean and scale of each feature, on the field's device. Each stream has its own, and so need not wait."""
+    def _for_kernel(self, seq: Seq) -> torch.Tensor:
+        """Return each feature's mean and scale on the field's device. Each stream has a copy, and so never waits."""
         device, step = seq.values.device, seq.geometry.step_shape or ()
         key = step, device, _runtime.stream_reader(device)() if _runtime.is_cuda(device) else 0
-        values = [each.numpy().tobytes() for each in self._given]  # They may be the user's, who may update them.
-        if self._tables.get(key, (None,))[0] != values:
+        values = [each.numpy().tobytes() for each in self._given]  # The user may update the tensors in place.
+        if self._uploaded.get(key, (None,))[0] != values:
             mean, std = (each.expand(step) for each in self._given)
-            self._tables[key] = values, _runtime.move(torch.stack([mean, 1 / std]).float().contiguous(), device)
-        return self._tables[key][1]
+            self._uploaded[key] = values, _runtime.move(torch.stack([mean, 1 / std]).float().contiguous(), device)
+        return self._uploaded[key][1]
+
+    def _apply(self, seq: Seq, draws: Any) -> Seq:
+        steps, dtype = AnyLayout(seq), seq.values.dtype
+        values = steps.values.to(torch.promote_types(dtype, torch.float32))
+        if self._given:
+            mean, std = (_on_device(each.to(values.dtype), values.device) for each in self._given)
+            result = (values - mean) / std
+        else:
+            count = steps.per_step(steps.lengths.clamp(min=1)[:, None])[:, 0]
+            centred = values - steps.spread(steps.total(values) / count)
+            result = centred * steps.spread((steps.total(centred.square()) / count + self._eps).rsqrt())
+        return seq._replace(values=laid_out(torch.where(steps.real, result.to(dtype), steps.values), seq.geometry))
+
+
+def _on_device(statistic: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Move a statistic. In a CUDA graph, which must not read host memory that will be gone, it goes as arguments."""
+    if not _runtime.is_cuda(device) or torch.compiler.is_compiling() or not _runtime.is_capturing():
+        return _runtime.move(statistic, device)
+    numbers = torch.zeros(statistic.numel(), dtype=statistic.dtype, device=device)
+    torch._foreach_add_(numbers.split(1), statistic.ravel().tolist())
+    return numbers.view(statistic.shape)

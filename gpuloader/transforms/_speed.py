@@ -6,158 +6,123 @@ import math
 import numbers
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
-from gpuloader._errors import DataError
-from gpuloader._kernels import audio, stages
-from gpuloader._kernels.stages import Queue
+from gpuloader import _runtime
+from gpuloader._kernels import audio
+from gpuloader._kernels.stages import Queue, constant
 from gpuloader._ops import waves
 from gpuloader._ops.context import Draws
-from gpuloader._ops.op import Op
+from gpuloader._ops.kernel_op import KernelOp
 from gpuloader._ops.seq import Seq, SeqSpec
 from gpuloader._types import Ints
-from gpuloader.transforms._waveforms import Framing, Waveforms, constant
+from gpuloader.transforms._frames import Framing, map_frames
 
+_Speed: TypeAlias = tuple[int, int]
+"""A speed as a numerator and a denominator."""
 _SLOWEST, _FASTEST, _DENOMINATOR = 0.25, 4, 1000
 _HOP = 128
-"""About how many steps a frame moves on. More would waste products on zeros, and fewer would copy more overlap."""
+"""About how far the torch form's frames lie apart. More would multiply more zeros, and less would copy more overlap."""
 # Flat to 91% of the lower Nyquist frequency, and 80 dB down from 100%.
 _REACH, _CUT_OFF, _KAISER_BETA = 64, 0.955, 8.0
 
 
 @dataclasses.dataclass(frozen=True)
-class SpeedPerturb(Op):
+class SpeedPerturb(KernelOp):
     """Plays each waveform at a speed drawn for it, which changes its length and its pitch.
 
-    Its lengths and mask follow, and so does any waveform that is aligned with it step by step.
+    The field's lengths and mask follow, and so does any waveform that is aligned with it step by step.
 
-    Attributes:
-        field: The field's name, or its position.
+    Args:
+        field: The name or position of the waveforms.
         speeds: The equally likely speeds, from 0.25 to 4. Each is taken as the nearest fraction whose denominator
             is at most 1,000. A speed of 1 leaves a waveform exactly as it is.
     """
 
-    __module__ = "gpuloader.transforms"
     _is_random = _takes_waveforms = _changes_lengths = True
 
     field: str | int = "audio"
     speeds: Sequence[float] = (0.9, 1.0, 1.1)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.field, str | int):
-            raise DataError(f"SpeedPerturb: field must be a name; found {self.field!r}. Give factors as speeds=.")
+        self._require(isinstance(self.field, str | int), "field", "a name (give factors as speeds=)", self.field)
         speeds = tuple(self.speeds) if isinstance(self.speeds, Sequence | np.ndarray) else ()
-        if not speeds or not all(isinstance(each, numbers.Real) and _SLOWEST <= each <= _FASTEST for each in speeds):
-            raise DataError(
-                f"SpeedPerturb: speeds must be factors from {_SLOWEST} to {_FASTEST}, such as (0.9, 1.0, 1.1); "
-                f"found {self.speeds!r}"
-            )
+        are_factors = speeds and all(isinstance(each, numbers.Real) and _SLOWEST <= each <= _FASTEST for each in speeds)
+        wanted = f"factors from {_SLOWEST} to {_FASTEST}, such as (0.9, 1.0, 1.1)"
+        self._require(are_factors, "speeds", wanted, self.speeds)
         object.__setattr__(self, "speeds", tuple(map(float, speeds)))
 
-    _field = property(lambda self: self.field)
-
     @functools.cached_property
-    def _fractions(self) -> list[Fraction]:
-        return [Fraction(each).limit_denominator(_DENOMINATOR) for each in self.speeds]
-
-    @functools.cached_property
-    def _slowest(self) -> Fraction:
-        return min(self._fractions)
+    def _speeds(self) -> list[_Speed]:
+        return [Fraction(each).limit_denominator(_DENOMINATOR).as_integer_ratio() for each in self.speeds]
 
     def _plan(self, spec: SeqSpec) -> SeqSpec:
-        longest, pad_to = _length(spec.longest, *self._slowest.as_integer_ratio()), spec.geometry.pad_to
-
-        def slowed() -> str:
-            return f"{spec.longest_sample()}, played at a speed of {float(self._slowest):g},"
-
-        if pad_to is not None and longest > pad_to:
-            raise DataError(
-                f"{slowed()} has {longest} steps in field {spec.name!r}, which exceeds pad_to={pad_to}. "
-                f"Raise pad_to to {longest}."
-            )
-        return spec._replace(longest=longest, longest_sample=slowed)
-
-    def _apply(self, seq: Seq, draws: Draws, queue: Queue) -> Seq:
-        speeds, ratios = self._fractions, [each.as_integer_ratio() for each in self._fractions]
-        drawn = draws.generator().integers(len(speeds), size=len(seq.lengths))
-        result = seq._replace(lengths=_length(seq.host_lengths, *np.array(ratios)[drawn].T), starts=None)
-        width, device = self._width(seq, result.host_lengths), seq.values.device
-        if waves.suits_kernels(seq):
-            filters = [None if each == (1, 1) else stages.constant(_filter, each, device) for each in ratios]
-            return waves.resampled(seq, result, width, queue, self._empty, filters, drawn)
-        waveforms = Waveforms.of(seq, queue, self._empty)
-        with torch.autocast(device.type, enabled=False):
-            played = _played(waveforms, speeds, drawn)
-        if seq.geometry.batch_axis is None:
-            flat = played.values.index_select(0, played.steps())
-        else:
-            pad = waves.pad_of(seq, waveforms.values)
-            flat = played.padded(width, pad, width - played.lengths if seq.geometry.left else 0).reshape(-1)
-        return result._replace(values=waves.laid_out(flat, seq, width), is_owned=False)
-
-    def _width(self, seq: Seq, lengths: Ints) -> int:
-        """The new size of the time axis. Where the old one was fixed or one of few, so is this."""
-        geometry = seq.geometry
-        if geometry.batch_axis is None or geometry.pad_to is not None:
-            return geometry.pad_to if geometry.batch_axis is not None and geometry.pad_to else int(lengths.sum())
-        longest = (
-            _length(seq.width, *self._slowest.as_integer_ratio()) if geometry.few_widths else lengths.max(initial=0)
+        numerator, denominator = self._speeds[self.speeds.index(min(self.speeds))]
+        return spec._replace(
+            longest=_length(spec.longest, numerator, denominator),
+            longest_sample=lambda: f"{spec.longest_sample()}, played at a speed of {numerator / denominator:g},",
         )
-        return int(longest + -longest % geometry.pad_to_multiple)
+
+    def _drawn(self, seq: Seq, draws: Draws) -> tuple[Ints, Ints]:
+        """Return the number of each sample's speed, and its length at that speed."""
+        drawn = draws.generator().integers(len(self._speeds), size=len(seq.lengths))
+        return drawn, _length(seq.host_lengths, *np.array(self._speeds)[drawn].T)
+
+    def _enqueue(self, seq: Seq, draws: Draws, queue: Queue) -> Seq:
+        (drawn, lengths), shape, device = self._drawn(seq, draws), list(seq.values.shape), seq.values.device
+        shape[seq.geometry.time_axis or 0] = self._width(seq, lengths)
+        result = Seq(self._empty(shape, device), lengths, seq.geometry, seq.sample_rate, is_owned=True)
+        filters = [None if each == (1, 1) else constant(_filter, each, device) for each in self._speeds]
+        waves.resample(seq, result, queue, filters, drawn)
+        return result
+
+    def _apply(self, seq: Seq, draws: Draws) -> Seq:
+        drawn, lengths = self._drawn(seq, draws)
+        played = seq.tensor.new_zeros(len(lengths), lengths.max(initial=0))
+        for number in np.unique(drawn):
+            chosen = np.flatnonzero(drawn == number)
+            samples, width = _runtime.send(chosen, played.device), lengths[chosen].max()
+            waveforms = _played(seq.tensor.index_select(0, samples), seq.host_lengths[chosen], self._speeds[number])
+            played[:, :width].index_copy_(0, samples, waveforms[:, :width])
+        return seq._replace(values=played, lengths=lengths)
 
 
 def _length(length: Any, numerator: Any, denominator: Any) -> Any:
-    """At a speed that is this fraction. It is rounded half up, as by sox."""
+    """Return a waveform's length at a speed, rounded half up, as by sox."""
     return (2 * length * denominator + numerator) // (2 * numerator)
 
 
-def _reach(speed: float) -> int:
-    return math.ceil(_REACH * max(speed, 1))
+def _reach(speed: _Speed) -> int:
+    return math.ceil(_REACH * max(speed[0] / speed[1], 1))
 
 
-def _response(speed: float, distance: Any) -> Any:
-    """The weight of an old step at this distance from a new one."""
-    band, reach = _CUT_OFF / max(speed, 1), _reach(speed)
+def _response(speed: _Speed, distance: Any) -> Any:
+    """Return the weight of an old step at a distance from a new step."""
+    band, reach = _CUT_OFF / max(speed[0] / speed[1], 1), _reach(speed)
     window = np.i0(_KAISER_BETA * np.sqrt((1 - (distance / reach) ** 2).clip(0))) / np.i0(_KAISER_BETA)
     return band * np.sinc(band * distance) * window * (np.abs(distance) < reach)
 
 
-def _filter(ratio: tuple[int, int]) -> Any:
-    speed = ratio[0] / ratio[1]
-    return audio.filter_table(*ratio, _reach(speed), functools.partial(_response, speed))
+def _filter(speed: _Speed) -> Any:
+    return audio.filter_weights(*speed, _reach(speed), functools.partial(_response, speed))
 
 
-# ---- The torch form: one matrix product for each speed ----
+def _played(waveforms: torch.Tensor, lengths: Ints, speed: _Speed) -> torch.Tensor:
+    """Return padded waveforms at one speed. Each frame gives a whole number of new steps, so one matrix serves all."""
+    if speed == (1, 1):
+        return waveforms
+    matrix, reach = constant(_matrix, speed, waveforms.device), _reach(speed)
+    size, new_steps = matrix.shape
+    counts = -(-_length(lengths, *speed) // new_steps)
+    played = waveforms.new_zeros(len(counts), counts.max(), new_steps)
+    framing = Framing(size, size - 2 * reach, -reach)
+    return map_frames(lambda frames: frames @ matrix, waveforms, lengths, framing, counts, played).flatten(1)
 
 
-def _played(waveforms: Waveforms, speeds: list[Fraction], drawn: Ints) -> Waveforms:
-    starts, lengths, passes, total = np.zeros_like(drawn), np.zeros_like(drawn), [], 0
-    for number in np.unique(drawn):
-        rows, speed = np.flatnonzero(drawn == number), speeds[number]
-        size = int(_framing(speed).hop / speed)  # Of what a frame becomes.
-        lengths[rows] = _length(waveforms.lengths[rows], *speed.as_integer_ratio())
-        counts = -(-lengths[rows] // size)
-        starts[rows] = total + (counts.cumsum() - counts) * size
-        passes.append((rows, speed, counts, total, size))
-        total += int(counts.sum()) * size
-    values = waveforms.values.new_zeros(total + lengths.max(initial=0))  # With room to cut the last row from.
-    for rows, speed, counts, first, size in passes:
-        results = values[first : first + int(counts.sum()) * size].view(-1, size)
-        for frames, places in waveforms.chosen(rows).frames(_framing(speed), counts, counts.cumsum() - counts):
-            results.index_copy_(0, places, frames if speed == 1 else frames @ constant(_matrix, speed, frames.device))
-    return Waveforms(values, starts, lengths)
-
-
-def _framing(speed: Fraction) -> Framing:
-    """Each frame gives a whole number of new steps, so that all frames share a matrix."""
-    hop, reach = speed.numerator * max(1, _HOP // speed.numerator), 0 if speed == 1 else _reach(float(speed))
-    return Framing(hop + 2 * reach, hop, -reach)
-
-
-def _matrix(speed: Fraction) -> Any:
-    """From a frame's steps to the new ones."""
-    size, hop, first, *_ = _framing(speed)
-    return _response(float(speed), np.arange(first, first + size)[:, None] - np.arange(int(hop / speed)) * float(speed))
+def _matrix(speed: _Speed) -> Any:
+    """Return the matrix that turns the steps of a frame into new steps."""
+    (old, new), periods, reach = speed, max(1, _HOP // speed[0]), _reach(speed)
+    return _response(speed, np.arange(-reach, old * periods + reach)[:, None] - np.arange(new * periods) * old / new)

@@ -9,8 +9,9 @@ import torch
 from hypothesis import strategies as st
 
 from gpuloader import DataLoader, Field, GPUDataset
+from gpuloader._kernels.recipe import filters_of
 from gpuloader.transforms import AddNoise, LogMel, SpeedPerturb
-from gpuloader.transforms._recipes import RECIPES, filters_of
+from gpuloader.transforms._recipes import RECIPES
 from tests.support import oracle
 from tests.support.transform_cases import LAYOUTS
 

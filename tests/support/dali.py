@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
+from gpuloader._kernels.recipe import filters_of
 from gpuloader._tools.bench import dali, plain_loop
-from gpuloader.transforms._recipes import filters_of, recipe_of
+from gpuloader.transforms._recipes import recipe_of
 from tests.support import oracle
 
 

@@ -26,7 +26,8 @@ class Collate:
         self._chain, self._recipe = chain, chain.recipe
         self._noise = chain.augmentation.noise(clips) if chain.augmentation else []
         self._resampled = by_soxr if importlib.util.find_spec("soxr") else by_matrix
-        self._window = torch.from_numpy(chain.window).float()
+        window = chain.window[chain.recipe.emphasis == "frame" :]  # Pre-emphasis uses up a step.
+        self._window = torch.from_numpy(np.pad(window, (0, chain.recipe.n_fft - len(window)))).float()
         self._filters = torch.from_numpy(chain.filters).float()
         matrix = f"a matrix product with a sinc of {_LOBES} lobes, as soxr is not installed"
         resampler = "soxr at medium quality" if self._resampled is by_soxr else matrix

@@ -11,9 +11,10 @@ import numpy.typing as npt
 import torch
 
 from gpuloader import Field, GPUDataset
+from gpuloader._kernels.recipe import filters_of, window_of
 from gpuloader._tools.bench import augmentation
 from gpuloader.transforms import AddNoise, LogMel, Normalize, SpecAugment, SpeedPerturb
-from gpuloader.transforms._recipes import filters_of, recipe_of, window_of
+from gpuloader.transforms._recipes import recipe_of
 
 Wave = npt.NDArray[np.float32]
 FIELDS = {"audio": Field(axis=0, storage_dtype=torch.int16)}

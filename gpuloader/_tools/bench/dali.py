@@ -127,7 +127,7 @@ def _audio(dali: Any, chain: Chain, corpus: InMemory, batch_size: int, device: t
         if recipe.emphasis:
             wave = fn.preemphasis_filter(wave, preemph_coeff=EMPHASIS)
         # Kaldi's window comes without its first step, which is zero.
-        window = np.roll(chain.window, recipe.emphasis == "frame")[: recipe.win_length]
+        window = chain.window
         spectrum = fn.spectrogram(
             wave,
             nfft=recipe.n_fft,
