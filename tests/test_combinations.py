@@ -235,7 +235,6 @@ REFUSALS = {
 # Faults that are not mended yet: which combinations they spoil, and one of those. Delete a line with its fault.
 Fault = collections.namedtuple("Fault", "applies example")
 FAULTS = {
-    "a stream refuses SpeedPerturb only at its first batch": Fault(lambda c: c.streamed and c.resizes and c.audio.get("aligned_with"), ["streamed", "aligned audio", "SpeedPerturb"]),
     "a stream's budget overlooks pad_to": Fault(lambda c: c.streamed and c.has("max_tokens") and "pad_to" in c.mel, ["streamed", "pad_to", "budget"]),
 }
 # fmt: on

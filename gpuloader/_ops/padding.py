@@ -27,7 +27,10 @@ def laid_out(tensor: torch.Tensor, geometry: Geometry) -> torch.Tensor:
 
 def real_steps(lengths: Ints, padded: torch.Tensor) -> torch.Tensor:
     """Return a mask of the real steps that broadcasts against `padded`, which is `[B, T, ...]`."""
-    real = torch.arange(padded.shape[1], device=padded.device) < _runtime.send(lengths.copy(), padded.device)[:, None]
+    # Copying windows on one step from true to false costs a quarter of comparing each position.
+    width = padded.shape[1]
+    windows = (torch.arange(2 * width, device=padded.device) < width).unfold(0, width, 1)
+    real = windows.index_select(0, _runtime.send(width - lengths, padded.device))
     return real[(..., *[None] * (padded.ndim - 2))]
 
 
@@ -36,7 +39,9 @@ def padded(seq: Seq) -> Seq:
     values, lengths = batch_first(seq.tensor, seq.geometry), seq.host_lengths
     plain = seq.geometry._replace(batch_axis=0, time_axis=1, left=False, in_rows=False)
     if seq.host_starts() is None:
-        return Seq(values.masked_fill(~real_steps(lengths, values), 0), lengths, plain, seq.sample_rate)
+        return Seq(
+            torch.where(real_steps(lengths, values), values, values.new_zeros(())), lengths, plain, seq.sample_rate
+        )
     width = int(lengths.max(initial=0)) if seq.geometry.batch_axis is None else seq.width
     zeros = Seq(values.new_zeros((len(lengths), width, *values.shape[2:])), lengths, plain, seq.sample_rate)
     return zeros._replace(values=_with_steps_of(zeros, seq))
@@ -50,9 +55,9 @@ def restored(result: Seq, seq: Seq, new_width: int | None) -> Seq:
     values, step_shape = batch_first(seq.tensor, seq.geometry), seq.geometry.step_shape or ()
     result = result._replace(values=result.tensor.reshape(*result.values.shape[:2], *step_shape).to(values.dtype))
     if new_width is not None:
-        blank = values.new_empty((len(values), new_width, *step_shape)).fill_(padding_value(seq))
-        seq = seq._replace(values=laid_out(blank, seq.geometry), lengths=result.lengths, starts=None)
-    if new_width is None and seq.host_starts() is None:
+        values = values.new_empty((len(values), new_width, *step_shape)).fill_(padding_value(seq))
+        seq = seq._replace(values=laid_out(values, seq.geometry), lengths=result.lengths, starts=None)
+    if seq.host_starts() is None and result.width == seq.width:
         values = torch.where(real_steps(seq.host_lengths, values), result.tensor, values)
     else:
         values = _with_steps_of(seq, result)

@@ -12,6 +12,7 @@ from gpuloader._errors import DataError
 from gpuloader._gather.shaping import Shaping
 from gpuloader._gather.view import View
 from gpuloader._ingest.table import label_in
+from gpuloader._ops.alignment import followers_of
 from gpuloader._ops.contents import Contents
 from gpuloader._ops.op import Op
 from gpuloader._ops.run import Run, blamed, planned
@@ -33,16 +34,23 @@ def plan(ops: Sequence[Op], view: View, shaping: Shaping, drawn: Ints | None) ->
             raise blamed(op, error) from None
 
 
-def plan_stream(ops: Sequence[Op], known: Mapping[str, tuple[int | None, Ints | None]]) -> None:
-    """Check a loader's first transforms against what a stream declares: some fields' sample rates and lengths."""
-    specs = {}
+def plan_stream(
+    ops: Sequence[Op], known: Mapping[str, tuple[int | None, Ints | None]], aligned: Mapping[str, Geometry]
+) -> None:
+    """Check a loader's first transforms against what a stream declares, by output name.
+
+    `known` has some fields' sample rates and lengths, and `aligned` the leaders and rates that `fields=` gives.
+    """
+    specs, contents = {}, Contents(dict.fromkeys(aligned), aligned)
     for name, (rate, lengths) in known.items():
         longest = 0 if lengths is None else int(lengths.max(initial=0))
         words = f"sample {lengths.argmax()}" if lengths is not None and longest else ""
         specs[name] = SeqSpec(name, WAVEFORMS, rate, longest, functools.partial(str, words))
     for op in (op for op in ops if op._takes_waveforms or op._changes_lengths):
         try:
-            if (name := str(op.field)) in specs:
+            if (name := str(op.field)) in aligned and op._changes_lengths:
+                followers_of(contents, name, aligned[name])
+            if name in specs:
                 specs[op._out or name] = op._plan(specs[name])
         except DataError as error:
             raise blamed(op, error) from None

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuloader._batch import Geometry
+from gpuloader._field import leader_of
 from gpuloader._gather.shaping import Shaping
 from gpuloader._gather.view import View
 from gpuloader._ops import planning
@@ -15,6 +17,7 @@ from gpuloader._pipeline.collation import Collation, DatasetInfo
 from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._pipeline.transforming import leading_ops
 from gpuloader._schema import twins
+from gpuloader._schema.declared import Fields
 from gpuloader._schema.outputs import Outputs, by_batch_name
 from gpuloader._schema.schema import Schema
 
@@ -30,7 +33,8 @@ def check_early(dataset: Any, info: DatasetInfo, collation: Collation, sampler: 
         if is_gathered and ops and view().count:
             planning.plan(ops, view(), shaping, drawn_by(sampler, view().count))
     if ops and not is_gathered and isinstance(collation.collator, PaddingCollator):
-        planning.plan_stream(ops, _known_of_stream(info, shaping, collation.collator.outputs, sampler))
+        fields, outputs = collation.collator.fields, collation.collator.outputs
+        planning.plan_stream(ops, _known_of_stream(info, shaping, outputs, sampler), _aligned_in(fields, outputs))
 
 
 def _check_shaping(view: View, shaping: Shaping) -> None:
@@ -71,5 +75,19 @@ def _known_of_stream(info: DatasetInfo, shaping: Shaping, outputs: Outputs | Non
         drawn = drawn_by(sampler, len(lengths))
         lengths = lengths if drawn is None else lengths * np.isin(np.arange(len(lengths)), drawn)
         known[str(budgeted[0])] = info.sample_rates.get(budgeted[0]), lengths
-    names = {name: name for name in known} if outputs is None else by_batch_name(outputs)
-    return {new: known[old] for new, old in names.items() if old in known}
+    return _by_output(known, outputs)
+
+
+def _aligned_in(fields: Fields, outputs: Outputs | None) -> dict[str, Geometry]:
+    """Return, by output name, the leader and rate of a stream's aligned fields, which are taken for waveforms."""
+    aligned = {}
+    for name, field in fields.items():
+        if (leader := leader_of(field)) is not None:
+            aligned[str(leader)] = own = Geometry(field=str(leader), leader=str(leader), pad_value="0")
+            aligned[str(name)] = own._replace(field=str(name), rate=field.rate or 1)
+    return _by_output(aligned, outputs)
+
+
+def _by_output(by_field: dict[str, Any], outputs: Outputs | None) -> dict[str, Any]:
+    names = {name: name for name in by_field} if outputs is None else by_batch_name(outputs)
+    return {new: by_field[old] for new, old in names.items() if old in by_field}

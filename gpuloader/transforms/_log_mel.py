@@ -125,11 +125,13 @@ class LogMel(KernelOp):
         if recipe.emphasis == "waveform":
             waveforms = waveforms - _EMPHASIS * torch.nn.functional.pad(waveforms, (1, 0))[:, :-1]
         framing = Framing(recipe.win_length, recipe.hop_length, recipe.first, recipe.edges, recipe.extent)
-        mels = waveforms.new_full((len(counts), width, recipe.n_mels), pad)
+        heard = min(int(computed.max(initial=0)) + 1, width) if recipe.scaling == "whisper" else width
+        mels = waveforms.new_full((len(counts), heard, recipe.n_mels), pad)
         mels = map_frames(functools.partial(_log_mels, recipe), waveforms, seq.host_lengths, framing, computed, mels)
         if recipe.scaling == "whisper":
-            decades = mels / math.log(10)
-            mels = (torch.maximum(decades, decades.amax((1, 2), keepdim=True) - 8) + 4) / 4
+            decades = mels.mT / math.log(10)
+            scaled = (torch.maximum(decades, decades.amax((1, 2), keepdim=True) - 8) + 4) / 4
+            mels = torch.cat([scaled.contiguous(), scaled[..., -1:].expand(-1, -1, width - heard)], 2).mT  # Silence.
         elif recipe.scaling == "each bin":
             mels = _standardised(mels, real_steps(counts, mels))
         return Seq(mels.movedim(1, geometry.time_axis or 0).contiguous(), counts, geometry)
@@ -140,10 +142,10 @@ def _log_mels(recipe: Recipe, frames: torch.Tensor) -> torch.Tensor:
     window, filters = (constant(make, recipe, frames.device) for make in (window_of, filters_of))
     if recipe.emphasis == "frame":  # The first step has none before it, but there the window is 0.
         frames = frames.sub(frames.roll(1, 1), alpha=_EMPHASIS).sub_(frames.mean(1, keepdim=True), alpha=1 - _EMPHASIS)
-    count = len(frames)
-    spare = mel.few_sizes(count) - count if frames.is_cuda else 0
-    frames = torch.nn.functional.pad(frames.mul_(window), (0, recipe.n_fft - recipe.win_length, 0, spare))
-    parts = torch.view_as_real(torch.fft.rfft(frames))[:count, : len(filters)]
+    count, frames = len(frames), frames.mul_(window)
+    if frames.is_cuda:
+        frames = torch.nn.functional.pad(frames, (0, 0, 0, mel.few_sizes(count) - count))
+    parts = torch.view_as_real(torch.fft.rfft(frames, recipe.n_fft))[:count, : len(filters)]
     spectrum = torch.add(*(parts * parts).unbind(2))
     if recipe.under_root is not None:
         spectrum = spectrum.add_(recipe.under_root).sqrt_()
