@@ -160,8 +160,14 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             )
 
     def __iter__(self) -> Any:
-        if self._is_resident and self.collate_fn is not self._sources_collate_fn:  # torch lets users assign another.
-            self._build_source(None)
+        if self.collate_fn is not self._sources_collate_fn:  # torch lets users assign another.
+            if self._is_resident:
+                self._build_source(None)
+            elif self._source.collation is not None:
+                raise DataError(
+                    f"a loader with {' and '.join(self._options.given())} cannot take another collate_fn once it is "
+                    "built. Build it with DataLoader(..., collate_fn=...), or change its batches with transform=."
+                )
         self._adapter.on_iter(self)
         kind = ResidentIterator if self._is_resident else WorkerIterator
         return kind(self, self._ordering, self._progress, self._source, on_begin=self._on_first_batch)

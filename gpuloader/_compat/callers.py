@@ -1,4 +1,4 @@
-"""Recognising the frameworks' functions and classes. They show a loader nothing of themselves, so it must look.
+"""Recognising the frameworks' functions and classes, for the moments at which they offer a loader no hook.
 
 Functions are compared by their code objects and classes by identity, never by name. No framework is imported here.
 Tested by tests/frameworks/test_recognition.py.
@@ -7,8 +7,22 @@ Tested by tests/frameworks/test_recognition.py.
 import inspect
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
+
+from torch.utils.data import Subset
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
+
+FETCH_SAMPLES, FETCH_FROM_SUBSET = _MapDatasetFetcher.fetch.__code__, Subset.__getitems__.__code__
+
+
+def variables_of(*codes: CodeType | None) -> dict[str, Any] | None:
+    """Return the local variables of the innermost running function that has one of these code objects, or None."""
+    for frame in frames() if codes else ():
+        for code in codes:
+            if frame.f_code is code:
+                return frame.f_locals
+    return None
 
 
 class Known(NamedTuple):
@@ -18,27 +32,22 @@ class Known(NamedTuple):
     name: str
 
     def found(self) -> list[Any]:
-        """Its definitions in the packages that have been imported."""
+        """Return the function or class from each of the packages that have been imported."""
         found = [sys.modules.get(module) for module in self.modules]
         for attribute in self.name.split("."):
             found = [getattr(each, attribute) for each in found if each is not None and hasattr(each, attribute)]
         return found
 
     def running(self) -> dict[str, Any] | None:
-        """The local variables of this function, if this thread is inside it."""
-        codes = [getattr(inspect.unwrap(function), "__code__", None) for function in self.found()]
-        for frame in frames() if codes else ():
-            for code in codes:
-                if frame.f_code is code:
-                    return frame.f_locals
-        return None
+        """Return the function's local variables if this thread is inside the function, and otherwise None."""
+        return variables_of(*(getattr(inspect.unwrap(function), "__code__", None) for function in self.found()))
 
     def is_type_of(self, value: Any) -> bool:
         return type(value) in self.found()
 
 
 def frames() -> Iterator[FrameType]:
-    """This thread's running functions, from the caller outwards."""
+    """Yield this thread's running functions, from the caller outwards."""
     frame = sys._getframe().f_back
     while frame is not None:
         yield frame
@@ -56,8 +65,6 @@ def _trainer(module: str, name: str) -> Known:
 def _fabric(module: str, name: str) -> Known:
     return Known((f"lightning.fabric.{module}", f"lightning_fabric.{module}"), name)
 
-
-FETCH_SAMPLES = Known(("torch.utils.data._utils.fetch",), "_MapDatasetFetcher.fetch")
 
 PREPARE = _accelerate("prepare_data_loader")
 DEAL_BATCHES = _accelerate("BatchSamplerShard.__init__")

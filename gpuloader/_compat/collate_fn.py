@@ -96,7 +96,7 @@ class CollateFn:
     def _request(self) -> Request:
         """Return the request that came with the batch's indices, or else one whose random key counts the calls."""
         # torch gives a collate_fn only the samples, so the indices are taken from the function that fetched them.
-        fetching = None if self.loader_id is None else callers.FETCH_SAMPLES.running()
+        fetching = None if self.loader_id is None else callers.variables_of(callers.FETCH_SAMPLES)
         indices = None if fetching is None else fetching["possibly_batched_index"]
         if isinstance(indices, BatchIndices) and indices.loader_id == self.loader_id:
             return indices.request

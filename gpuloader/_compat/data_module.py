@@ -1,4 +1,4 @@
-"""One base class for `lightning` and `pytorch_lightning`, whose trainers each accept only their own.
+"""One base class for `lightning` and `pytorch_lightning`, whose trainers each accept only their own data modules.
 
 Tested by tests/frameworks/test_datamodule.py.
 """
@@ -17,7 +17,7 @@ if not _PACKAGES:
 
 
 class _Inherited:
-    """A hook as the attached trainer's own package defines it.
+    """A descriptor that gives a hook as the attached trainer's own package defines it.
 
     A trainer takes the other package's copy for an override, and then ignores the `LightningModule`'s hook.
     """

@@ -1,4 +1,7 @@
-"""torch's loader, as ours runs it inside. Tested by tests/loader/test_drop_in.py and tests/cuda/test_processes.py."""
+"""The private parts of torch's loader and iterator that gpuloader's must keep working.
+
+Tested by tests/loader/test_drop_in.py and tests/cuda/test_processes.py.
+"""
 
 import atexit
 import os
@@ -12,17 +15,19 @@ from gpuloader._order.replay import Replay
 from gpuloader._pipeline.iterator import BatchIterator
 
 _SECONDS_TO_RECEIVE = 0.5
-"""A thread that outlasts this is idle: it looks at the request to stop only every few seconds."""
+"""A pinning thread that runs for longer is idle: it looks at the request to stop only every few seconds."""
 
 _owners: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 class InnerLoader(DataLoader[Any]):
+    """The loader of torch's that fetches a stream's samples for gpuloader's loader."""
+
     def check_worker_number_rationality(self) -> None:
-        """The user's loader has already given this advice."""
+        """Do nothing, since the user's loader has already given torch's advice on the number of workers."""
 
     def iterator_for(self, outer: DataLoader[Any]) -> Any:
-        """The two share what torch keeps on a loader: the length that it reported, and its persistent workers."""
+        """Return torch's iterator. The length that was reported and any persistent workers are kept on `outer`."""
         self._IterableDataset_len_called, self._iterator = outer._IterableDataset_len_called, outer._iterator
         iterator = iter(self)
         outer._iterator = self._iterator
@@ -35,7 +40,7 @@ class InnerLoader(DataLoader[Any]):
 
 
 class WorkerIterator(BatchIterator):
-    """People stop and inspect workers through the private attributes of torch's iterator, so these are passed on."""
+    """A stream's iterator. It forwards the private attributes of torch's, by which people stop and inspect workers."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_started" not in vars(self):
@@ -46,7 +51,7 @@ class WorkerIterator(BatchIterator):
 
 
 class ResidentIterator(BatchIterator):
-    """It has no workers, whatever the loader was asked for, and so nothing to stop."""
+    """The iterator over resident data. It has no workers to stop, whatever the loader was asked for."""
 
     _workers = ()
 
@@ -55,7 +60,7 @@ class ResidentIterator(BatchIterator):
 
 
 def _stop_pinning() -> None:
-    """torch has no public way, and its private shutdown starts a thread, which Python 3.12 forbids at exit."""
+    """Stop the pinning threads. torch's own shutdown starts a thread, which Python 3.12 forbids at exit."""
     pinning = [iterator for iterator, owner in list(_owners.items()) if owner == os.getpid()]
     for iterator in pinning:
         iterator._pin_memory_thread_done_event.set()

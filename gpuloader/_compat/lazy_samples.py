@@ -1,7 +1,7 @@
 """What `__getitems__` returns: a list of samples that are not made unless something looks at them.
 
-torch hands it to any `collate_fn`, and its default one would silently stack a ready-made batch. Tested by
-tests/loader/test_resident.py.
+torch hands that result to any `collate_fn`, and torch's default `collate_fn` would silently stack a finished batch.
+Tested by tests/loader/test_resident.py and tests/loader/test_drop_in.py.
 """
 
 import functools
@@ -9,29 +9,25 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import Subset
-from torch.utils.data._utils.fetch import _MapDatasetFetcher
-
-from gpuloader._compat.callers import frames
+from gpuloader._compat.callers import FETCH_FROM_SUBSET, FETCH_SAMPLES, frames
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._types import Ints
 
 _ASKING_MODULES = ("torch.utils.data._utils.fetch", "torch.utils.data.dataset")
 _HOOKS = ("__getattr__", "__getattribute__", "__getitem__", "__getitems__")
-"""A wrapper of any class does its work in these."""
-_FETCH, _SUBSET = _MapDatasetFetcher.fetch.__code__, Subset.__getitems__.__code__
+"""The methods in which a wrapper of any class does its work."""
 
 
 def is_asked_through_a_wrapper(dataset: Any) -> bool:
-    """Whether a wrapper is passing on a request for the dataset's `__getitems__`, as it does for any attribute.
+    """Tell whether a wrapper is passing on torch's request for `__getitems__`, as it passes on any attribute.
 
-    Given that, torch would bypass the wrapper's `__getitem__`. However the wrapper forwards, torch then holds an
-    object other than the dataset. A wrapper that asks from a hook of its own means to.
+    If torch got the method, it would bypass the wrapper's `__getitem__`. However the wrapper forwards, torch then
+    holds an object other than `dataset`. A wrapper that asks from its own `__getitems__` does so on purpose.
     """
-    for frame in (frame for frame in frames() if frame.f_code.co_name in _HOOKS or frame.f_code is _FETCH):
+    for frame in (frame for frame in frames() if frame.f_code.co_name in _HOOKS or frame.f_code is FETCH_SAMPLES):
         name, asking = frame.f_code.co_name, frame.f_locals
         if frame.f_globals.get("__name__") in _ASKING_MODULES:
-            # With `data` it is collating, and `__getitem__` never asks.
+            # Once torch has `data`, it is collating. Its `__getitem__` methods never ask.
             return name != "__getitem__" and "data" not in asking and asking["self"].dataset is not dataset
         if asking.get("self") is not dataset:
             return name.startswith("__getattr")
@@ -39,17 +35,20 @@ def is_asked_through_a_wrapper(dataset: Any) -> bool:
 
 
 def samples_of_a_bypassed_wrapper() -> list[Any] | None:
-    """Called by the hook: the samples that torch should have fetched, if it got the hook from a wrapper after all.
+    """Return the samples that torch should have fetched, if torch got our `__getitems__` from a wrapper after all.
 
-    It does from one that copied the hook earlier, and from one that forwards to a `Subset`, which has its own.
+    That happens if the wrapper copied the method earlier, or forwards to a `Subset`, which has its own. Only the
+    dataset's `__getitems__` may call this function, which counts the frames.
     """
     frame: Any = sys._getframe(2)
     wrapper: Any = None
-    while (frame.f_code is _FETCH or frame.f_code is _SUBSET) and "data" not in (asking := frame.f_locals):
+    while (frame.f_code is FETCH_SAMPLES or frame.f_code is FETCH_FROM_SUBSET) and "data" not in (
+        asking := frame.f_locals
+    ):
         holder = asking["self"]
         if not hasattr(type(holder.dataset), "__getitems__"):
             wrapper = holder.dataset
-            is_subset = frame.f_code is _SUBSET
+            is_subset = frame.f_code is FETCH_FROM_SUBSET
             indices = (
                 [holder.indices[at] for at in asking["indices"]] if is_subset else asking["possibly_batched_index"]
             )
@@ -58,11 +57,11 @@ def samples_of_a_bypassed_wrapper() -> list[Any] | None:
 
 
 class _Unmade:
-    """Stands in the list for each sample, where only C code that bypasses the list's methods can see it."""
+    """A placeholder for a sample that is not made yet. Only C code that bypasses the list's methods can see it."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """`torch.stack(samples)` lands here: make the samples, and let it try again."""
+        """Make the samples and call `function` again. `torch.stack(samples)` arrives here."""
         lists = [arg for arg in (*args, *(kwargs or {}).values()) if isinstance(arg, LazySamples)]
         if not lists:
             return NotImplemented
@@ -72,7 +71,7 @@ class _Unmade:
 
 
 class LazySamples(list[Any]):
-    """While `gatherer` is set, our collate can gather straight from it. Any use makes this an ordinary list."""
+    """A list that makes its samples at its first use. Until then, our collate can gather the batch from `gatherer`."""
 
     def __init__(self, gatherer: Gatherer, indices: Ints, get: Callable[[Ints], list[Any]]) -> None:
         super().__init__([_Unmade()] * len(indices))
@@ -81,7 +80,7 @@ class LazySamples(list[Any]):
         self._get = get
 
     def __new__(cls, *args: Any) -> Any:
-        """Code that rebuilds a list as `type(samples)(items)` gets a plain one."""
+        """Give a plain list to code that rebuilds a list as `type(samples)(items)`."""
         return list(*args) if len(args) < 2 else super().__new__(cls)
 
     def make(self) -> None:

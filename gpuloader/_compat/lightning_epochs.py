@@ -1,8 +1,8 @@
-"""Epochs that Lightning announces, in numbers that cannot be trusted once it has resumed.
+"""Following the epochs that Lightning announces, whose numbers cannot be trusted once Lightning has resumed.
 
 Fabric counts from 0 again. The `Trainer` numbers the rest of an epoch that `max_steps` cut short as the next one, and
 after an epoch-end checkpoint with `max_steps` it runs a spurious epoch of one batch or none. So a loaded state says
-where we are, and the framework only says when to move on. Tested by tests/frameworks/test_resume.py.
+where the loader is, and Lightning only says when to move on. Tested by tests/frameworks/test_resume.py.
 """
 
 import copy
@@ -20,19 +20,20 @@ _prefetchers: "weakref.WeakKeyDictionary[EpochListener, weakref.ref[Any]]" = wea
 
 
 class EpochListener:
-    """It stands where frameworks look for a sampler's `set_epoch`."""
+    """Stands where frameworks look for a sampler's `set_epoch`, and turns their epochs into the loader's."""
 
     def __init__(self, progress: Progress, planner: Planning | None) -> None:
         self._progress, self._planner = progress, planner
         self._announced = 0
         self._lead = 0
-        """By how much the framework's numbers exceed ours."""
+        """By how much the framework's numbers exceed the loader's."""
         self._resumed: int | None = None
-        """The epoch of the loaded state, until it is finished."""
+        """The epoch of the loaded state, until that epoch is finished."""
         self._steps: int | float | None = None
-        """The batches in each of a `Trainer`'s epochs, which `limit_train_batches` makes fewer than ours."""
+        """The batches in each of a `Trainer`'s epochs, which `limit_train_batches` makes fewer than the loader's."""
 
     def set_epoch(self, epoch: int) -> None:
+        """Begin the framework's next epoch: the rest of a resumed epoch, or else the loader's next."""
         fitting = callers.BEGIN_EPOCH.running() or {}
         loop: Any = fitting.get("self")  # The Trainer's fit loop.
         self._steps = getattr(loop, "max_batches", None)
@@ -53,13 +54,13 @@ class EpochListener:
         self._progress.set_epoch(epoch - self._lead)
 
     def takes_epoch(self, epoch: int) -> bool:
-        """Take a call of a sampler's own `set_epoch`, if it is Lightning's."""
+        """Handle a call of a sampler's own `set_epoch` if Lightning made the call, and return whether Lightning did."""
         if is_lightnings := callers.SET_SAMPLER_EPOCH.running() is not None:
             self.set_epoch(epoch)
         return is_lightnings
 
     def on_first_batch(self) -> bool:
-        """Whether a `Trainer` is asking for a batch, and will ask for the next before it uses this one."""
+        """Return whether a `Trainer` is asking for the batch, and will ask for the next before it uses the first."""
         fetcher: Any = (callers.FETCH.running() or {}).get("self")
         _prefetchers.pop(self, None)
         if reads_ahead := callers.PREFETCHER.is_type_of(fetcher) and fetcher.length is None:
@@ -67,7 +68,7 @@ class EpochListener:
         return reads_ahead
 
     def waiting(self) -> int:
-        """How many batches a `Trainer` has taken and not yet used."""
+        """Return how many batches a `Trainer` has taken and not yet used."""
         fetcher = _prefetchers[self]() if self in _prefetchers else None
         return 0 if fetcher is None else len(fetcher.batches)
 
@@ -80,7 +81,7 @@ class EpochListener:
             self._resumed = None
 
     def _take_over(self, earlier: "EpochListener") -> None:
-        """Under `reload_dataloaders_every_n_epochs`, a new loader must know what the one before it had worked out."""
+        """Go on from where the loader before this one was, under `reload_dataloaders_every_n_epochs`."""
         if earlier is self or self._resumed is not None:
             return
         if self._planner is not None and earlier._planner is not None:
@@ -91,7 +92,7 @@ class EpochListener:
             self._progress.carry_on_from(copy.deepcopy(last))
 
     def _carry_on(self) -> int | None:
-        """While the resumed epoch lasts, make ready to go on from the last batch, and return that place's epoch."""
+        """Prepare to go on after the last batch, and return that position's epoch. None after the resumed epoch."""
         last = self._progress.loaded or self._progress.current
         if last is None or last.epoch != self._resumed:
             return None
@@ -109,6 +110,6 @@ class EpochListener:
 
 
 def is_resuming() -> bool:
-    """Whether a `Trainer` that has a checkpoint is setting up its loaders. It may never load their states itself."""
+    """Tell whether a `Trainer` with a checkpoint is setting up its loaders, whose states it may never load itself."""
     setting_up = callers.SET_UP_DATA.running()
     return setting_up is not None and setting_up["self"].trainer.ckpt_path is not None

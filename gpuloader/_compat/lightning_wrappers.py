@@ -12,7 +12,7 @@ from gpuloader._order.plan import Share
 
 
 def is_recorder(batch_sampler: Any) -> bool:
-    """Whether this is the wrapper in which Lightning, to predict, notes the indices that a batch sampler gives."""
+    """Tell whether `batch_sampler` is the wrapper in which Lightning notes each batch's indices as it predicts."""
     return callers.RECORDER.is_type_of(batch_sampler)
 
 
@@ -36,7 +36,7 @@ def replace_batch_sampler(loader: Any, batch_sampler: Any, sampler: Any, progres
 
 
 def new_record(batch_sampler: Any) -> list[Any] | None:
-    """The list in which Lightning's prediction writer expects each batch's indices, if it does."""
+    """Return a new list in which Lightning's prediction writer will find each batch's indices, if it is predicting."""
     if not is_recorder(batch_sampler):
         return None
     record: list[Any] = []
@@ -45,7 +45,7 @@ def new_record(batch_sampler: Any) -> list[Any] | None:
 
 
 def share_of(sampler: Any) -> Share | None:
-    """To predict on several ranks, Lightning wraps the loader's sampler so that no sample is repeated."""
+    """Return this rank's share, also through the wrapper with which Lightning predicts without repeating a sample."""
     if not callers.UNREPEATED_SAMPLER.is_type_of(sampler):
         return seeded.share_of(sampler)
     inner = share_of(_inside(sampler))
@@ -53,11 +53,12 @@ def share_of(sampler: Any) -> Share | None:
 
 
 def weighted_in(sampler: Any) -> WeightedRandomSampler | None:
-    """torch's weighted sampler, if this is one or wraps one. A subclass may draw in a way of its own."""
+    """Return the `WeightedRandomSampler` that `sampler` is or wraps. A subclass may draw in its own way, so is None."""
     return next((each for each in (sampler, _inside(sampler)) if type(each) is WeightedRandomSampler), None)
 
 
 def reseeded(sampler: Any, generator: np.random.Generator) -> Any:
+    """Return a copy of `sampler` that is seeded from `generator`, also inside Lightning's distributed wrappers."""
     if (inner := _inside(sampler)) is None:
         return seeded.reseeded(sampler, generator)
     wrapper = copy.copy(sampler)
@@ -66,12 +67,12 @@ def reseeded(sampler: Any, generator: np.random.Generator) -> Any:
 
 
 def gives_lists(sampler: Any) -> bool:
-    """Whether a loader's `sampler` is a `BatchSampler`, which is torch's way to fetch a batch by one index."""
+    """Tell whether a loader's `sampler` is a `BatchSampler`, which is torch's way to fetch a batch by one index."""
     inner = _inside(sampler)
     return isinstance(sampler if inner is None else inner, BatchSampler)
 
 
 def _inside(sampler: Any) -> Any:
-    """The sampler inside one of Lightning's distributed wrappers, or None if this is not one."""
+    """Return the sampler inside `sampler`, if that is one of Lightning's distributed wrappers, and otherwise None."""
     dataset: Any = getattr(sampler, "dataset", None) if isinstance(sampler, DistributedSampler) else None
     return dataset._sampler if callers.SAMPLER_AS_DATASET.is_type_of(dataset) else None

@@ -1,6 +1,6 @@
-"""Pickles from 0.1.0, which name its private modules. Tested by tests/saved/test_pickles.py.
+"""Reading pickles from 0.1.0, which name its private modules. Tested by tests/saved/test_pickles.py.
 
-Each old class is read into a bare record. The records of a store then become today's `Store`.
+Each old class is read into a bare record. A store's record then becomes the object that a dataset holds.
 """
 
 import sys
@@ -12,7 +12,7 @@ from gpuloader._errors import DataError
 from gpuloader._saved import pickling
 
 ATTRIBUTES = ("_view", "_collate")
-"""What a dataset from such a pickle has and never uses."""
+"""The attributes that a dataset from such a pickle has and never uses."""
 _RECORDS = {
     "_collate.collate": "Collate",
     "_collate.padder": "Padder",
@@ -27,7 +27,7 @@ _RECORDS = {
 
 
 class _Record:
-    """Keeps the arguments and attributes that a pickle gives it."""
+    """A stand-in for an old class. It keeps the arguments and attributes that a pickle gives it."""
 
     def __new__(cls, *arguments: Any) -> Any:
         record = super().__new__(cls)
@@ -50,7 +50,7 @@ class _OldStore:
 
 
 def _become(record: Any, new: Any) -> None:
-    """pickle has already handed the record out, so it cannot be replaced."""
+    """Turn `record` into `new` in place, since pickle has already handed the record out."""
     record.__dict__, record.__class__ = vars(new), type(new)
 
 

@@ -1,7 +1,6 @@
 """What a loader refuses when it is built, from what its dataset tells without a sample being read."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,17 +8,15 @@ import numpy as np
 from gpuloader._batch import Geometry
 from gpuloader._field import leader_of
 from gpuloader._gather.shaping import Shaping
-from gpuloader._gather.view import View
 from gpuloader._ops import planning
 from gpuloader._order.seeded import drawn_by
 from gpuloader._pipeline.by_length import as_array
 from gpuloader._pipeline.collation import Collation, DatasetInfo
 from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._pipeline.transforming import leading_ops
-from gpuloader._schema import twins
+from gpuloader._pipeline.twin_checks import check_crops, check_sides
 from gpuloader._schema.declared import Fields
 from gpuloader._schema.outputs import Outputs, by_batch_name
-from gpuloader._schema.schema import Schema
 
 
 def check_early(dataset: Any, info: DatasetInfo, collation: Collation, sampler: Any, *, is_gathered: bool) -> None:
@@ -28,42 +25,17 @@ def check_early(dataset: Any, info: DatasetInfo, collation: Collation, sampler: 
     if info.view_of is not None and collation.schema is not None:
         view = functools.cache(functools.partial(info.view_of, dataset))  # Making it takes time for a large Subset.
         if shaping.crop or shaping.rows:
-            _check_shaping(view(), shaping)
-        _check_sides(collation.schema, view)
+            for store in view().stores:
+                store.crops.update(shaping.crop.items())
+            if view().count:
+                shaping.applied_to(view().schema)  # This refuses the fields that rows cannot hold.
+                check_crops(view(), shaping.crop)
+        check_sides(collation.schema, view)
         if is_gathered and ops and view().count:
             planning.plan(ops, view(), shaping, drawn_by(sampler, view().count))
     if ops and not is_gathered and isinstance(collation.collator, PaddingCollator):
         fields, outputs = collation.collator.fields, collation.collator.outputs
         planning.plan_stream(ops, _known_of_stream(info, shaping, outputs, sampler), _aligned_in(fields, outputs))
-
-
-def _check_shaping(view: View, shaping: Shaping) -> None:
-    """Refuse fields that rows cannot hold, and two crops that are plainly meant as one, as a mel's and its audio's."""
-    crop = shaping.crop
-    for store in view.stores:
-        store.crops.update(crop.items())
-    if not view.count:
-        return
-    shaping.applied_to(view.schema)
-    pairs = [
-        (a, b) for a, b in twins.cropped_pairs(view.schema.fields, crop) if a not in twins.of(b, view.schema.twins)
-    ]
-    for fine, coarse in twins.crops_in_one_ratio(pairs, crop, view.lengths):
-        if view.lengths(coarse).max(initial=0) > crop[coarse]:
-            if crop[fine] == crop[coarse]:
-                raise twins.near_twins_error(fine, coarse, view.lengths)
-            raise twins.separate_windows_error(fine, coarse, crop)
-
-
-def _check_sides(schema: Schema, view_of: Callable[[], View]) -> None:
-    """Refuse fields that are padded on opposite sides only because of samples that a subset leaves out."""
-    pairs = [pair for pair in twins.opposite_pairs(schema.fields, schema.specs) if schema.gathered.issuperset(pair)]
-    if not pairs or (view := view_of()).mapping is None or not view.count:
-        return
-    for name, left in pairs:
-        lengths, spec = view.lengths(name), schema.specs[schema.specs[left].aligned_with or left]
-        if np.array_equal(lengths, view.lengths(left)) and (np.ptp(lengths) or spec.pad_to or spec.pad_to_multiple > 1):
-            raise twins.sides_in_subset_error(name, left)
 
 
 def _known_of_stream(info: DatasetInfo, shaping: Shaping, outputs: Outputs | None, sampler: Any) -> dict[str, Any]:

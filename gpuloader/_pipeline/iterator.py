@@ -1,4 +1,4 @@
-"""The loader's iterator: it takes an epoch from the order, and each batch from the batch source."""
+"""The loader's iterator, which takes an epoch from the order, and each batch from the batch source."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, cast
@@ -24,16 +24,16 @@ from gpuloader._pipeline.workers import WorkerSource
 from gpuloader._storage.store import Store
 
 _Delivery: TypeAlias = tuple[Any, Request, tuple[Any, BatchInfo | None], Any]
-"""A batch's indices and request, what the source delivered, and an event if that is being made on the side stream."""
+"""A batch's indices and request, what the source delivered, and an event if the side stream is making the batch."""
 
 
 class BatchIterator(Iterator[Any]):
-    """Like torch's iterator, and unlike a generator, it has a length and carries on after a batch fails.
+    """Delivers one epoch. Like torch's iterator, it has a length, and carries on after a batch fails.
 
-    A batch counts as delivered only as it is returned. One that was interrupted, as by Ctrl-C, is made again.
+    A batch counts as delivered only as it is returned. A batch that was interrupted, as by Ctrl-C, is made again.
 
-    It has no thread. Where a batch must cross to a GPU, the next one is queued on a side stream before this one
-    is returned, so that it is copied while the GPU trains.
+    The iterator has no thread. Where batches must cross to a GPU, the next batch is queued on a side stream before
+    the current batch is returned, so that the copy runs while the GPU trains.
     """
 
     def __init__(
@@ -44,15 +44,16 @@ class BatchIterator(Iterator[Any]):
         source: BatchSource,
         on_begin: Callable[[Position, Order, int | None], list[Any] | None],
     ) -> None:
-        """`on_begin` is told the epoch's position, order and length.
+        """`on_begin` is called at the first batch, with the epoch's position, order and length.
 
-        It gives a list for each batch's indices, in the order of its rows, if anyone wants them.
+        If `on_begin` returns a list, each batch's indices are added to that list, in the order in which the batch has
+        its samples.
         """
         self._loader, self._ordering, self._progress, self._source = loader, ordering, progress, source
         self._prefetcher, self._on_begin = source.prefetcher, on_begin
         self._ahead: list[_Delivery | Exception] = []
         self._again: tuple[int, Any, Any] | None = None
-        """What it takes to make the early batch again, should the data be written to meanwhile."""
+        """The count of writes as the early batch was made, and what it takes to make the batch again after a write."""
         self._is_running = False
         self._open()
 
@@ -81,8 +82,8 @@ class BatchIterator(Iterator[Any]):
                 batch = transformed(self._transforms, batch, context_of(info, request, indices))
             if self._record is not None:
                 indices = list(as_list(indices) or ())
-                rows = None if info is None else info.sorted_from
-                self._record.append(indices if rows is None or not indices else [indices[row] for row in rows])
+                places = None if info is None else info.sorted_from
+                self._record.append(indices if places is None or not indices else [indices[at] for at in places])
             if self._gpu is not None and self._source.may_run_ahead:
                 self._look_ahead()
         except Exception:
@@ -102,14 +103,15 @@ class BatchIterator(Iterator[Any]):
             self._is_running = False
 
     def _open(self) -> None:
+        """Start the epoch's order and any workers, as torch does when its iterator is made."""
         self._position = self._progress.next_pass()
         self._epoch = Epoch(self._ordering, self._position)
         self._started = self._epoch.fetch(self._source, self._loader)
         self._progress.note_sampler()
 
     def _begin(self) -> None:
-        """Fix the order only now: the epoch may be set, or a state loaded, after the iterator was made."""
-        if self._position.begun:  # It was interrupted.
+        """Fix the epoch at its first batch, since it may be set, or a state loaded, after the iterator was made."""
+        if self._position.begun:  # A batch was interrupted.
             self._started, self._ahead = self._epoch.fetch(self._source, self._loader), []
         elif self._progress.is_stale(self._position):
             self._open()
@@ -161,10 +163,11 @@ class BatchIterator(Iterator[Any]):
                 indices, fetched = next(self._fetched)
                 self._again = (Store.writes, indices, fetched) if isinstance(self._source, GatherSource) else None
                 self._ahead.append(self._deliver(indices, fetched))
-            except Exception as error:  # It belongs to the next batch, and is raised in its turn.
+            except Exception as error:  # The error belongs to the next batch, and is raised in its turn.
                 self._ahead.append(error)
 
     def _take(self) -> _Delivery:
+        """Return the batch that was made early, or raise the error that making it raised."""
         if isinstance(self._ahead[0], tuple):
             early = cast(_Delivery, self._ahead.pop())
             return early if self._again is None or self._again[0] == Store.writes else self._deliver(*self._again[1:])

@@ -1,4 +1,4 @@
-"""Padding samples that are not in a store: streamed ones, and any list given to a dataset's `collate`."""
+"""Padding samples that are not in a store: streamed samples, and any list given to a dataset's `collate`."""
 
 import copy
 import dataclasses
@@ -19,7 +19,7 @@ from gpuloader._gather.shaping import UNSHAPED
 from gpuloader._ingest.checks import check_lengths, schema_of
 from gpuloader._ingest.rates import rates_in_cells
 from gpuloader._ingest.table import label_in
-from gpuloader._pipeline.stream_checks import TwinWatch
+from gpuloader._pipeline.twin_checks import TwinWatch
 from gpuloader._pipeline.unpadded import UnpaddedBatch, columns_of, is_blank
 from gpuloader._schema import declared, structure
 from gpuloader._schema.outputs import Outputs, with_methods
@@ -30,16 +30,14 @@ from gpuloader._storage.column import Column
 
 
 class PaddingCollator:
-    """`prepare` may run in a worker, and `finish` runs where the batch is used.
+    """Pads lists of samples. `prepare` may run in a worker, and `finish` runs where the batch is used.
 
-    A stream's first batch sets the structure, dtypes and shapes that all later ones must have.
+    A stream's first batch sets the structure, dtypes and shapes that all later batches must have. A collator made by
+    `like` takes them from a dataset's schema.
     """
 
     batches_made = 0
-    """By all of them and by `GPUDataset.batch`, which tells whether a `collate_fn` of the user's has called one."""
-    _sample_rates: Mapping[str, int] = {}
-    _has_cells = False
-    _watch: TwinWatch | None = None
+    """The batches padded by any collator or `GPUDataset.batch`. It tells whether a user's `collate_fn` called ours."""
 
     def __init__(
         self,
@@ -48,24 +46,29 @@ class PaddingCollator:
         outputs: Outputs | None,
         device: torch.device | None,
     ) -> None:
-        self.fields, self.device = fields, device
-        self._names, self._outputs = names, outputs
+        self.fields, self.outputs, self.device, self._names = fields, outputs, device, names
         self._like: Schema | None = None
+        self._sample_rates: Mapping[str, int] = {}
+        # What samples must look like, and the fields whose first batch had only None or only empty lists.
         self._structure: structure.Node | None = None
         self._types: dict[str, ArrayType | None] = {}
-        self._named: tuple[structure.Node | None, int, dict[str, Field]] = (None, 0, {})
-        self._latest: tuple[structure.Node, dict[str, ArrayType | None], Schema] | None = None
-        self._program: GatherProgram | None = None
-        self._read_in_place: set[str] = set()
-        self._sequences: set[str] = set()
-        self._staying: frozenset[str] = frozenset()
         self._began_with_none = False
         self._none_at_first: set[str] = set()
         self._blank_at_first: set[str] = set()
+        # What `prepare` worked out for the latest batch.
+        self._named: tuple[structure.Node | None, int, dict[str, Field]] = (None, 0, {})
+        self._sequences: set[str] = set()
+        self._staying: frozenset[str] = frozenset()
+        # What `finish` worked out for the latest batch.
+        self._latest: tuple[structure.Node, dict[str, ArrayType | None], Schema] | None = None
+        self._has_cells = False
+        self._watch: TwinWatch | None = None
+        self._program: GatherProgram | None = None
+        self._read_in_place: set[str] = set()
 
     @classmethod
     def like(cls, schema: Schema) -> "PaddingCollator":
-        """For a dataset's own samples, to which a subclass or a collate may have made changes."""
+        """Return a collator for a dataset's own samples, which a subclass or a `collate_fn` may have changed."""
         fields = {name: dataclasses.replace(each, storage_dtype=None) for name, each in schema.fields.items()}
         collator = cls(fields, None, schema.outputs, schema.device)
         collator._like, collator._structure = schema, _portable(schema.structure)
@@ -73,12 +76,8 @@ class PaddingCollator:
         collator._types = {name: types.get(name) for name in fields}
         return collator
 
-    @property
-    def outputs(self) -> Outputs | None:
-        return self._outputs
-
     def at_rates(self, sample_rates: Mapping[str, int]) -> "PaddingCollator":
-        """A copy for samples whose source declares these rates."""
+        """Return a copy of the collator, for samples whose dataset declares these rates."""
         collator = copy.copy(self)
         collator._sample_rates, collator._latest = sample_rates, None
         return collator
@@ -87,6 +86,7 @@ class PaddingCollator:
         return {**vars(self), "_program": None}
 
     def prepare(self, samples: Sequence[Any]) -> UnpaddedBatch:
+        """Return the samples as columns. A bad sample is noted there, for `finish` to report with its index."""
         if not len(samples):
             raise DataError("there are no samples to collate; a batch must have at least one")
         self._began_with_none |= self._structure is None and samples[0] is None
@@ -106,7 +106,8 @@ class PaddingCollator:
         return unpadded if unpadded.on_host and get_worker_info() is None else unpadded.join()
 
     def finish(self, unpadded: UnpaddedBatch, request: Request) -> tuple[Any, BatchInfo]:
-        with naming_samples(lambda row: _whereabouts(unpadded, request, row)):
+        """Check the columns against earlier batches, and return the padded batch with what the gather knows of it."""
+        with naming_samples(lambda at: _whereabouts(unpadded, request, at)):
             if unpadded.refusal is not None:
                 raise unpadded.refusal[0]
             schema = self._schema_of(unpadded)
@@ -160,7 +161,7 @@ class PaddingCollator:
         return _portable(structure.infer(sample, names))
 
     def _fields_of(self, found: structure.Node) -> dict[str, Field]:
-        """Worked out again only for another structure, or once more types are known."""
+        """Return each field's options. They are worked out anew only for another structure or more known types."""
         earlier, known, named = self._named
         if earlier is found and known == len(self._types):
             return named
@@ -177,6 +178,7 @@ class PaddingCollator:
         return named
 
     def _schema_of(self, unpadded: UnpaddedBatch) -> Schema:
+        """Return the batch's schema, which is usually that of the batch before. Raise if the batch does not fit."""
         found = unpadded.structure
         types = {name: _type_of(column) for name, column in unpadded.columns.items()}
         if self._latest is not None and self._latest[:2] == (found, types):
@@ -205,13 +207,13 @@ class PaddingCollator:
         for name, array in types.items():
             self._check_type(name, array)
         like, twins = self._like, () if self._like is None else self._like.twins
-        schema = schema_of(found, self._fields_of(found), unpadded.columns, self._outputs, self.device, like, twins)
+        schema = schema_of(found, self._fields_of(found), unpadded.columns, self.outputs, self.device, like, twins)
         self._latest = unpadded.structure, types, schema.at_rates(self._sample_rates)
         self._has_cells = bool(cells(schema.specs))
         return self._latest[2]
 
     def _at_rates_of_cells(self, schema: Schema, arrays: Mapping[str, Column]) -> Schema:
-        """A stream's cells must keep to the rate of its first batch."""
+        """Return `schema` with the rates of the `sampling_rate` cells. A stream must keep to its first rates."""
         rates = {**schema.sample_rates, **rates_in_cells(arrays, schema.sample_rates if self._like is None else {})}
         if rates != schema.sample_rates:
             assert self._latest is not None
@@ -220,7 +222,7 @@ class PaddingCollator:
         return schema
 
     def _note_how_it_began(self, first: UnpaddedBatch) -> None:
-        """None and empty lists say too little of a field's type, so they are to blame if a later batch differs."""
+        """Note the fields that begin with None or empty lists, which are to blame if a later batch differs."""
         for name, column in first.columns.items():
             if not isinstance(column, Column):
                 if column[0] is None:
@@ -260,7 +262,7 @@ class PaddingCollator:
 
 
 def _portable(node: structure.Node) -> structure.Node:
-    """With only those of the samples' classes that batches need, so that it can be sent to another process."""
+    """Return `node` with only those of the samples' classes that batches need, so that a worker can send it."""
     return dataclasses.replace(
         node, children=tuple(map(_portable, node.children)), container=with_methods(node.container)
     )
@@ -274,9 +276,9 @@ def _is_cpu(device: Any) -> bool:
     return device is not None and _runtime.parse_device(device) == _runtime.CPU
 
 
-def _whereabouts(unpadded: UnpaddedBatch, request: Request, row: int) -> str:
-    """What follows "sample 3" in an error."""
-    objects = {name: each[row] for name, each in unpadded.columns.items() if not isinstance(each, Column)}
+def _whereabouts(unpadded: UnpaddedBatch, request: Request, at: int) -> str:
+    """Return the words that follow "sample 3" in an error: the sample's index in the dataset, and its label."""
+    objects = {name: each[at] for name, each in unpadded.columns.items() if not isinstance(each, Column)}
     label = label_in(objects) if unpadded.refusal is None else unpadded.refusal[1]
-    index = None if request.sample_indices is None else f"index {request.sample_indices[row]} of the dataset"
+    index = None if request.sample_indices is None else f"index {request.sample_indices[at]} of the dataset"
     return ", ".join(str(part) for part in ("counted in this batch", index, label) if part is not None)

@@ -11,26 +11,26 @@ from gpuloader._batch import tensors_in
 
 _T = TypeVar("_T")
 _STEPS_AHEAD = 3
-"""How many batches the host may hand over that the GPU has not reached. Each holds its memory until then."""
+"""How many batches the host may hand over that the GPU has not reached. Each batch holds its memory until then."""
 
 
 class Prefetcher:
     """A loader's side streams. They are kept across epochs, because torch's allocator caches memory by stream.
 
-    They wait for no upload: those are complete when they return.
+    The side streams wait for no upload, since an upload is complete when it returns.
     """
 
     def __init__(self) -> None:
         self._streams: dict[torch.device, Any] = {}
         self._reached: collections.deque[tuple[Any, torch.device]] = collections.deque()
         self._spent: dict[torch.device, Any] = {}
-        """Making an event costs more than recording one again."""
+        """Events to use again, since making an event costs more than recording it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Prefetcher, ()
 
     def start(self, device: torch.device, make: Callable[..., _T], *arguments: Any) -> tuple[_T, Any]:
-        """What `make` returns, and an event. The consumer's stream must not touch the batch before `hand_over`."""
+        """Call `make` on the side stream, and return its result and an event. Use the batch only after `hand_over`."""
         side = self._streams.get(device) or self._streams.setdefault(device, _runtime.new_stream(device))
         usual = _runtime.current_stream(device)
         _runtime.switch_stream(side, device)
@@ -43,6 +43,7 @@ class Prefetcher:
             _runtime.switch_stream(usual, device)
 
     def hand_over(self, batch: Any, made: Any, device: torch.device) -> None:
+        """Give `batch` to the current stream, which then waits for the event `made`."""
         _runtime.wait_on_device(made, device)
         # The memory belongs to the side stream, which would otherwise reuse it as soon as it is freed.
         _runtime.keep_for_current_stream(tensors_in(batch), device)

@@ -1,4 +1,4 @@
-"""Having a mapped file's pages read before the batches that need them, for as long as they are not in memory."""
+"""Asking the operating system for a mapped file's pages before the batches need them, until the file is in memory."""
 
 import collections
 import contextlib
@@ -23,16 +23,16 @@ from gpuloader._storage.pages import Spans
 from gpuloader._types import Ints
 
 _MOST_BATCHES, _MOST_BYTES = 32, 32 << 20
-"""How far ahead to ask. Further would only risk losing the pages again before they are used."""
+"""How far ahead to ask. Asking further would only risk losing the pages again before they are used."""
 _BETWEEN_LOOKS = 16
 """Batches between two looks at whether the file is still in memory."""
 
 SpansOf: TypeAlias = Callable[[Any, int], list[Spans]]
-"""From an entry of the epoch and its position to what that batch will read."""
+"""A function from an entry of the epoch, and its position, to the memory that the batch will read."""
 
 
 def is_foreseeable(order: Order) -> bool:
-    """Whether the whole epoch is drawn at its first batch, so that to look at later ones changes nothing."""
+    """Tell whether a whole epoch is drawn at its first batch, so that looking at later batches changes nothing."""
     if isinstance(order, SeededOrder) and order.is_planned:
         return True
     if isinstance(order, SamplerOrder) and type(order.given) is not BatchSampler:
@@ -42,15 +42,15 @@ def is_foreseeable(order: Order) -> bool:
 
 
 class ReadAhead:
-    """A loader's. To ask costs as much as a small gather, so it stops once asking has nothing read."""
+    """Asks for the pages of a loader's coming batches, until asking reads nothing. Asking costs a small gather."""
 
     def __init__(self) -> None:
         self._patience = self._left = 4
-        """How many batches in a row must be in memory already for it to stop, and how many more it takes."""
+        """How many successive batches must be in memory for the asking to stop, and how many of those are left."""
         self._waits = 0
 
     def over(self, entries: Iterator[Any], first: int, foreseeable: int, spans_of: SpansOf) -> Iterator[Any]:
-        """The entries of an epoch from position `first`. Those before position `foreseeable` may be taken early."""
+        """Return `entries`, which begin at position `first`. Those before position `foreseeable` may be taken early."""
         positions = itertools.count(max(first, foreseeable))
 
         def in_its_turn(entry: Any) -> Any:
@@ -63,11 +63,11 @@ class ReadAhead:
         return itertools.chain(early, map(in_its_turn, entries))
 
     def _runs(self, entries: Iterator[Any], first: int, stop: int, spans_of: SpansOf) -> Iterator[Any]:
-        """While the file is in memory they are long, and cost no Python for each batch."""
+        """Yield the entries in runs. With the file in memory, runs are long and cost no Python for each batch."""
         asked: collections.deque[tuple[Any, int]] = collections.deque()
         position, nbytes = first, 0
         while position < stop or asked:
-            # It looks further as the epoch goes on, so that one who takes a few batches has few more read.
+            # The depth grows with the epoch, so that little is read in vain for a user who takes only a few batches.
             depth = min(_MOST_BATCHES, 1 + (position - first) // 4)
             if self._left and position < stop and len(asked) < depth and (len(asked) < 2 or nbytes < _MOST_BYTES):
                 if (entry := next(entries, None)) is None:
@@ -93,19 +93,22 @@ class ReadAhead:
         return sum(int(sizes.sum()) for _, sizes in spans)
 
     def _wakes(self) -> bool:
-        """Each time it was wrong to stop, it takes longer to stop again: some file systems count no reads."""
+        """Start asking again if a batch has waited for a page, and return whether the asking goes on.
+
+        After each wrong stop it takes longer to stop again, since some file systems count no reads.
+        """
         if pages.waits() != self._waits:
             self._left = self._patience = min(2 * self._patience, 1024)
         return bool(self._left)
 
 
 def spans_in(view: View, gatherer: Gatherer | None, request: Request, indices: Any, position: int) -> list[Spans]:
-    """`gatherer` makes the batches, if whole samples are not made. Then only its outputs and crops are read."""
+    """Return the memory that a batch will read: whole samples, or with a `gatherer` only its outputs and crops."""
     if not isinstance(indices, Sized):
-        return []  # To look at an iterator would use it up.
+        return []  # Looking at an iterator would use it up.
     indices, windows = view.locate(indices), dict[str, Windows]()
     if len(indices) > 1 and (np.diff(indices) == 1).all() and not request.shaping.crop:
-        return []  # The kernel sees a run coming, and reads it in larger pieces than it can be asked for.
+        return []  # The operating system sees a run coming, and reads it in larger pieces than it can be asked for.
     names = set(view.schema.fields)
     if gatherer is not None:
         names &= {each.field for each in view.schema.delivered if each.kind in ("array", "objects")}
@@ -118,17 +121,19 @@ def spans_in(view: View, gatherer: Gatherer | None, request: Request, indices: A
         windows = {name: windows_of(measures, program.sequence_of[name]) for name in cropped}
     spans, first = [], 0
     for store in view.stores:
-        rows = np.flatnonzero((first <= indices) & (indices < first + store.count))
-        for name in names & store.mapped if len(rows) else ():
-            whole = pages.spans_of(store.arrays.get(name, store.objects.get(name)), indices[rows] - first)
-            spans += [_windows(whole[0][0], windows[name], rows, view.schema.specs[name])] if name in windows else whole
+        places = np.flatnonzero((first <= indices) & (indices < first + store.count))
+        for name in names & store.mapped if len(places) else ():
+            whole = pages.spans_of(store.arrays.get(name, store.objects.get(name)), indices[places] - first)
+            spans += (
+                [_windows(whole[0][0], windows[name], places, view.schema.specs[name])] if name in windows else whole
+            )
         first += store.count
     return spans
 
 
-def _windows(addresses: Ints, windows: Windows, rows: Ints, spec: Spec) -> Spans:
-    """The same steps of each plane of the samples at `addresses`."""
+def _windows(addresses: Ints, windows: Windows, places: Ints, spec: Spec) -> Spans:
+    """Return the spans of the cropped steps, in each plane of the samples at `addresses`."""
     planes, _, step = map(math.prod, spec.fixed_axes)
     step *= spec.storage_dtype.itemsize
-    steps = windows.skip[rows, None] + np.arange(planes) * windows.extent[rows, None]
-    return (addresses[:, None] + steps * step).ravel(), (windows.length[rows] * step).repeat(planes)
+    steps = windows.skip[places, None] + np.arange(planes) * windows.extent[places, None]
+    return (addresses[:, None] + steps * step).ravel(), (windows.length[places] * step).repeat(planes)

@@ -1,4 +1,4 @@
-"""Batches that someone else collated: each field goes to its device, and the held ones stay."""
+"""Delivering batches that the user's code has collated: each field goes to its device, and held fields stay."""
 
 import dataclasses
 import functools
@@ -29,18 +29,18 @@ class FlatBatch:
 
     @property
     def on_host(self) -> bool:
-        """Whether it is all plain tensors on the host, which a side stream can take."""
+        """Whether the batch is all plain tensors on the host, which a side stream can take."""
         plain = all(tensor.is_cpu and _runtime.is_dense(tensor) for tensor in tensors_in(self.values))
         return plain and not any(map(_moves_itself, self.values))
 
     def pin_memory(self) -> "FlatBatch":
-        """Called by torch, on its pinning thread if there are workers."""
+        """Return a pinned copy. torch calls this method, on its pinning thread if there are workers."""
         outputs = zip(walk(self.tree), self.values, strict=True)
         return FlatBatch(self.tree, [value if output.target.held else _pinned(value) for output, value in outputs])
 
 
 class ReadyMadeCollator:
-    """Runs the user's `collate_fn`, and moves what it gives."""
+    """Runs the user's `collate_fn`, and moves the batch that the function returns."""
 
     def __init__(
         self,
@@ -99,7 +99,7 @@ def _take_apart(
     names: Sequence[str] | None = None,
     known: Output | None = None,
 ) -> Tree:
-    """The tree of `value`, whose leaves go into `values`. A list below the top is one leaf, whatever it holds."""
+    """Return the tree of `value`, and put its leaves in `values`. A list below the top is one leaf."""
     traits = value._traits if isinstance(value, Batch | TupleBatch) else None
     mapping = None if _moves_itself(value) else structure.as_mapping(value)
     is_tuple = isinstance(value, tuple | TupleBatch) or (isinstance(value, list) and not name)
@@ -133,7 +133,7 @@ def _leaf(held: bool, geometry: Geometry) -> Output:
 
 
 def _names_under(key: Any, tree: Tree, values: Mapping[str, Any]) -> list[str]:
-    """The leaf that `key` names, or the leaves of the container that it names."""
+    """Return the leaf that `key` names, or the leaves of the container that it names."""
     found = declared.names_under(declared.name_of(key, tree), values)
     if not found:
         raise DataError(unknown_name("field", key, values))
@@ -159,7 +159,7 @@ def _retargeted(tree: Tree, targets: Mapping[str, Target]) -> Tree:
 
 
 def _moves_itself(value: Any) -> bool:
-    """Whether this is an object of the user's with a `.to` of its own, such as a graph, or a list of those."""
+    """Tell whether `value` is an object of the user's with a `.to` of its own, such as a graph, or a list of those."""
     if isinstance(value, list):
         return bool(value) and all(map(_moves_itself, value))
     ours = (torch.Tensor, Mapping, TupleBatch, PackedSequence)
@@ -186,6 +186,6 @@ def _pinned(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _assembler(tree: Tree) -> Callable[[Sequence[Any]], Any]:
-    """Cached, since each batch brings a tree of its own."""
+    """Return the function that builds a batch from its values. It is cached, since each batch brings a new tree."""
     check_names(tree)
     return assembler(tree, list(walk(tree)))

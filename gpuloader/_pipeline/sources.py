@@ -1,4 +1,4 @@
-"""Batch sources turn each entry of an epoch into a batch. Here are the two for resident data."""
+"""`BatchSource`, which turns indices into batches, and the two batch sources for resident data."""
 
 import functools
 import itertools
@@ -31,11 +31,11 @@ from gpuloader._storage import pages
 _PADDING = ("pad_value", "pad_to", "pad_to_multiple", "pad_side", "batch_first", "mask", "layout")
 
 StartOrder: TypeAlias = Callable[[], Iterator[Any]]
-"""Starts the epoch's order from where it is to resume. torch may do so twice."""
+"""Starts an epoch's order, from the first batch that has not been delivered. torch may start an order twice."""
 
 
 class BatchSource:
-    """A loader chooses one when it is built. `fetch` may run ahead of `deliver`, and in other processes."""
+    """Makes a loader's batches from their indices. `fetch` may run ahead of `deliver`, and in other processes."""
 
     may_run_ahead = True
     """False where fetching runs the user's dataset in this process, which torch does only on demand."""
@@ -62,17 +62,18 @@ class BatchSource:
         return fetched
 
     def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
-        """The batch on its devices, before any transform."""
+        """Return the batch on its devices, before any transform, and what the gather knows of the batch."""
         raise NotImplementedError
 
     def uses_cuda(self) -> bool:
         return self.prefetch_device() is not None
 
     def prefetch_device(self) -> torch.device | None:
-        """The GPU that `deliver` copies to, if running it early on a side stream would help."""
+        """Return the GPU that `deliver` copies to, if delivering early on a side stream would help."""
         return None
 
     def can_prefetch(self, fetched: Any) -> bool:
+        """Tell whether this particular batch may be delivered on a side stream."""
         return True
 
 
@@ -84,7 +85,7 @@ class _ResidentSource(BatchSource):
     ) -> None:
         """`view_of` finds the stored samples behind a dataset, which a `Subset` may change between epochs.
 
-        The samples are `unchanged` if no subclass fetches them in a way of its own.
+        The samples are `unchanged` if the datasets are alike, and no subclass fetches samples in a way of its own.
         """
         super().__init__(collation)
         self._view_of, self._draws, self._unchanged = view_of, draws, unchanged
@@ -92,11 +93,8 @@ class _ResidentSource(BatchSource):
         self._read_ahead = ReadAhead()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "_gatherer": None,
-            "view": None,
-        }  # They may be over shards, which a copy takes from its own stores.
+        # The gatherer and the view may be over shards, which a copy takes from its own stores.
+        return {**vars(self), "_gatherer": None, "view": None}
 
     def fetch(self, loader: DataLoader[Any], start: StartOrder) -> Iterator[Any]:
         return start() if self._draws is None else self._draws.start(start, loader.generator)
@@ -120,7 +118,7 @@ def _spans(request: Request, entry: tuple[Any, Any], position: int) -> list[page
 
 
 class GatherSource(_ResidentSource):
-    """One gather for each batch. No sample is ever made."""
+    """Makes each batch with one gather, and never makes a sample."""
 
     _gatherer_class = Gatherer
 
@@ -150,9 +148,7 @@ class SampleSource(_ResidentSource):
         batched, padded_before = loader.batch_sampler is not None, PaddingCollator.batches_made
         if batched and self._unchanged:
             samples = gatherer.samples(view.locate(indices))
-        elif self._unchanged and (
-            isinstance(indices, list | tuple | range) or getattr(indices, "ndim", 0) == 1
-        ):  # To torch, a dataset that is given a list makes the batch.
+        elif self._unchanged and is_list(indices):  # To torch, a dataset that is given a list makes the batch.
             samples = gatherer.padded.batch(view.locate(indices))[0]
         else:
             for member in view.members:
@@ -171,6 +167,7 @@ class SampleSource(_ResidentSource):
 
 
 def _refuse_unused_options(schema: Schema, samples: Any, batch: Any) -> None:
+    """Raise if a `collate_fn` of the user's has padded `samples` itself, though the dataset has padding options."""
     unused = [
         f"{option} of {name!r}"
         for name, field in schema.fields.items()
@@ -189,15 +186,20 @@ def _refuse_unused_options(schema: Schema, samples: Any, batch: Any) -> None:
 
 
 def _may_be_padded(value: Any) -> bool:
-    """An object of the user's may hold anything."""
+    """Tell whether a value of a batch may hold padded arrays. An object of the user's may hold anything."""
     return not isinstance(value, str | bytes | int | float | os.PathLike | None) and getattr(value, "ndim", 2) > 1
 
 
 def _samples(dataset: Any, indices: Any) -> Any:
-    """What torch would hand to `collate_fn`, but always with the samples made."""
+    """Return what torch would hand to `collate_fn`, but always with the samples made."""
     fetch_all = dataset.__getitems__ if hasattr(type(dataset), "__getitems__") else None  # A proxy's is not its own.
     samples = fetch_all(indices) if fetch_all else [dataset[index] for index in indices]
     return list(samples) if isinstance(samples, list) else samples
+
+
+def is_list(indices: Any) -> bool:
+    """Tell whether what a sampler gave is several indices, and not one."""
+    return isinstance(indices, list | tuple | range) or getattr(indices, "ndim", 0) == 1
 
 
 def as_list(indices: Any) -> Any:

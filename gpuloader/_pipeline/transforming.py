@@ -1,4 +1,4 @@
-"""Running a loader's transforms: built-in ones run together, and held fields stay held."""
+"""Running a loader's transforms: neighbouring built-in transforms run together, and held fields stay held."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -12,18 +12,19 @@ from gpuloader._schema.outputs import borrowed_class, check_namedtuple
 
 
 def steps_of(transform: Any) -> tuple[Any, ...]:
-    """What `transform=` was given, as callables in their order."""
+    """Return the callables that were given as `transform`, in their order."""
     if isinstance(transform, list | tuple) and not callable(transform):
         return tuple(transform)
     return () if transform is None else (transform,)
 
 
 def leading_ops(steps: Sequence[Any]) -> list[Op]:
-    """The built-in transforms that come before any of the user's."""
+    """Return the built-in transforms that come before any of the user's."""
     return list(itertools.takewhile(is_op, steps))
 
 
 def transformed(steps: Sequence[Callable[[Any], Any]], batch: Any, context: Context) -> Any:
+    """Return `batch` after all the `steps`. A dict or tuple that a user's step returns becomes a batch again."""
     token = running.set(context)
     try:
         seen_by_user = False
@@ -42,13 +43,13 @@ def transformed(steps: Sequence[Callable[[Any], Any]], batch: Any, context: Cont
 
 
 def _snapshot(batch: Any, held: dict[int, Any]) -> Any:
-    """The batch as it is now. Its held tensors are added to `held`."""
+    """Return a shallow copy of `batch`, and add the batch's held tensors to `held`."""
     visit(lambda name, tensor, is_held: held.setdefault(id(tensor), tensor) if is_held else tensor, None, batch, False)
     return batch._map(lambda name, value: value) if isinstance(batch, Batch | TupleBatch) else batch
 
 
 def _as_batch(result: Any, before: Any, held: dict[int, Any]) -> Any:
-    """`result` in our containers. A value is held if its name or place was, or if it is a tensor that was."""
+    """Return `result` as a `Batch` or `TupleBatch`. A value is held if its name, place or tensor was held `before`."""
     traits = before._traits if isinstance(before, Batch | TupleBatch) else Traits()
     if isinstance(result, dict | Batch):
         items = dict(result.items())
@@ -75,7 +76,7 @@ def _as_batch(result: Any, before: Any, held: dict[int, Any]) -> Any:
 
 
 def _names(result: Any, before: Any) -> tuple[str, ...]:
-    """Names for a tuple's places: those of the values it kept, else of the places they replaced."""
+    """Return names for a tuple's places: those that its values had `before`, or else those of the places there."""
     if isinstance(result, TupleBatch):
         return result.keys()
     if hasattr(result, "_fields"):

@@ -1,4 +1,4 @@
-"""A list of samples as unpadded columns. A streaming worker makes these, and a gather program pads them."""
+"""A list of samples as unpadded columns. A streaming worker makes the columns, and a gather program pads them."""
 
 import contextlib
 import dataclasses
@@ -30,6 +30,8 @@ _SHAPE = operator.attrgetter("shape")
 
 @dataclasses.dataclass
 class UnpaddedBatch:
+    """A batch's samples as one column for each field, on their way from `prepare` to `finish`."""
+
     structure: Node
     count: int
     columns: dict[str, Column | Objects]
@@ -61,13 +63,13 @@ class UnpaddedBatch:
         if is_blank(column) and column.shape in ((RAGGED,), like.shape):
             values: list[Any] = [[]] * self.count
         elif name in self.loose and column.shape == like.shape and not field.storage_dtype:
-            values = [column.sample(row).tolist() for row in range(self.count)]
+            values = [column.sample(at).tolist() for at in range(self.count)]
         else:
             return
         self.columns[name] = _column(name, values, field, RAGGED in like.shape, like)
 
     def pin_memory(self) -> "UnpaddedBatch":
-        """Called by torch, on its pinning thread if there are workers. Small fields cross in one copy, later."""
+        """Pin the large fields; the small are staged together later. torch calls this, on any pinning thread."""
         for name, column in self.columns.items():
             if not isinstance(column, Column) or name in self.staying:
                 continue
@@ -88,9 +90,10 @@ def columns_of(
     sequences: Container[str],
     types: Mapping[str, ArrayType | None],
 ) -> tuple[dict[str, Column | Objects], tuple[str, ...], tuple[str, ...]]:
-    """The columns, the fields in which some sample requires grad, and those of Python numbers.
+    """Return the columns, the fields in which some sample requires grad, and the fields of Python numbers.
 
-    One batch cannot reveal a sequence, so `sequences` names them. `types` is what earlier batches held.
+    One batch cannot reveal a sequence, so `sequences` names the fields that are sequences.
+    `types` is what earlier batches held.
     """
     columns: dict[str, Column | Objects] = {}
     detached, loose = [], []
@@ -108,7 +111,7 @@ def columns_of(
 
 
 def is_blank(column: Column) -> bool:
-    """Whether it is a sequence with one ragged axis, and no steps in any sample."""
+    """Tell whether `column` is a sequence with one ragged axis, and no steps in any sample."""
     return column.offsets is not None and column.sizes is None and not column.offsets[-1]
 
 
@@ -121,11 +124,11 @@ def _requires_grad(value: Any) -> bool:
 def _column(
     name: str, values: Sequence[Any], field: Field, is_sequence: bool, like: ArrayType | None
 ) -> Column | Objects:
-    """The usual kinds of field are taken whole. Any other goes through the checks that a dataset's samples do."""
+    """Return one field's column. The usual kinds take a short cut, and any other is checked as a dataset's is."""
     types, plain = set(map(type, values)), not (is_sequence or field.dtype or field.storage_dtype)
     if types == {str} and plain and field.device is None:
         return objects_of(list(values))
-    # With nothing in them they could be lists of anything, but only those of text need no declaring.
+    # Empty lists could be lists of anything, but only lists of text need no declaring.
     if types <= {list, tuple} and plain and like is None and not any(values) and not array_options(field):
         return objects_of([[] for _ in values])
     if types == {int} and like == _INTEGER and plain:
@@ -141,7 +144,7 @@ def _column(
 
 
 def _as_before(values: Sequence[Any], field: Field, like: ArrayType) -> Column | None:
-    """Host tensors that are just like the earlier ones, told in one call to C. None if any is not."""
+    """Return the column of host tensors that all have the type `like`, as one call to C tells, or else None."""
     dtype, storage_dtype, shape = like
     ragged = shape.count(RAGGED)
     if not host.BUILT or ragged > 1 or dtype.is_complex or storage_dtype != dtype or field.storage_dtype:
@@ -160,7 +163,7 @@ def _no_values(dtype: torch.dtype) -> torch.Tensor:
 
 
 def _of_tensors(name: str, tensors: Sequence[torch.Tensor], field: Field, is_sequence: bool) -> Column | None:
-    """Tensors of one kind are left where they are, on any device. None if they differ or must be converted."""
+    """Return a column that leaves the tensors where they are, or None if they differ or must be converted."""
     kinds = set(map(_KIND, tensors))
     dtype, device, rank, layout, is_nested = kinds.pop()
     if kinds or layout != torch.strided or is_nested or field.storage_dtype or field.dtype not in (None, dtype):

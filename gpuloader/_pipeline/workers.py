@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import contextlib
 import dataclasses
 import itertools
 import operator
@@ -16,12 +17,12 @@ from gpuloader import _runtime
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._pipeline.collation import Collation
-from gpuloader._pipeline.sources import BatchSource, StartOrder, as_list, first_gpu
+from gpuloader._pipeline.sources import BatchSource, StartOrder, as_list, first_gpu, is_list
 from gpuloader._types import Ints
 
 
 class WorkerSource(BatchSource):
-    """Leaves fetching to an inner loader of torch's, which is told where to start and whose indices we follow."""
+    """Has an inner loader of torch's fetch the samples, in the order and from the position that it is given."""
 
     def __init__(self, collation: Collation | None, inner_class: Any) -> None:
         """With a `collation`, workers prepare and this process finishes. Without, the batches are torch's own."""
@@ -45,12 +46,10 @@ class WorkerSource(BatchSource):
         if loader.persistent_workers:
             self._persistent = inner, relay
         relay.start = start
-        if gpu is not None and loader.num_workers:
-            with _runtime.on_device(gpu):  # Else the pinning thread would make a context on GPU 0.
-                fetched = inner.iterator_for(loader)
-        else:
-            if gpu is not None:
-                torch.empty(1, device=gpu)  # torch pins in a context that exists, or else makes one on GPU 0.
+        if gpu is not None and not loader.num_workers:
+            torch.empty(1, device=gpu)  # torch pins in a context that exists, or else makes one on GPU 0.
+        # A pinning thread takes the current device, and would otherwise make a context on GPU 0.
+        with _runtime.on_device(gpu) if gpu is not None and loader.num_workers else contextlib.nullcontext():
             fetched = inner.iterator_for(loader)
         return _WithIndices(fetched, relay.sent, getattr(loader, "in_order", True))
 
@@ -67,7 +66,7 @@ class WorkerSource(BatchSource):
         return self._gpu
 
     def can_prefetch(self, fetched: Any) -> bool:
-        """What a dataset left on the GPU was queued on the consumer's stream, so that is where we go on with it."""
+        """Tell whether the batch is all on the host. A dataset's own GPU work belongs to the consumer's stream."""
         return bool(fetched.on_host)
 
     def _inner(self, loader: DataLoader[Any]) -> tuple[Any, "_RelaySampler"]:
@@ -91,7 +90,7 @@ class WorkerSource(BatchSource):
 
 
 class _RelaySampler:
-    """Gives the inner loader our order, and notes the indices that it has taken."""
+    """Gives the inner loader the epoch's order, and notes the indices that the inner loader has taken."""
 
     start: StartOrder
 
@@ -111,7 +110,7 @@ def _noting(batches: Iterator[Any], sent: collections.deque[Any]) -> Iterator[An
 
 @dataclasses.dataclass
 class _WithIndices(Iterator[tuple[Any, Any]]):
-    """What torch fetched, with the indices that it was fetched for."""
+    """Pairs each batch that torch has fetched with the batch's indices."""
 
     torch_iterator: Iterator[Any]
     sent: collections.deque[Any]
@@ -125,23 +124,23 @@ class _WithIndices(Iterator[tuple[Any, Any]]):
         return indices if self.in_order else None, fetched
 
 
-def _sources(dataset: Any) -> list[Any]:
-    """The datasets under any subsets and concatenations."""
+def _leaves(dataset: Any) -> list[Any]:
+    """Return the datasets under any subsets and concatenations."""
     if isinstance(dataset, ConcatDataset):
-        return [source for part in dataset.datasets if len(part) for source in _sources(part)]  # type: ignore[arg-type]
-    return _sources(dataset.dataset) if isinstance(dataset, Subset) else [dataset]
+        return [leaf for part in dataset.datasets if len(part) for leaf in _leaves(part)]  # type: ignore[arg-type]
+    return _leaves(dataset.dataset) if isinstance(dataset, Subset) else [dataset]
 
 
 def _firsts(dataset: Any) -> dict[int, int]:
-    """By `id`, where each source's numbers begin. They lie end to end, and one that recurs is counted once."""
-    sources = {id(source): source for source in _sources(dataset)}
-    counts = (len(source) if isinstance(source, Sized) else 0 for source in list(sources.values())[:-1])
-    return dict(zip(sources, itertools.accumulate(counts, initial=0), strict=False))
+    """Return, by `id`, the number of each underlying dataset's first sample. A dataset that recurs counts once."""
+    leaves = {id(leaf): leaf for leaf in _leaves(dataset)}
+    counts = (len(leaf) if isinstance(leaf, Sized) else 0 for leaf in list(leaves.values())[:-1])
+    return dict(zip(leaves, itertools.accumulate(counts, initial=0), strict=False))
 
 
 def _underlying(dataset: Any, indices: Any, firsts: dict[int, int]) -> Ints | None:
-    """A batch's indices under any subsets and concatenations, as a resident dataset has them, if they are integers."""
-    if not isinstance(indices, list | tuple | range | torch.Tensor) or getattr(indices, "ndim", 1) != 1:
+    """Return a batch's `sample_index`: its indices under any subsets and concatenations, if they are integers."""
+    if not is_list(indices):
         return None
     try:
         if isinstance(dataset, Subset | ConcatDataset):

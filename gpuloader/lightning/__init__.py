@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import Dataset
-from typing_extensions import Unpack
 
 from gpuloader._compat.data_module import DataModule
 from gpuloader._errors import DataError
@@ -12,7 +11,7 @@ from gpuloader._field import Field
 from gpuloader._loader import DataLoader
 from gpuloader._members import members
 from gpuloader.lightning import _options, _splits
-from gpuloader.lightning._options import SharedOptions
+from gpuloader.lightning._options import SharedOption
 from gpuloader.lightning._splits import Split
 
 __all__ = ["GPUDataModule"]
@@ -21,24 +20,26 @@ _SPLITS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("tes
 
 
 class GPUDataModule(DataModule):
-    """`GPUDataset`s and their loaders. Each split is built once in a process, when it is first needed.
+    """A Lightning data module that builds `GPUDataset`s and their loaders.
 
-    A split is a source, a `GPUDataset` (or a `Subset` or `ConcatDataset` of them), the path of a saved one, or a
-    function with no arguments that returns any of those. All splits get the training split's structure.
-
-    `options` are those of `GPUDataset` and of `DataLoader`. Only training is shuffled, which it is by default,
-    and only training takes `sampler`, `batch_sampler`, `generator`, `drop_last` and `crop`. Of `transform`, the other
-    splits get the built-in ones that are not random. If it has a callable of yours, each must be given its own.
+    A split is a source, a `GPUDataset` (or a `Subset` or `ConcatDataset` of them), the path of a saved dataset, or a
+    function with no arguments that returns any of those. Each split is built once in a process, when it is first
+    needed, and gets the training split's structure.
 
     Args:
-        train: The split for `fit`.
-        val: The split for validation.
+        train: The split that `fit` trains on.
+        val: The split that `fit` and `validate` validate on.
         test: The split for `test`.
         predict: The split for `predict`. It may lack fields that have no options, such as a class label.
-        fields: As on `GPUDataset`. A field may also be a dict of `Field`'s options, as in a config file.
-        val_options: Options for that split alone, which override the shared ones.
-        test_options: The same, for the test split.
-        predict_options: The same, for the split to predict on.
+        fields: Options by field name, as `GPUDataset` takes them. A field may also be a dict of `Field`'s arguments,
+            as in a config file.
+        val_options: Options for the validation split alone. They override `fields` and `options`.
+        test_options: Options for the test split alone. They override `fields` and `options`.
+        predict_options: Options for the split to predict on alone. They override `fields` and `options`.
+        options: Any other arguments of `GPUDataset` and `DataLoader`, for all splits. Only training takes `shuffle`,
+            which defaults to true, `sampler`, `batch_sampler`, `generator`, `drop_last`, `crop`, and lengths given in
+            `bucket_by`. Of `transform`, the other splits get the built-in transforms that are not random. If
+            `transform` has a callable of yours, each other split needs a `transform` in its own options.
 
     Raises:
         TypeError: An option is unknown. The message gives the nearest match.
@@ -55,7 +56,7 @@ class GPUDataModule(DataModule):
         val_options: dict[str, Any] | None = None,
         test_options: dict[str, Any] | None = None,
         predict_options: dict[str, Any] | None = None,
-        **options: Unpack[SharedOptions],
+        **options: SharedOption,
     ) -> None:
         super().__init__()
         given = {"train": train, "val": val, "test": test, "predict": predict}
@@ -71,7 +72,7 @@ class GPUDataModule(DataModule):
 
     @property
     def batch_size(self) -> int | None:
-        """Of the loaders made from now on. Lightning's `Tuner` sets it."""
+        """The batch size of the loaders that are made from now on. Lightning's `Tuner` sets this attribute."""
         return self._options.get("batch_size", 1)  # type: ignore[no-any-return]
 
     @batch_size.setter
@@ -85,21 +86,19 @@ class GPUDataModule(DataModule):
                 self._dataset(name)
 
     def train_dataloader(self) -> DataLoader[Any]:
-        options = _options.for_training(self._options)
-        return DataLoader(self._dataset("train"), **_options.for_loader(options))
+        return self._loader("train")
 
     def val_dataloader(self) -> DataLoader[Any]:
-        return self._evaluation_loader("val")
+        return self._loader("val")
 
     def test_dataloader(self) -> DataLoader[Any]:
-        return self._evaluation_loader("test")
+        return self._loader("test")
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        return self._evaluation_loader("predict")
+        return self._loader("predict")
 
-    def _evaluation_loader(self, name: str) -> DataLoader[Any]:
-        options = {**_options.for_evaluation(self._options), **self._own[name]}
-        return DataLoader(self._dataset(name), **_options.for_loader(options))
+    def _loader(self, name: str) -> DataLoader[Any]:
+        return DataLoader(self._dataset(name), **_options.for_loader(self._options, name, self._own[name]))
 
     def _dataset(self, name: str) -> Dataset[Any]:
         if name not in self._splits:
@@ -112,6 +111,6 @@ class GPUDataModule(DataModule):
         return self._datasets[name]
 
     def _is_on_cpu(self) -> bool:
-        """Whether to leave an accelerator alone: the trainer is not using it, and no split is already bound for it."""
+        """Tell whether sources are to stay on the CPU: the trainer runs there, and no split has a device already."""
         on_cpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cpu"
         return on_cpu and not any(map(members, self._splits.values()))

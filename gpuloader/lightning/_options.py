@@ -1,64 +1,55 @@
-"""A data module's options: their types, from which `LightningCLI` makes its arguments, and whom each is for."""
+"""A data module's options: which go to the dataset, which to the loader, and which are for training alone."""
 
 import inspect
+import types
+import typing
 from collections.abc import Callable, Mapping
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+
+from typing_extensions import Unpack
 
 from gpuloader._dataset import GPUDataset
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import Field
 from gpuloader._loader import DataLoader
 from gpuloader._ops.op import is_op
+from gpuloader._pipeline.options import DATASET_OPTIONS
 from gpuloader._pipeline.transforming import steps_of
 from gpuloader._schema import declared
 
-
-class SharedOptions(TypedDict, total=False):
-    names: Any
-    outputs: Any
-    device: Any
-    memory_limit: int | float
-    progress: bool | None
-    allow_random: bool
-    num_workers: int
-    batch_size: int | None
-    shuffle: bool | None
-    sampler: Any
-    batch_sampler: Any
-    collate_fn: Callable[[Any], Any] | None
-    pin_memory: bool
-    drop_last: bool
-    timeout: float
-    worker_init_fn: Callable[[int], None] | None
-    multiprocessing_context: Any
-    generator: Any
-    prefetch_factor: int | None
-    persistent_workers: bool
-    pin_memory_device: str
-    in_order: bool
-    transform: Callable[[Any], Any] | list[Callable[[Any], Any]] | None
-    seed: int | None
-    bucket_by: Any
-    max_tokens: int | None
-    num_shapes: int | None
-    sort_within_batch: str | int | None
-    crop: dict[Any, int] | None
-    reuse_buffers: bool
-    row_length: int | None
-
-
-STRUCTURE = ("fields", "names", "outputs", "device")
-_OF_DATASET = tuple(inspect.signature(GPUDataset).parameters)[1:]
-_OF_LOADER = tuple(name for name in inspect.signature(DataLoader).parameters if name not in ("dataset", *STRUCTURE))
+_OF_DATASET = {name: each for name, each in inspect.signature(GPUDataset).parameters.items() if name != "source"}
+_OF_LOADER = {
+    name: each
+    for name, each in inspect.signature(DataLoader).parameters.items()
+    if name not in ("dataset", *DATASET_OPTIONS)
+}
+_ALL = _OF_DATASET | _OF_LOADER
 _TRAINING_ONLY = ("shuffle", "sampler", "batch_sampler", "generator", "drop_last", "crop")
+_CONFIG_TYPES = {"transform": Callable[[Any], Any] | list[Callable[[Any], Any]] | None, "crop": dict[Any, int] | None}
+
+
+def _config_type(parameter: inspect.Parameter) -> Any:
+    """Return the type as which `LightningCLI` is to read an option: its own if that is simple, and otherwise `Any`."""
+    hint = parameter.annotation
+    choices = typing.get_args(hint) if isinstance(hint, types.UnionType) else (hint,)
+    is_simple = all(
+        (typing.get_origin(each) or each) in (int, float, bool, str, Callable, type(None)) for each in choices
+    )
+    return _CONFIG_TYPES.get(parameter.name, hint if is_simple else Any)
+
+
+if TYPE_CHECKING:
+    SharedOption: TypeAlias = Any
+else:  # `LightningCLI` makes an argument of each key.
+    _types = {name: _config_type(each) for name, each in _ALL.items() if name != "fields"}
+    SharedOption = Unpack[TypedDict("SharedOptions", _types, total=False)]
 
 
 def checked(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy, in which fields written as plain dicts, as in a config file, are `Field`s."""
-    known = dict.fromkeys((*_OF_DATASET, *_OF_LOADER))
+    """Return a checked copy of `options`, with a `Field` for each field that is a plain dict, as in a config file."""
     for name in options:
-        if name not in known:
-            raise TypeError(unknown_name("option", name, known))
+        if name not in _ALL:
+            raise TypeError(unknown_name("option", name, _ALL))
     fields = options.get("fields")
     if isinstance(fields, Mapping):
         fields = {key: _field(key, each) if isinstance(each, Mapping) else each for key, each in fields.items()}
@@ -77,17 +68,21 @@ def for_dataset(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in _OF_DATASET and value is not None}
 
 
-def for_loader(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name in _OF_LOADER}
-
-
-def for_training(options: Mapping[str, Any]) -> dict[str, Any]:
-    has_order = options.get("sampler") is not None or options.get("batch_sampler") is not None
-    return {"shuffle": not has_order, **options}
+def for_loader(shared: Mapping[str, Any], split: str, own: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments of one split's loader, from the `shared` options and the split's `own`."""
+    if split == "train":
+        options = {"shuffle": shared.get("sampler") is None and shared.get("batch_sampler") is None, **shared}
+    else:
+        options = {name: value for name, value in shared.items() if name not in _TRAINING_ONLY}
+        steps = [step for step in steps_of(shared.get("transform")) if is_op(step) and not step._is_random]
+        options["transform"] = steps or None
+        if not isinstance(shared.get("bucket_by"), str | int):  # Such lengths are those of the training samples.
+            options["bucket_by"] = None
+    return {name: value for name, value in {**options, **own}.items() if name in _OF_LOADER}
 
 
 def check_transform(options: Mapping[str, Any], split: str, own: Mapping[str, Any]) -> None:
-    """Whether a callable of the user's is meant for evaluation cannot be told, and either guess would be silent."""
+    """Refuse to guess whether an evaluation split is to get a callable of the user's in the shared `transform`."""
     steps = [step for step in steps_of(options.get("transform")) if not is_op(step)]
     if steps and "transform" not in own:
         name = getattr(steps[0], "__name__", type(steps[0]).__name__)
@@ -96,15 +91,3 @@ def check_transform(options: Mapping[str, Any], split: str, own: Mapping[str, An
             f"that it must not get. Say what that split gets: {split}_options={{'transform': [...]}}, or "
             f"{split}_options={{'transform': None}} for nothing."
         )
-
-
-def for_evaluation(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that hold for any split. Random transforms, and lengths given in `bucket_by`, are for training."""
-    shared = {name: value for name, value in options.items() if name not in _TRAINING_ONLY}
-    if shared.get("transform") is not None:
-        shared["transform"] = [
-            step for step in steps_of(shared["transform"]) if is_op(step) and not step._is_random
-        ] or None
-    if not isinstance(shared.get("bucket_by"), str | int):
-        shared.pop("bucket_by", None)
-    return shared

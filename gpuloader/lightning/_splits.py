@@ -1,4 +1,4 @@
-"""From what a user gives for a split to a resident dataset with the structure of the others."""
+"""Building a resident dataset from what a user gives for a split, with the structure of the first split."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -11,23 +11,23 @@ from gpuloader._dataset import GPUDataset
 from gpuloader._errors import DataError, naming
 from gpuloader._field import given
 from gpuloader._members import members, sample_rates
+from gpuloader._pipeline.options import DATASET_OPTIONS
 from gpuloader._schema.format import advice_to_match
 from gpuloader._schema.rates import common_rates
-from gpuloader.lightning._options import STRUCTURE
 
 Split: TypeAlias = str | Dataset | Path | Iterable[Any] | Callable[[], Any]  # type: ignore[type-arg]
-"""Written as `LightningCLI` can read it."""
+"""What a split may be, written so that `LightningCLI` can read the type."""
 
 
 def build(
     name: str, split: Split, shared: Mapping[str, Any], own: Mapping[str, Any], like: Any, *, on_cpu: bool
 ) -> Any:
-    """The dataset of one split.
+    """Return the dataset of the split `name`.
 
     Args:
         shared: `GPUDataset`'s options, for every split.
-        own: Those for this split alone. Any that shape a batch mean that it may differ from `like`.
-        like: The dataset whose structure this one gets, or None for the first split.
+        own: The options for this split alone. If any of them shapes a batch, the split may differ from `like`.
+        like: The dataset whose structure this split gets, or None for the first split.
         on_cpu: Whether the device is by default the CPU.
     """
     source: Any = split() if callable(split) and not isinstance(split, Dataset | Iterable) else split
@@ -48,13 +48,16 @@ def build(
     if like is not None:
         with naming(f"the {name} split, beside the first"):
             common_rates([sample_rates(like), sample_rates(dataset)])
-    if like is not None and not own.keys() & set(STRUCTURE):
+    if like is not None and not own.keys() & set(DATASET_OPTIONS):
         _check_alike(name, members(dataset)[0], members(like)[0])
     return dataset
 
 
 def _structure_of(dataset: Dataset[Any] | None) -> dict[str, Any]:
-    """Fields with no options are left out, so that a split to predict on may lack its labels."""
+    """Return the options that give another split the structure of `dataset`.
+
+    Fields with no options are left out, so that a split to predict on may lack its labels.
+    """
     if dataset is None or not len(first := members(dataset)[0]):
         return {}
     schema = first._stored.schema
@@ -67,7 +70,7 @@ def _structure_of(dataset: Dataset[Any] | None) -> dict[str, Any]:
 
 
 def _refuse_structure(name: str, options: Mapping[str, Any]) -> None:
-    if unusable := [option for option in STRUCTURE if option in options]:
+    if unusable := [option for option in DATASET_OPTIONS if option in options]:
         raise DataError(
             f"the {name} split is already a GPUDataset, which settled its {' and '.join(unusable)} when it was "
             "built. Pass that to GPUDataset, or give the data module the source."

@@ -8,7 +8,6 @@ from torch.utils.data import Dataset, SequentialSampler, random_split
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader.lightning import GPUDataModule
-from gpuloader.lightning._options import SharedOptions as Options
 from gpuloader.transforms import LogMel, Normalize, SpecAugment, SpeedPerturb
 from tests.frameworks.support import (
     FIELDS,
@@ -222,9 +221,15 @@ def test_mistakes_are_errors_that_name_the_fix(make, error, message):
         make()
 
 
-def test_the_typed_options_are_those_of_the_dataset_and_the_loader():
+def test_a_command_line_can_set_every_option_of_the_dataset_and_the_loader():
+    jsonargparse = pytest.importorskip("jsonargparse")
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
     names = {*inspect.signature(GPUDataset).parameters, *inspect.signature(DataLoader).parameters}
-    assert set(Options.__annotations__) == names - {"source", "dataset", "fields"}
+    assert set(parser.add_class_arguments(GPUDataModule)) >= names - {"source", "dataset"}
+    parsed = parser.parse_args(["--max_tokens=40", "--crop.x=3", "--bucket_by=x", "--collate_fn=builtins.sorted"])
+    assert (parsed.max_tokens, parsed.crop, parsed.bucket_by, parsed.collate_fn) == (40, {"x": 3}, "x", sorted)
+    with pytest.raises(jsonargparse.ArgumentError, match="max_tokens"):
+        parser.parse_args(["--max_tokens=many"])
 
 
 def test_the_tuner_changes_the_batch_size_and_the_data_is_not_read_again(tmp_path):

@@ -203,3 +203,12 @@ def test_sample_index_under_subsets_and_concatenations_is_that_of_stored_samples
     sources, options = [[{"x": n} for n in range(count)] for count in (6, 3)], {"outputs": ("x", "sample_index")}
     stored = [GPUDataset(source, **options) for source in sources]
     assert indices(*sources, **options) == indices(*stored) == [1, 4, 5, 7, 7]
+
+
+def test_a_collate_fn_that_is_assigned_later_is_used_or_refused():
+    plain, stored = DataLoader([1, 2], 2), DataLoader(GPUDataset([1, 2]), 2)
+    streamed = DataLoader([1, 2], 2, device="cpu")
+    plain.collate_fn = stored.collate_fn = streamed.collate_fn = len
+    assert list(plain) == list(stored) == [2]
+    with pytest.raises(DataError, match="with device cannot take another collate_fn"):
+        list(streamed)
