@@ -46,11 +46,12 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     Args:
         device: Where streamed or ready-made batches are delivered. Defaults to the current accelerator, or the CPU.
-        fields: How each field of a streamed batch is padded and where it goes, by name or by position for tuples.
+        fields: How each field is padded and delivered, by name or by position for tuples. Over a `GPUDataset` they
+            override its options for this loader's batches, and copy nothing; an option about storage is refused.
             For a ready-made batch, which a `collate_fn` of yours makes, only a field's `device` applies.
         names: Names for the positions of streamed tuple samples, or of a ready-made tuple batch.
-        outputs: What a streamed or ready-made batch holds, in order: fields, their lengths and masks, and
-            `"sample_index"`. A mapping renames them too, as in `{"labels": "label"}`.
+        outputs: What this loader's batches hold, in order: fields, their lengths and masks, and `"sample_index"`.
+            A mapping renames them too, as in `{"labels": "label"}`.
         transform: A callable from batch to batch, or a list of them, run on each batch once it is on the device.
         seed: Makes order, crops and the built-in transforms functions of seed, epoch and position alone. With
             batching by length it defaults to a `DistributedSampler`'s seed, or else is drawn from `generator`, the
@@ -299,9 +300,13 @@ def _collating(
     ours = collate_fn.collation if isinstance(collate_fn, CollateFn) else None
     # A `collate_fn` of the user's may resample, after which the rates that the dataset declares need not hold.
     keeps_rates = collate_fn is None or (ours is not None and isinstance(ours.collator, PaddingCollator))
-    info = _members.describe(dataset, options, pads=batched and collate_fn is None, keeps_rates=keeps_rates)
+    is_own = collate_fn is None or any(collate_fn is member._collate_fn for member in _members.members(dataset))
+    gets_lists, pads = batched or lightning_wrappers.gives_lists(sampler), batched and collate_fn is None
+    info = _members.describe(dataset, options, pads=pads, reformats=is_own and gets_lists, keeps_rates=keeps_rates)
+    if info.collation is not None and info.collation.gatherer_for is not None:
+        return info, build_collation(info, None, batched=True), collate_fn
     if info.is_gatherable and (collate_fn is None or ours is info.collation):
-        batched = batched or lightning_wrappers.gives_lists(sampler)
+        batched = gets_lists
     if options.given():
         return info, build_collation(info, (batched and ours) or collate_fn, batched=batched), collate_fn
     if batched and collate_fn is None and info.collation is not None:

@@ -1,54 +1,59 @@
 """Finding the `GPUDataset`s under subsets and concatenations."""
 
 import dataclasses
+import functools
+from collections.abc import Sequence
 from typing import Any, cast
 
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._dataset import GPUDataset, store_of
+from gpuloader._derived.reformatting import LoaderFormat
 from gpuloader._errors import DataError
 from gpuloader._gather.view import View
 from gpuloader._ingest.rates import declared_rates
 from gpuloader._pipeline.collation import Collation, DatasetInfo
-from gpuloader._pipeline.options import Options
+from gpuloader._pipeline.options import DATASET_OPTIONS, Options
 from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._schema import structure
 from gpuloader._schema.format import Format, advice_to_match, renamed
 from gpuloader._schema.schema import Schema
 
 
-def describe(dataset: Any, options: Options, *, pads: bool, keeps_rates: bool) -> DatasetInfo:
+def describe(dataset: Any, options: Options, *, pads: bool, reformats: bool, keeps_rates: bool) -> DatasetInfo:
     """Return all that a loader needs to know about the `GPUDataset`s in `dataset`.
 
     Args:
         pads: Whether the user left collating to the loader.
+        reformats: Whether the loader's `fields` and `outputs` are for batches that the datasets' own code collates.
         keeps_rates: Whether batches have the sample rates that the dataset declares.
     """
-    rates = sample_rates(dataset) if keeps_rates and (options.given() or members(dataset)) else {}
-    collation = _own_collation(dataset, options, pads=pads)
+    found = members(dataset)
+    rates = sample_rates(dataset) if keeps_rates and (options.given() or found) else {}
+    own_format = _format_of_loader(dataset, options) if found and reformats else None
+    schemas = _schemas(dataset, own_format)
+    are_alike, collation = _difference(schemas) is None, None
+    if found and (problem := _difference(schemas, ignoring="storage_dtype")) is None:
+        schema = Schema.joined(schemas)
+        collation = Collation(PaddingCollator.like(schema), schema, gatherer_for=own_format and own_format.gatherer_for)
+        collation = found[0]._collate_fn.collation if schema is found[0]._stored.schema else collation
+    elif found:
+        by_field = options.by_length and isinstance(options.bucket_by, str | int | None)
+        if by_field or (pads and options.fields is None):
+            raise DataError(f"these GPUDatasets cannot share a batch: {problem}. {advice_to_match(schemas)}")
+    if own_format is not None:
+        options = dataclasses.replace(options, fields=None, outputs=None)
+    elif pads and not are_alike and options.given(DATASET_OPTIONS) and is_unchanged(dataset):
+        options = _with_their_options(dataset, schemas, options)
     return DatasetInfo(
-        with_their_options(dataset, options) if pads else options,
+        options,
         rates,
         collation,
-        view_of=None if collation is None else view_of,
-        shardable=are_shardable(dataset),
-        are_alike=difference(dataset) is None,
+        view_of=None if collation is None else functools.partial(view_of, own_format=own_format),
+        shardable=[member._stored.is_shardable for member in found if len(member)],
+        are_alike=are_alike,
         is_unchanged=collation is not None and is_unchanged(dataset),
     )
-
-
-def _own_collation(dataset: Any, options: Options, *, pads: bool) -> Collation | None:
-    """Return how a resident dataset collates its samples, or None for a dataset that has to be streamed."""
-    if not (found := members(dataset)):
-        return None
-    each = schemas(dataset)
-    if (problem := difference(dataset, ignoring="storage_dtype")) is None:
-        schema = Schema.joined(each)
-        return found[0]._collate_fn.collation if schema is each[0] else Collation(PaddingCollator.like(schema), schema)
-    by_field = options.by_length and isinstance(options.bucket_by, str | int | None)
-    if by_field or (pads and options.fields is None):
-        raise DataError(f"these GPUDatasets cannot share a batch: {problem}. {advice_to_match(each)}")
-    return None
 
 
 def members(dataset: Any) -> list[GPUDataset]:
@@ -60,55 +65,18 @@ def members(dataset: Any) -> list[GPUDataset]:
     return [member for member in every if len(member)] or every[:1]  # An empty one has no schema to speak of.
 
 
-def schemas(dataset: Any) -> list[Schema]:
-    return [member._stored.schema for member in members(dataset)]
-
-
-def difference(dataset: Any, ignoring: str = "") -> str | None:
-    """Why its members cannot be gathered from together, if they cannot."""
-    found = schemas(dataset)
-    return next(filter(None, (found[0].difference(schema, ignoring) for schema in found[1:])), None)
-
-
 def sample_rates(dataset: Any) -> dict[str, int]:
-    """Those that any dataset declares. Joined recordings at two rates are refused."""
+    """Return the sample rates that the datasets in `dataset` declare. Joined recordings at two rates are refused."""
     return declared_rates(dataset, store_of)
 
 
-def with_their_options(dataset: Any, options: Options) -> Options:
-    """A loader's options over those of joined datasets that are unlike, and whose samples it therefore pads itself."""
-    if (
-        difference(dataset) is None
-        or not is_unchanged(dataset)
-        or not options.given(("device", "fields", "names", "outputs"))
-    ):
-        return options
-    found = schemas(dataset)
-    tree = found[0].structure if options.names is None else structure.infer(dataset[0], options.names)
-    _, fields, outputs, _ = Format.common(
-        [renamed(each, tree) for each in found], options.fields or {}, options.outputs
-    )
-    return dataclasses.replace(
-        options,
-        device=found[0].device if options.device is None else options.device,
-        fields={name: dataclasses.replace(field, storage_dtype=None) for name, field in fields.items()},
-        names=tree.keys if tree.kind == "tuple" and "0" not in tree.keys else options.names,
-        outputs=outputs,
-    )
-
-
-def are_shardable(dataset: Any) -> list[bool]:
-    """Tell, for each member, whether it was loaded with `shard=True`."""
-    return [member._stored.is_shardable for member in members(dataset) if len(member)]
-
-
-def view_of(dataset: Any) -> View:
-    """Return the stored samples behind each index of a resident dataset."""
+def view_of(dataset: Any, own_format: LoaderFormat | None = None) -> View:
+    """Return the stored samples behind each index of a resident dataset, with any format of the loader's own."""
     if isinstance(dataset, GPUDataset):
-        view = View([dataset._stored])
+        view = View([dataset._stored], schema=own_format and own_format.schema_of(dataset._stored))
         return view if len(dataset) == view.count else view.subset([at % view.count for at in range(len(dataset))])
     parts = _parts(dataset)
-    views = [view_of(part) for part in [part for part in parts if len(part)] or parts[:1]]
+    views = [view_of(part, own_format) for part in [part for part in parts if len(part)] or parts[:1]]
     return views[0].subset(dataset.indices) if isinstance(dataset, Subset) else View.join(views)
 
 
@@ -124,3 +92,39 @@ def _parts(dataset: Any) -> list[Any]:
     if isinstance(dataset, Subset):
         return [dataset.dataset]
     return cast(list[Any], dataset.datasets) if isinstance(dataset, ConcatDataset) else []
+
+
+def _schemas(dataset: Any, own_format: LoaderFormat | None = None) -> list[Schema]:
+    stored = [member._stored for member in members(dataset)]
+    return [each.schema if own_format is None else own_format.schema_of(each) for each in stored]
+
+
+def _difference(schemas: Sequence[Schema], ignoring: str = "") -> str | None:
+    """Return why datasets with these schemas cannot be gathered from together, or None if they can."""
+    return next(filter(None, (schemas[0].difference(schema, ignoring) for schema in schemas[1:])), None)
+
+
+def _format_of_loader(dataset: Any, options: Options) -> LoaderFormat | None:
+    """Return the format that the loader's `fields` and `outputs` ask for, if batches can be gathered by it."""
+    if not options.given(("fields", "outputs")) or options.given(("device", "names")) or not is_unchanged(dataset):
+        return None
+    own_format = LoaderFormat(options.fields or {}, options.outputs)
+    try:
+        return None if _difference(_schemas(dataset, own_format), ignoring="storage_dtype") else own_format
+    except DataError:
+        if _difference(_schemas(dataset)) is None:
+            raise
+        return None  # Unlike datasets are streamed instead, which can convert their samples.
+
+
+def _with_their_options(dataset: Any, schemas: Sequence[Schema], options: Options) -> Options:
+    """Return a loader's options laid over those of unlike joined datasets, whose samples the loader pads itself."""
+    tree = schemas[0].structure if options.names is None else structure.infer(dataset[0], options.names)
+    common = Format.common([renamed(each, tree) for each in schemas], options.fields or {}, options.outputs)
+    return dataclasses.replace(
+        options,
+        device=schemas[0].device if options.device is None else options.device,
+        fields={name: dataclasses.replace(field, storage_dtype=None) for name, field in common.fields.items()},
+        names=tree.keys if tree.kind == "tuple" and "0" not in tree.keys else options.names,
+        outputs=common.outputs,
+    )

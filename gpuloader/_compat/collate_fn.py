@@ -86,6 +86,8 @@ class CollateFn:
             )
         request = self._request()
         gatherer = samples.gatherer if isinstance(samples, LazySamples) else None
+        if gatherer is not None and collation.gatherer_for is not None:
+            gatherer = collation.gatherer_for(gatherer)
         info: BatchInfo | None
         if gatherer is not None and collation.serves(gatherer.schema):
             batch, info = gatherer.batch(samples.indices, request)

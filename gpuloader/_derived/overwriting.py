@@ -1,5 +1,6 @@
 """`GPUDataset.write`: from values as a batch holds them to runs of a store's columns."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from gpuloader import _runtime
-from gpuloader._batch import Batch, TupleBatch
+from gpuloader._batch import Batch, Geometry, TupleBatch
 from gpuloader._derived.unpadding import samples_in
 from gpuloader._dtypes import as_bits
 from gpuloader._errors import DataError, naming, naming_samples
@@ -58,7 +59,9 @@ def _by_field(stored: Stored, indices: Ints, values: Any) -> dict[str, Any]:
             if name in found:
                 raise DataError(f"write was given field {name!r} twice, the second time as {key!r}; give it once")
             found[name] = value
-            if is_batch and (geometry := values._traits.geometry(key)).field == name and not geometry.few_widths:
+            geometry = values._traits.geometry(key) if is_batch else None
+            _refuse_other_formats(stored, key, name, value, geometry)
+            if geometry is not None and geometry.field == name and not geometry.few_widths:
                 uncropped.add(geometry.leader)
         elif output.kind == "lengths":
             _check_lengths(stored, output.field, indices, value)
@@ -71,16 +74,43 @@ def _by_field(stored: Stored, indices: Ints, values: Any) -> dict[str, Any]:
     return found
 
 
+def _refuse_other_formats(stored: Stored, key: str, name: str, value: Any, geometry: Geometry | None) -> None:
+    """Refuse a value that may be named or padded by a loader's own options. `geometry` is None outside a batch."""
+    spec = stored.schema.specs.get(name)
+    for other in stored.store.loader_schemas.values():
+        namesakes = (each for each in other.delivered if each.name == key)
+        if geometry is not None and any(each.field != name or each.kind not in VALUES for each in namesakes):
+            raise DataError(
+                f"{key!r} is field {name!r} in this dataset's batches, but not in those of a loader with outputs of "
+                "its own. Give write a plain dict, keyed by the fields' own names."
+            )
+        if spec is None or isinstance(value, list | tuple):
+            continue
+        own, theirs = ((each.pad_side == "left", each.batch_axis) for each in (spec, other.specs[name]))
+        is_own = geometry is not None and geometry.field == name and (geometry.left, geometry.batch_axis) == own
+        if own != theirs and not is_own:
+            raise DataError(
+                f"a loader gives field {name!r} another pad_side, batch_first or layout than the dataset does, so "
+                "write cannot tell where the samples lie in a tensor. Give them as a list, without padding."
+            )
+
+
 def _refuse_windows(stored: Stored, name: str, indices: Ints, value: Any) -> None:
     """Refuse a tensor that has the shape of a loader's crop. Its padding may be wide enough to pass for samples."""
     spec = stored.schema.specs[name]
     if not stored.store.crops or len(spec.axes) != 1 or spec.packed or getattr(value, "ndim", 0) != len(spec.shape) + 1:
         return
-    leader = spec.aligned_with or name
-    padding, width = stored.schema.specs[leader], value.shape[1 + spec.axes[0] if spec.batch_first else 0]
-    longest = _sizes(stored.store.column(leader), indices).max(initial=0, keepdims=True)
-    for window in (window for field, window in stored.store.crops if field == leader and window < longest):
-        if width == padded_length(longest, window, padding.pad_to, padding.pad_to_multiple) * spec.rate:
+    width = value.shape[1 + spec.axes[0] if spec.batch_first else 0]
+    schemas = stored.schema, *stored.store.loader_schemas.values()
+    for schema, (leader, window) in itertools.product(schemas, stored.store.crops):
+        if leader != (schema.specs[name].aligned_with or name):
+            continue
+        longest, padding = (
+            _sizes(stored.store.column(leader), indices).max(initial=0, keepdims=True),
+            schema.specs[leader],
+        )
+        cropped = padded_length(longest, window, padding.pad_to, padding.pad_to_multiple) * schema.specs[name].rate
+        if window < longest and width == cropped:
             raise DataError(
                 f"field {name!r} has the shape that a loader's crop to {window} steps gives it, and a window cannot be "
                 "written over a whole sample. If these are whole samples, give them as a list, without padding."

@@ -1,7 +1,10 @@
 """Giving stored columns another `Format`: for a new dataset, or for one loader's batches."""
 
+import copy
 import dataclasses
+import weakref
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -9,6 +12,7 @@ from gpuloader import _runtime
 from gpuloader._dtypes import is_pcm
 from gpuloader._errors import DataError, naming_samples
 from gpuloader._field import Field, given
+from gpuloader._gather.gatherer import Gatherer
 from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.refitting import fitted
 from gpuloader._ingest.table import label_in
@@ -17,6 +21,7 @@ from gpuloader._schema.format import Format
 from gpuloader._schema.outputs import Outputs
 from gpuloader._schema.schema import Schema
 from gpuloader._storage.column import Column, Columns, unattached
+from gpuloader._storage.store import Store
 from gpuloader._storage.stored import Stored
 
 
@@ -39,12 +44,36 @@ def reformatted(
     return derived(old, schema.at_rates(like.sample_rates), columns, unconverted(columns, stored), memory_limit)
 
 
-def schema_for_loader(stored: Stored, fields: declared.Fields, outputs: Outputs | None) -> Schema:
-    """Return the schema of one loader's batches of `stored`. Nothing is copied, and no value is read.
+class LoaderFormat:
+    """A loader's own `fields` and `outputs`, by which it gathers from its datasets' stores. Nothing is copied."""
 
-    Raises:
-        DataError: An option would change how a field is stored, or does not fit the samples.
-    """
+    def __init__(self, fields: declared.Fields, outputs: Outputs | None) -> None:
+        self._fields, self._outputs = dict(fields), copy.copy(outputs)
+        self._schemas: weakref.WeakKeyDictionary[Store, Schema] = weakref.WeakKeyDictionary()
+        self._gatherers: weakref.WeakKeyDictionary[Gatherer, Gatherer] = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoaderFormat, (self._fields, self._outputs)
+
+    def schema_of(self, stored: Stored) -> Schema:
+        """Return the schema of the loader's batches of `stored`.
+
+        Raises:
+            DataError: An option would change how a field is stored, or does not fit the samples.
+        """
+        if (schema := self._schemas.get(stored.store)) is None:
+            schema = self._schemas[stored.store] = _schema_for_loader(stored, self._fields, self._outputs)
+            stored.store.loader_schemas[repr((self._fields, self._outputs))] = schema
+        return schema
+
+    def gatherer_for(self, own: Gatherer) -> Gatherer:
+        """Return a gatherer of the loader's batches, over the same stores as a dataset's `own` gatherer."""
+        if own not in self._gatherers:
+            self._gatherers[own] = Gatherer(own.members, Schema.joined(list(map(self.schema_of, own.members))))
+        return self._gatherers[own]
+
+
+def _schema_for_loader(stored: Stored, fields: declared.Fields, outputs: Outputs | None) -> Schema:
     old, store = stored.schema, stored.store
     if not stored.count:
         return old

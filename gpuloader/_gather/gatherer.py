@@ -1,6 +1,5 @@
 """`Gatherer`: a gather program bound to stores."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,18 +14,6 @@ from gpuloader._schema.schema import Schema
 from gpuloader._storage.column import builds
 from gpuloader._storage.stored import Stored
 from gpuloader._types import Ints
-
-_forks = 0
-"""How many forks lie behind this process. Asking for the process's id would cost a system call in each batch."""
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_count_fork)
 
 
 class Gatherer:
@@ -46,7 +33,6 @@ class Gatherer:
         self._program: GatherProgram | None = None
         self._bound: Bound | None = None
         self._ready: tuple[GatherProgram, Bound] | None = None
-        self._forks = _forks
 
     def __getstate__(self) -> dict[str, Any]:
         return {"members": self.members, "schema": self.schema, "rereads": self._rereads}
@@ -67,7 +53,7 @@ class Gatherer:
             for store in self.stores:
                 store.verify()
         ready = self._ready  # Read once: another thread may close a store at any moment.
-        if ready is None or self._forks != _forks:
+        if ready is None:
             for member in self.members:
                 member.store.upload(member.schema if self._rereads else self.schema)
                 member.store.readers.add(self)
@@ -77,13 +63,13 @@ class Gatherer:
             parts = [store.columns(for_gather=True) for store in self.stores]
             bound = self._bound = self._bound or self._program.bind(parts, [store.count for store in self.stores])
             ready = self._program, bound
-            self._ready, self._forks = None if any(store.pending for store in self.stores) else ready, _forks
+            self._ready = None if any(store.pending for store in self.stores) else ready
             if any(store.closed for store in self.stores):
                 self.release()
         return ready
 
     def refresh(self) -> None:
-        """Look at the stores' pending writes before the next batch."""
+        """Look at the stores again before the next batch, after a write or a fork."""
         self._ready = None
 
     def release(self) -> None:

@@ -9,6 +9,7 @@ from torch.utils.data import default_convert
 
 from gpuloader import _runtime
 from gpuloader._errors import DataError
+from gpuloader._gather.gatherer import Gatherer
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED, Shaping
@@ -51,6 +52,8 @@ class Collation:
     reuses_buffers: bool = False
     by_length: bool = False
     """Whether each epoch's plan brings a shaping of its own. `shaping` is then that of the first plan."""
+    gatherer_for: Callable[[Gatherer], Gatherer] | None = None
+    """For a loader with `fields` or `outputs` over resident data: from a dataset's gatherer to one with `schema`."""
 
     def resolved(self, shaping: Shaping) -> Shaping:
         """Return `shaping` checked and keyed by field name, or unchanged if the schema is not known yet."""
@@ -89,7 +92,7 @@ class DatasetInfo(NamedTuple):
     """All that a loader's parts know about the `GPUDataset`s in its dataset. `_members.describe` finds it out."""
 
     options: Options
-    """The loader's options. For joined datasets that are unlike, those of the datasets fill the gaps."""
+    """The loader's options. Unlike joined datasets fill the gaps, and any that `collation` applies are left out."""
     sample_rates: Mapping[str, int]
     """The rates that the dataset declares, by field, if they hold for the batches."""
     collation: Collation | None
@@ -135,6 +138,7 @@ def build_collation(info: DatasetInfo, collate_fn: Any, *, batched: bool) -> Col
     elif base is None or (misplaced and collate_fn is None and not info.is_gatherable):
         base = Collation(PaddingCollator(*arguments))
     elif misplaced:
+        misplaced = options.given(("device", "names")) or misplaced
         raise DataError(
             f"pass {' and '.join(misplaced)} to GPUDataset, not to the loader: "
             "it settles them when it is built. To change them, make another: GPUDataset(data, ...) copies nothing"
@@ -145,7 +149,16 @@ def build_collation(info: DatasetInfo, collate_fn: Any, *, batched: bool) -> Col
     is_shaped = options.crop or options.sort_within_batch is not None
     shaping = Shaping(options.windows, options.sort_within_batch) if is_shaped else UNSHAPED
     seed = None if options.seed is None else int(options.seed)
-    return Collation(collator, base.schema, shaping, options.transforms, seed, options.reuse_buffers, options.by_length)
+    return Collation(
+        collator,
+        base.schema,
+        shaping,
+        options.transforms,
+        seed,
+        options.reuse_buffers,
+        options.by_length,
+        gatherer_for=base.gatherer_for,
+    )
 
 
 def _named_targets(own: Collation | None) -> dict[str, Target]:

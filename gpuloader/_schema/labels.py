@@ -7,7 +7,7 @@ from gpuloader._dtypes import is_integer, short_name
 from gpuloader._errors import DataError
 from gpuloader._field import Field
 from gpuloader._schema import casts
-from gpuloader._schema.outputs import Group, Output, Tree, walk
+from gpuloader._schema.outputs import Output, Tree, walk, with_leaves
 from gpuloader._schema.spec import Spec
 
 IGNORED = -100
@@ -23,7 +23,9 @@ def padded(tree: Tree, fields: Mapping[str, Field], specs: Mapping[str, Spec]) -
             own_padding |= dict.fromkeys(labels, bits)
         elif bits is not None:
             specs[name] = dataclasses.replace(specs[name], pad_value=bits)
-    return _with_padding(tree, own_padding) if own_padding else tree, specs
+    if own_padding:
+        tree = with_leaves(tree, lambda output: dataclasses.replace(output, pad_value=own_padding.get(output)))
+    return tree, specs
 
 
 def check(tree: Tree, fields: Mapping[str, Field], specs: Mapping[str, Spec]) -> None:
@@ -58,9 +60,3 @@ def _labels(
 
 def _is_named_labels(name: str) -> bool:
     return name.rpartition(".")[2] == "labels"
-
-
-def _with_padding(tree: Tree, padding: Mapping[Output, bytes]) -> Tree:
-    if isinstance(tree, Group):
-        return dataclasses.replace(tree, children=tuple(_with_padding(child, padding) for child in tree.children))
-    return dataclasses.replace(tree, pad_value=padding.get(tree))

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -164,8 +165,10 @@ def arrange(structure: Node, fields: Mapping[str, Field], specs: Mapping[str, Sp
     check_outputs(outputs)
     names = by_batch_name(outputs, structure)
     chosen = _selected(structure, fields, specs, list(names.values()))
-    children = tuple(_renamed(tree, old, new) for tree, (new, old) in zip(chosen, names.items(), strict=True))
-    return Group("mapping" if structure.kind == "mapping" else "tuple", tuple(names), children)
+    renames = (functools.partial(_renamed, old, new) for new, old in names.items())
+    return Group(
+        "mapping" if structure.kind == "mapping" else "tuple", tuple(names), tuple(map(with_leaves, chosen, renames))
+    )
 
 
 def by_batch_name(outputs: Outputs, container: Node | Tree | None = None) -> dict[str, str]:
@@ -187,19 +190,26 @@ def check_outputs(outputs: Any) -> None:
         )
 
 
-def _renamed(tree: Tree, old: str, new: str) -> Tree:
+def with_leaves(tree: Tree, changed: Callable[[Output], Output]) -> Tree:
+    """Return the tree with `changed(output)` in the place of each output."""
     if isinstance(tree, Output):
-        name = new + tree.name.removeprefix(old)
-        return dataclasses.replace(tree, name=name, geometry=tree.geometry._replace(name=tree.geometry.name and name))
-    return dataclasses.replace(tree, children=tuple(_renamed(child, old, new) for child in tree.children))
+        return changed(tree)
+    return dataclasses.replace(tree, children=tuple(with_leaves(child, changed) for child in tree.children))
+
+
+def _renamed(old: str, new: str, output: Output) -> Output:
+    name, geometry = new + output.name.removeprefix(old), output.geometry
+    return dataclasses.replace(output, name=name, geometry=geometry._replace(name=geometry.name and name))
 
 
 def with_geometries(tree: Tree, changed: Callable[[Geometry], Geometry]) -> Tree:
     """Return the tree with `changed(geometry)` as the geometry of each sequence's values."""
-    if isinstance(tree, Group):
-        return dataclasses.replace(tree, children=tuple(with_geometries(child, changed) for child in tree.children))
-    is_sequence = tree.kind == "array" and tree.geometry.field is not None
-    return dataclasses.replace(tree, geometry=changed(tree.geometry)) if is_sequence else tree
+
+    def changed_output(output: Output) -> Output:
+        is_sequence = output.kind == "array" and output.geometry.field is not None
+        return dataclasses.replace(output, geometry=changed(output.geometry)) if is_sequence else output
+
+    return with_leaves(tree, changed_output)
 
 
 def pruned(tree: Tree, keeps: Callable[[Output], bool]) -> Tree:

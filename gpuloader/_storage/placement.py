@@ -15,7 +15,6 @@ WAYS_OUT = (
     "Store a field narrower with Field(storage_dtype=torch.float16), keep it off the device with "
     "Field(home='host') or Field(home='pinned'), or change memory_limit."
 )
-SHARED = "shared"
 _FRACTION_OF_FREE = 0.9
 """The most of a device's free memory that fields with `home="auto"` take. Their batches need the rest."""
 
@@ -80,14 +79,6 @@ class MemoryPlan:
         """Return the plan with `place` on the host, as it turned out not to fit its device."""
         moved = dataclasses.replace(place, home="host", reason="the device ran out of memory", spilled=True)
         return MemoryPlan(tuple(moved if each is place else each for each in self.places), self.allowances)
-
-    def unsharing(self, name: str) -> "MemoryPlan":
-        """Return the plan as it is once the shared field `name` has been copied."""
-        places = (
-            dataclasses.replace(each, reason="") if (each.name, each.reason) == (name, SHARED) else each
-            for each in self.places
-        )
-        return MemoryPlan(tuple(places), self.allowances)
 
     def spill_warning(self) -> str | None:
         spilled = [f"{each.name!r} ({size(each.nbytes)}, {each.reason})" for each in self.places if each.spilled]

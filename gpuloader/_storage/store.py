@@ -22,6 +22,7 @@ from gpuloader._storage.column import Column, Columns, builds, verify
 from gpuloader._storage.placement import MemoryPlan, Place
 
 DEFAULT_MEMORY_LIMIT = 0.5
+_SHARED = "shared"
 _BREAKS_CAPTURE = "waiting for the copy would break the capture"
 
 _uploaded: "weakref.WeakSet[Store]" = weakref.WeakSet()
@@ -29,13 +30,16 @@ _placing = threading.RLock()
 """Uploads take turns, so that each counts the memory that the others took."""
 
 
-def _unlock_in_child() -> None:
+def _after_fork() -> None:
+    """Have gatherers check their stores again. Asking for the process's id in each batch would cost a system call."""
     global _placing
     _placing = threading.RLock()
+    for reader in [reader for store in _uploaded for reader in store.readers]:
+        reader.refresh()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_in_child)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Wish(NamedTuple):
@@ -66,8 +70,7 @@ class Store:
 
     fixed_devices: Devices
     """The device that each named one stood for at its first upload. Empty until then."""
-    _plan: MemoryPlan | None
-    _placed: set[str]
+    _placed: dict[str, Place]
     """The fields that some batch has needed, and whose home is therefore settled."""
     _served: "weakref.WeakSet[Schema]"
     """Those for which `upload` has nothing left to do."""
@@ -94,6 +97,8 @@ class Store:
         """The fields that are still read from a file."""
         self.crops: set[tuple[str, int]] = set()
         """The fields that some loader crops, each with its window. A write must not take a window for a sample."""
+        self.loader_schemas: dict[str, Schema] = {}
+        """The schemas of loaders with `fields` or `outputs`. A write must not take their batches for the dataset's."""
         self._sharers: dict[str, weakref.WeakSet[Store]] = {}
         """For each shared field, the stores that have it. They all hold the same set."""
         self._pid = os.getpid()
@@ -168,7 +173,8 @@ class Store:
                     _runtime.keep_for_current_stream([column.tensor], values.device)
                 copy = homes.pinned(values, device) if homes.is_pinned(values) else homes.copied(values, values.device)
                 self.arrays[name] = dataclasses.replace(column, values=copy)
-            self._plan = self._plan and self._plan.unsharing(name)
+            if name in self._placed and self._placed[name].reason == _SHARED:
+                self._placed[name] = dataclasses.replace(self._placed[name], reason="")
             self.mapped.discard(name)
             self._sharers.pop(name, weakref.WeakSet()).discard(self)
             self._release_readers()
@@ -182,18 +188,14 @@ class Store:
     def plan(self, wanted: Collection[str]) -> MemoryPlan:
         """Return where the fields are, or where an upload for batches that hold the `wanted` fields would put them."""
         self.check_usable()
-        if self._plan is not None and self._placed.issuperset(wanted):
-            return self._plan
-        at_home = self._at_home(wanted)
-        earlier = {place.name: place for place in (self._plan.places if self._plan else ())}
-        places = []
+        at_home, places = self._at_home(wanted), []
         for name in self.wishes:
             place = Place(name, self.column(name).values.nbytes, self._device_of(name), *self._home(name, wanted))
             if name in self._placed:
-                place = dataclasses.replace(earlier[name], spilled=False, is_home=True)
+                place = dataclasses.replace(self._placed[name], spilled=False, is_home=True)
             elif name in at_home:
                 home = "pinned" if at_home[name].is_cpu else "device"
-                place = dataclasses.replace(place, home=home, reason=placement.SHARED, is_home=True)
+                place = dataclasses.replace(place, home=home, reason=_SHARED, is_home=True)
             places.append(place)
         counted = [*at_home.values(), *(self.column(name).values for name in self._placed)]
         return placement.plan(places, self.memory_limit, _taken(besides=counted))
@@ -206,7 +208,7 @@ class Store:
         # Lightning's first batch is in inference mode, which must not mark the store.
         with _placing, torch.inference_mode(False):
             devices, warning = self.devices([*schema.devices, *(wish.device for wish in self.wishes.values())]), None
-            if self._plan is None or not self._placed.issuperset(schema.gathered):
+            if not self.fixed_devices or schema.gathered - self._placed.keys():
                 _refuse_capture(devices)
                 warning = self._move_home(schema.gathered)
             self.fixed_devices = {**self.fixed_devices, **devices}
@@ -253,7 +255,7 @@ class Store:
             self._release_readers()
 
     def _forget_uploads(self) -> None:
-        self.fixed_devices, self._plan, self._placed, self._served = {}, None, set(), weakref.WeakSet()
+        self.fixed_devices, self._placed, self._served = {}, {}, weakref.WeakSet()
         self._release_readers()
 
     def _release_readers(self) -> None:
@@ -271,7 +273,7 @@ class Store:
     def _at_home(self, wanted: Collection[str]) -> dict[str, torch.Tensor]:
         """Return the values of the shared fields that some dataset has already put where this store wants them."""
         found = {}
-        for name in self._sharers.keys() & self.arrays.keys() - self._placed:
+        for name in self._sharers.keys() & self.arrays.keys() - self._placed.keys():
             device, (home, _) = self._device_of(name), self._home(name, wanted)
             for store in (store for store in list(self._sharers[name]) if name in store.arrays):
                 values = store.arrays[name].values
@@ -302,21 +304,20 @@ class Store:
                 if place.home == "pinned":
                     raise plan.pinning_error(f"{problem} ({error})") from None
                 raise plan.error(place.device, problem) from None
-        for name in self.arrays.keys() - copies.keys() - self._placed:
+        for name in self.arrays.keys() - copies.keys() - self._placed.keys():
             if not self.arrays[name].values.is_cpu:  # From a dataset that has it in another home.
                 copies[name] = self.arrays[name].tensor.cpu()
         # New records, since a gather on another thread may be reading through the old ones.
         self.arrays |= {name: dataclasses.replace(self.arrays[name], values=values) for name, values in copies.items()}
         self.mapped -= copies.keys()
-        self._plan, self._placed = plan, self._placed.union(wanted)
+        self._placed |= {place.name: place for place in plan.places if place.name in wanted}
         if copies:
             self._release_readers()
         return plan.spill_warning()
 
     def _upload_offsets(self, schema: Schema, devices: Devices) -> None:
         """Copy a field's offsets to each GPU that one of its outputs goes to, unless its values are staged anyway."""
-        assert self._plan is not None
-        staged = {place.name for place in self._plan.places if place.home == "host" and place.device != _runtime.CPU}
+        staged = {name for name, place in self._placed.items() if place.home == "host" and place.device != _runtime.CPU}
         for output in schema.delivered:
             device, spec = devices[output.target.device], schema.specs.get(output.field)
             if spec is None or not _runtime.is_cuda(device) or output.field in staged & schema.gathered:

@@ -91,7 +91,7 @@ class Job:
         self.weights = [(at + 1) % 4 for at in range(len(chosen))]
 
     def _dataset(self, samples):
-        options = {"fields": sources.axes(self.options["fields"])} if self.case.on_loader else self.options
+        options = {"fields": sources.storage(self.options["fields"])} if self.case.on_loader else self.options
         return self.case.source(samples, Path(tempfile.mkdtemp(dir=self.folder)), **options)
 
     def loader(self, case, rank):

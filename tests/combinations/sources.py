@@ -43,6 +43,12 @@ def axes(fields):
     return {name: Field(axis=field.axis) for name, field in fields.items()}
 
 
+def storage(fields):
+    """Return just those of the fields' options that a loader cannot change."""
+    names = "axis", "dtype", "storage_dtype", "home", "device"
+    return {name: Field(**{option: getattr(field, option) for option in names}) for name, field in fields.items()}
+
+
 def arrays(sample):
     return {name: value if name == "text" else value.numpy() for name, value in sample.items()}
 

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 
-from gpuloader import DataError, Field, GPUDataset, MemoryPlanError, _runtime
+from gpuloader import DataError, DataLoader, Field, GPUDataset, MemoryPlanError, _runtime
 from gpuloader._kernels import host
 from tests.support import corpora, oracle
 
@@ -142,3 +142,39 @@ def test_threads_that_upload_at_once_do_it_once(mock):
 def test_staging_works_without_the_c_kernel(monkeypatch):
     monkeypatch.setattr(host, "BUILT", False)
     oracle.assert_same(corpora.homed("host").batch(range(10)), corpora.collated(corpora.utterances()))
+
+
+def test_loaders_with_their_own_outputs_upload_each_field_once(mock):
+    data = GPUDataset([{"a": torch.ones(n << 18), "b": torch.ones(n << 19)} for n in (1, 2)], outputs=["a"])
+    first, before = DataLoader(data, 2), torch.cuda.memory_allocated()
+    second = DataLoader(data, 2, fields={"b": Field(pad_side="left")}, outputs={"x": "a", "y": "b"})
+    assert int(next(iter(first)).a.sum()) == 3 << 18
+    address = data._store.column("a").values.data_ptr()
+    assert (homes_of(data), (torch.cuda.memory_allocated() - before) >> 20) == (["device", "host"], 3)
+    oracle.assert_same(next(iter(second)).y, oracle.pad([torch.ones(n << 19) for n in (1, 2)], left=True))
+    assert (homes_of(data), (torch.cuda.memory_allocated() - before) >> 20) == (["device", "device"], 9)
+    assert data._store.column("a").values.data_ptr() == address
+    assert int(next(iter(first)).a.sum()) == 3 << 18
+
+
+def test_a_later_upload_counts_the_earlier_one_against_the_limit():
+    data = GPUDataset([SAMPLE], outputs=["large"], memory_limit=4500).upload()
+    with pytest.warns(UserWarning, match=r"stay on the host.*: 'medium' \(2.0 kB"):
+        (batch,) = DataLoader(data, 1, outputs=["large", "small", "medium"])
+    oracle.assert_same(batch, {name: SAMPLE[name][None] for name in ("large", "small", "medium")})
+    assert homes_of(data) == ["device", "device", "host", "host"]
+
+
+def test_map_uploads_only_its_inputs_batches(mock):
+    data = GPUDataset([{"audio": torch.ones(1 << 20), "n": n} for n in range(4)])
+    with mock.counting() as calls:
+        new = data.map(lambda batch: {"twice": 2 * batch.n}, inputs=["n"])
+    assert sum(count for name, count in calls.items() if name.startswith("bytes")) < 1 << 12
+    assert new.values_of("twice").tolist() == [0, 2, 4, 6]
+
+
+def test_a_new_home_is_honoured_for_a_field_that_is_already_on_the_device():
+    data = GPUDataset([SAMPLE]).upload()
+    other = GPUDataset(data, {"large": Field(home="host"), "small": Field(home="pinned")}).upload()
+    assert homes_of(other) == ["host", "pinned", "device", "device"]
+    oracle.assert_same(other[0], SAMPLE)

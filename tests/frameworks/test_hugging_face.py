@@ -46,6 +46,22 @@ def test_prepare_keeps_rows(accelerator):
     assert epochs_of(prepared, 2) == epochs_of(make(), 2)
 
 
+@pytest.mark.usefixtures("fast_path_only")
+@pytest.mark.parametrize(
+    "options", [every_addition(), {"batch_size": 2, "row_length": 20, "seed": 0}, {"batch_size": 4}]
+)
+def test_prepare_keeps_the_loaders_own_fields_and_outputs(accelerator, options):
+    own = {"fields": {"x": Field(pad_value=-7)}, "outputs": {"x": "x", "n": "x_lengths", "real": "x_mask", "id": "id"}}
+    prepared = accelerator.prepare(DataLoader(resident(), **own, **options))
+    assert epochs_of(prepared, 2) == epochs_of(DataLoader(GPUDataset(resident(), **own), **options), 2)
+
+
+def test_prepare_keeps_them_over_joined_datasets(accelerator):
+    joined, own = resident() + resident(), {"fields": {"x": Field(pad_side="left")}, "outputs": {"y": "x"}}
+    (batch,) = accelerator.prepare(DataLoader(joined, 46, **own))
+    oracle.assert_same(batch, {"y": oracle.pad([each["x"] for each in samples() * 2], value=-1, left=True)})
+
+
 def test_prepare_keeps_streaming(accelerator):
     def make():
         lengths = [length_of(number) for number in range(23)]

@@ -53,6 +53,9 @@ class Forwarding(DataLoader):
 
 
 LOADERS = {
+    "own fields and outputs": lambda **options: DataLoader(
+        resident(), fields={"x": Field(pad_value=-7)}, outputs=["x", "x_mask", "y"], **every_addition(), **options
+    ),
     "every addition": lambda **options: DataLoader(resident(), **every_addition(), **options),
     "positional": lambda **options: DataLoader(resident(), 4, seed=3, crop={"x": 3}, **options),
     "no batch size": lambda **options: DataLoader(resident(), batch_size=None, max_tokens=30, **options),

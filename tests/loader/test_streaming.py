@@ -171,7 +171,7 @@ def test_a_collate_fn_that_ends_in_ours_keeps_what_is_held():
 @pytest.mark.parametrize(
     ("dataset", "options", "message"),
     [
-        (corpora.resident(), {"fields": {}}, "pass fields to GPUDataset"),
+        (corpora.resident(), {"device": "cpu"}, "pass device to GPUDataset"),
         (SAMPLES, {"collate_fn": list, "fields": {0: Field(pad_value=1)}}, "only device applies"),
         (SAMPLES, {"collate_fn": list, "crop": {"mel": 2}}, "crop cannot apply to a ready-made batch"),
         (SAMPLES, {"collate_fn": corpora.collated, "fields": {"mell": Field()}}, "Did you mean 'mel'"),
