@@ -230,7 +230,7 @@ REFUSALS = {
     "rows are planned once, and weighted draws change": Refusal(lambda c: c.has("row_length") and c.weighted, "row_length"),
     "a rank cannot draw from another's shard": Refusal(lambda c: c.sharded and c.weighted and c.ranks > 1, "shard"),
     "a shard needs a sample": Refusal(lambda c: c.sharded and c.ranks > len(c.join(list, c.lengths)[1]), "shard"),
-    "a stream's other lengths are unknown": Refusal(lambda c: c.streamed and c.has("num_shapes") and not all(c.fields[name].get("aligned_with") or c.fields[name].get("pad_to") for name in ("gate", "audio", "ids")), "num_shapes"),
+    "a stream's other lengths are unknown": Refusal(lambda c: c.streamed and c.has("num_shapes") and not all(c.fields[name].get("aligned_with") or c.fields[name].get("pad_to") or name in c.loader.get("crop", ()) for name in ("gate", "audio", "ids")), "num_shapes"),
     "a stream has no buffers to reuse": Refusal(lambda c: c.streamed and c.has("reuse_buffers"), "reuse_buffers"),
     "a change of speed would undo an alignment": Refusal(lambda c: c.resizes and c.audio.get("aligned_with"), "aligned"),
 }

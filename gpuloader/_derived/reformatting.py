@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, final
 
 import torch
 
@@ -44,6 +44,7 @@ def reformatted(
     return derived(old, schema.at_rates(like.sample_rates), columns, unconverted(columns, stored), memory_limit)
 
 
+@final
 class LoaderFormat:
     """A loader's own `fields` and `outputs`, by which it gathers from its datasets' stores. Nothing is copied."""
 

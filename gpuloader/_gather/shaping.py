@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuloader._errors import DataError
+from gpuloader._field import leader_of
 from gpuloader._schema import declared, twins
 from gpuloader._schema.outputs import with_geometries
 from gpuloader._schema.schema import Schema
@@ -74,11 +75,7 @@ class Shaping:
             return declared.leaf_named(key, schema.structure)
 
         crop = {sequence_named(key, schema, "crop"): window for key, window in self.crop.items()}
-        for cropped in crop:
-            if (leader := schema.specs[cropped].aligned_with) is not None:
-                raise DataError(
-                    f"crop names {cropped!r}, which follows the crop of {leader!r}; crop that field instead"
-                )
+        check_cropped(crop, schema.fields)
         shapes = self.shapes
         return Shaping(
             crop,
@@ -113,6 +110,13 @@ class Shaping:
 
 
 UNSHAPED = Shaping()
+
+
+def check_cropped(crop: Mapping[Any, int], fields: declared.Fields) -> None:
+    """Refuse to crop a field that is aligned with another."""
+    for cropped in (key for key in crop if key in fields):
+        if (leader := leader_of(fields[cropped])) is not None:
+            raise DataError(f"crop names {cropped!r}, which follows the crop of {leader!r}; crop that field instead")
 
 
 def sequence_named(key: Any, schema: Schema, option: str) -> str:

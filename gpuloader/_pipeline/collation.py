@@ -12,7 +12,7 @@ from gpuloader._errors import DataError
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
-from gpuloader._gather.shaping import UNSHAPED, Shaping
+from gpuloader._gather.shaping import UNSHAPED, Shaping, check_cropped
 from gpuloader._gather.view import View
 from gpuloader._pipeline.options import DATASET_OPTIONS, Options
 from gpuloader._pipeline.padding import PaddingCollator
@@ -58,6 +58,7 @@ class Collation:
     def resolved(self, shaping: Shaping) -> Shaping:
         """Return `shaping` checked and keyed by field name, or unchanged if the schema is not known yet."""
         if self.schema is None or not self.schema.fields or shaping is UNSHAPED:
+            check_cropped(shaping.crop, self.collator.fields)
             return shaping
         return shaping.resolved(self.schema)
 
