@@ -98,7 +98,7 @@ class ColumnBuilder:
         storage = self._field.storage_dtype or dtype
         if not (self._outline.is_loose and dtype == torch.int64):  # Floats may yet join Python's ints.
             casts.check_storage(self._name, storage, dtype)
-        if (nbytes := piece.values.size * storage.itemsize) > table.MAX_BYTES:
+        if (nbytes := piece.values.size * storage.itemsize) > table.MAX_BYTES * len(piece):
             self._data.expect(nbytes)
         self._origins.add(piece.origin)
         if piece.dtype == dtype == storage:

@@ -128,7 +128,7 @@ class Reader(Dataset[bytes]):
         with contextlib.closing(workers.answers(self, self._tasks(count), self._num_workers)) as answers:
             while received != count:
                 try:
-                    answer = pickle.loads(next(answers))
+                    answer = next(answers)
                 except MemoryError as error:
                     raise NoRoom(f"sample {received}: there is no memory to receive it from its worker.") from error
                 if answer and isinstance(answer[-1], Exception):

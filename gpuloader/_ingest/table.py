@@ -73,8 +73,9 @@ class Arrays:
     def blocks(self) -> Iterator[npt.NDArray[Any]]:
         """Yield the elements as `flat` has them, but in blocks, so that no copy is large."""
         count = MAX_BYTES // self.dtype.itemsize + 1
-        blocks: Any = [self.values] if self.values.size else []
-        if self.values.size > count:
+        if self.values.flags.c_contiguous:
+            blocks: Any = (self.values.reshape(-1)[at : at + count] for at in range(0, self.values.size, count))
+        else:
             blocks = np.nditer(self.values, ["external_loop", "buffered"], order="C", buffersize=count)
         return (_flat(block, self.dtype) for block in blocks)
 

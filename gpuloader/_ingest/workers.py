@@ -1,15 +1,18 @@
-"""torch's workers, made to answer cheaply, and to end promptly when their answers are no longer wanted."""
+"""Reading in torch's workers, which are made to answer cheaply and to end as soon as they are not wanted."""
 
 import contextlib
 import functools
 import itertools
 import multiprocessing
 import os
+import pickle
+import shutil
 import threading
 import time
 import traceback
 from collections.abc import Generator, Iterable
-from multiprocessing import connection, heap
+from multiprocessing import connection
+from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
 import torch
@@ -21,69 +24,67 @@ _POLL_SECONDS = 1.0
 _GRACE_SECONDS = 0.2
 _TASKS_AHEAD = 2
 _SLOT_BYTES = 8 << 20
-"""Twice a chunk, since a task's size is a guess from the samples before it."""
+"""Twice a table, since a task's size is a guess from the samples before it."""
 
 
 class _Slots(Dataset[bytes | int]):
-    """Answers cross in shared memory, since a pipe takes longer than decoding a wav does. Only huge ones take the pipe.
+    """Shared memory for the workers' answers, since a pipe, or a new tensor for each, costs more than reading a wav.
 
     Tasks take the slots in turn. torch sends a new task only as it hands an answer over, so with one slot more than
-    there are tasks under way, an answer is safe until the next is asked for.
+    there are tasks under way, an answer is safe until the next is asked for. One that is too large takes the pipe.
     """
 
     def __init__(self, dataset: Dataset[bytes], num_workers: int) -> None:
-        self._dataset, self._count = dataset, _TASKS_AHEAD * num_workers + 1
-        # `RawArray` without its zeroing, so unused pages cost nothing. It takes a file if /dev/shm is too small.
-        self._memory = heap.BufferWrapper(self._count * _SLOT_BYTES)
+        self._dataset, self._count, self._size = dataset, _TASKS_AHEAD * num_workers + 1, _SLOT_BYTES
+        if os.path.isdir("/dev/shm"):  # A container may have only 64 MB there, and to overrun it kills the process.
+            self._size = min(self._size, shutil.disk_usage("/dev/shm").free * 3 // 4 // self._count)
+        self._memory: Any = SharedMemory(create=True, size=self._count * self._size + 1)
 
     def __getitem__(self, numbered: tuple[int, Any]) -> bytes | int:
-        """In a worker: the answer's size if it is in its slot, or else the answer."""
+        """In a worker, do a task. Return the answer's size if it was put in its slot, or else the answer."""
         number, task = numbered
         answer = self._dataset[task]
-        if len(answer) > _SLOT_BYTES:
+        if len(answer) > self._size:
             return answer
-        self._slot(number)[: len(answer)] = answer
+        self._memory.buf[self._place(number, len(answer))] = answer
         return len(answer)
 
-    def answer(self, number: int, sent: bytes | int) -> bytes | memoryview:
-        return self._slot(number)[:sent] if isinstance(sent, int) else sent
+    def unpickled(self, number: int, sent: bytes | int) -> Any:
+        """Return the answer to the task with that number, given what its worker sent."""
+        with self._memory.buf[self._place(number, sent)] if isinstance(sent, int) else memoryview(sent) as answer:
+            return pickle.loads(answer)
 
-    def _slot(self, number: int) -> memoryview:
-        return self._memory.create_memoryview()[number % self._count * _SLOT_BYTES :]
+    def close(self) -> None:
+        self._memory.unlink()
+        self._memory.close()
+
+    def _place(self, number: int, nbytes: int) -> slice:
+        start = number % self._count * self._size
+        return slice(start, start + nbytes)
 
 
-def answers(
-    dataset: Dataset[bytes], tasks: Iterable[Any], num_workers: int
-) -> Generator[bytes | memoryview, None, None]:
-    """`dataset[task]` for each task, in order. Each is valid until the next is asked for.
+def answers(dataset: Dataset[bytes], tasks: Iterable[Any], num_workers: int) -> Generator[Any, None, None]:
+    """Yield `dataset[task]`, unpickled, for each task in order. The workers are gone once this ends or is closed.
 
-    The workers are gone once this has ended or been closed.
     A worker that is interrupted or orphaned waits until its last answer has been sent, which is forever if that is
     larger than a pipe holds. So each has a thread that ends it.
     """
     listening, telling = multiprocessing.Pipe(duplex=False)
-    with listening, telling:
-        with torch.device("cpu"):  # A generator of its own, on the CPU whatever torch's default device is.
-            generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
-        watch = functools.partial(_start_watching, listening)
-        slots = _Slots(dataset, num_workers)
-        loader = DataLoader(
-            slots,
-            None,
-            None,
-            enumerate(tasks),
-            num_workers=num_workers,
-            worker_init_fn=watch,
-            generator=generator,
-            prefetch_factor=_TASKS_AHEAD,
-        )
+    with listening, telling, contextlib.closing(_Slots(dataset, num_workers)) as slots:
         running = None
         try:
-            with torch.device("cpu"):
+            with torch.device("cpu"):  # Whatever torch's default device is.
+                loader = DataLoader(
+                    slots,
+                    batch_size=None,
+                    sampler=enumerate(tasks),
+                    num_workers=num_workers,
+                    worker_init_fn=functools.partial(_start_watching, listening),
+                    generator=torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_())),
+                    prefetch_factor=_TASKS_AHEAD,
+                )
                 running = iter(loader)
-            with contextlib.suppress(StopIteration):
-                for number in itertools.count():  # Looping over the answers would hold each while it is worked on.
-                    yield slots.answer(number, next(running))
+            yield from map(slots.unpickled, itertools.count(), running)
         except BaseException as error:
             telling.send_bytes(b"")  # Nobody takes it out, so every worker sees it.
             # torch joins the workers when their iterator is dropped, which a traceback would put off.
