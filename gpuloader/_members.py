@@ -11,6 +11,7 @@ from gpuloader._dataset import GPUDataset, store_of
 from gpuloader._derived.reformatting import LoaderFormat
 from gpuloader._errors import DataError
 from gpuloader._gather.view import View
+from gpuloader._ingest.joining import Join, Member
 from gpuloader._ingest.rates import declared_rates
 from gpuloader._pipeline.collation import Collation, DatasetInfo
 from gpuloader._pipeline.options import DATASET_OPTIONS, Options
@@ -40,6 +41,7 @@ def describe(dataset: Any, options: Options, *, pads: bool, reformats: bool, kee
     elif found:
         by_field = options.by_length and isinstance(options.bucket_by, str | int | None)
         if by_field or (pads and options.fields is None):
+            problem = _conflict(found) or problem
             raise DataError(f"these GPUDatasets cannot share a batch: {problem}. {advice_to_match(schemas)}")
     if own_format is not None:
         options = dataclasses.replace(options, fields=None, outputs=None)
@@ -102,6 +104,16 @@ def _schemas(dataset: Any, own_format: LoaderFormat | None = None) -> list[Schem
 def _difference(schemas: Sequence[Schema], ignoring: str = "") -> str | None:
     """Return why datasets with these schemas cannot be gathered from together, or None if they can."""
     return next(filter(None, (schemas[0].difference(schema, ignoring) for schema in schemas[1:])), None)
+
+
+def _conflict(found: Sequence[GPUDataset]) -> str | None:
+    """Return the error, if any, that reading these datasets' samples together would give."""
+    stored = [member._stored for member in found]
+    try:
+        Join([Member(x.schema.structure, x.schema.fields, x.store.columns(), x.count) for x in stored]).check()
+    except DataError as error:
+        return str(error).removesuffix(".")
+    return None
 
 
 def _format_of_loader(dataset: Any, options: Options) -> LoaderFormat | None:

@@ -23,9 +23,9 @@ from gpuloader._gather.request import Request
 from gpuloader._ingest import randomness
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
+from gpuloader._ingest.converting import fitted
 from gpuloader._ingest.rates import rates_in_cells
 from gpuloader._ingest.reader import add_note
-from gpuloader._ingest.refitting import fitted
 from gpuloader._kernels.staging import Staging
 from gpuloader._ops.context import Context, context_of
 from gpuloader._pipeline.transforming import transformed

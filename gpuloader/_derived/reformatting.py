@@ -14,7 +14,7 @@ from gpuloader._errors import DataError, naming_samples
 from gpuloader._field import Field, given
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._ingest.checks import schema_of
-from gpuloader._ingest.refitting import fitted
+from gpuloader._ingest.converting import fitted
 from gpuloader._ingest.table import label_in
 from gpuloader._schema import casts, declared
 from gpuloader._schema.format import Format

@@ -24,6 +24,16 @@ from gpuloader._types import Ints
 
 
 class Results:
+    """Takes apart what `fn` returned for one batch, into the samples of each field that is new or changed.
+
+    Args:
+        values: What `fn` returned, by dotted name.
+        context: The context in which `fn` ran, where built-in transforms note their results.
+        fields: The options that the user gave to `map`.
+        gather: Makes the batch again as it was before `fn` had it.
+        stored: The fields that `fn` gave for earlier batches.
+    """
+
     def __init__(
         self,
         values: Mapping[Any, Any],
@@ -32,10 +42,6 @@ class Results:
         gather: Callable[[], dict[Any, Any]],
         stored: Container[str],
     ) -> None:
-        """`values` are by dotted name, and `fields` are the user's. `gather` makes the batch again, as it was.
-
-        `stored` has the fields that earlier batches gave.
-        """
         assert context.info is not None
         self._values = {str(name): value for name, value in values.items()}
         self._context, self._info, self._given, self._gather = context, context.info, fields, gather
@@ -43,10 +49,10 @@ class Results:
         self._outputs, self._stored = {each.name: each for each in self._schema.delivered}, stored
 
     def changed(self, skipping: Container[str]) -> Iterator[tuple[str, tuple[Field, list[Any]]]]:
-        """Each field that is new or not as it was, with its options and its samples on the host."""
+        """Yield each field that is new or changed, with its options and its samples on the host."""
         keys = [key for key in self._values if self._name_of(key) not in skipping]
         derived = set(filter(self._is_derived, keys))
-        changed = [key for key in keys if key not in derived and not self._is_as_it_was(key)]
+        changed = [key for key in keys if key not in derived and not self._is_unchanged(key)]
         names = list(map(self._name_of, changed))
         for key in (key for key in keys if key in derived and key in self._outputs):
             if self._name_of(key) not in names:
@@ -62,8 +68,8 @@ class Results:
                 yield name, self._taken_apart(key, name, self._values[key])
 
     def field_of(self, name: str, value: Any = None) -> Field:
-        """The user's options, over those of the built-in that made `value`, or of the field that it replaces."""
-        field, seen = self._schema.fields.get(name, Field()), self._made(name, value)
+        """Return the user's options over those of the transform that made `value`, or of the field it replaces."""
+        field, seen = self._schema.fields.get(name, Field()), self._noted(name, value)
         if name in self._schema.specs and self._schema.specs[name].pad_side == "left" and leader_of(field) is None:
             field = dataclasses.replace(field, pad_side="left")  # It may have the side from a twin.
         if seen is not None and seen.field is not None:
@@ -83,20 +89,20 @@ class Results:
     def _before(self) -> dict[Any, Any]:
         return {str(name): value for name, value in self._gather().items()}
 
-    def _made(self, name: str, value: Any) -> Any:
-        """What a built-in transform noted of it, unless the user's code has given it another shape since."""
+    def _noted(self, name: str, value: Any) -> Any:
+        """Return what a built-in transform noted of `value`, unless the user's code has reshaped the value since."""
         seen = self._context.latest(name, value)
         return seen if seen is not None and seen.shape == getattr(value, "shape", None) else None
 
     def _is_derived(self, key: str) -> bool:
-        """Whether it is a sequence's lengths, mask and so on, which batches of the new dataset will make again."""
+        """Tell whether `key` is a sequence's lengths, mask and so on, which the new dataset's batches make again."""
         if key in self._outputs:
             return self._outputs[key].kind not in VALUES
         name = key.removesuffix("_lengths")
-        return name != key and name in self._values and self._beside(name) is not None
+        return name != key and name in self._values and self._given_lengths(name) is not None
 
     def _check_unchanged(self, key: str) -> None:
-        """Its field is as it was, so the new dataset's batches will have the old value here."""
+        """Refuse a change to lengths, a mask and so on, whose field is unchanged. The change would be lost."""
         value, before = (torch.as_tensor(each, device="cpu") for each in (self._values[key], self._before[key]))
         if value.shape == before.shape and (value == before).all():
             return
@@ -104,8 +110,8 @@ class Results:
             raise DataError(f"fn changed {key!r} without giving field {self._name_of(key)!r}; return both")
         raise DataError(f"fn changed {key!r}, which is not stored but made for each batch. Give it a new name.")
 
-    def _beside(self, key: str) -> Ints | None:
-        """The lengths that fn gave with it. Those beside text, numbers or a field that stays padded are a field."""
+    def _given_lengths(self, key: str) -> Ints | None:
+        """Return the lengths that fn gave for `key`. Beside text, numbers or a padded field, they are a field."""
         lengths_key, value = self._lengths_key(key), self._values[key]
         if (lengths := self._values.get(lengths_key)) is None:
             return None
@@ -126,20 +132,20 @@ class Results:
         return key in self._outputs and self._outputs[key].kind == "lengths"
 
     def _has_old_lengths(self, name: str, lengths: Ints) -> bool:
-        return np.array_equal(lengths, np.asarray(self._measured(name)))
+        return np.array_equal(lengths, np.asarray(self._old_lengths(name)))
 
     def _keeps_its_padding(self, key: str) -> bool:
-        """As Whisper's features do, since its model takes that too. Their lengths become a field."""
-        seen = self._made(key, self._values[key])
+        """Tell whether a transform's result is stored with its padding, as Whisper's features are for its model."""
+        seen = self._noted(key, self._values[key])
         return (
             seen is not None and seen.field is not None and not declares_sequence(self.field_of(key, self._values[key]))
         )
 
-    def _is_as_it_was(self, key: str) -> bool:
-        """Values are compared, since a function may have changed them in place."""
-        if key not in self._outputs or self._made(key, self._values[key]) is not None:
+    def _is_unchanged(self, key: str) -> bool:
+        """Tell whether `key` has the batch's own values. They are compared, since fn may change them in place."""
+        if key not in self._outputs or self._noted(key, self._values[key]) is not None:
             return False
-        lengths = self._beside(key)
+        lengths = self._given_lengths(key)
         return (lengths is None or self._has_old_lengths(self._name_of(key), lengths)) and _equal(
             self._values[key], self._before[key]
         )
@@ -168,7 +174,7 @@ class Results:
             if declares_sequence(field) and not isinstance(value, list | tuple):
                 raise DataError(f"it is a sequence, so fn must give '{key}_lengths' beside it")
             if isinstance(value, list | tuple):
-                field = self._of_a_list(key, field)
+                field = self._field_of_list(key, field)
             return field, list(value.cpu() if isinstance(value, torch.Tensor) else value)
 
         tensor = value.cpu() if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value, order="C"))
@@ -186,7 +192,7 @@ class Results:
             raise DataError(
                 f"its lengths must be {self._count} integers; found {lengths.dtype} of shape {list(lengths.shape)}"
             )
-        is_the_users = self._made(key, value) is None
+        is_the_users = self._noted(key, value) is None
         if is_the_users:
             self._check_axis(key, name, tensor, axes, batch_axis, lengths)
         samples = samples_in(tensor, axes, lengths, batch_axis=batch_axis, spans=self._spans(field, lengths))
@@ -194,9 +200,9 @@ class Results:
             self._check_side(name, field, tensor.movedim(0, 1 + axes[0]) if batch_axis else tensor, axes, lengths)
         return field, samples
 
-    def _of_a_list(self, key: str, field: Field) -> Field:
-        """Its values are stored whole, so new lengths beside it must be theirs. They make it a sequence."""
-        if (lengths := self._beside(key)) is None or self._has_old_lengths(self._name_of(key), lengths):
+    def _field_of_list(self, key: str, field: Field) -> Field:
+        """Return a list's options. Its values are stored whole, so new lengths must be theirs, and make a sequence."""
+        if (lengths := self._given_lengths(key)) is None or self._has_old_lengths(self._name_of(key), lengths):
             return field
         shapes = [shape_of(each) for each in self._values[key]]
         if lengths.shape[:1] != (self._count,) or not all(map(np.all, map(np.isin, lengths, shapes))):
@@ -209,7 +215,7 @@ class Results:
     def _check_axis(
         self, key: str, name: str, tensor: torch.Tensor, axes: tuple[int, ...], batch_axis: int | None, lengths: Ints
     ) -> None:
-        """The old lengths are often just left in the batch, beside a field that was transposed or pooled."""
+        """Refuse a field that fn transposed or pooled, if the old lengths were just left beside it."""
         spec, before = self._schema.specs.get(name), self._before.get(key) if key in self._outputs else None
         if spec is None or before is None or len(axes) != 1 or batch_axis is None or spec.packed:
             return
@@ -223,7 +229,7 @@ class Results:
             )
 
     def _check_side(self, name: str, field: Field, tensor: torch.Tensor, axes: tuple[int, ...], lengths: Ints) -> None:
-        """A result is most likely padded as the batch was. `tensor` is batch-first."""
+        """Refuse a result that is probably not padded on the side that `field` names. `tensor` is batch-first."""
         specs = self._schema.specs
         sides = {other: specs[other].pad_side for other in self._schema.measured if not specs[other].packed}
         twins = {other: side for other, side in sides.items() if self._has_old_lengths(other, lengths)}
@@ -241,30 +247,30 @@ class Results:
             )
 
     def _lengths(self, key: str, name: str, field: Field) -> Ints | None:
-        """Those beside it, else those that a built-in left, else its leader's, else its own from before."""
-        if (beside := self._beside(key)) is not None:
+        """Return a result's lengths: those that fn or a built-in gave, else the field's old ones, or its leader's."""
+        if (beside := self._given_lengths(key)) is not None:
             return beside
         value = self._values[key]
-        if (seen := self._made(key, value)) is not None:
+        if (seen := self._noted(key, value)) is not None:
             return np.asarray(seen.lengths)
         spec = self._schema.specs.get(name)
         if spec is not None and spec.axes and declares_sequence(field) and key in self._before:
             axes = [0] if not spec.batch_first else [axis + (not spec.packed) for axis in spec.axes]
             before = self._before[key]
             if value.ndim == before.ndim and all(value.shape[axis] == before.shape[axis] for axis in axes):
-                return self._measured(name)
+                return self._old_lengths(name)
         elif leader_of(field) is not None and (lengths := self._steps_of(str(field.aligned_with))) is not None:
             return lengths * (field.rate or 1)
         return None
 
     def _steps_of(self, leader: str) -> Ints | None:
-        """Its lengths in the new dataset."""
+        """Return the lengths that field `leader` has in the new dataset."""
         key = next((key for key in self._values if self._name_of(key) == leader and not self._is_derived(key)), None)
         if key is None or leader_of(field := self.field_of(leader, self._values[key])) is not None:
-            return self._measured(leader)
+            return self._old_lengths(leader)
         return None if isinstance(self._values[key], list | tuple) else self._lengths(key, leader, field)
 
-    def _measured(self, name: str) -> Ints | None:
+    def _old_lengths(self, name: str) -> Ints | None:
         if name not in self._schema.measured:
             return None
         windows, spec = windows_of(self._info.measures, self._info.program.sequence_of[name]), self._schema.specs[name]
@@ -273,7 +279,7 @@ class Results:
         return np.stack([windows.rows // max(1, int(np.prod(spec.fixed_axes[1]))), windows.length], axis=1)
 
     def _spans(self, field: Field, lengths: Ints) -> Ints | None:
-        """If it is padded on the left, how far from the end each sample begins."""
+        """Return how far from the end each sample begins, or None if the field is padded on the right."""
         leader = None if leader_of(field) is None else str(field.aligned_with)
         side = self.field_of(leader).pad_side if leader else field.pad_side
         if side != "left":
@@ -283,7 +289,7 @@ class Results:
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
-    """Of one value in a list. Whatever is no array has no axes here."""
+    """Return the shape of one value in a list, which is `()` for a value that is no array."""
     if hasattr(value, "shape"):
         return tuple(value.shape)
     with contextlib.suppress(leaves.BadValue):  # It is raised again, with its sample, when the value is stored.
@@ -293,7 +299,7 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 
 def _rank_in(values: Sequence[Any]) -> int | None:
-    """None if they are all empty, which does not tell."""
+    """Return the number of axes of `values`, or None if they are all empty."""
     return next((len(shape) for shape in map(shape_of, values) if shape != (0,)), None)
 
 

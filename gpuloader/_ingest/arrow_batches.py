@@ -30,6 +30,7 @@ def batches(table: pa.Table, indices: Ints) -> Iterator[pa.RecordBatch | ByRows]
 
 
 def in_order(table: pa.Table) -> Iterator[pa.RecordBatch]:
+    """Yield all the rows, in batches that are neither very long nor needlessly short."""
     for start in range(0, len(table), limits.MAX_SAMPLES):
         window = table.slice(start, limits.MAX_SAMPLES)
         with contextlib.suppress(pa.ArrowException):  # Joining small chunks only saves time.
@@ -39,22 +40,22 @@ def in_order(table: pa.Table) -> Iterator[pa.RecordBatch]:
 
 
 def _gathered(table: pa.Table, indices: Ints) -> Iterator[pa.RecordBatch | ByRows]:
-    """`Table.take` would first join all the chunks, so each is asked for its own rows.
+    """Yield those rows in that order, by Arrow's `take` on each chunk, since `Table.take` would first join them all.
 
-    Arrow takes from a list element by element, and takes the wrong rows from a slice of nested fixed-size lists. So
-    lists of numbers are taken as strings of bytes, and other nested columns are joined from slices of one row.
+    `take` copies a list element by element, and takes the wrong rows from a slice of nested fixed-size lists. So lists
+    of numbers are taken as strings of bytes, and other nested columns are joined from slices of one row.
     """
     parts = [part for part in table.to_batches() if len(part)]
     firsts = running_sum(np.array([len(part) for part in parts]))
     columns = {name: [part.column(name) for part in parts] for name in table.column_names}
-    packed = {name: chunks[0].type.value_type for name, chunks in columns.items() if all(map(_can_pack, chunks))}
-    flat = {name: [*map(_packed, columns[name])] for name in packed}
+    as_bytes = {name: chunks[0].type.value_type for name, chunks in columns.items() if all(map(_can_be_bytes, chunks))}
+    flat = {name: [*map(_as_bytes, columns[name])] for name in as_bytes}
     flat |= {name: chunks for name, chunks in columns.items() if _is_flat(chunks[0].type)}
     flat_parts = [pa.record_batch(list(arrays), names=list(flat)) for arrays in zip(*flat.values(), strict=True)]
 
     def batch_of(rows: Ints, taken: pa.Table, positions: Ints) -> pa.RecordBatch:
         arrays = {name: taken[name].take(positions).chunk(0) for name in flat}
-        arrays |= {name: _unpacked(arrays[name], kind) for name, kind in packed.items()}
+        arrays |= {name: _as_lists(arrays[name], kind) for name, kind in as_bytes.items()}
         if nested := [name for name in columns if name not in flat]:
             owners = firsts.searchsorted(rows, side="right") - 1
             places = list(zip(owners.tolist(), (rows - firsts[owners]).tolist(), strict=True))
@@ -84,20 +85,20 @@ def _is_flat(kind: pa.DataType) -> bool:
     return bool(pa.types.is_primitive(kind) or pa.types.is_dictionary(kind) or kind in texts)
 
 
-def _can_pack(array: pa.Array) -> bool:
+def _can_be_bytes(array: pa.Array) -> bool:
     kind = array.type.value_type if isinstance(array.type, LISTS) else pa.null()
     numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
     return bool(numeric and not array.null_count and not array.flatten().null_count)
 
 
-def _packed(lists: pa.Array) -> pa.Array:
-    """Each list of numbers as its bytes, which are not copied."""
+def _as_bytes(lists: pa.Array) -> pa.Array:
+    """Return each list of numbers as its bytes, which are not copied."""
     values = lists.flatten().to_numpy()
     offsets = running_sum(pc.list_value_length(lists).to_numpy()) * values.itemsize
     return pa.Array.from_buffers(pa.large_binary(), len(lists), [None, pa.py_buffer(offsets), pa.py_buffer(values)])
 
 
-def _unpacked(strings: pa.Array, kind: pa.DataType) -> pa.Array:
+def _as_lists(strings: pa.Array, kind: pa.DataType) -> pa.Array:
     _, offsets, data = strings.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(strings) + 1) // (kind.bit_width // 8)
     return pa.LargeListArray.from_arrays(bounds, pa.Array.from_buffers(kind, bounds[-1], [None, data]))

@@ -12,7 +12,7 @@ from gpuloader._types import Ints
 def find_axes(
     name: str, shapes: Ints, indices: Sequence[int], field: Field, *, is_sequence: bool, infer: bool
 ) -> tuple[int, ...]:
-    """The ragged axes, in rising order.
+    """Return the ragged axes in rising order. Raises `BadSample` for a sample whose shape does not fit the others.
 
     Args:
         shapes: `[N, rank]`, of the samples numbered `indices`.
@@ -52,7 +52,7 @@ def find_axes(
 
 
 def declared_axes(name: str, axis: int | tuple[int, int], rank: int) -> tuple[int, ...]:
-    """`Field.axis` counted from the front, in rising order."""
+    """Return `Field.axis` counted from the front, in rising order."""
     given = axis if isinstance(axis, tuple) else (axis,)
     axes = sorted({each % rank for each in given if -rank <= each < rank})
     if len(axes) != len(given):
@@ -64,7 +64,7 @@ def declared_axes(name: str, axis: int | tuple[int, int], rank: int) -> tuple[in
 
 
 def _commonest(sizes: Ints) -> tuple[int, int]:
-    """The most frequent size and its count. A tie goes to the size that came first."""
+    """Return the most frequent size and its count. A tie goes to the size that came first."""
     values, firsts, counts = np.unique(sizes, return_index=True, return_counts=True)
     best = np.lexsort((firsts, -counts))[0]
     return int(values[best]), int(counts[best])

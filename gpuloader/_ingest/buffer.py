@@ -14,7 +14,7 @@ _LARGE = 4 * _HUGE_PAGE
 
 
 class Buffer:
-    """The bytes grow in place, by `realloc` or `mremap`, so reading never needs room for the data twice.
+    """Holds a column's bytes. They grow in place, by `realloc` or `mremap`, so they are never in memory twice.
 
     On Linux a large column asks for huge pages, which are quicker both to fill and to gather from.
     """
@@ -41,7 +41,7 @@ class Buffer:
         self._size = end
 
     def values(self, dtype: torch.dtype) -> torch.Tensor:
-        """A flat view of the bytes, which may be written to. It is valid until the next `append`."""
+        """Return a flat view of the bytes, which may be written to. The view is valid until the next `append`."""
         if isinstance(self._data, bytearray):
             return from_bytes(self._data, dtype)
         return torch.frombuffer(self._data, dtype=dtype, count=self._size // dtype.itemsize)

@@ -1,4 +1,4 @@
-"""From finished columns to their schema, with the checks that need every sample's length."""
+"""Making the schema of finished columns, with the checks that need every sample's length."""
 
 from collections.abc import Mapping
 
@@ -26,7 +26,7 @@ def schema_of(
     like: Schema | None = None,
     twins: twins_.Twins | None = None,
 ) -> Schema:
-    """The schema of `columns`. Raises `BadSample` for a sample that does not fit the fields.
+    """Return the schema of `columns`. Raises `BadSample` for a sample that does not fit the fields.
 
     Fields that `like` has go to the devices they go to there, wherever these columns came from.
     `twins` must be given if the columns do not hold all the samples.

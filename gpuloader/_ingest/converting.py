@@ -1,16 +1,19 @@
-"""Converting a field's numbers to the dtypes that it is delivered and stored in, wherever they come from."""
+"""Giving values the dtypes and axes that their `Field` asks for, whether they are being read or already stored."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 
 from gpuloader._dtypes import from_storage, is_pcm
-from gpuloader._errors import BadSample
+from gpuloader._errors import BadSample, DataError
+from gpuloader._field import Field, array_options
 from gpuloader._ingest import table
-from gpuloader._schema import casts, leaves
-from gpuloader._storage.column import Column, verify
+from gpuloader._ingest.axes import declared_axes, find_axes
+from gpuloader._schema import casts, declared, leaves
+from gpuloader._schema.spec import ragged_axes
+from gpuloader._storage.column import Column, Columns, verify
 from gpuloader._types import Ints
 
 
@@ -68,3 +71,31 @@ def with_dtypes(name: str, column: Column, dtype: torch.dtype, storage: torch.dt
     for start, block in zip(starts, converted(name, blocks, dtype, storage, sizes, first), strict=True):
         values[start : start + step] = block
     return dataclasses.replace(column, values=values, dtype=dtype)
+
+
+def fitted(columns: Columns, fields: Mapping[str, Field], count: int) -> Columns:
+    """Return the columns as reading their `count` samples with `fields` would have made them. Raises `BadSample`."""
+    sequences, result = declared.sequences(fields), dict(columns)
+    for name, column in columns.items():
+        if isinstance(column, Column):
+            column = _with_axes(name, column, fields[name], count, is_sequence=name in sequences)
+            result[name] = with_dtypes(name, column, fields[name].dtype or column.dtype, fields[name].storage_dtype)
+        elif (options := array_options(fields[name])) or name in sequences:
+            raise DataError(
+                f"field {name!r} holds objects, which can only ride along in a list. "
+                f"Drop {', '.join(options) or 'the alignment with it'}."
+            )
+    return result
+
+
+def _with_axes(name: str, column: Column, field: Field, count: int, *, is_sequence: bool) -> Column:
+    """Return the column with the ragged axes of `field`. Samples are in C order, so the values stay as they are."""
+    axes = ragged_axes(column.shape)
+    if field.axis is None:
+        if not axes and not is_sequence:
+            return column
+    elif axes == declared_axes(name, field.axis, len(column.shape)):
+        return column
+    shapes = column.shapes(count)
+    axes = find_axes(name, shapes, range(count), field, is_sequence=is_sequence, infer=True)
+    return dataclasses.replace(Column.of(column.values, column.dtype, shapes, axes, None), checks=column.checks)

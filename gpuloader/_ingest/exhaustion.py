@@ -13,7 +13,7 @@ class NoRoom(MemoryError):
 
 
 def check_room(nbytes: int) -> None:
-    """Raise `MemoryError` if so much cannot be had at once. No page is touched.
+    """Raise `MemoryError` if `nbytes` cannot be had at once. No page is touched.
 
     Linux grants any number of small requests, and kills the process when they are used. It refuses a hopeless one.
     """
@@ -21,13 +21,13 @@ def check_room(nbytes: int) -> None:
 
 
 def bytes_refused(error: BaseException) -> int | None:
-    """What torch failed to allocate, if that is the error. It raises a plain `RuntimeError`."""
+    """Return how many bytes torch failed to allocate, or None for another error. torch raises a `RuntimeError`."""
     found = _TORCH_REFUSAL.search(str(error)) if isinstance(error, RuntimeError) else None
     return None if found is None else int(found[1])
 
 
 def explained(error: BaseException) -> str | None:
-    """A sentence on the allocation that failed, or None for any other error."""
+    """Return a sentence on the allocation that failed, or None for any other error."""
     if (nbytes := bytes_refused(error)) is not None:
         return f"there is no memory for {nbytes:,} bytes."
     if isinstance(error, MemoryError):

@@ -19,7 +19,7 @@ _SIDE_CHECKS = 64
 
 
 class Padded:
-    """Sample `i` is row `i` of each array, without its padding."""
+    """The source behind `from_padded`: sample `i` is entry `i` of each array, without its padding."""
 
     def __init__(self, arrays: Mapping[str, Any], lengths: Mapping[str, Any], fields: Mapping[str, Field]) -> None:
         if not isinstance(arrays, Mapping) or not isinstance(lengths, Mapping) or not arrays:
@@ -27,7 +27,7 @@ class Padded:
         self._arrays = dict(arrays)
         self._count = _common_count(arrays)
         self.fields = dict(fields)
-        """As given, plus the axis of each field that has lengths."""
+        """The fields as given, plus the axis of each field that has lengths."""
         self._unpadded: dict[str, Callable[[int], Any]] = {}
         for name in lengths:
             if name not in arrays:
@@ -60,7 +60,7 @@ class Padded:
 
 
 def _unpadding(name: str, array: Any, found: Any, field: Field, left: bool) -> Callable[[int], Any]:
-    """Check the lengths, and return the function that gives a row of `array` without its padding."""
+    """Check the lengths, and return the function that gives a sample of `array` without its padding."""
     assert field.axis is not None
     axes = declared_axes(name, field.axis, array.ndim - 1)
     widths = [array.shape[1 + axis] for axis in axes]
@@ -84,10 +84,10 @@ def _unpadding(name: str, array: Any, found: Any, field: Field, left: bool) -> C
             f"field {name!r} is padded on the {side}, as in sample {odd[0]}, so its data would be cut. "
             f"Here pad_side tells how the arrays are padded too, so pass Field(pad_side={side!r})."
         )
-    return functools.partial(_unpadded_row, array, axes, sizes, left)  # Not a closure: workers may be spawned.
+    return functools.partial(_unpadded_sample, array, axes, sizes, left)  # Not a closure: workers may be spawned.
 
 
-def _unpadded_row(array: Any, axes: tuple[int, ...], sizes: Ints, left: bool, index: int) -> Any:
+def _unpadded_sample(array: Any, axes: tuple[int, ...], sizes: Ints, left: bool, index: int) -> Any:
     spans = [slice(None)] * (array.ndim - 1)
     for axis, size in zip(axes, sizes[index].tolist(), strict=True):
         spans[axis] = slice(array.shape[1 + axis] - size, None) if left else slice(size)
@@ -95,7 +95,7 @@ def _unpadded_row(array: Any, axes: tuple[int, ...], sizes: Ints, left: bool, in
 
 
 def padded_on_the_other_side(array: Any, axis: int, lengths: Ints, pad_value: complex, left: bool) -> list[int]:
-    """Some samples whose data would be cut off, if the padding is plainly at the other end."""
+    """Return some samples whose data would be cut off, if `array` is plainly not padded on the side `left` names."""
     width, earlier_axes = array.shape[1 + axis], [slice(None)] * axis
     short = np.flatnonzero((lengths > 0) & (lengths < width))[:_SIDE_CHECKS].tolist()
     heads = [array[(index, *earlier_axes, slice(width - int(lengths[index])))] for index in short]
@@ -108,7 +108,7 @@ def padded_on_the_other_side(array: Any, axis: int, lengths: Ints, pad_value: co
 
 
 def _only_value(parts: list[Any]) -> Any:
-    """The one value that all of these arrays hold, or None. NaN counts as a value."""
+    """Return the one value that all of these arrays hold, or None. NaN counts as a value."""
     flat = [part.reshape(-1) for part in parts if math.prod(part.shape)]
     if not flat:
         return None

@@ -13,7 +13,7 @@ from gpuloader._storage.column import Column, Columns
 
 
 def parts_of(source: Any) -> Iterator[Any]:
-    """The datasets under any subsets and concatenations that hand their samples on unchanged."""
+    """Yield the datasets under any subsets and concatenations that hand their samples on unchanged."""
     if is_stock(source, "torch.utils.data", Subset.__name__):
         yield from parts_of(source.dataset)
     elif is_stock(source, "torch.utils.data", ConcatDataset.__name__):
@@ -23,7 +23,7 @@ def parts_of(source: Any) -> Iterator[Any]:
 
 
 def declared_rates(source: Any, store_of: StoreOf) -> dict[str, int]:
-    """The rate of each field that `sources.read` decoded, or that a stored dataset knows. No sample is read."""
+    """Return the rate of each field that `sources.read` decoded, or that a stored dataset knows. No sample is read."""
 
     def rates_of(part: Any) -> Mapping[str, int]:
         if type(part).__module__.startswith("gpuloader.sources"):
@@ -34,7 +34,10 @@ def declared_rates(source: Any, store_of: StoreOf) -> dict[str, int]:
 
 
 def rates_in_cells(columns: Columns, earlier: Mapping[str, int] = {}) -> dict[str, int]:
-    """The rate of each `{array, sampling_rate}` cell. Raises `BadSample` for one unlike the first, or the `earlier`."""
+    """Return the rate of each field of `{array, sampling_rate}` cells.
+
+    Raises `BadSample` for a cell whose rate is not the `earlier` one, or else not the first cell's.
+    """
     found = {}
     for name, beside in cells([name for name, each in columns.items() if isinstance(each, Column)]).items():
         column = columns[beside]
@@ -57,7 +60,7 @@ def rates_in_cells(columns: Columns, earlier: Mapping[str, int] = {}) -> dict[st
 
 
 def stored_rates(recorded: Mapping[str, int], columns: Columns) -> dict[str, int]:
-    """Of a file or a pickle. One that was stored with cells at several rates still opens."""
+    """Return the sample rates of a file or a pickle. A file or pickle with cells at several rates still opens."""
     unrecorded = {name: each for name, each in columns.items() if name not in recorded}
     with contextlib.suppress(BadSample):
         return {**rates_in_cells(unrecorded), **recorded}

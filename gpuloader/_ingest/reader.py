@@ -28,7 +28,7 @@ class Reader(Dataset[bytes]):
     """Reads a source once, and holds every sample to the structure of the first. Each worker has a copy.
 
     A table may hold the source's own memory, so each must be used up before the next is asked for.
-    With `refuse_random`, a source that changes its samples or draws random numbers is a `DataError`.
+    With `refuse_random`, a source that changes its samples, draws random numbers or has epochs is a `DataError`.
     """
 
     def __init__(
@@ -44,6 +44,8 @@ class Reader(Dataset[bytes]):
             raise ValueError(f"num_workers must be 0 or a positive integer; found {num_workers!r}")
         self._source = columns.as_rows(source)
         self.count = _count(self._source)
+        if refuse_random:
+            randomness.refuse_epochs(source)
         in_memory = type(source) in (list, tuple)
         self._num_workers = 0 if in_memory else num_workers
         self._refuse_random, self._probe = refuse_random, refuse_random and not in_memory
@@ -178,12 +180,13 @@ class Reader(Dataset[bytes]):
     def _read_twice(self, count: int) -> None:
         """Read a few samples twice, and raise `DataError` if one comes back changed."""
 
-        def digests(index: int) -> tuple[dict[str, Any], object]:
-            (one,) = self._collected(self._fetch([index]))
+        def digests(index: int, borrow: bool) -> tuple[dict[str, Any], object]:
+            (one,) = self._collected(self._fetch([index]), borrow)
             return {name: randomness.digest(piece) for name, (piece,) in one.columns.items()}, one.labels()[0]
 
         for index in np.unique(np.linspace(0, count - 1, _PROBES).astype(np.int64)).tolist():
-            (first, label), (second, _) = digests(index), digests(index)
+            # The first reading is copied, so that a sample that can never fit is refused before it is summed.
+            (first, label), (second, _) = digests(index, borrow=False), digests(index, borrow=True)
             for name in (name for name in first if first[name] != second[name]):
                 with naming_samples({index: label}.get):
                     raise BadSample(name, index, f"it changed when it was read again. {randomness.ADVICE}")

@@ -8,7 +8,7 @@ import torch
 from gpuloader import _text
 from gpuloader._errors import BadSample, MemoryPlanError, naming_samples
 from gpuloader._field import Field
-from gpuloader._ingest import exhaustion, snapshot
+from gpuloader._ingest import exhaustion
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.columns import StoreOf, no_store
@@ -43,8 +43,6 @@ def read(
     The options of any stored datasets in the source are kept, unless `fields` and `outputs` override them.
     """
     reader = Reader(source, names, num_workers, progress, refuse_random=not allow_random, store_of=store_of)
-    if not allow_random:
-        snapshot.refuse_epochs(source)
     rates = declared_rates(source, store_of)
     schemas = [store.schema for part in parts_of(source) if (store := store_of(part)) is not None and store.count]
     builders: dict[str, ColumnBuilder] = {}

@@ -5,20 +5,18 @@ meet here, through an `Outline`. So the same values get the same dtype and axes,
 """
 
 import enum
-from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from gpuloader._dtypes import from_storage, short_name, wider
+from gpuloader._dtypes import short_name, wider
 from gpuloader._errors import BadSample
 from gpuloader._field import Field
 from gpuloader._ingest.axes import find_axes
-from gpuloader._ingest.table import UNKNOWN, Arrays, Piece, TableCollector, empty_shape
+from gpuloader._ingest.table import UNKNOWN, Arrays, Piece, empty_shape
 from gpuloader._schema import leaves
-from gpuloader._schema.structure import Node
-from gpuloader._storage.column import Column, Columns, Objects
+from gpuloader._storage.column import Objects
 from gpuloader._types import Ints
 
 
@@ -111,15 +109,6 @@ class Outline:
             self.example = unify(self.name, self.example, each, converts=converts) if each.sample else each
         self.count += len(piece)
 
-    def add_stored(self, column: Column | Objects, count: int, guessed: Container[str] = ()) -> None:
-        """Unify a finished column, without reading its values. `guessed` is as `ColumnBuilder.guessed` gave it."""
-        if not isinstance(column, Column):
-            return self.add(column)
-        shapes = column.shapes(count)
-        if "blanks" in guessed and column.shape:
-            shapes[~shapes.all(axis=1)] = empty_shape(len(column.shape))
-        return self.add(Arrays(np.empty(0), shapes, column.dtype, loose="dtype" in guessed))
-
     def raw_shapes(self) -> Ints:
         """Return every sample's shape, `[samples, axes]`, with `empty_shape` for an empty sequence."""
         rank = len(self.example.shape)
@@ -140,16 +129,6 @@ class Outline:
             usual = [0 if axis in axes else size for axis, size in enumerate(known[0].tolist())]
             shapes = np.where(empty[:, None], usual, shapes)
         return shapes, find_axes(self.name, shapes, range(self.count), field, is_sequence=is_sequence, infer=infer)
-
-
-def check_structure(expected: Node, found: Node, columns: Columns, index: int) -> None:
-    """Raise the `BadSample`, if any, that reading the first sample of `columns` as sample `index` would give."""
-    if found != expected:
-        values = {
-            name: [from_storage(each.sample(0), each.dtype) if isinstance(each, Column) else each[0]]
-            for name, each in columns.items()
-        }
-        TableCollector(expected).add(index, found.rebuild_all(values, 1)[0])
 
 
 def _telling_samples(shapes: Ints) -> list[int]:

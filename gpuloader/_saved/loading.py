@@ -7,8 +7,8 @@ import torch
 
 from gpuloader._errors import DataError, naming, naming_samples
 from gpuloader._ingest.checks import schema_of
+from gpuloader._ingest.converting import fitted
 from gpuloader._ingest.rates import stored_rates
-from gpuloader._ingest.refitting import fitted
 from gpuloader._saved.file import Saved
 from gpuloader._schema import declared
 from gpuloader._schema.format import Format

@@ -13,8 +13,8 @@ from gpuloader import _folders
 from gpuloader._errors import DataError, naming_samples
 from gpuloader._field import Field, given
 from gpuloader._ingest.converting import with_dtypes
+from gpuloader._ingest.joining import Join, Member
 from gpuloader._ingest.table import running_sum
-from gpuloader._ingest.unify import Outline, check_structure
 from gpuloader._saved.atomic import UNFINISHED
 from gpuloader._saved.description import Part
 from gpuloader._saved.file import Saved, SavedFile
@@ -76,17 +76,16 @@ class SavedParts(Saved):
         self.origin = tuple(zip(*(file.origin for file in files), strict=True))
         self.nbytes = sum(file.nbytes for file in files)
         self._filled = [file for file in files if file.description.samples]  # An empty file has no fields.
-        self._firsts = running_sum(np.array([file.description.samples for file in self._filled], np.int64))
+        self._join = Join(list(map(_member, self._filled)))
+        for file in self._filled[1:]:
+            _check_options(self._filled[0], file)
         first, fields, self.columns = (self._filled or files)[0].description, {}, {}
         overrides = {declared.name_of(key, first.structure): field for key, field in overrides.items()}
-        with naming_samples(self._whereabouts):
-            for file, index in zip(self._filled[1:], self._firsts[1:].tolist(), strict=False):
-                check_structure(first.structure, file.description.structure, file.columns, index)
-                _check_options(self._filled[0], file)
+        with naming_samples(self._join.label):
             for name in first.fields:
                 self.columns[name], fields[name] = self._joined(name, overrides.get(name, Field()))
         self.description = first._replace(
-            samples=int(self._firsts[-1]),
+            samples=self._join.firsts[-1],
             fields=fields,
             arrays={name: each.array_type for name, each in self.columns.items() if isinstance(each, Column)},
             part=None,
@@ -96,11 +95,6 @@ class SavedParts(Saved):
     def verify(self) -> None:
         for file in self.files:
             file.verify()
-
-    def _whereabouts(self, index: int) -> str:
-        part = int(self._firsts.searchsorted(index, side="right")) - 1
-        file = self._filled[part]
-        return ", ".join(map(str, filter(None, [file.label(index - int(self._firsts[part])), f"in {file.path}"])))
 
     def _joined(self, name: str, override: Field) -> tuple[Column | Objects, Field]:
         """Return one field's column over all the parts, and its options."""
@@ -112,23 +106,17 @@ class SavedParts(Saved):
             offsets = None if first.offsets is None else _end_to_end([each.offsets for each in columns])
             sizes = None if first.sizes is None else np.concatenate([each.sizes for each in columns])
             return self._scattered(columns, dataclasses.replace(first, offsets=offsets, sizes=sizes)), field
-
-        # A part's axis counts only if it was declared. The samples may vary on an axis that no part could see.
-        axes = (file.description.fields[name].axis for file in self._filled if "axis" not in _guessed(file, name))
-        axis = next((each for each in (override.axis, *axes) if each is not None), None)
-        outline = Outline(name, Field(axis=axis, dtype=override.dtype))
-        for file in self._filled:
-            outline.add_stored(file.columns[name], file.description.samples, _guessed(file, name))
+        outline = self._join.outline(name, override)
         if outline.holds_objects:
-            counts = zip(columns, np.diff(self._firsts).tolist(), strict=True)
+            counts = zip(columns, np.diff(self._join.firsts).tolist(), strict=True)
             lists = [objects_of([[] for _ in range(n)]) if isinstance(each, Column) else each for each, n in counts]
             return JoinedObjects(lists), field
         shapes, ragged = outline.shapes_and_axes(is_sequence=any(RAGGED in each.shape for each in columns))
         storage = override.storage_dtype or field.storage_dtype
-        starts = zip(columns, self._firsts.tolist(), strict=False)
+        starts = zip(columns, self._join.firsts, strict=False)
         columns = [with_dtypes(name, each, outline.dtype, storage, start) for each, start in starts]
         whole = Column.of(first.values, outline.dtype, shapes, ragged, None)
-        axis = ragged[0] if axis is None and ragged else axis
+        axis = ragged[0] if outline.field.axis is None and ragged else outline.field.axis
         return self._scattered(columns, whole), dataclasses.replace(field, axis=axis)
 
     def _scattered(self, columns: Sequence[Column], whole: Column) -> Column:
@@ -193,8 +181,10 @@ def _check_options(first: SavedFile, second: SavedFile) -> None:
                 raise unlike(f"field {name!r} has {option}={values[0]} in one and {values[1]} in the other")
 
 
-def _guessed(file: SavedFile, name: str) -> Sequence[str]:
-    return () if file.description.part is None else file.description.part.guessed.get(name, ())
+def _member(file: SavedFile) -> Member:
+    saved = file.description
+    guessed = saved.part.guessed if saved.part else {}
+    return Member(saved.structure, saved.fields, file.columns, saved.samples, file.path, guessed)
 
 
 def _end_to_end(offsets: Sequence[Ints]) -> Ints:

@@ -32,7 +32,7 @@ class Format(NamedTuple):
 
     @classmethod
     def common(cls, schemas: Sequence[Schema], fields: declared.Fields, outputs: Outputs | None) -> "Format":
-        """The options of joined datasets, overridden by these. An option on which two disagree must be among them."""
+        """Return the options of joined datasets under `fields` and `outputs`, which must settle any disagreement."""
         first, merged = cls.of(schemas[0]), {}
         for name, override in declared.by_name(fields, first.structure).items():
             options: dict[str, list[Any]] = {}
@@ -66,7 +66,7 @@ class Format(NamedTuple):
 
 
 def renamed(schema: Schema, structure: Node) -> Schema:
-    """The options of tuple samples under the names that their positions have in `structure`. Outputs are reset."""
+    """Return a schema of tuple samples with the names that their positions have in `structure`, and no outputs."""
     names = dict(zip(schema.structure.leaf_names(), structure.leaf_names(), strict=False))
     if structure.kind != "tuple" or len(names) != len(schema.fields) or list(names) == list(names.values()):
         return schema
@@ -81,7 +81,7 @@ def renamed(schema: Schema, structure: Node) -> Schema:
 
 
 def advice_to_match(schemas: Sequence[Schema]) -> str:
-    """The call that makes these datasets alike, as far as options can."""
+    """Return the call that makes these datasets alike, as far as options can."""
     wanted = {
         name: _matching(name, schemas) for name in schemas[0].specs if all(name in each.specs for each in schemas)
     }
@@ -92,13 +92,16 @@ def advice_to_match(schemas: Sequence[Schema]) -> str:
         arguments.append("fields={" + ", ".join(f"{name!r}: Field({text})" for name, text in written.items()) + "}")
     if any(each.outputs != schemas[0].outputs for each in schemas):
         arguments.append(f"outputs={next(each.outputs for each in schemas if each.outputs is not None)!r}")
-    if not arguments or any(each.fields.keys() != schemas[0].fields.keys() for each in schemas):
+    names = [each.fields.keys() for each in schemas]
+    if odd := list({name: None for each in names for name in each if not all(name in other for other in names)}):
+        return f"Leave out the fields that only some have, with data.map(dict, drop={odd})."
+    if not arguments:
         return "Build them with the same fields."
     return f"Make each of them anew with GPUDataset(data, {', '.join(arguments)})."
 
 
 def _matching(name: str, schemas: Sequence[Schema]) -> dict[str, Any]:
-    """The options that would make a field the same in all. An override cannot unset one, so those that are set win."""
+    """Return the options that make a field alike in all `schemas`. Those that are set win, as none can be unset."""
     specs, options = [each.specs[name] for each in schemas], dict[str, Any]()
     fields = [_with_plain_axis(each, name) for each in schemas]
     for option in (each.name for each in dataclasses.fields(Field)):
@@ -133,7 +136,7 @@ def _merged(old: Field, override: Field, stored: ArrayType | None) -> Field:
 
 
 def _with_plain_axis(schema: Schema, name: str) -> Field:
-    """`axis=-1` in one dataset may be `axis=1` in another."""
+    """Return the field with its axis counted from the front, since `axis=-1` may be another dataset's `axis=1`."""
     field, spec = schema.fields[name], schema.specs.get(name)
     if spec is None or not spec.axes:
         return field
@@ -141,5 +144,5 @@ def _with_plain_axis(schema: Schema, name: str) -> Field:
 
 
 def _another(values: Sequence[Any]) -> Any:
-    """The first that differs from the first, or None. NaN equals itself here."""
+    """Return the first of `values` that differs from `values[0]`, or None. NaN equals itself here."""
     return next((each for each in values if each != values[0] and repr(each) != repr(values[0])), None)

@@ -153,12 +153,10 @@ class Schema:
         return {device: _runtime.concrete(device) for device in self.devices}
 
     def difference(self, other: "Schema", ignoring: str = "") -> str | None:
-        """In words, the first way in which the other's specs and batches are unlike ours, but for one option."""
+        """Return in words the first way in which the two schemas' batches differ, but for the option `ignoring`."""
         if self.fields.keys() != other.fields.keys() or self.specs.keys() != other.specs.keys():
-            if odd := [
-                name for name in {**self.fields, **other.fields} if (name in self.fields) != (name in other.fields)
-            ]:
-                return f"only some have the fields {odd}, which data.map(dict, drop=[...]) leaves out"
+            if odd := sorted(self.fields.keys() ^ other.fields.keys()):
+                return f"only some have the fields {odd}"
             return f"one has the arrays {list(self.specs)} and another {list(other.specs)}"
         same = outputs_.unordered(self.tree) == outputs_.unordered(other.tree)
         difference = self.difference_in_shared_fields(other, ignoring)

@@ -134,7 +134,7 @@ def test_cells_carry_their_rate():
 
 def test_corpora_with_other_columns_are_told_which_to_drop():
     labelled = WAYS["mapped"](at(8000))
-    with pytest.raises(DataError, match=r"only some have the fields \['number'\].*drop="):
+    with pytest.raises(DataError, match=r"only some have, with data.map\(dict, drop=\['number'\]\)"):
         DataLoader(at(8000) + labelled, max_tokens=20_000)
     assert len(DataLoader(at(8000) + labelled.map(dict, drop=["number"]), max_tokens=20_000)) == 1
 
