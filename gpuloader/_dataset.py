@@ -231,12 +231,13 @@ class GPUDataset(Dataset[Any]):
         saving.save(self._stored, os.fspath(path))
 
     def __len__(self) -> int:
-        return self._store.count
+        return self._stored.store.count
 
     def __getitem__(self, index: int) -> Any:
         """Return a copy of one unpadded sample, in the source's structure. Numbers become tensors with no axes."""
-        self._store.check_open()
-        return self._stored.sample(checked_index(index, self._store.count))
+        store = self._stored.store
+        store.check_open()
+        return self._stored.sample(checked_index(index, store.count))
 
     @property
     def __getitems__(self) -> Callable[[Sequence[int]], list[Any]] | None:
@@ -264,7 +265,7 @@ class GPUDataset(Dataset[Any]):
         checked = checked_indices(indices, len(self))
         if type(self).__getitem__ is GPUDataset.__getitem__:
             PaddingCollator.batches_made += 1
-            return self._gatherer.batch(checked_indices(checked, self._store.count))[0]
+            return self._gatherer.batch(checked_indices(checked, self._stored.store.count))[0]
         collator = self._collate_fn.collation.collator
         return collator.finish(collator.prepare(self._fetch(checked.tolist())), Request(sample_indices=checked))[0]
 

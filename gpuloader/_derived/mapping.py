@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from gpuloader._batch import TupleBatch
 from gpuloader._derived.overwriting import flattened
 from gpuloader._derived.padding_check import PaddingCheck
-from gpuloader._derived.reformatting import derived, labeller, unconverted
+from gpuloader._derived.reformatting import derived, unconverted
 from gpuloader._derived.results import Results, shape_of
 from gpuloader._dtypes import from_storage
 from gpuloader._errors import DataError, naming, naming_samples, unknown_name
@@ -26,6 +26,7 @@ from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.converting import fitted
 from gpuloader._ingest.rates import rates_in_cells
 from gpuloader._ingest.reader import add_note
+from gpuloader._ingest.table import labeller
 from gpuloader._kernels.staging import Staging
 from gpuloader._ops.context import Context, context_of
 from gpuloader._pipeline.transforming import transformed
@@ -161,7 +162,7 @@ class _Mapper:
             raise DataError("map would leave no field. Drop fewer, or have fn add one.")
         structure = _structure(schema.structure, list(kept | self._fields))
         unchanged = {name: field for name, field in self._given.items() if name not in self._fields}
-        new = Format(structure, kept | self._fields, None, schema.types).overridden(unchanged, None)
+        new = Format(structure, kept | self._fields, None).overridden(unchanged, None, schema.types)
         return structure, declared.by_name(new.fields, structure)
 
     def finish(self) -> Stored:

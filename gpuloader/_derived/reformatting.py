@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, final
 
 import torch
@@ -15,7 +15,7 @@ from gpuloader._field import Field, given
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.converting import fitted
-from gpuloader._ingest.table import label_in
+from gpuloader._ingest.table import labeller
 from gpuloader._schema import casts, declared
 from gpuloader._schema.format import Format
 from gpuloader._schema.outputs import Outputs
@@ -37,7 +37,7 @@ def reformatted(
     like, stored = old.schema, old.store.columns()
     if device is not None:  # It moves every field but the held ones.
         like = dataclasses.replace(like, specs={name: each for name, each in like.specs.items() if each.target.held})
-    new = Format.of(old.schema).overridden(fields, outputs)
+    new = Format.of(old.schema).overridden(fields, outputs, old.schema.types)
     with naming_samples(labeller(stored)):
         columns = fitted({name: unattached(column) for name, column in stored.items()}, new.fields, old.count)
         schema = schema_of(new.structure, new.fields, columns, new.outputs, device or like.device, like)
@@ -89,7 +89,7 @@ def _schema_for_loader(stored: Stored, fields: declared.Fields, outputs: Outputs
         for name, field in asked.items()
         if name in old.specs and field.dtype not in (None, old.specs[name].dtype)
     }
-    new = Format.of(old).overridden(asked | as_stored, outputs)
+    new = Format.of(old).overridden(asked | as_stored, outputs, old.types)
     with naming_samples(labeller(columns)):
         columns = fitted(columns, new.fields, stored.count)
         for name, column in columns.items():
@@ -132,8 +132,3 @@ def derived(old: Stored, schema: Schema, columns: Columns, shared: set[str], mem
 def unconverted(columns: Columns, before: Columns) -> set[str]:
     """Return the names of those `columns` for which `fitted` kept the values that they had `before`."""
     return {name for name in columns if getattr(columns[name], "values", None) is getattr(before[name], "values", None)}
-
-
-def labeller(columns: Columns) -> Callable[[int], object]:
-    """Return a function from a sample's index to its file or name, for an error."""
-    return lambda index: label_in({name: each[index] for name, each in columns.items() if not isinstance(each, Column)})

@@ -59,7 +59,7 @@ def read(
                         if (each := renamed(old, structure)).fields.keys() == table.columns.keys()
                     ]
                     if alike:
-                        _, fields, outputs, _ = Format.common(alike, fields, outputs)
+                        _, fields, outputs = Format.common(alike, fields, outputs)
                     fields = declared.by_name(fields, structure)
                     builders = {name: new_builder(name, field) for name, field in fields.items()}
                 labels += table.labels()

@@ -7,7 +7,7 @@ import enum
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ from gpuloader._dtypes import from_numpy
 from gpuloader._errors import BadSample
 from gpuloader._schema import leaves
 from gpuloader._schema.structure import NONE_ADVICE, Node, UnreadableMapping, as_mapping, holds_arrays
+from gpuloader._storage.column import Column, Columns
 from gpuloader._types import Ints
 
 MAX_SAMPLES = 4096
@@ -251,6 +252,11 @@ def label_in(sample: Any) -> object:
         entries = enumerate(sample) if isinstance(sample, tuple) else (as_mapping(sample) or {}).items()
         return next((value for key, value in entries if _is_label(key, value)), None)
     return None
+
+
+def labeller(columns: Columns) -> Callable[[int], object]:
+    """Return a function from the index of a stored sample to its file or name, for an error."""
+    return lambda index: label_in({name: each[index] for name, each in columns.items() if not isinstance(each, Column)})
 
 
 def _flat(values: npt.NDArray[Any], dtype: torch.dtype) -> npt.NDArray[Any]:

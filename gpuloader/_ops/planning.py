@@ -11,7 +11,7 @@ from gpuloader._batch import Geometry
 from gpuloader._errors import DataError
 from gpuloader._gather.shaping import Shaping
 from gpuloader._gather.view import View
-from gpuloader._ingest.table import label_in
+from gpuloader._ingest.table import labeller
 from gpuloader._ops.alignment import followers_of
 from gpuloader._ops.contents import Contents
 from gpuloader._ops.op import Op
@@ -113,5 +113,5 @@ def _sample_named(view: View, index: int) -> str:
         if number < store.count:
             break
         number -= store.count
-    label = label_in({name: objects[number] for name, objects in store.objects.items()})
+    label = labeller(store.objects)(number)
     return f"sample {index}" + ("" if label is None else f" ({label})")

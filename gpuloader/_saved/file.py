@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gpuloader._errors import DataError, naming
-from gpuloader._ingest.table import label_in
+from gpuloader._ingest.table import labeller
 from gpuloader._saved import atomic, description, objects
 from gpuloader._saved.container import Container, damaged
 from gpuloader._schema.spec import RAGGED
@@ -37,7 +37,7 @@ class Saved:
 
     def label(self, index: int) -> object:
         """Return a sample's own file or name, if it has one."""
-        return label_in({name: each[index] for name, each in self.columns.items() if not isinstance(each, Column)})
+        return labeller(self.columns)(index)
 
     def verify(self) -> None:
         """Read all the values, and check them against their checksums."""

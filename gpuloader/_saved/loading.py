@@ -38,7 +38,7 @@ def load(
             raise DataError(f"its fields were named when it was saved, as {list(saved.fields)}. Leave names out.")
         if not saved.samples:  # As for an empty source, there is nothing to match these to.
             fields, outputs = {}, None
-        new = Format(saved.structure, saved.fields, saved.outputs, saved.arrays).overridden(fields, outputs)
+        new = Format(saved.structure, saved.fields, saved.outputs).overridden(fields, outputs, saved.arrays)
         columns = fitted(file.columns, new.fields, saved.samples)
         schema = schema_of(new.structure, new.fields, columns, new.outputs, device)
     schema = schema.at_rates(stored_rates(saved.sample_rates, columns))

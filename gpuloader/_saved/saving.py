@@ -7,7 +7,7 @@ import torch
 
 from gpuloader._errors import naming, naming_samples
 from gpuloader._field import Field
-from gpuloader._ingest.table import label_in
+from gpuloader._ingest.table import labeller
 from gpuloader._saved import atomic, container, description, objects
 from gpuloader._saved.file import SavedFile
 from gpuloader._schema.schema import Schema
@@ -56,13 +56,12 @@ def _portable(name: str, schema: Schema) -> Field:
 
 def _tensors(stored: Stored) -> dict[str, Values]:
     columns, tensors = stored.store.columns(), {}
-    others = {name: column for name, column in columns.items() if not isinstance(column, Column)}
     for name in stored.schema.fields:
         if isinstance(column := columns[name], Column):
             tensors[f"{name}/values"] = column.values
             parts = [("offsets", column.offsets), ("sizes", column.sizes)]
         else:
-            with naming_samples(lambda index: label_in({key: each[index] for key, each in others.items()})):
+            with naming_samples(labeller(columns)):
                 parts = list(objects.encode(name, column).items())
         tensors |= {f"{name}/{part}": torch.from_numpy(array).reshape(-1) for part, array in parts if array is not None}
     return tensors

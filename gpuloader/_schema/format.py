@@ -23,17 +23,15 @@ class Format(NamedTuple):
     structure: Node
     fields: Mapping[str, Field]
     outputs: Outputs | None
-    types: Mapping[str, ArrayType]
-    """Of the array fields, as they are stored before any override."""
 
     @classmethod
     def of(cls, schema: Schema) -> "Format":
-        return cls(schema.structure, schema.fields, schema.outputs, schema.types)
+        return cls(schema.structure, schema.fields, schema.outputs)
 
     @classmethod
     def common(cls, schemas: Sequence[Schema], fields: declared.Fields, outputs: Outputs | None) -> "Format":
         """Return the options of joined datasets under `fields` and `outputs`, which must settle any disagreement."""
-        first, merged = cls.of(schemas[0]), {}
+        first, merged = schemas[0], {}
         for name, override in declared.by_name(fields, first.structure).items():
             options: dict[str, list[Any]] = {}
             for field in (_with_plain_axis(each, name) for each in schemas if name in each.fields):
@@ -53,15 +51,18 @@ class Format(NamedTuple):
         chosen = [each.outputs for each in schemas if each.outputs is not None]
         if outputs is None and (other := _another(chosen)) is not None:
             raise DataError(f"the joined datasets have different outputs. Choose one, as in outputs={other!r}.")
-        return first._replace(fields=merged, outputs=next(iter(chosen), None)).overridden(fields, outputs)
+        return cls(first.structure, merged, next(iter(chosen), None)).overridden(fields, outputs, first.types)
 
-    def overridden(self, fields: declared.Fields, outputs: Outputs | None) -> "Format":
-        """With these `fields` laid over its own, option by option, and with these `outputs` if they are given."""
+    def overridden(self, fields: declared.Fields, outputs: Outputs | None, types: Mapping[str, ArrayType]) -> "Format":
+        """Return the format with `fields` laid over its own, option by option, and with any `outputs`.
+
+        `types` says how the array fields are stored, since a new `dtype` may rule out the old `storage_dtype`.
+        """
         merged = dict(self.fields)
         for name, override in declared.by_name(fields, self.structure).items():
             if given(override):
                 with naming(f"field {name!r}"):
-                    merged[name] = _merged(merged[name], override, self.types.get(name))
+                    merged[name] = _merged(merged[name], override, types.get(name))
         return self._replace(fields=merged, outputs=self.outputs if outputs is None else outputs)
 
 

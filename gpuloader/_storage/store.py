@@ -223,8 +223,8 @@ class Store:
         """Raise `DataError` if a field comes from a damaged file. Each field is read only at the first call."""
         verify(*self.arrays.values(), *self.objects.values())
 
-    def sample(self, index: int) -> dict[str, Any]:
-        """Return a copy of each field's value in one sample, on the field's device."""
+    def sample(self, index: int) -> dict[str, list[Any]]:
+        """Return each field as a list of just one sample's value: a copy, on the field's device."""
         self.check_usable()
         # `list(data)` ends before any build starts. A pass in order has read every value anyway.
         self._read_in_order = index + 1 if index in (0, self._read_in_order) else 0
@@ -237,9 +237,9 @@ class Store:
                 if column.values.is_cpu and _runtime.is_cuda(device):
                     what = f"field {name!r} had to be copied from the host"
                     _runtime.refuse_capture(what, "Read the sample before the capture.", _BREAKS_CAPTURE)
-                values[name] = from_storage(column.sample(index).to(device, copy=True), column.dtype)
+                values[name] = [from_storage(column.sample(index).to(device, copy=True), column.dtype)]
             else:
-                values[name] = column[index]
+                values[name] = [column[index]]
         return values
 
     def close(self) -> None:

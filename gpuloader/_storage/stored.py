@@ -51,5 +51,4 @@ class Stored:
 
     def sample(self, index: int) -> Any:
         """Return a copy of one sample, in the source's containers."""
-        values = self.store.sample(index)
-        return self.schema.structure.rebuild_all({name: [value] for name, value in values.items()}, 1)[0]
+        return self.schema.structure.rebuild_all(self.store.sample(index), 1)[0]
