@@ -63,7 +63,7 @@ def test_the_way_to_change_sides_in_map():
     assert evaluated(f"result.{call}", result=data.map(doubled)).batch([0, 1]).x[0].tolist() == [0, 0, 2]
 
 
-def test_options_given_to_the_loader_belong_on_another_dataset():
+def test_a_device_given_to_the_loader_belongs_on_another_dataset():
     data = GPUDataset([{"x": [1]}, {"x": [1, 2]}], {"x": Field(pad_value=-1)})
-    assert "GPUDataset(data, ...)" in refusal(lambda: DataLoader(data, 2, outputs={"y": "x"}))
-    assert next(iter(DataLoader(GPUDataset(data, outputs={"y": "x"}), 2))).y[0].tolist() == [1, -1]
+    assert "GPUDataset(data, ...)" in refusal(lambda: DataLoader(data, 2, device="cpu"))
+    assert next(iter(DataLoader(GPUDataset(data, device="cpu"), 2))).x.tolist() == [[1, -1], [1, 2]]
