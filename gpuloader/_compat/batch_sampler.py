@@ -98,9 +98,12 @@ class SeededBatchSampler:
             left = order.plan(epoch).take(slice(first, None))
             batches = halved(left, len(left.sizes) + -len(left.sizes) % self._multiple).batches()
         request = collation.request((int(order.seed), epoch, process_group()[0]), shaping)
+        is_random, is_batched = collation.is_random, order.is_batched
         kind = BatchIndices if self._multiple is None else DealtIndices
         for number, batch in enumerate(batches, first):
-            yield kind(as_list(batch) if order.is_batched else [batch], loader_id, request.at(number))
+            yield kind(
+                as_list(batch) if is_batched else [batch], loader_id, request.at(number) if is_random else request
+            )
         position.over = True
 
 

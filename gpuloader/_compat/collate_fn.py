@@ -78,7 +78,8 @@ class CollateFn:
 
     def __call__(self, samples: Any) -> Any:
         collation = self.collation
-        accelerate.check_running_dispatcher(self.not_batch_first)
+        if self.not_batch_first:
+            accelerate.check_running_dispatcher(self.not_batch_first)
         if collation.reuses_buffers:
             raise DataError(
                 "reuse_buffers=True needs gpuloader's own loader, but this one was rebuilt, as Accelerate's prepare() "
