@@ -24,6 +24,7 @@ from gpuloader._gather.request import Request
 from gpuloader._gather.samples import SampleGatherer
 from gpuloader._gather.view import checked_index, checked_indices
 from gpuloader._ingest import reading
+from gpuloader._ingest.columns import store_of
 from gpuloader._ingest.padded import Padded
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import is_whole
@@ -112,7 +113,6 @@ class GPUDataset(Dataset[Any]):
                 progress=progress,
                 allow_random=allow_random,
                 memory_limit=memory_limit,
-                store_of=store_of,
             )
         if type(source).__module__.partition(".")[0] not in ("builtins", "gpuloader", "numpy") and not torch.is_tensor(
             source
@@ -428,12 +428,6 @@ class GPUDataset(Dataset[Any]):
     def __repr__(self) -> str:
         size = "closed" if self._store.closed else f"{self.nbytes:,} bytes"
         return f"{type(self).__name__}({len(self)} samples, fields {list(self.fields)}, {size})"
-
-
-def store_of(source: Any) -> Stored | None:
-    """Return what a `GPUDataset` holds, or None for any other source, or a subclass that fetches in its own way."""
-    stock = all(getattr(type(source), hook, None) is getattr(GPUDataset, hook) for hook in ("__getitem__", "__len__"))
-    return source._stored if stock else None
 
 
 def _listed(option: str, names: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from torch.utils.data import ConcatDataset, Subset
 
-from gpuloader._dataset import GPUDataset, store_of
+from gpuloader._dataset import GPUDataset
 from gpuloader._derived.reformatting import LoaderFormat
 from gpuloader._errors import DataError
 from gpuloader._gather.view import View
@@ -30,7 +30,7 @@ def describe(dataset: Any, options: Options, *, pads: bool, reformats: bool, kee
         keeps_rates: Whether batches have the sample rates that the dataset declares.
     """
     found = members(dataset)
-    rates = sample_rates(dataset) if keeps_rates and (options.given() or found) else {}
+    rates = declared_rates(dataset) if keeps_rates and (options.given() or found) else {}
     own_format = _format_of_loader(dataset, options) if found and reformats else None
     schemas = _schemas(dataset, own_format)
     are_alike, collation = _difference(schemas) is None, None
@@ -65,11 +65,6 @@ def members(dataset: Any) -> list[GPUDataset]:
     found = [members(part) for part in _parts(dataset)]
     every = [member for each in found for member in each] if all(found) else []
     return [member for member in every if len(member)] or every[:1]  # An empty one has no schema to speak of.
-
-
-def sample_rates(dataset: Any) -> dict[str, int]:
-    """Return the sample rates that the datasets in `dataset` declare. Joined recordings at two rates are refused."""
-    return declared_rates(dataset, store_of)
 
 
 def view_of(dataset: Any, own_format: LoaderFormat | None = None) -> View:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -24,10 +24,11 @@ Cells: TypeAlias = Piece | Callable[[int], Any]
 """One field in some rows: its numbers, a list of its values, or a function from a row's position to its value."""
 
 
-class ByRows(NamedTuple):
+@dataclasses.dataclass
+class ByRows:
     """Stands for samples that columns cannot give, and that must be read one by one. That also words any error."""
 
-    samples: int
+    count: int
 
 
 Tables: TypeAlias = Iterator[Table | ByRows]

@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 ColumnReader: TypeAlias = Callable[[Ints, Node], Tables]
 """Reads a source's rows with the given indices, in that order, as tables of the given structure."""
-StoreOf: TypeAlias = Callable[[Any], Stored | None]
-"""Finds the stored dataset whose samples a source gives unchanged, if there is one."""
 
 
 class ArrowTables(Protocol):
@@ -47,8 +45,9 @@ class ArrowTables(Protocol):
         """Yield exactly those rows, in order. Each table is let go before the next is asked for."""
 
 
-def no_store(source: Any) -> None:
-    return None
+def store_of(source: Any) -> Stored | None:
+    """Return what a `GPUDataset` holds, or None for any other source, or a subclass that fetches in its own way."""
+    return source._stored if is_stock(source, "gpuloader", "GPUDataset") else None
 
 
 def as_rows(source: Any) -> Any:
@@ -74,7 +73,7 @@ def as_rows(source: Any) -> Any:
     return source
 
 
-def reader_of(source: Any, store_of: StoreOf, *, decodes: bool) -> ColumnReader | None:
+def reader_of(source: Any, *, decodes: bool) -> ColumnReader | None:
     """Return a way to read the columns of what `as_rows` gave, or None if it has only rows.
 
     Without `decodes`, a source with a column that must be decoded row by row also has only rows.
@@ -90,12 +89,12 @@ def reader_of(source: Any, store_of: StoreOf, *, decodes: bool) -> ColumnReader 
 
         return hugging_face.reader_of(source, decodes=decodes)
     if is_stock(source, "torch.utils.data", "Subset"):
-        inner = reader_of(source.dataset, store_of, decodes=decodes)
+        inner = reader_of(source.dataset, decodes=decodes)
         if inner is None or (chosen := _checked(source.indices, len(source.dataset))) is None:
             return None
         return lambda indices, structure: inner(chosen[indices], structure)
     if is_stock(source, "torch.utils.data", "ConcatDataset"):
-        parts = [part for each in source.datasets if (part := reader_of(each, store_of, decodes=decodes)) is not None]
+        parts = [part for each in source.datasets if (part := reader_of(each, decodes=decodes)) is not None]
         if len(parts) == len(source.datasets):
             return functools.partial(_from_parts, parts, np.array([0, *source.cumulative_sizes]))
     return None
@@ -108,8 +107,8 @@ def is_stock(source: Any, module: str, name: str) -> bool:
         return False
     if module == "datasets" and not hasattr(base, "with_format"):  # Many projects have their own datasets.py.
         return False
-    hooks = ("__getitem__", "__len__", "_getitem")
-    return all(getattr(type(source), hook, None) is getattr(base, hook, None) for hook in hooks)
+    hooks = (hook for hook in ("__getitem__", "__len__", "_getitem") if hasattr(base, hook))
+    return all(getattr(type(source), hook) is getattr(base, hook) for hook in hooks)
 
 
 def _checked(indices: Any, count: int) -> Ints | None:

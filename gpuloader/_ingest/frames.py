@@ -43,7 +43,7 @@ class FrameRows:
 
             batches = _arrow().batches(pa.table(list(others.values()), list(map(str, range(len(others))))), indices)
         for batch in batches:
-            count = batch.samples if isinstance(batch, ByRows) else len(batch)
+            count = batch.count if isinstance(batch, ByRows) else len(batch)
             own, indices = indices[:count], indices[count:]
             tree = {name: _cells(column[own]) for name, column in arrays.items()}
             if not isinstance(batch, ByRows):

@@ -54,11 +54,11 @@ class _Columns:
         mapping = self._dataset._indices  # What `select`, `shuffle` and `filter` leave. It has no public name.
         rows = indices if mapping is None else mapping.column(0).to_numpy().view(np.int64)[indices]
         for batch in batches(self._table, rows):
-            count = batch.samples if isinstance(batch, ByRows) else len(batch)
+            count = batch.count if isinstance(batch, ByRows) else len(batch)
             own, indices = indices[:count], indices[count:]
             tree: dict[str, Any] = {name: self._by_rows(own, (name,)) for name in self.decoded}
-            for name in batch.schema.names if isinstance(batch, pa.RecordBatch) else ():
-                tree[name] = arrow.cells_of(batch[name], functools.partial(self._cells, own), (name,))
+            for name, array in () if isinstance(batch, ByRows) else zip(batch.schema.names, batch.columns, strict=True):
+                tree[name] = arrow.cells_of(array, functools.partial(self._cells, own), (name,))
             yield from tables_from(tree, count, structure)
 
     def _cells(self, indices: Ints, array: pa.Array, path: Path) -> Cells:

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._errors import BadSample
-from gpuloader._ingest.columns import StoreOf, is_stock
+from gpuloader._ingest.columns import is_stock, store_of
 from gpuloader._schema.rates import cells, common_rates
 from gpuloader._storage.column import Column, Columns
 
@@ -22,7 +22,7 @@ def parts_of(source: Any) -> Iterator[Any]:
         yield source
 
 
-def declared_rates(source: Any, store_of: StoreOf) -> dict[str, int]:
+def declared_rates(source: Any) -> dict[str, int]:
     """Return the rate of each field that `sources.read` decoded, or that a stored dataset knows. No sample is read."""
 
     def rates_of(part: Any) -> Mapping[str, int]:

@@ -1,7 +1,6 @@
 """`Reader`: one pass over a source as tables, by columns, by samples or in workers, on guard against randomness."""
 
 import contextlib
-import itertools
 import os
 import pickle
 import sys
@@ -38,7 +37,6 @@ class Reader(Dataset[bytes]):
         num_workers: int = 0,
         progress: bool | None = None,
         refuse_random: bool = False,
-        store_of: columns.StoreOf = columns.no_store,
     ) -> None:
         if type(num_workers) is not int or num_workers < 0:
             raise ValueError(f"num_workers must be 0 or a positive integer; found {num_workers!r}")
@@ -49,7 +47,7 @@ class Reader(Dataset[bytes]):
         in_memory = type(source) in (list, tuple)
         self._num_workers = 0 if in_memory else num_workers
         self._refuse_random, self._probe = refuse_random, refuse_random and not in_memory
-        self._names, self._progress, self._store_of = names, progress, store_of
+        self._names, self._progress = names, progress
         self._structure: structure.Node | None = None
         self._none_at_first: dict[str, object] = {}
         """The fields that are None in the first sample, each with that sample's label."""
@@ -58,64 +56,43 @@ class Reader(Dataset[bytes]):
     @contextlib.contextmanager
     def tables(self) -> Iterator[Iterator[Table]]:
         """Give the tables in order. Leaving the block stops the workers and puts the random state back."""
-        with randomness.preserved(), contextlib.closing(self._with_progress()) as tables:
+        with randomness.preserved(), contextlib.closing(self._watched()) as tables:
             yield tables
 
-    def _with_progress(self) -> Generator[Table, None, None]:
-        hidden = None if self._progress is None else not self._progress
+    def _watched(self) -> Generator[Table, None, None]:
+        before, hidden = randomness.state(), None if self._progress is None else not self._progress
         with tqdm(total=self.count, desc="Reading", unit=" samples", disable=hidden, leave=False) as bar:
-            for each in self._by_best_route():
+            iterated = self._collected(_checking_leading_nones(self._iterate()))
+            for each in iterated if self.count is None else self._indexed(self.count):
+                self._check_draws(before)
                 bar.update(each.count)
                 yield each
                 del each  # Here and below: one huge sample should not be held while the next is read.
-
-    def _by_best_route(self) -> Iterator[Table]:
-        before = randomness.state()
-        if self.count is None:
-            return self._refusing_draws(self._collected(_checking_leading_nones(self._iterate())), before)
-        if not self.count:
-            return iter(())
-        parts = self._of_columns(self.count)
-        if self._num_workers:  # Workers are only worth starting for what is read by rows.
-            if isinstance(first := next(parts), ByRows):
-                return self._from_workers(self.count)
-            parts = itertools.chain([first], parts)
-        if self._probe:
-            self._read_twice(self.count)
-        return self._refusing_draws(self._with_rows_read(parts), before)
-
-    def _of_columns(self, count: int) -> Tables:
-        read = columns.reader_of(self._source, self._store_of, decodes=not self._num_workers)
-        if read is None:
-            yield ByRows(count)
-            return
-        found, index = self._structure or self._learn_structure(self._read(0)), 0
-        try:
-            for part in read(np.arange(count, dtype=np.int64), found):
-                index += part.samples if isinstance(part, ByRows) else part.count
-                yield part
-                del part
-        except Exception as error:
-            _blame(error, index)
-            raise
-
-    def _with_rows_read(self, parts: Tables) -> Iterator[Table]:
-        index = 0
-        for part in parts:
-            if isinstance(part, ByRows):
-                yield from self._collected(self._fetch(range(index, index + part.samples)))
-                index += part.samples
-            else:
-                index += part.count
-                yield part
-            del part
-
-    def _refusing_draws(self, tables: Iterator[Table], before: tuple[Any, ...]) -> Iterator[Table]:
-        for each in tables:
-            self._check_draws(before)
-            yield each
-            del each
         self._check_draws(before)
+
+    def _indexed(self, count: int) -> Iterator[Table]:
+        """Yield the tables of a map-style source: from its columns where it has them, and else from its samples."""
+        parts: Tables = iter([ByRows(count)])
+        if count and (read := columns.reader_of(self._source, decodes=not self._num_workers)):
+            parts = read(np.arange(count, dtype=np.int64), self._learn_structure(self._read(0)))
+        index = 0
+        while index < count:
+            try:
+                part = next(parts)
+            except Exception as error:
+                _blame(error, index)
+                raise
+            if not index and isinstance(part, ByRows) and self._num_workers:  # Columns are quicker than workers.
+                yield from self._from_workers(count)
+                return
+            if not index and self._probe:
+                self._read_twice(count)
+            if isinstance(part, ByRows):
+                yield from self._collected(self._fetch(range(index, index + part.count)))
+            else:
+                yield part
+            index += part.count
+            del part
 
     def _check_draws(self, before: tuple[Any, ...]) -> None:
         if self._refuse_random and randomness.moved_since(before):

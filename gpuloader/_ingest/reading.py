@@ -11,7 +11,7 @@ from gpuloader._field import Field
 from gpuloader._ingest import exhaustion
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
-from gpuloader._ingest.columns import StoreOf, no_store
+from gpuloader._ingest.columns import store_of
 from gpuloader._ingest.rates import declared_rates, parts_of, rates_in_cells
 from gpuloader._ingest.reader import Reader, no_room_for
 from gpuloader._ingest.table import Table
@@ -36,14 +36,13 @@ def read(
     allow_random: bool,
     memory_limit: int | float,
     new_builder: Callable[[str, Field], ColumnBuilder] = ColumnBuilder,
-    store_of: StoreOf = no_store,
 ) -> Stored:
     """Check every sample of `source`, and store each field on the host with a builder from `new_builder`.
 
     The options of any stored datasets in the source are kept, unless `fields` and `outputs` override them.
     """
-    reader = Reader(source, names, num_workers, progress, refuse_random=not allow_random, store_of=store_of)
-    rates = declared_rates(source, store_of)
+    reader = Reader(source, names, num_workers, progress, refuse_random=not allow_random)
+    rates = declared_rates(source)
     schemas = [store.schema for part in parts_of(source) if (store := store_of(part)) is not None and store.count]
     builders: dict[str, ColumnBuilder] = {}
     labels: list[object] = []

@@ -80,7 +80,7 @@ def answers(dataset: Dataset[bytes], tasks: Iterable[Any], num_workers: int) -> 
                     sampler=enumerate(tasks),
                     num_workers=num_workers,
                     worker_init_fn=functools.partial(_start_watching, listening),
-                    generator=torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_())),
+                    generator=torch.Generator().set_state(torch.get_rng_state()),  # A copy, so that nothing is drawn.
                     prefetch_factor=_TASKS_AHEAD,
                 )
                 running = iter(loader)

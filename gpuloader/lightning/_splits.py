@@ -10,7 +10,8 @@ from torch.utils.data import Dataset
 from gpuloader._dataset import GPUDataset
 from gpuloader._errors import DataError, naming
 from gpuloader._field import given
-from gpuloader._members import members, sample_rates
+from gpuloader._ingest.rates import declared_rates
+from gpuloader._members import members
 from gpuloader._pipeline.options import DATASET_OPTIONS
 from gpuloader._schema.format import advice_to_match
 from gpuloader._schema.rates import common_rates
@@ -47,7 +48,7 @@ def build(
             raise DataError(f"the {name} split: {error}{'' if like is None else hint}") from None
     if like is not None:
         with naming(f"the {name} split, beside the first"):
-            common_rates([sample_rates(like), sample_rates(dataset)])
+            common_rates([declared_rates(like), declared_rates(dataset)])
     if like is not None and not own.keys() & set(DATASET_OPTIONS):
         _check_alike(name, members(dataset)[0], members(like)[0])
     return dataset
