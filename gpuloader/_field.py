@@ -14,6 +14,8 @@ from gpuloader._types import DeviceLike
 
 MAX_STEPS = 2**31
 """The largest length that an option may give. Such lengths are multiplied in int64."""
+PADDING = ("pad_value", "pad_to", "pad_to_multiple", "pad_side", "batch_first", "mask", "layout")
+"""The options that say how a sequence is padded."""
 _YIELDING = ("pad_value", "pad_to", "pad_to_multiple", "pad_side", "batch_first", "mask", "lengths_device", "rate")
 """Options that give way when an override rules them out. It could not unset them, as None means "as before"."""
 

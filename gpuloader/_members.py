@@ -10,13 +10,14 @@ from torch.utils.data import ConcatDataset, Subset
 from gpuloader._dataset import GPUDataset
 from gpuloader._derived.reformatting import LoaderFormat
 from gpuloader._errors import DataError
+from gpuloader._field import PADDING, Field, given, overridden
 from gpuloader._gather.view import View
 from gpuloader._ingest.joining import Join, Member
 from gpuloader._ingest.rates import declared_rates
 from gpuloader._pipeline.collation import Collation, DatasetInfo
 from gpuloader._pipeline.options import DATASET_OPTIONS, Options
 from gpuloader._pipeline.padding import PaddingCollator
-from gpuloader._schema import structure
+from gpuloader._schema import declared, structure
 from gpuloader._schema.format import Format, advice_to_match, renamed
 from gpuloader._schema.schema import Schema
 
@@ -31,7 +32,10 @@ def describe(dataset: Any, options: Options, *, pads: bool, reformats: bool, kee
     """
     found = members(dataset)
     rates = declared_rates(dataset) if keeps_rates and (options.given() or found) else {}
-    own_format = _format_of_loader(dataset, options) if found and reformats else None
+    unchanged = bool(found) and is_unchanged(dataset)
+    # A subclass's samples need not fit its stored fields, so `fields` for them cannot be resolved against those.
+    is_stored = reformats if unchanged else bool(found) and pads and options.fields is None
+    own_format = _format_of_loader(dataset, options) if is_stored else None
     schemas = _schemas(dataset, own_format)
     are_alike, collation = _difference(schemas) is None, None
     if found and (problem := _difference(schemas, ignoring="storage_dtype")) is None:
@@ -45,8 +49,10 @@ def describe(dataset: Any, options: Options, *, pads: bool, reformats: bool, kee
             raise DataError(f"these GPUDatasets cannot share a batch: {problem}. {advice_to_match(schemas)}")
     if own_format is not None:
         options = dataclasses.replace(options, fields=None, outputs=None)
-    elif pads and not are_alike and options.given(DATASET_OPTIONS) and is_unchanged(dataset):
+    elif pads and not are_alike and options.given(DATASET_OPTIONS) and unchanged:
         options = _with_their_options(dataset, schemas, options)
+    elif pads and found and are_alike and options.fields and not unchanged:
+        options = dataclasses.replace(options, fields=_with_its_padding(schemas[0], options.fields))
     return DatasetInfo(
         options,
         rates,
@@ -54,7 +60,7 @@ def describe(dataset: Any, options: Options, *, pads: bool, reformats: bool, kee
         view_of=None if collation is None else functools.partial(view_of, own_format=own_format),
         shardable=[member._stored.is_shardable for member in found if len(member)],
         are_alike=are_alike,
-        is_unchanged=collation is not None and is_unchanged(dataset),
+        is_unchanged=collation is not None and unchanged,
     )
 
 
@@ -113,15 +119,24 @@ def _conflict(found: Sequence[GPUDataset]) -> str | None:
 
 def _format_of_loader(dataset: Any, options: Options) -> LoaderFormat | None:
     """Return the format that the loader's `fields` and `outputs` ask for, if batches can be gathered by it."""
-    if not options.given(("fields", "outputs")) or options.given(("device", "names")) or not is_unchanged(dataset):
+    if not options.given(("fields", "outputs")) or options.given(("device", "names")):
         return None
     own_format = LoaderFormat(options.fields or {}, options.outputs)
     try:
         return None if _difference(_schemas(dataset, own_format), ignoring="storage_dtype") else own_format
     except DataError:
-        if _difference(_schemas(dataset)) is None:
+        if _difference(_schemas(dataset)) is None and is_unchanged(dataset):
             raise
-        return None  # Unlike datasets are streamed instead, which can convert their samples.
+        return None  # The samples are streamed instead, which can convert them, and finds what a subclass adds.
+
+
+def _with_its_padding(schema: Schema, fields: declared.Fields) -> dict[Any, Field]:
+    """Return the loader's `fields` for a subclass's samples, each laid over the padding that the dataset gives it."""
+    merged = {}
+    for key, field in fields.items():
+        own = given(schema.fields.get(declared.name_of(key, schema.structure), Field()))
+        merged[key] = overridden(Field(**{option: own[option] for option in PADDING if option in own}), field)
+    return merged
 
 
 def _with_their_options(dataset: Any, schemas: Sequence[Schema], options: Options) -> Options:

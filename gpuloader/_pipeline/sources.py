@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from gpuloader import _runtime
 from gpuloader._errors import DataError
-from gpuloader._field import given
+from gpuloader._field import PADDING, given
 from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._gather.program import BatchInfo
@@ -27,8 +27,6 @@ from gpuloader._pipeline.prefetch import Prefetcher
 from gpuloader._pipeline.read_ahead import ReadAhead, spans_in
 from gpuloader._schema.schema import Schema
 from gpuloader._storage import pages
-
-_PADDING = ("pad_value", "pad_to", "pad_to_multiple", "pad_side", "batch_first", "mask", "layout")
 
 StartOrder: TypeAlias = Callable[[], Iterator[Any]]
 """Starts an epoch's order, from the first batch that has not been delivered. torch may start an order twice."""
@@ -169,10 +167,7 @@ class SampleSource(_ResidentSource):
 def _refuse_unused_options(schema: Schema, samples: Any, batch: Any) -> None:
     """Raise if a `collate_fn` of the user's has padded `samples` itself, though the dataset has padding options."""
     unused = [
-        f"{option} of {name!r}"
-        for name, field in schema.fields.items()
-        for option in given(field)
-        if option in _PADDING
+        f"{option} of {name!r}" for name, field in schema.fields.items() for option in given(field) if option in PADDING
     ]
     unused += ["outputs"] * (schema.outputs is not None)
     # Samples that are handed on whole, as by `collate_fn=list`, may yet be given to `collate`.

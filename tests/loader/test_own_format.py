@@ -166,6 +166,20 @@ def test_they_make_joined_datasets_alike_and_count_in_the_budget(other):
         assert batch.x.numel() <= 10
 
 
+class Doubling(GPUDataset):
+    def __getitem__(self, index):
+        return {**(sample := super().__getitem__(index)), "x": 2 * sample["x"], "added": index}
+
+
+@pytest.mark.parametrize(
+    "options", [{"outputs": ["x"]}, {"fields": {"x": Field(axis=0), "added": Field()}, "outputs": ["x", "added"]}]
+)
+def test_a_subclass_with_its_own_samples_keeps_the_datasets_padding(options):
+    (batch,) = DataLoader(Doubling(SAMPLES, {"x": Field(pad_value=-1)}, device="cpu"), 4, **options)
+    assert list(batch) == options["outputs"]
+    oracle.assert_same(batch.x, oracle.pad([2 * each for each in X], value=-1))
+
+
 def test_a_write_does_not_take_the_loaders_batch_for_the_datasets():
     data, every = make(), range(4)
     (left,) = DataLoader(data, 4, fields={"x": Field(pad_side="left")})
