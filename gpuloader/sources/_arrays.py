@@ -19,7 +19,7 @@ from numpy.lib import format as npy_format
 from gpuloader._errors import DataError
 from gpuloader._ingest.exhaustion import NoRoom, bytes_refused
 from gpuloader._schema.structure import MAX_DEPTH
-from gpuloader.sources._opening import COPY_AGAIN, File, opened
+from gpuloader.sources._opening import COPY_AGAIN, File, NotDamage, opened
 
 _HEAD_BYTES = 10_012
 """The longest header that numpy accepts, with what comes before it."""
@@ -35,7 +35,7 @@ _SAVED_TWICE = "it holds several saves in a row, and only one would be loaded. G
 
 def load_array(file: File, name: str, label: str, *, allow_pickle: bool) -> Any:
     """Return the contents of an array file, on the CPU. The suffix of its `name` says which kind it is."""
-    kind = name.rpartition(".")[2].lower()
+    kind = name.lower().removesuffix(".gz").rpartition(".")[2]
     load = {"npy": _load_npy, "npz": _load_npz, "pt": _load_pt, "pth": _load_pt}[kind]
     with opened(file, label, buffering=0 if kind == "npy" else -1) as stream:
         size = stream.seek(0, os.SEEK_END)
@@ -56,8 +56,23 @@ def load_array(file: File, name: str, label: str, *, allow_pickle: bool) -> Any:
         return contents
 
 
-def _load_npy(file: IO[bytes], size: int, allow_pickle: bool) -> Any:
-    """Return the array in the `size` bytes of `file`. Text comes back as `str`, and a pickled object as itself."""
+def load_raw(file: File, label: str, dtype: str | None) -> Any:
+    """Return a file's bytes as they are, or as an array of `dtype`."""
+    with opened(file, label) as stream:
+        return stream.read() if dtype is None else np.frombuffer(bytearray(stream.read()), dtype)
+
+
+def shape_of(file: File, label: str) -> tuple[int, ...]:
+    """Return the shape in a `.npy` file's header."""
+    with opened(file, label, buffering=0) as stream:
+        try:
+            return _header(stream)[2]
+        except Exception as error:
+            raise DataError(f"it is truncated, damaged or not a .npy file. {COPY_AGAIN}") from error
+
+
+def _header(file: IO[bytes]) -> tuple[io.BytesIO, tuple[int, int], tuple[int, ...], bool, np.dtype[Any]]:
+    """Return the bytes read of a `.npy` file, placed at the header's end, and its version, shape, order and dtype."""
     # numpy allocates whatever a file claims, for its header and for its data, before it reads anything.
     head = io.BytesIO(file.read(_HEAD_BYTES))
     version = npy_format.read_magic(head)
@@ -65,11 +80,16 @@ def _load_npy(file: IO[bytes], size: int, allow_pickle: bool) -> Any:
         raise DataError(f"it is in version {version[0]}.{version[1]} of the format. Save it again as a plain array.")
     # Version 3 is version 2 with its field names in UTF-8, which changes no size.
     read_header = npy_format.read_array_header_1_0 if version == (1, 0) else npy_format.read_array_header_2_0
-    shape, fortran, dtype = read_header(head)
+    return head, version, *read_header(head)
+
+
+def _load_npy(file: IO[bytes], size: int, allow_pickle: bool) -> Any:
+    """Return the array in the `size` bytes of `file`. Text comes back as `str`, and a pickled object as itself."""
+    head, version, shape, fortran, dtype = _header(file)
     if min(shape, default=0) < 0 or dtype.itemsize == 0:
         raise DataError(f"its header describes no possible array ({dtype}, shape {list(shape)}). {COPY_AGAIN}")
     if dtype.hasobject and not allow_pickle:
-        raise DataError(f"it holds Python objects, {_PICKLE_ADVICE}")
+        raise NotDamage(f"it holds Python objects, {_PICKLE_ADVICE}")
     claimed, present = math.prod(shape) * dtype.itemsize, size - head.tell()
     if claimed != present and not dtype.hasobject:
         cause = f"It is truncated. {COPY_AGAIN}" if claimed > present else "Save one array to each file."
@@ -91,11 +111,6 @@ def _load_npy(file: IO[bytes], size: int, allow_pickle: bool) -> Any:
 
 def _one_archive(file: IO[bytes]) -> zipfile.ZipFile:
     """Open a zip file, and refuse one that is the last of several."""
-    # A zip64 file's last 98 bytes say where they start. Some releases of Python call it corrupt if they are further on.
-    start = file.seek(max(file.seek(0, os.SEEK_END) - 98, 0))
-    end = file.read()
-    if end[:4] + end[56:60] == b"PK\6\6PK\6\7" and int.from_bytes(end[64:72], "little") < start:
-        raise DataError(_SAVED_TWICE)
     archive = zipfile.ZipFile(file)
     if min((member.header_offset for member in archive.infolist()), default=0) > 0:
         raise DataError(_SAVED_TWICE)
@@ -117,14 +132,19 @@ def _load_npz(file: IO[bytes], size: int, allow_pickle: bool) -> dict[str, Any]:
                 try:
                     arrays[name] = _load_npy(stream, member.file_size, allow_pickle)
                 except DataError as error:
-                    raise DataError(f"in {name!r}, {error}") from None
+                    raise type(error)(f"in {name!r}, {error}") from None
     return arrays
 
 
 def _load_pt(file: IO[bytes], size: int, allow_pickle: bool) -> Any:
     is_archive = file.read(4) == b"PK\3\4"
     if is_archive:
-        _one_archive(file).close()
+        # A zip64 file's last 98 bytes say where they start. If they are further on, Python 3.14 calls it corrupt.
+        start, end = file.seek(max(size - 98, 0)), file.read()
+        if end[:4] + end[56:60] != b"PK\6\6PK\6\7":
+            _one_archive(file).close()
+        elif int.from_bytes(end[64:72], "little") < start:
+            raise DataError(_SAVED_TWICE)
     file.seek(0)
     try:
         contents = torch.load(file, map_location="cpu", weights_only=not allow_pickle, mmap=False)
@@ -135,7 +155,7 @@ def _load_pt(file: IO[bytes], size: int, allow_pickle: bool) -> Any:
             raise error.__context__ from None
         refused = _REFUSED_GLOBAL.search(str(error))
         cause = f"it holds a {refused[1]}," if refused else "it is damaged, or holds data"
-        raise DataError(f"{cause} {_PICKLE_ADVICE}") from None
+        raise (NotDamage if refused else DataError)(f"{cause} {_PICKLE_ADVICE}") from None
     if not is_archive and file.read(1) == pickle.PROTO:
         raise DataError(_SAVED_TWICE)
     for tensor in (leaf for leaf in leaves(contents) if isinstance(leaf, torch.Tensor)):

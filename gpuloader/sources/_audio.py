@@ -15,7 +15,7 @@ from gpuloader._dtypes import PCM_SCALE
 from gpuloader._errors import DataError
 from gpuloader.sources._audio_headers import ENCODE_AGAIN, check_log, checked_container
 from gpuloader.sources._audio_streams import check_flac, check_mp3, check_ogg
-from gpuloader.sources._opening import COPY_AGAIN, File, opened
+from gpuloader.sources._opening import COPY_AGAIN, File, NotDamage, opened
 
 Waveform = npt.NDArray[np.float32]
 Channel = int | Literal["mean"] | None
@@ -23,7 +23,7 @@ Channel = int | Literal["mean"] | None
 _CONVERT = "Convert it to WAV, FLAC, MP3, Ogg, SPHERE or AIFF, as with `ffmpeg -i FILE out.flac`."
 
 HIGHEST_RATE = 768_000
-_ROUNDING_SECONDS = 0.05
+ROUNDING_SECONDS = 0.05
 """How far a manifest's rounded times may miss the end of a file."""
 _WARM_UP_SECONDS = 1
 _MOST_SAMPLES_PER_BYTE = 8192
@@ -31,8 +31,8 @@ _MOST_SAMPLES_PER_BYTE = 8192
 _USUAL_SAMPLES_PER_BYTE = 32
 _MOST_UPSAMPLING = 100
 _BLOCK = 1 << 16
-_found_sound: set[tuple[str, int, int]] = set()
-"""The path, size and time of each lossy file that was checked for a segment."""
+_found_sound: set[int] = set()
+"""A hash of the place, the size and the time of each lossy file that was checked for a segment."""
 
 
 class Segment(NamedTuple):
@@ -100,8 +100,26 @@ class Decoder:
         samples, rate, label = recording
         if rate == self.sample_rate:
             return samples
+        self._check_rate(rate, label)
+        resampled: Waveform = library("soxr").resample(samples, rate, self.sample_rate, "HQ")
+        return resampled
+
+    def length(self, file: File, label: str, segment: Segment = WHOLE) -> int:
+        """Return the length that `waveform` would give, from the file's header. An mp3 with no tag may be shorter."""
+        with _opened(file, label) as (sound, _, _):
+            self._check_channels(sound.channels)
+            start, stop = _bounds(segment, sound.frames, sound.samplerate)
+        return self.resampled_length(stop - start, sound.samplerate, label)
+
+    def resampled_length(self, length: int, rate: int, label: str) -> int:
+        if rate == self.sample_rate:
+            return length
+        self._check_rate(rate, label)
+        return int(length / (rate / self.sample_rate) + 0.5)  # As soxr computes it.
+
+    def _check_rate(self, rate: int, label: str) -> None:
         if self.rate_from is not None:
-            raise DataError(
+            raise NotDamage(
                 f"{label}: its rate is {rate} Hz, but the first file's is {self.sample_rate} Hz ({self.rate_from}). "
                 "Pass sample_rate= to resample them all to one."
             )
@@ -110,14 +128,12 @@ class Decoder:
                 f"{label}: its header gives a rate of {rate} Hz, which is too far below {self.sample_rate} Hz to "
                 f"resample. Check sample_rate=. If that is right, the header is damaged. {COPY_AGAIN}"
             )
-        resampled: Waveform = library("soxr").resample(samples, rate, self.sample_rate, "HQ")
-        return resampled
 
     def _check_channels(self, count: int) -> None:
         if self.channel is None and count > 1:
-            raise DataError(f"it has {count} channels. Pass channel=0 for the first, or channel='mean' to mix them.")
+            raise NotDamage(f"it has {count} channels. Pass channel=0 for the first, or channel='mean' to mix them.")
         if isinstance(self.channel, int) and self.channel >= count:
-            raise DataError(
+            raise NotDamage(
                 f"it has no channel {self.channel}: they count from 0, and it has {count}. "
                 "Pass a lower channel=, or 'mean'."
             )
@@ -136,7 +152,11 @@ def _contents(stream: IO[bytes]) -> bytes:
 
 def _check_lossy(file: File, stream: IO[bytes], sound: Any, *, remember: bool) -> None:
     """Check a whole mp3 or Ogg file, since a hole shifts all that follows. `remember` spares its other segments."""
-    key = (file, (status := os.stat(file)).st_size, status.st_mtime_ns) if remember and isinstance(file, str) else None
+    key = None
+    if remember and isinstance(file, str):
+        key = hash((file, (status := os.stat(file)).st_size, status.st_mtime_ns))
+    elif remember and isinstance(file, tuple):  # A member of an archive, which holds its archive's size and time.
+        key = hash(file)
     if key not in _found_sound:
         if sound.format == "MP3":
             check_mp3(_contents(stream), sound.frames)
@@ -222,7 +242,7 @@ def _holds(sound: Any, count: int) -> bool:
 
 def _bounds(segment: Segment, frames: int, rate: int) -> tuple[int, int]:
     offset, duration, stop, in_samples = segment
-    scale, unit, slack = (1, "samples", 0.0) if in_samples else (rate, "s", _ROUNDING_SECONDS)
+    scale, unit, slack = (1, "samples", 0.0) if in_samples else (rate, "s", ROUNDING_SECONDS)
     length = frames / scale
     if offset is None and stop is None and (duration is None or duration >= length - slack):
         return 0, frames

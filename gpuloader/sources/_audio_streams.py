@@ -25,7 +25,7 @@ _MP3_FRAME = 1152
 
 def check_flac(data: bytes, frames: npt.NDArray[Any]) -> None:
     """Raise `DataError` unless `frames`, as int16 or float32, are all the audio that the file's checksum covers."""
-    if sum(map(data.count, _FLAC_STARTS)) > 1:
+    if data.find(b"fLaC", 4) > 0 and sum(map(data.count, _FLAC_STARTS)) > 1:
         raise DataError(JOINED)
     if data.startswith(_FLAC_STARTS) and any(checksum := data[26:42]):
         bits = (int.from_bytes(data[20:22], "big") >> 4 & 31) + 1

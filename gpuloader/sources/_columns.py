@@ -5,20 +5,22 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from gpuloader._errors import DataError
+from gpuloader.sources._archives import Archive
 from gpuloader.sources._bounds import bounds_in
 from gpuloader.sources._cells import BadLine, Manifest, excerpt, title
 from gpuloader.sources._kinds import is_array_file, is_audio_file
 from gpuloader.sources._options import Options
 from gpuloader.sources._paths import fill, locate
-from gpuloader.sources._rows import Files, Rows, path_field
+from gpuloader.sources._rows import Files, Kind, Rows, path_field
 from gpuloader.sources._segments import segments_in, spans_in
+from gpuloader.sources._tarred import locate_members
 
 _ARRAYS = ("array files", ".npy, .npz or .pt")
 _AUDIO = ("audio files", "an extension of audio, such as .wav or .flac")
 
 
-def rows_of(manifest: Manifest, options: Options) -> Rows:
-    """Return a manifest's rows. Every file that they name is known to exist, and none has been loaded."""
+def rows_of(manifest: Manifest, options: Options, tars: Sequence[str] = ()) -> Rows:
+    """Return a manifest's rows. The files that they name are looked for, on the disk or in `tars`, but not loaded."""
     templates, unit, audio = options.files, options.segment, options.audio
     spans, given = spans_in(manifest) if audio or templates else {}, manifest.columns
     paths_alone = {key: paths for key, (paths, _) in spans.items()}
@@ -62,15 +64,50 @@ def rows_of(manifest: Manifest, options: Options) -> Rows:
         )
         segments |= dict.fromkeys(whole, segments_in(manifest, bounds))
 
-    located = locate(manifest, files, os.path.dirname(manifest.path) if options.root is None else options.root)
-    # The paths go first, because errors label a sample with the first field that could be its name.
-    fields: dict[str, Sequence[Any] | Files] = {}
-    for name in filter(columns.__contains__, located):
-        fields[path_field(name, {*fields, *columns, *located})] = located[name]
-    fields |= columns
-    for name, found in located.items():
-        fields[name] = Files("audio", found, segments[name]) if name in recordings else Files("array", found)
-    return Rows(fields, manifest.path, manifest.lines, manifest.unit)
+    kinds: dict[str, Kind] = {name: "audio" if name in recordings else "array" for name in files}
+    loaded = {name: Files(kind, files[name], segments.get(name, ())) for name, kind in kinds.items()}
+    if "audio" in recordings:
+        loaded["audio"].seconds = next((columns[name] for name in columns if name.lower() == "duration"), ())
+    if tars:
+        return _rows_in_tars(manifest, columns, loaded, [*map(Archive.tar_at, tars)], options.root)
+    root = os.path.dirname(manifest.path) if options.root is None else options.root
+    for name, paths in locate(manifest, files, root, options.skip_bad).items():
+        loaded[name].names = paths
+    return Rows(_fields(columns, loaded), manifest.path, manifest.lines, manifest.unit)
+
+
+def _fields(columns: dict[str, Sequence[Any]], loaded: dict[str, Files]) -> dict[str, Sequence[Any] | Files]:
+    """Put a sample's fields in order. Paths go first: errors label a sample with the first that could name it."""
+    paths: dict[str, Sequence[Any]] = {}
+    for name in filter(columns.__contains__, loaded):
+        paths[path_field(name, {*paths, *columns, *loaded})] = loaded[name].names
+    return {**paths, **columns, **loaded}
+
+
+def _rows_in_tars(
+    manifest: Manifest,
+    columns: dict[str, Sequence[Any]],
+    loaded: dict[str, Files],
+    tars: list[Archive],
+    root: str | None,
+) -> Rows:
+    """Return the rows with each file as a member. If a tar is gzipped, they come in the order of their members."""
+    if not loaded:
+        raise DataError(f"{manifest.path}: no file would be loaded from tars=. For recordings, pass audio=True.")
+    located, bad = locate_members(manifest, loaded, tars, root)
+    order = list(range(len(manifest.lines)))
+    if any(archive.is_gzipped for archive in tars):
+        order.sort(key=[(at, member.offset) for at, member in next(iter(located.values()))].__getitem__)
+
+    def ordered(cells: Sequence[Any]) -> list[Any]:
+        return [cells[row] for row in order] if cells else []
+
+    for name, each in loaded.items():
+        others = {"segments": ordered(each.segments), "seconds": ordered(each.seconds)}
+        loaded[name] = Files.in_archives(each.kind, tars, ordered(located[name]), **others)
+    fields = _fields({name: ordered(cells) for name, cells in columns.items()}, loaded)
+    bad = {position: bad[row] for position, row in enumerate(order) if row in bad}
+    return Rows(fields, manifest.path, ordered(manifest.lines), manifest.unit, bad)
 
 
 def _are_alike(cells: Sequence[Any]) -> bool:

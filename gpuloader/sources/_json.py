@@ -30,7 +30,7 @@ def parse_file(path: str, lines: Sequence[str], *, names_files: bool) -> Manifes
     is_lines = not filled or _is_object(filled[0]) or _is_object(filled[-1])
     if is_lines and (len(filled) != 1 or not _holds_rows(json.loads(filled[0]), names_files=names_files)):
         return parse_lines(path, lines)
-    value = _decode("\n".join(lines), 1, _ROWS_ADVICE)
+    value = decode("\n".join(lines), 1, _ROWS_ADVICE)
     if not isinstance(value, list | dict):
         raise DataError(f"{path}: it holds only {excerpt(value)}. {_ROWS_ADVICE}")
     records, advice = {}, _ROWS_ADVICE + _ONE_ROW_ADVICE * (len(filled) == 1 and isinstance(value, dict))
@@ -86,13 +86,13 @@ def _manifest(path: str, records: dict[int, dict[str, Any]], unit: str) -> Manif
 
 
 def _record(line: str, number: int) -> dict[str, Any]:
-    record = _decode(line, number, _LINES_ADVICE)
+    record = decode(line, number, _LINES_ADVICE)
     if not isinstance(record, dict) or not record:
         raise BadLine(number, f"expected an object with keys, found {excerpt(record)}. {_LINES_ADVICE}")
     return record
 
 
-def _decode(text: str, line: int, advice: str) -> Any:
+def decode(text: str, line: int, advice: str) -> Any:
     """Parse one JSON value, which starts on `line` of the file."""
     try:
         value = _DECODER.decode(text)

@@ -17,6 +17,7 @@ _OTHER_AUDIO = _COMMON_OTHER_AUDIO + _suffixes(
     "sd2 pcm raw gsm vox ulaw alaw g722 g729 wav.gz flac.gz sph.gz"
 )
 _PARQUET = _suffixes("parquet parq pq")
+_TARS = _suffixes("tar tar.gz tgz")
 _LONGEST = 12
 
 
@@ -49,3 +50,7 @@ def holds_sound(text: str) -> bool:
 
 def is_parquet_file(text: str) -> bool:
     return _ends_in(text, _PARQUET)
+
+
+def is_tar_file(text: str) -> bool:
+    return _ends_in(text, _TARS)

@@ -23,18 +23,16 @@ from gpuloader.sources._cells import (
     split_rows,
 )
 from gpuloader.sources._guess import guess_delimiter, split_header, usual_width
+from gpuloader.sources._opening import MAX_EXPANSION, most_expanded
 from gpuloader.sources._options import Options
 
 _BLOCK_BYTES = 1 << 20
 _MAX_LINE_CHARACTERS = 2**24
 _MAX_JSON_CHARACTERS = 2**28
 """The limit for a line of a `.json` file, which may hold every row."""
-_MAX_EXPANSION = 200
-"""The limit for a gzipped manifest. Real ones expand 3 to 30 times, and gzip can reach 1,032."""
-_FREE_EXPANSION_BYTES = 32 << 20
 _WHAT_IS_READ = (
-    "If the file is not text: the end of a name decides how a file is read, as .npy, .npz, .pt, .parquet or audio, "
-    "and any other file must be a manifest, whose name ends in .gz if it is gzipped."
+    "If the file is not text: the end of a name decides how a file is read, as .npy, .npz, .pt, .parquet, .tar or "
+    "audio, and any other file must be a manifest, whose name ends in .gz if it is gzipped."
 )
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_OPENING = re.compile(r'\s*\{\s*(?:"|\Z)')  # Not any brace: phonemes are often written as {HH AH0}.
@@ -77,9 +75,9 @@ def read_lines(path: str, encoding: str | None, longest: int = _MAX_LINE_CHARACT
                     fix = "Give each sample a line, and keep large arrays in files."
                     raise BadLine(_last_line(*blocks[:-1]), f"{problem} {fix}")
                 width = len(text.rpartition("\n")[2]) if "\n" in text else width
-                if file is not stored and file.tell() > max(_FREE_EXPANSION_BYTES, _MAX_EXPANSION * stored.tell()):
+                if file is not stored and file.tell() > most_expanded(stored.tell()):
                     raise DataError(
-                        f"{path}: it expands to more than {_MAX_EXPANSION} times its size, which is the limit. "
+                        f"{path}: it expands to more than {MAX_EXPANSION} times its size, which is the limit. "
                         "If it really is a manifest, decompress it first, as with `gunzip`."
                     )
         except UnicodeError as error:

@@ -1,8 +1,12 @@
-"""Opening one of the user's binary files, so that every failure is a `DataError` that names the file."""
+"""Opening the user's files: every failure is a `DataError` that names the file, and long work shows progress."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import IO
+import operator
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, TypeVar
+
+from tqdm.auto import tqdm
 
 from gpuloader._errors import DataError
 
@@ -10,7 +14,35 @@ COPY_AGAIN = "Copy or create the file again."
 File = str | Callable[[], IO[bytes]]
 """A path, or a function that opens a seekable stream of one file's bytes."""
 
+MAX_EXPANSION = 200
+"""The limit for gzipped input. Real manifests expand 3 to 30 times, and gzip can reach 1,032."""
+
+_FREE_EXPANSION_BYTES = 32 << 20
+_QUIET_SECONDS = 2
 _LFS_POINTER = b"version https://git-lfs"
+_T = TypeVar("_T")
+
+
+class NotDamage(DataError):
+    """The file may well be sound, and the fix is in how it is read. So `skip_bad` does not leave it out."""
+
+
+def most_expanded(size: int) -> int:
+    """Return the most bytes that `size` gzipped bytes may expand to."""
+    return max(_FREE_EXPANSION_BYTES, MAX_EXPANSION * size)
+
+
+def progress(items: Iterable[_T], action: str, unit: str, total: int | None = None) -> Iterator[_T]:
+    """Yield the items, with a bar on a terminal once they have taken a while.
+
+    The bar is not even made before that, since tqdm starts a thread and fixes multiprocessing's start method.
+    """
+    rest, late = iter(items), time.monotonic() + _QUIET_SECONDS
+    for done, item in enumerate(rest, 1):
+        yield item
+        if time.monotonic() >= late:
+            total = total or operator.length_hint(items) or None
+            yield from tqdm(rest, action, total, initial=done, unit=f" {unit}", disable=None, leave=False)
 
 
 @contextlib.contextmanager
@@ -31,6 +63,6 @@ def opened(file: File, label: str, buffering: int = -1) -> Iterator[IO[bytes]]:
                     raise DataError(f"it is empty. {COPY_AGAIN}") from None
                 raise
     except DataError as error:
-        raise DataError(f"{label}: {error}") from None
+        raise type(error)(f"{label}: {error}") from None
     except OSError as error:
         raise DataError(f"{label}: it cannot be opened or read ({error.strerror}).") from None

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from gpuloader._errors import DataError
@@ -17,16 +17,19 @@ Unit = Literal["seconds", "samples", False] | None
 class Options:
     """The keyword arguments of `read`, which describes them. `audio` is True if another option implies it."""
 
-    root: str | None
-    names: Sequence[str] | None
-    delimiter: str | None
-    encoding: str | None
-    allow_pickle: bool
-    files: Mapping[str, str]
-    audio: bool
-    sample_rate: int | None
-    channel: Channel
-    segment: Unit
+    root: str | None = None
+    names: Sequence[str] | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    allow_pickle: bool = False
+    files: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    audio: bool = False
+    sample_rate: int | None = None
+    channel: Channel = None
+    segment: Unit = None
+    tars: Sequence[str] | None = None
+    index: str | None = None
+    skip_bad: bool = False
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
@@ -34,6 +37,13 @@ class Options:
         _check_text_options(options.names, options.delimiter, options.encoding)
         _check_audio_options(options.audio, options.sample_rate, options.channel, options.segment)
         options.root = None if options.root is None else os.fspath(options.root)
+        options.names = None if options.names is None else list(options.names)
+        options.tars = None if options.tars is None else paths_in("tars", options.tars)
+        if not isinstance(options.index, str | os.PathLike | None) or options.index == "":
+            raise DataError(f"index must be the path of a file to keep the listing in; found {options.index!r}")
+        options.index = options.index and os.fspath(options.index)
+        if not isinstance(options.skip_bad, bool):
+            raise DataError(f"skip_bad must be True or False; found {options.skip_bad!r}")
         options.files = _templates(options.files)
         options.audio |= options.sample_rate is not None or options.channel is not None or bool(options.segment)
         options.sample_rate = options.sample_rate and int(options.sample_rate)
@@ -45,6 +55,14 @@ class Options:
         for name in names:
             if getattr(self, name) not in (None, False, {}):
                 raise DataError(f"{path}: {name}= does not apply to {kind}. Leave it out, or give a manifest.")
+
+
+def paths_in(option: str, given: Any) -> list[str]:
+    """Return an argument that is one path or several as a list."""
+    paths = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise DataError(f"{option} must be a path, or a list of the paths of tars; found {given!r:.200}")
+    return list(map(os.fspath, paths))
 
 
 def _is_integer(value: Any) -> bool:

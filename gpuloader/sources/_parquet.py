@@ -36,7 +36,7 @@ class Cells(Files):
     contents: pa.ChunkedArray = None
     column: str = ""
 
-    def file(self, row: int) -> File:
+    def file(self, row: int, *, partly: bool = False) -> File:
         return super().file(row) if self.names[row] else lambda: self._open(row)
 
     def _open(self, row: int) -> io.BytesIO:
@@ -65,12 +65,12 @@ class Parquet(Source):
         """`paths` are the files of the folder or the glob that was `given`."""
         if os.path.isdir(given):
             refuse_splits(given, paths)
-        self._groups, self._folder = RowGroups(given, paths), os.getcwd()
+        super().__init__(Rows({}), options)
+        self._groups = RowGroups(given, paths)
+        self._count = len(self._groups)
         self._bounds: Bounds | None = None
-        self._root, self._templates, self._allow_pickle = options.root, options.files, options.allow_pickle
-        self._rows = Rows({})
         self._latest: _Loaded | None = None
-        templates, audio, sample_rate = options.files, options.audio, options.sample_rate
+        templates, audio = options.files, options.audio
         if not self._groups:
             others = ", nor have the other files" if len(paths) > 1 else ""
             raise DataError(f"{paths[0]}: it has no rows{others}. Give it a row for each sample.")
@@ -103,14 +103,10 @@ class Parquet(Source):
             self._bounds = bounds_in(
                 first.path, self._names, options.segment, shares_files=shares_files, is_numeric=numeric.__contains__
             )
-            sample_rate = sample_rate or _declared_rate(self._groups.notes, self._cells.values())
-        self._set_audio(self._audio, sample_rate, options)
-
-    def __len__(self) -> int:
-        return len(self._groups)
+            self._rows.sample_rate = options.sample_rate or _declared_rate(self._groups.notes, self._cells.values())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_latest": None}
+        return super().__getstate__() | {"_latest": None}
 
     def _listing(self) -> Iterable[Any]:
         return [*self._groups.listing(), self._bounds and tuple(self._bounds)]
@@ -119,32 +115,40 @@ class Parquet(Source):
         return None if self._audio else next(iter(_audio_columns(self._groups.schema, {}).values()), None)
 
     def _arrow_tables(self, start: int, stop: int) -> Iterator[pa.Table]:
-        while start < stop:
-            group = self._groups.holding(start)
-            yield self._loaded(group).table.slice(start - group.start, min(stop, group.stop) - start)
-            start = group.stop
+        row, end = self._row(start), self._row(stop - 1) + 1
+        skipped = {each.row for each in self._findings.skipped}
+        while row < end:
+            group = self._groups.holding(row)
+            rows = range(row, min(end, group.stop))
+            table = self._loaded(group).table.slice(row - group.start, len(rows))
+            if not skipped or skipped.isdisjoint(rows):
+                yield table
+            elif kept := [at for at, each in enumerate(rows) if each not in skipped]:
+                yield table.take(kept)
+            del table
+            row = group.stop
 
-    def _find(self, index: int) -> tuple[Rows, int]:
-        group = self._groups.holding(index)
-        return self._loaded(group).rows, index - group.start
+    def _find(self, row: int) -> tuple[Rows, int]:
+        group = self._groups.holding(row)
+        return self._loaded(group).rows, row - group.start
 
     def _sample(self, index: int, waveforms: Mapping[str, Waveform]) -> dict[str, Any]:
-        group, table, with_nulls, rows = self._loaded(self._groups.holding(index))
-        row = index - group.start
+        group, table, with_nulls, rows = self._loaded(self._groups.holding(self._row(index)))
+        row = self._row(index) - group.start
         for name in with_nulls:
             if column := arrow.null_among_numbers(table[name].slice(row, 1), name):
                 raise DataError(
                     f"{_place(group, row)}: column {column!r} has a null among numbers. "
                     "Fill it in, or leave out this row or this column."
                 )
-        arrays = {field: self._array(rows, files, row) for field, files in rows.files("array").items()}
+        arrays = {field: self._load(rows, files, row) for field, files in rows.files("array").items()}
         return arrow.row(table, row) | {**waveforms, **arrays}
 
     def _file_of(self, field: str, index: int) -> str | None:
-        if any(f"{field}.".startswith(f"{name}.") for name in self._templates):
+        if any(f"{field}.".startswith(f"{name}.") for name in self._options.files):
             return super()._file_of(field, index)
-        group = self._groups.holding(index)
-        return _place(group, index - group.start)
+        group = self._groups.holding(row := self._row(index))
+        return _place(group, row - group.start)
 
     def _loaded(self, group: RowGroup) -> _Loaded:
         if (latest := self._latest) is None or latest.group != group:
@@ -155,12 +159,13 @@ class Parquet(Source):
     def _load_group(self, group: RowGroup) -> _Loaded:
         stored = self._groups.read(group, self._names)
         table, columns = self._as_manifest(group, stored), dict(zip(self._names, stored.columns, strict=True))
-        root = os.path.join(self._folder, os.path.dirname(group.path) if self._root is None else self._root)
+        given, skip_bad = self._options.root, self._options.skip_bad
+        root = os.path.join(self._folder, os.path.dirname(group.path) if given is None else given)
 
-        filled = {field: fill(field, template, table) for field, template in self._templates.items()}
+        filled = {field: fill(field, template, table) for field, template in self._options.files.items()}
         for field, cells in filled.items():
             check_template(table, field, cells, is_audio=field in self._audio)
-        located = locate(table, filled, root) if filled else {}
+        located = locate(table, filled, root, skip_bad) if filled else {}
         columns |= {field: pa.array(found) for field, found in located.items() if field in columns}
 
         loaded: dict[str, Sequence[Any] | Files] = {}
@@ -170,7 +175,7 @@ class Parquet(Source):
             pairs = zip(columns[name].to_pylist(), contents.is_null().to_pylist(), strict=True)
             outside = {at: path for at, (path, has_no_bytes) in enumerate(pairs) if path and has_no_bytes}
             lines = table._replace(lines=[group.rows[at] for at in outside])
-            found = dict(zip(outside, locate(lines, {field: [*outside.values()]}, root)[field], strict=True))
+            found = dict(zip(outside, locate(lines, {field: [*outside.values()]}, root, skip_bad)[field], strict=True))
             names = [found.get(at, "") for at in range(len(group.rows))]
             loaded[field] = Cells("audio", names, segments, contents=contents, column=name)
         for field, paths in located.items():

@@ -18,25 +18,27 @@ from gpuloader.sources._kinds import (
     is_other_array_file,
     is_other_audio_file,
     is_parquet_file,
+    is_tar_file,
 )
+from gpuloader.sources._opening import progress
 
 _MISSING_SHOWN = 10
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _VARIABLE = re.compile(r"\{\w+\}|\$\w+")
 
 
-def samples_among(path: str, files: Sequence[str], *, audio: bool) -> list[str]:
+def samples_among(path: str, files: Sequence[str], *, audio: bool, skip_bad: bool) -> list[str]:
     """Return the array files, or the recordings, among the `files` at `path`. Refuse if data would be left out."""
     if audio:
-        found = checked(path, filter(holds_sound, files))
+        found = checked(path, filter(holds_sound, files), skip_bad)
         unread = _without_twins(found, is_other_audio_file)
         found = [each for each in found if not is_other_audio_file(each) or each in unread]
     else:
-        found = checked(path, filter(is_array_file, files))
+        found = checked(path, filter(is_array_file, files), skip_bad)
         unread = _without_twins([*found, *filter(is_other_array_file, files)], is_other_array_file) if found else set()
     if not found:
         kind = "audio file, such as .wav, .flac or .mp3" if audio else ".npy, .npz or .pt file"
-        fix = "Give a folder or a glob of them or of .parquet files, or a manifest."
+        fix = "Give a folder or a glob of them, of .parquet files or of tars, or a manifest."
         if example := next(filter(is_array_file if audio else holds_sound, files), None):
             fix = f"It has recordings, such as {example}: pass audio=True to decode them."
             if audio:
@@ -88,10 +90,10 @@ def files_at(path: str) -> list[str]:
     return files
 
 
-def checked(path: str, files: Iterable[str]) -> list[str]:
+def checked(path: str, files: Iterable[str], skip_bad: bool = False) -> list[str]:
     """Return the files sorted folder by folder. Refuse broken links, and folders that are reached twice."""
     found = sorted(set(files), key=lambda each: each.split(os.sep))
-    if broken := [each for each in found if not os.path.isfile(each)]:
+    if broken := [each for each in found if not os.path.isfile(each) and (os.path.exists(each) or not skip_bad)]:
         raise DataError(f"{path}: {listing(broken)}\nMend or remove the links.")
     seen: dict[str, str] = {}
     for folder in map(os.path.normpath, dict.fromkeys(map(os.path.dirname, found))):
@@ -103,8 +105,9 @@ def checked(path: str, files: Iterable[str]) -> list[str]:
     return found
 
 
-def listing(missing: Sequence[str]) -> str:
-    lines = ["1 file is missing:" if len(missing) == 1 else f"{len(missing):,} files are missing:"]
+def listing(missing: Sequence[str], noun: str = "file", state: str = "missing") -> str:
+    """Return a count of what is wrong, and a line for each of the first few."""
+    lines = [f"1 {noun} is {state}:" if len(missing) == 1 else f"{len(missing):,} {noun}s are {state}:"]
     lines += missing[:_MISSING_SHOWN]
     if len(missing) > _MISSING_SHOWN:
         lines.append(f"and {len(missing) - _MISSING_SHOWN:,} more")
@@ -113,7 +116,7 @@ def listing(missing: Sequence[str]) -> str:
 
 def _in_any_case(pattern: str) -> str:
     """Make a glob's suffix match in either case, so that `*.npy` takes `A.NPY` on every system."""
-    if not (is_array_file(pattern) or holds_sound(pattern) or is_parquet_file(pattern)):
+    if not (is_array_file(pattern) or holds_sound(pattern) or is_parquet_file(pattern) or is_tar_file(pattern)):
         return pattern
     stem, _, suffix = pattern.rpartition(".")
     return f"{stem}." + "".join(f"[{letter.lower()}{letter.upper()}]" for letter in suffix)
@@ -145,22 +148,26 @@ def fill(field: str, template: str, manifest: Manifest) -> list[str]:
     return ["".join(str(columns[part][row]) if n % 2 else part for n, part in enumerate(parts)) for row in rows]
 
 
-def locate(manifest: Manifest, columns: Mapping[str, Sequence[str]], root: str) -> dict[str, list[str]]:
-    """Return the files that the cells name. A cell is only ever looked for on the disk."""
+def locate(manifest: Manifest, columns: Mapping[str, Sequence[str]], root: str, skip_bad: bool) -> dict[str, list[str]]:
+    """Return the files that the cells name. A cell is only ever looked for on the disk.
+
+    With `skip_bad`, a missing file keeps the path at which it was expected.
+    """
     paths: dict[str, list[str]] = {name: [] for name in columns}
     missing = []
-    for row, line in enumerate(manifest.lines):
+    for row, line in enumerate(progress(manifest.lines, "Finding", "files")):
         for name, cells in columns.items():
             written = os.path.join(root, cells[row].replace("\\", "/"))
             found = written if os.path.isfile(written) else next(filter(os.path.isfile, _spellings(written)), None)
-            if found is None:
+            if found is None and not skip_bad:
                 missing.append(f"{manifest.unit} {line}: {written[-500:]}")
             else:
-                paths[name].append(found)
+                paths[name].append(found or written)
     if missing:
         fix = f"Relative paths start from {os.path.abspath(root)}. Pass root= if they should start elsewhere."
         if variable := _VARIABLE.search(missing[0]):
             fix += f" A cell is a plain path, so write out or remove {variable[0]}."
+        fix += " If they are in tars, pass tars=. To leave their rows out, pass skip_bad=True."
         raise DataError(f"{manifest.path}: {listing(missing)}\n{fix}")
     return paths
 

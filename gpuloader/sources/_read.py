@@ -1,25 +1,33 @@
 """The entry point, which chooses the layout that a path stands for."""
 
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from gpuloader._errors import DataError, naming
 from gpuloader._saved.atomic import refuse_unfinished
 from gpuloader._saved.container import is_safetensors
+from gpuloader._text import plain
+from gpuloader.sources import _index, _webdataset
 from gpuloader.sources._audio import library
 from gpuloader.sources._cells import BadLine
+from gpuloader.sources._checking import SKIP_ADVICE
 from gpuloader.sources._columns import rows_of
-from gpuloader.sources._kinds import holds_sound, is_array_file, is_audio_file, is_parquet_file
+from gpuloader.sources._kinds import holds_sound, is_array_file, is_audio_file, is_parquet_file, is_tar_file
 from gpuloader.sources._manifests import read_manifest
-from gpuloader.sources._options import Options
-from gpuloader.sources._paths import checked, files_at, samples_among
-from gpuloader.sources._rows import Files, Rows
+from gpuloader.sources._options import Options, paths_in
+from gpuloader.sources._paths import checked, listing, samples_among
+from gpuloader.sources._rows import Files, Kind, Rows
+from gpuloader.sources._shards import files_in
 from gpuloader.sources._source import Source
+
+_LAYOUTS: Sequence[Callable[[str, Sequence[str], Options], Rows | None]] = (_webdataset.rows_in,)
+"""Each is given the path, the files that it stands for and the options, and returns None if they are not its kind."""
 
 
 def read(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     root: str | os.PathLike[str] | None = None,
     names: Sequence[str] | None = None,
@@ -31,28 +39,33 @@ def read(
     sample_rate: int | None = None,
     channel: int | Literal["mean"] | None = None,
     segment: Literal["seconds", "samples", False] | None = None,
+    tars: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    index: str | os.PathLike[str] | None = None,
+    skip_bad: bool = False,
 ) -> Source:
-    """Return a map-style dataset of dicts over array files, recordings, a manifest or Parquet files.
+    """Return a map-style dataset of dicts over array files, recordings, a manifest, tar shards or Parquet files.
 
-    The files are found now, and each is loaded, on the CPU, when its sample is asked for. The dataset keeps no file
-    open, and can be pickled. Its `sample_rate` is the rate of its audio, or None if it decodes none.
+    The files are found now, and each is loaded, on the CPU, when its sample is asked for. The dataset can be pickled.
+    Its `sample_rate` is the rate of its audio, `lengths_of(field)` gives every sample's length without decoding, and
+    `skipped` lists the rows that `skip_bad` left out.
 
     Args:
         path: What to read. A folder (searched recursively), a glob or one `.npy`, `.npz` or `.pt` file gives the
             fields `data` and `path`, in sorted order; an `.npz` or a saved dict gives its own names. A manifest (a
             pipe-separated filelist, TSV, CSV, JSON or JSON Lines, gzipped if its name ends in `.gz`) gives a field for
-            each column. So do `.parquet` files, as one file, a glob or a folder.
+            each column. So do `.parquet` files, as one file, a glob or a folder. WebDataset's tar shards may also be a
+            list, or a pattern such as `"train-{000..127}.tar"`.
         root: The folder from which relative paths in a manifest or a Parquet file start. Defaults to the folder of
-            that file.
+            that file. With `tars`, it is a folder inside them.
         names: A name for each of a manifest's columns, in place of its header if it has one.
         delimiter: The character between a manifest's cells. By default it is detected.
         encoding: The encoding of a manifest that has no byte-order mark. Defaults to UTF-8.
         allow_pickle: Whether to load array files that hold arbitrary Python objects. Such a file can run any code.
         files: Fields to add to a manifest's rows, each loaded from the path that the row's cells fill in, as in
             `{"audio": "wavs/{id}.wav"}`. The files are arrays or recordings.
-        audio: Whether to decode recordings into the field `audio`, as float32 `[T]`: those in a folder, in a manifest's
-            first column of recordings, or in Parquet cells of `{bytes, path}`. Passing `sample_rate`, `channel`, a
-            unit in `segment` or a recording in `files` implies it.
+        audio: Whether to decode recordings into the field `audio`, as float32 `[T]`: those in a folder or in tar
+            shards, in a manifest's first column of recordings, or in Parquet cells of `{bytes, path}`. Passing
+            `sample_rate`, `channel`, a unit in `segment` or a recording in `files` implies it.
         sample_rate: The rate to resample to, with soxr. Defaults to the rate that a Parquet file declares. With
             neither, all recordings must have one rate.
         channel: The channel to take, counted from 0, or `"mean"` to mix them. By default a recording must be mono.
@@ -60,31 +73,97 @@ def read(
             `end`), which pick a part of each recording. `False` says that they pick none. A manifest with such a pair
             needs one of the three values. Without it, `offset` and `duration` are in seconds. SpeechBrain's
             `{file, start, stop}` cells are always in samples.
+        tars: The tars whose members a manifest names, as one, a folder, a glob, a list or a pattern.
+        index: A file in which to keep what listing found, so that later calls open it at once. It is made again if a
+            file or an option has changed. Many processes may ask for it at the same time.
+        skip_bad: Whether to load every file now, and leave out the rows whose file is missing or does not decode.
+            It is an error if over half are bad.
 
     Raises:
         DataError: Something is missing, damaged or ambiguous. The message gives the file, the line and the fix.
         ImportError: A library is missing: audio needs soundfile and soxr, and Parquet needs pyarrow.
     """
     given = locals().copy()
-    path, options = os.fspath(given.pop("path")), Options.checked(**given)
+    return open_source(paths_in("path", given.pop("path")), Options.checked(**given))
+
+
+def open_source(paths: Sequence[str], options: Options, *, checks: bool = True) -> Source:
+    """Do what `read` does. Without `checks`, bad rows stay in, for a caller that checks only some with `_check`."""
+    path = paths[0]
     try:
-        return _source(path, options)
+        files, tars = files_in(paths), list(filter(is_tar_file, files_in(options.tars or ())))
+        if options.tars and not tars:
+            raise DataError(f"tars= stands for no .tar, .tar.gz or .tgz file: {options.tars[0]}")
+        others = {each for each in files if not is_tar_file(each)} if len(paths) > 1 else set()
+        if other := next((each for each in paths if each in others or len(others) == len(files) > 0), None):
+            raise DataError(f"{other}: only tars can be given as a list. Give other files as a folder or a glob.")
+        if options.index is not None and checks:
+            source = _indexed(path, files, tars, options, options.index)
+        else:
+            source = _listed(path, files, tars, options)
+            _settle(path, source, checks=checks)
     except BadLine as bad:
         raise DataError(f"{path}, {bad}") from None
     except OSError as error:
         raise DataError(f"{error.filename or path}: it cannot be read ({error.strerror}).") from None
+    if skipped := source.skipped:
+        counts = f"{len(skipped):,} of {len(source) + len(skipped):,} rows"
+        print(f"gpuloader: skipped {counts} of {plain(path)} as bad; source.skipped lists them.", file=sys.stderr)
+    return source
 
 
-def _source(path: str, options: Options) -> Source:
-    if not os.path.exists(path) and not any(mark in path for mark in "*?["):
-        raise DataError(f"{path}: there is no such file or folder.")
-    files = files_at(path)
+def _settle(path: str, source: Source, *, checks: bool = True) -> None:
+    """Refuse a listed source's bad rows or, with `skip_bad`, find them all and leave them out."""
+    bad, skip_bad = source._rows.bad, source._options.skip_bad
+    if bad and not skip_bad:
+        raise DataError(f"{path}: {listing([': '.join(bad[row]) for row in sorted(bad)], 'row', 'bad')}\n{SKIP_ADVICE}")
+    source._choose_decoder()
+    if skip_bad and checks:
+        findings = source._check(range(count := len(source)))
+        if 2 * len(findings.skipped) > count:
+            causes = listing([f"{each.file}: {each.cause}" for each in findings.skipped], "row", "bad")
+            raise DataError(f"{path}: of {count:,}, {causes}\nskip_bad=True leaves out at most half. Mend the cause.")
+        source._adopt(findings)
+
+
+def _indexed(path: str, files: Sequence[str], tars: Sequence[str], options: Options, at: str) -> Source:
+    """Return the source from the index `at` a path, which is made first if it is missing or out of date."""
+    key = _index.key_of([*files, *tars], options)
+
+    def current() -> _index.Index | None:
+        index = _index.load(at, key, os.getcwd())
+        return index if index is not None and index.named == _index.named_in(index.rows) else None
+
+    if (index := current()) is None:
+        with _index.making(at):
+            if (index := current()) is None:  # Another process may have made it meanwhile.
+                source = _listed(path, files, tars, options)
+                named = _index.named_in(source._rows)
+                _settle(path, source)
+                for field in source._audio:
+                    source._lengths(field)
+                _index.write(at, _index.Index(source._rows, source._findings, key, named), source._count)
+                # The mapped file takes the place of the arrays, since all processes of a machine have it in common.
+                if (index := _index.load(at, key, os.getcwd(), verify=False)) is None:
+                    return source
+    source = Source(index.rows, options) if index.rows.columns else _listed(path, files, tars, options)
+    source._adopt(index.findings)
+    source._choose_decoder()
+    source._index_key = key
+    return source
+
+
+def _listed(path: str, files: Sequence[str], tars: Sequence[str], options: Options) -> Source:
+    """Return the source of the layout that `path` has, with every row in it and no rate settled."""
+    for layout in _LAYOUTS:
+        if (rows := layout(path, files, options)) is not None:
+            return Source(rows, options)
     # Arrays or recordings go before the Parquet files among them, unless an option cannot be meant for those.
     is_sample = is_audio_file if options.audio else is_array_file
     if any(map(is_parquet_file, files)) and (
         options.files or options.root is not None or not any(map(is_sample, files))
     ):
-        options.refuse(path, "Parquet files", "names", "delimiter", "encoding")
+        options.refuse(path, "Parquet files", "names", "delimiter", "encoding", "tars")
         library("pyarrow.parquet")
         from gpuloader.sources._parquet import Parquet
 
@@ -96,12 +175,12 @@ def _source(path: str, options: Options) -> Source:
         refuse_unfinished(path)
     if is_safetensors(path):
         raise DataError(f"{path}: it is a safetensors file. If it is a saved dataset, use GPUDataset.load.")
-    return Source(rows_of(read_manifest(path, options), options), options)
+    return Source(rows_of(read_manifest(path, options), options, tars), options)
 
 
 def _folder_rows(path: str, files: Sequence[str], options: Options) -> Rows:
     """Return a row for each recording, or for each array file, of a folder or a glob."""
-    kind: Literal["audio", "array"] = "audio" if options.audio else "array"
-    options.refuse(path, f"{kind} files", "root", "names", "delimiter", "encoding", "files", "segment")
-    paths = samples_among(path, files, audio=options.audio)
+    kind: Kind = "audio" if options.audio else "array"
+    options.refuse(path, f"{kind} files", "root", "names", "delimiter", "encoding", "files", "segment", "tars")
+    paths = samples_among(path, files, audio=options.audio, skip_bad=options.skip_bad)
     return Rows({"audio" if options.audio else "data": Files(kind, paths), "path": paths})

@@ -1,57 +1,124 @@
-"""What every layout is turned into: a table of rows, whose cells are values or point at files."""
+"""What every layout is turned into: a table of rows, whose cells are values or point at bytes in files.
+
+A layout may give lists. `Rows` keeps them as arrays, so that ten million rows are a few objects.
+"""
 
 import dataclasses
 import itertools
+import math
 import os
 from collections.abc import Container, Sequence
 from typing import Any, Literal
 
+import numpy as np
+
+from gpuloader.sources._archives import Archive, Member, Span
 from gpuloader.sources._audio import WHOLE, Segment
 from gpuloader.sources._opening import File
+from gpuloader.sources._values import Values, compact
+
+Kind = Literal["audio", "array", "raw"]
+NO_MEMBER = -1, Member("", 0, 0)
+"""What a bad row points at, for `Files.in_archives`."""
 
 
 @dataclasses.dataclass
 class Files:
-    """A column whose cells point at files, each of which is loaded when its sample is asked for."""
+    """A column whose cells point at files, or at members of archives. Each is loaded when its sample is asked for."""
 
-    kind: Literal["audio", "array"]
+    kind: Kind
+    """How the bytes are loaded: as a recording, as an array file by the suffix of its name, or as they are."""
     names: Sequence[str]
-    segments: Sequence[Segment] = ()
-    """Each row's part of its recording, or nothing if all are whole."""
+    """Each row's path, or the name of its member."""
+    segments: Sequence[Any] = ()
+    """Each row's `Segment` of its recording, or nothing if all are whole."""
+    seconds: Sequence[float] = ()
+    """How long the manifest says that each whole recording is, perhaps rounded, or nothing."""
+    dtype: str | None = None
+    """For raw bytes, the numpy dtype of the values that they are. With None, a sample has them as `bytes`."""
+    archives: Sequence[Archive] = ()
+    archive: Sequence[int] = ()
+    """Each row's position in `archives`, or -1 if its name is a path. Nothing if all are paths."""
+    offset: Sequence[int] = ()
+    size: Sequence[int] = ()
     folder: str = dataclasses.field(default_factory=os.getcwd)
-    """Where relative names start, so that they keep their meaning if the process changes its directory."""
+    """Where relative paths start, so that they keep their meaning if the process changes its directory."""
+
+    PER_ROW = ("names", "segments", "seconds", "archive", "offset", "size")
+
+    @classmethod
+    def in_archives(
+        cls, kind: Kind, archives: Sequence[Archive], members: Sequence[tuple[int, Member]], **others: Any
+    ) -> "Files":
+        """Return a column from each row's member, with the position of its archive."""
+        names, offset, size = ([member[part] for _, member in members] for part in range(3))
+        archive = [at for at, _ in members]
+        return cls(kind, names, archives=archives, archive=archive, offset=offset, size=size, **others)  # type: ignore[arg-type]
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def file(self, row: int) -> File:
-        return os.path.join(self.folder, self.names[row])
+    def file(self, row: int, *, partly: bool = False) -> File:
+        """Return the row's file. `partly` says that only its header, or a segment, will be read."""
+        if not self.archives or (at := self.archive[row]) < 0:
+            return os.path.join(self.folder, self.names[row])
+        member = Member(self.names[row], self.offset[row], self.size[row])
+        return Span(self.folder, self.archives[at], member, partly, id(self))  # type: ignore[return-value]
 
     def label(self, row: int) -> str:
         """Return what errors call the row's file."""
-        return self.names[row]
+        if not self.archives or (at := self.archive[row]) < 0:
+            return self.names[row]
+        return f"{self.archives[at].path}, member {self.names[row]!r}"
 
     def segment(self, row: int) -> Segment:
-        return self.segments[row] if self.segments else WHOLE
+        if not len(self.segments):
+            return WHOLE
+        offset, duration, stop, in_samples = (None if math.isnan(each) else each for each in self.segments[row])
+        return Segment(offset, duration, stop, bool(in_samples))
 
 
 @dataclasses.dataclass
 class Rows:
-    """A row for each sample. The columns are the sample's fields, in order."""
+    """A row for each sample. The columns are the sample's fields, in order, and hold JSON values or `Files`."""
 
     columns: dict[str, Sequence[Any] | Files]
     manifest: str | None = None
     """The file that lists the rows, if there is one. Errors name it, with the row's `unit` and entry in `lines`."""
     lines: Sequence[int] = ()
     unit: str = "line"
+    bad: dict[int, tuple[str, str]] = dataclasses.field(default_factory=dict)
+    """The rows that listing found to be bad, each with its file and a cause. They are an error, or are skipped."""
+    sample_rate: int | None = None
+    """The rate that the corpus declares, which is the default for the option."""
+
+    def __post_init__(self) -> None:
+        # A column of paths is often the very list that a `Files` has for names, and is then held once.
+        made: dict[int, tuple[object, Values]] = {}
+
+        def once(cells: Sequence[Any]) -> Values:
+            if id(cells) not in made:
+                is_segments = type(cells) is list and len(cells) and isinstance(cells[0], Segment)
+                made[id(cells)] = cells, compact(np.array(cells, np.float64) if is_segments else cells)  # type: ignore[arg-type]
+            return made[id(cells)][1]
+
+        self._files: dict[str | None, dict[str, Files]] = {None: {}, "audio": {}, "array": {}, "raw": {}}
+        for name, column in self.columns.items():
+            if isinstance(column, Files):
+                self._files[None][name] = self._files[column.kind][name] = column
+                vars(column).update(
+                    {part: once(cells) for part in Files.PER_ROW if len(cells := getattr(column, part))}
+                )
+            else:
+                self.columns[name] = once(column)
+        self.lines = self.lines if isinstance(self.lines, range) or not len(self.lines) else compact(self.lines)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
-    def files(self, kind: str | None = None) -> dict[str, Files]:
+    def files(self, kind: Kind | None = None) -> dict[str, Files]:
         """Return the columns that point at files, or at files of one kind."""
-        columns = self.columns.items()
-        return {name: each for name, each in columns if isinstance(each, Files) and kind in (None, each.kind)}
+        return self._files[kind]
 
     def label(self, files: Files, row: int) -> str:
         """Return what errors call one row's file: its place in the manifest, and its name."""

@@ -97,6 +97,9 @@ READING = {
     "sample_rate": Flag("--sample-rate", positive, "HZ", "resample to this rate; default: all must have one rate"),
     "channel": Flag("--channel", _channel, "N|mean", "take channel N, from 0, or mix all; default: only one may exist"),
     "segment": Flag("--segment", _segment, "seconds|samples|false", "the unit of the columns start and stop, if any"),
+    "tars": Flag("--tars", str, "PATH", "the tars whose members a manifest names: one, a folder, a glob or a pattern"),
+    "index": Flag("--index", str, "FILE", "keep the listing in this file, to open it at once the next time"),
+    "skip_bad": Flag("--skip-bad", None, "", "leave out rows whose file is missing or does not decode"),
 }
 """The flag for each argument of `sources.read`."""
 FIELDS = {
