@@ -23,6 +23,7 @@ _NAME = re.compile(r"(?!__[^/]*__(?:/|$))(?P<key>(?:.*/)?[^./]+)\.(?P<extension>
 _TEXT, _JSON = ("txt", "text", "transcript"), ("json", "jsn")
 _INTEGERS = ("cls", "cls2", "index", "inx", "id")
 _MAX_EXTENSIONS = 256
+_MAX_COLUMNS = 1024
 _ID, _PLACE = ("", "id"), ("names", "offset", "size")
 
 _Key = tuple[str, str | None]
@@ -83,6 +84,11 @@ class _Listing:
                 )
         if samples:
             keys = dict.fromkeys(key for sample in samples for key in sample)
+            if len(keys) > _MAX_COLUMNS:
+                raise DataError(
+                    f"{archive.path}: its samples have over {_MAX_COLUMNS:,} JSON keys and extensions between them. "
+                    "Each is a field of every sample, so nest JSON keys that vary under one key, and put no dot in ids."
+                )
             self.shards.append(
                 {key: compact([sample.get(key, self._blank(key)) for sample in samples]) for key in keys}
             )

@@ -238,6 +238,8 @@ def test_keys_that_cannot_be_told_apart():
         read(tar("a.tar", {"a.txt": b"1", "a.TXT": b"2"}))
     with pytest.raises(DataError, match="no dot in their keys"):
         read(tar("a.tar", {f"a{n}.{n}.txt": b"1" for n in range(300)}))
+    with pytest.raises(DataError, match="over 1,024 JSON keys"):
+        read(tar("a.tar", {f"a{n}.json": json.dumps({f"{n}-{k}": 1 for k in range(99)}).encode() for n in range(11)}))
     with pytest.raises(DataError, match="next to each other"):
         read(tar("a.tar", {"a.cls": b"1", "b.cls": b"1", "a.txt": b"", "b.txt": b""}))
 
