@@ -5,5 +5,6 @@ from gpuloader._dataset import GPUDataset
 from gpuloader._errors import DataError, MemoryPlanError
 from gpuloader._field import Field
 from gpuloader._loader import DataLoader
+from gpuloader._preview import preview
 
-__all__ = ["Batch", "DataError", "DataLoader", "Field", "GPUDataset", "MemoryPlanError", "TupleBatch"]
+__all__ = ["Batch", "DataError", "DataLoader", "Field", "GPUDataset", "MemoryPlanError", "TupleBatch", "preview"]

@@ -40,7 +40,7 @@ def test_only_the_documented_names_are_public():
     assert (
         public
         == set(gpuloader.__all__)
-        == {"Batch", "DataError", "DataLoader", "Field", "GPUDataset", "MemoryPlanError", "TupleBatch"}
+        == {"Batch", "DataError", "DataLoader", "Field", "GPUDataset", "MemoryPlanError", "TupleBatch", "preview"}
     )
 
 
@@ -98,7 +98,18 @@ LAYERS = [
         "_derived",
         "_compat",
     ),
-    *("_dataset", "_members", "_loader", "sources", "transforms", "lightning", "__init__", "_tools", "__main__"),
+    *(
+        "_dataset",
+        "_members",
+        "_loader",
+        "_preview",
+        "sources",
+        "transforms",
+        "lightning",
+        "__init__",
+        "_tools",
+        "__main__",
+    ),
 ]
 
 

@@ -115,6 +115,21 @@ def test_a_plot(run):
     assert Path("lengths.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_preview_has_the_suspects_that_load_and_leaves_out_those_that_do_not(run):
+    pytest.importorskip("matplotlib")
+    run("pack", "mels", "mels.safetensors")
+    for n in range(8, 40):
+        np.save(f"mels/{n}.npy", np.full((10 + n, 4), np.nan if n == 9 else n, np.float32))
+    np.save("mels/0.npy", np.zeros(3, np.float32))
+    run("inspect", "mels", "--preview", "files.html", status=1)
+    page = Path("files.html").read_text(encoding="utf-8")
+    assert (", NaN or Inf</b>" in page, "/9.npy" in page, "/0.npy" in page) == (True, True, False)
+    assert page.count("<img") in (8, 9)
+    run("inspect", "mels.safetensors", "--preview", "saved.html")
+    assert Path("saved.html").read_text(encoding="utf-8").count("<img") == 8
+    assert ".html" in run("inspect", "mels", "--preview", "mels/0.npy", status=2)
+
+
 def test_only_a_plot_needs_matplotlib(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     run("inspect", "mels")

@@ -1,14 +1,17 @@
 """`gpuloader inspect`. It gathers one report, and prints that as JSON or as text."""
 
 import argparse
+import functools
 import json
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import StackDataset
+import numpy as np
+from torch.utils.data import StackDataset, Subset
 
-from gpuloader import DataError, Field, _runtime
+from gpuloader import DataError, Field, GPUDataset, _runtime
+from gpuloader._preview import page_of
 from gpuloader._saved.file import Saved
 from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT
 from gpuloader._text import counted, plain, size, table
@@ -24,6 +27,7 @@ EXAMPLE = "gpuloader inspect mels/ --batch-size 16 --plot lengths.png"
 
 _BAR_WIDTH = 40
 _SUSPECTS_SHOWN = 10
+_SAMPLES_PREVIEWED = 8
 Json = dict[str, Any]
 
 
@@ -31,18 +35,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help=f"{options.PATH_HELP}, or a saved dataset")
     parser.add_argument("--batch-size", type=options.positive, default=32, metavar="N", help="default: 32")
     parser.add_argument("--plot", type=options.picture, metavar="FILE", help="draw the lengths to a .png, .svg or .pdf")
+    page = functools.partial(options.picture, suffixes=(".html", ".htm"))
+    parser.add_argument("--preview", type=page, metavar="FILE", help="show and play a few samples in an .html file")
     options.add_reading(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = _report(arguments)
+    report, preview = _report(arguments)
     print(json.dumps(report, indent=2) if arguments.json else "\n\n".join(_sections(report)))
     if arguments.plot:
         _plot(report, arguments.plot)
+    if arguments.preview:
+        preview()
     return int(any(each["blocking"] for each in report["suspects"]))
 
 
-def _report(arguments: argparse.Namespace) -> Json:
+def _report(arguments: argparse.Namespace) -> tuple[Json, Callable[[], None]]:
+    """Return the report, and a function that writes the preview of the data as the report's code would load it."""
     source, reading = options.open_path(arguments, needs_audio=False), options.read_options(arguments)
     is_saved = isinstance(source, Saved)
     folders = parallel_folders(source) if os.path.isdir(arguments.path) else {}
@@ -63,7 +72,7 @@ def _report(arguments: argparse.Namespace) -> Json:
         if "other rate" in problems:
             reading["sample_rate"] = found.audio[0]["sample_rate"]
     extras = {"audio": found.audio, "undecoded": not is_saved and source._undecoded(), "parallel_folders": folders}
-    return {
+    report = {
         "path": arguments.path,
         "samples": found.samples,
         "batch_size": arguments.batch_size,
@@ -72,6 +81,7 @@ def _report(arguments: argparse.Namespace) -> Json:
         "suspects": suspects,
         "code": _code(arguments, None if is_saved else reading, folders, fields, declared),
     } | {key: value for key, value in extras.items() if value}
+    return report, functools.partial(_preview, report, None if is_saved else reading, declared, arguments.preview)
 
 
 def _scan(source: Any, folders: Json, workers: int) -> tuple[scan.Scan, Callable[[str, int], str | None]]:
@@ -207,3 +217,28 @@ def _plot(report: Json, path: str) -> None:
         axes.stairs([each["samples"] for each in lengths["histogram"]], edges, fill=True)
         axes.set(xlabel="length", ylabel="samples")
     figure.savefig(path)
+
+
+def _preview(report: Json, reading: Json | None, declared: dict[str, Field], path: str) -> None:
+    """Write a page with samples from all over the data, and the first suspect of each kind that can be loaded."""
+    suspects = [(each, [sample["index"] for sample in each["samples"]]) for each in report["suspects"]]
+    blocked = [index for each, indices in suspects if each["blocking"] for index in indices]
+    usable = np.setdiff1d(np.arange(report["samples"]), blocked)
+    if not len(usable):
+        raise DataError(f"{report['path']}: no sample can be loaded, so there is none to preview.")
+    titles = {
+        int(index): str(index) for index in usable[np.linspace(0, len(usable) - 1, _SAMPLES_PREVIEWED, dtype=int)]
+    }
+    for each, indices in suspects:
+        for index in np.intersect1d(indices, usable)[:1].tolist():
+            titles[index] = f"{titles.get(index, index)}, {each['problem']}"
+    indices = sorted(titles)
+    if reading is None:
+        data = GPUDataset.load(report["path"], device="cpu")
+        batch = data.batch(indices)
+    else:
+        folders = {name: read(folder, **reading) for name, folder in report.get("parallel_folders", {}).items()}
+        source: Any = StackDataset(**folders) if folders else read(report["path"], **reading)
+        data = GPUDataset(Subset(source, indices), declared, device="cpu", progress=False)
+        batch = data.batch(range(len(indices)))
+    page_of(batch, data.sample_rate, [titles[index] for index in indices]).save(path)

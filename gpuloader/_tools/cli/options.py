@@ -168,10 +168,10 @@ def open_path(arguments: argparse.Namespace, *, needs_audio: bool = True) -> Any
     return source
 
 
-def picture(path: str) -> str:
-    """Check a `--plot` argument. That happens before the data is read, which may take long."""
-    if not path.lower().endswith(_PICTURES):
-        raise argparse.ArgumentTypeError(f"{path!r} must end in one of {', '.join(_PICTURES)}")
+def picture(path: str, suffixes: tuple[str, ...] = _PICTURES) -> str:
+    """Check the name of a file to draw in. That happens before the data is read, which may take long."""
+    if not path.lower().endswith(suffixes):
+        raise argparse.ArgumentTypeError(f"{path!r} must end in one of {', '.join(suffixes)}")
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise argparse.ArgumentTypeError(f"the folder of {path!r} does not exist")
     try:
