@@ -43,6 +43,8 @@ class Op:
     """Whether the field must have one channel. `_apply` then gets float32 `[B, T]`."""
     _takes_any_layout: ClassVar[bool] = False
     """Whether `_apply` takes the field as it lies, unless in rows, so that lengths on a GPU can stay there."""
+    _makes_batch: ClassVar[bool] = False
+    """Whether the op is a `BatchOp`."""
     _out: str | None = None
     """The result's name, if it is a new field. `_plan` and `_apply` then give it a geometry of its own."""
     _stored_as: Field | None = None

@@ -44,7 +44,7 @@ def padded(seq: Seq) -> Seq:
         )
     width = int(lengths.max(initial=0)) if seq.geometry.batch_axis is None else seq.width
     zeros = Seq(values.new_zeros((len(lengths), width, *values.shape[2:])), lengths, plain, seq.sample_rate)
-    return zeros._replace(values=_with_steps_of(zeros, seq))
+    return zeros._replace(values=with_steps_of(zeros, seq))
 
 
 def restored(result: Seq, seq: Seq, new_width: int | None) -> Seq:
@@ -60,7 +60,7 @@ def restored(result: Seq, seq: Seq, new_width: int | None) -> Seq:
     if seq.host_starts() is None and result.width == seq.width:
         values = torch.where(real_steps(seq.host_lengths, values), result.tensor, values)
     else:
-        values = _with_steps_of(seq, result)
+        values = with_steps_of(seq, result)
     return seq._replace(values=laid_out(values, seq.geometry), is_owned=False)
 
 
@@ -76,7 +76,7 @@ def padding_value(seq: Seq) -> Any:
     return values[(*divmod(int(gaps[0]), seq.width), *[0] * (values.ndim - 2))].detach()
 
 
-def _with_steps_of(target: Seq, source: Seq) -> torch.Tensor:
+def with_steps_of(target: Seq, source: Seq) -> torch.Tensor:
     """Return a batch-first copy of `target` whose real steps are those of `source`. The two have equal lengths."""
     into, values = (batch_first(each.tensor, each.geometry) for each in (target, source))
     lengths, device = source.host_lengths, values.device

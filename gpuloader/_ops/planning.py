@@ -13,6 +13,7 @@ from gpuloader._gather.shaping import Shaping
 from gpuloader._gather.view import View
 from gpuloader._ingest.table import labeller
 from gpuloader._ops.alignment import followers_of
+from gpuloader._ops.batch_op import BatchOp
 from gpuloader._ops.contents import Contents
 from gpuloader._ops.op import Op
 from gpuloader._ops.run import Run, blamed, planned
@@ -86,6 +87,10 @@ class _Rehearsal(Run):
             shape.insert(spec.geometry.time_axis or 0, 1)
             values = torch.empty(shape, dtype=torch.float32, device="meta")
         return Seq(values, np.array([spec.longest]), spec.geometry, spec.sample_rate)
+
+    def _replace_batch(self, op: BatchOp) -> None:
+        op._inputs(self._contents, lambda name, geometry: self._seqs.get(name) or self._read(name, geometry))
+        self._contents = Contents({}, {})
 
     def _put(self, name: str, seq: Seq, descriptions: list[tuple[str, str]]) -> None:
         self._seqs[name] = seq

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from gpuloader._ops.seq import Seq, SeqSpec
 from gpuloader._ops.taking import geometry_in, take
 
 if TYPE_CHECKING:
+    from gpuloader._ops.batch_op import BatchOp
     from gpuloader._ops.op import Op
 
 
@@ -67,6 +68,8 @@ class Run:
 
     def apply(self, op: "Op", draws: Any) -> None:
         """Take the op's field from the batch, with any field that must follow it, and put the results back."""
+        if op._makes_batch:
+            return self._replace_batch(cast("BatchOp", op))
         contents = self._contents
         name = contents.name_of(op.field)
         seq = self._take(name, op)
@@ -169,6 +172,12 @@ class Run:
         longest = 0 if op._takes_any_layout else int(seq.host_lengths.max(initial=0))
         planned(op, SeqSpec(name, seq.geometry, seq.sample_rate, longest, lambda: self._longest_sample(seq)))
         return op._run(seq, draws, self._queue)
+
+    def _replace_batch(self, op: "BatchOp") -> None:
+        self.finish(op)
+        seqs = op._inputs(self._contents, lambda name, geometry: self._read(name, geometry).on_host(name))
+        batch = op._batch(seqs, None if self._context is None else self._context.request.shaping.rows)
+        self._contents, self._seqs, self._is_untouched = Contents(batch, {}), {}, False
 
     def _put(self, name: str, seq: Seq, descriptions: list[tuple[str, str]]) -> None:
         self._seqs[name] = seq

@@ -5,13 +5,14 @@ with one ragged axis, leaves the padding and the batch it was given as they were
 """
 
 from gpuloader._ops.context import rng
+from gpuloader.transforms._causal import CausalLM
 from gpuloader.transforms._log_mel import LogMel
 from gpuloader.transforms._noise import AddNoise
 from gpuloader.transforms._normalize import Normalize
 from gpuloader.transforms._spec_augment import SpecAugment
 from gpuloader.transforms._speed import SpeedPerturb
 
-__all__ = ["AddNoise", "LogMel", "Normalize", "SpecAugment", "SpeedPerturb", "rng"]
+__all__ = ["AddNoise", "CausalLM", "LogMel", "Normalize", "SpecAugment", "SpeedPerturb", "rng"]
 
 for _name in __all__:  # Pickles and configuration files then name the public module.
     globals()[_name].__module__ = __name__

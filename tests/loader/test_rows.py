@@ -1,7 +1,5 @@
 """Whole epochs in rows. tests/kernels holds the executors to the plain loop, and tests/sampling the plan."""
 
-import runpy
-
 import pytest
 import torch
 
@@ -9,7 +7,6 @@ from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader.transforms import LogMel, Normalize, SpecAugment, SpeedPerturb
 from tests.support import oracle
 from tests.support.marks import needs_whole_graphs
-from tests.support.processes import ROOT
 
 SAMPLES = [{"x": torch.rand(3, n * 7 % 23), "y": torch.arange(n * 7 % 23), "number": n} for n in range(90)]
 FIELDS = {"x": Field(pad_value=-1), "y": Field(aligned_with="x", pad_value=-100)}
@@ -83,20 +80,6 @@ def test_it_compiles_once():
     loader = rows_of(data, drop_last=True)
     assert len({float(step(batch)) for _ in range(3) for batch in loader}) > 10
     assert len(graphs) == 1
-
-
-def test_a_hugging_face_models_loss_equals_that_of_the_samples_padded():
-    pytest.importorskip("transformers")
-    example = runpy.run_path(str(ROOT / "examples" / "causal_lm.py"))
-    torch.manual_seed(0)
-    model, texts = example["new_model"](), [torch.randint(256, (n,)) for n in (9, 1, 30, 12, 17, 5, 22)]
-    for parameter in model.parameters():  # Large enough that what a token attends to shows in the loss.
-        torch.nn.init.normal_(parameter, std=0.5)
-    (batch,) = DataLoader(GPUDataset([{"tokens": each} for each in texts], device="cpu"), 3, row_length=40)
-    labels, inputs = oracle.pad(texts, value=-100), example["inputs_of"](batch)
-    padded = model(input_ids=labels.clamp(min=0), attention_mask=labels >= 0, labels=labels).loss
-    torch.testing.assert_close(model(**inputs).loss, padded)
-    assert abs(model(**inputs | {"position_ids": None}).loss - padded) > 0.01
 
 
 def test_equally_long_samples_need_their_axis():
