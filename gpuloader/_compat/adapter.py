@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
 
-from gpuloader._compat import accelerate, callers, lightning_epochs
+from gpuloader._compat import accelerate, callers, hugging_face, lightning_epochs
 from gpuloader._compat import lightning_wrappers as wrappers
 from gpuloader._compat.batch_sampler import Origin, SeededBatchSampler, seeded_batch_sampler
 from gpuloader._compat.collate_fn import CollateFn
@@ -35,7 +35,8 @@ def users_arguments(options: Options, batch_sampler: Any, collate_fn: Any) -> tu
     if seeded is not None and (seeded.is_rebuilt or seeded.origin.loader_id == loader_id):
         origin = seeded.origin
         options = dataclasses.replace(origin.options, **{name: getattr(options, name) for name in options.given()})
-    return options, collate_fn.replaced if loader_id is not None and options.given() else collate_fn, origin
+    collate_fn = collate_fn.replaced if loader_id is not None and options.given() else collate_fn
+    return hugging_face.with_seed(options), collate_fn, origin
 
 
 def refuse_losing_a_state(origin: Origin, order: Order) -> None:
@@ -71,6 +72,8 @@ class Adapter:
     def on_iter(self, loader: DataLoader[Any]) -> None:
         if lightning_epochs.is_resuming():
             self._listen_for_epochs(loader)
+        if (seeded := seeded_batch_sampler(loader.batch_sampler)) is not None:
+            seeded.follow_trainer()
         self._listener.on_iter()
 
     def on_first_batch(self, loader: DataLoader[Any]) -> list[Any] | None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from gpuloader._compat import accelerate, callers
+from gpuloader._compat import accelerate, callers, hugging_face
 from gpuloader._compat import lightning_wrappers as wrappers
 from gpuloader._compat.collate_fn import BatchIndices, DealtIndices
 from gpuloader._errors import DataError
@@ -77,6 +77,12 @@ class SeededBatchSampler:
     def drop_last(self, value: bool) -> None:
         vars(self)["drop_last"] = value  # Lightning's wrapper for prediction copies it from there.
 
+    def follow_trainer(self) -> None:
+        """Take the seed and the epoch of Hugging Face's `Trainer`, if one is training on these batches."""
+        epoch = hugging_face.follow(self, self.order, self.origin.options, is_dealt=self._multiple is not None)
+        if epoch is not None:
+            self._progress.set_epoch(epoch)
+
     def __len__(self) -> int:
         count = len(self.order)
         return count + -count % (self._multiple or 1)
@@ -88,6 +94,7 @@ class SeededBatchSampler:
                 "Lightning rebuilt this batch sampler outside gpuloader's DataLoader, so it would not batch by length. "
                 "Give Lightning the gpuloader.DataLoader itself."
             )
+        self.follow_trainer()
         position = self._progress.begin_untracked()
         order, shaping = ordering._replace(order=self.order).fixed()
         assert isinstance(order, SeededOrder)

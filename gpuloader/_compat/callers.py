@@ -71,6 +71,8 @@ DEAL_BATCHES = _accelerate("BatchSamplerShard.__init__")
 DISPATCH = _accelerate("DataLoaderDispatcher.__iter__")
 SLICE_TENSORS = _accelerate("slice_tensors")
 
+TRAIN = Known(("transformers.trainer",), "Trainer._inner_training_loop")
+
 BEGIN_EPOCH = _trainer("loops.fit_loop", "_FitLoop.on_advance_start")
 SET_UP_DATA = _trainer("loops.fit_loop", "_FitLoop.setup_data")
 LOAD_STATES = _trainer("utilities.combined_loader", "CombinedLoader._load_state_dicts")
