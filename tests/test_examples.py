@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.processes import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def run(name, capsys):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")

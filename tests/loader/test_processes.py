@@ -67,6 +67,7 @@ def test_a_loader_in_use_pickles_with_its_additions(streaming):
     oracle.assert_same(list(pickle.loads(pickle.dumps(loader))), list(loader))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
 @pytest.mark.parametrize(
     ("make", "epochs"),
@@ -94,6 +95,7 @@ def test_abandoned_iterators_leak_nothing(make, epochs):
         }
 
     loader = make()
+    loader.worker_init_fn = lambda _: tracemalloc.stop()  # A forked worker would go on tracing, which is slow.
     gc.collect()
     tracemalloc.start()
     try:
