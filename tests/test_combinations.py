@@ -115,7 +115,7 @@ SOURCES = {
     "another dataset": source(lambda s, folder, **o: GPUDataset(GPUDataset(s, axes(o["fields"])), **o)),
     "result of map": source(lambda s, folder, **o: GPUDataset(mapped(s, o["fields"]), **o)),
     "options on the loader": source(lambda s, folder, **o: GPUDataset(s, **o), on_loader=True),
-    "shards, options on the loader": source(lambda s, folder, **o: GPUDataset.load(parts(s, folder, o["fields"]), shard=True, **o), sharded=True, on_loader=True),
+    "shards, options on the loader": source(lambda s, folder, **o: GPUDataset.load(parts(s, folder, o["fields"]), shard=True, **o), sharded=True, ranks=2, on_loader=True),
     "streamed": source(lambda s, folder, **o: s, streamed=True),
     "streamed Parquet": source(lambda s, folder, **o: parquet(s, folder), streamed=True),
 }

@@ -66,8 +66,9 @@ def executor_after_installing(what, folder, env=None):
     return json.loads(processes.succeed("-c", CHECK, folder, cwd=folder).stdout)["executor"]
 
 
-@pytest.mark.parametrize("kind", ["whl", "tar.gz", "git"])
+@pytest.mark.parametrize("kind", ["whl", "git"])
 def test_it_runs_when_installed_outside_the_checkout(kind, built, tmp_path):
+    """The wheel was built from the sdist, so it stands for both."""
     what = f"git+{built.as_uri()}" if kind == "git" else next(built.glob(f"dist/*.{kind}"))
     assert executor_after_installing(what, tmp_path) == "host"
 

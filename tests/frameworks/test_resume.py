@@ -156,23 +156,17 @@ def test_a_subclass_that_only_calls_super_resumes_as_the_class_does(tmp_path):
     assert [len(batch["id"]) for batch in seen[0]] == [6, 6]
 
 
-def test_under_fabric_which_counts_epochs_from_zero_again(tmp_path):
+def unseeded_with_a_distributed_sampler():
+    return DataLoader(data := resident(), 4, sampler=DistributedSampler(data, 2, 0))
+
+
+@pytest.mark.parametrize(
+    ("make", "epochs"), [(lambda: loaders()["train_dataloaders"], 1), (unseeded_with_a_distributed_sampler, 2)]
+)
+def test_under_fabric_which_counts_epochs_from_zero_again(make, epochs, tmp_path):
     fabric = Fabric(accelerator="cpu")
-    first, second = (fabric.setup_dataloaders(loaders()["train_dataloaders"]) for _ in range(2))
-    epochs_of(first, 1)
-    batches = iter(first)
-    next(batches)
-    fabric.save(tmp_path / "fabric.ckpt", {"loader": first})
-    fabric.load(tmp_path / "fabric.ckpt", {"loader": second})
-    assert epochs_of(second, 3) == [*map(plain, batches), *epochs_of(first, 2)]
-
-
-def test_under_fabric_with_no_seed_and_a_distributed_sampler(tmp_path):
-    fabric, data = Fabric(accelerator="cpu"), resident()
-    first, second = (
-        fabric.setup_dataloaders(DataLoader(data, 4, sampler=DistributedSampler(data, 2, 0))) for _ in "12"
-    )
-    epochs_of(first, 2)
+    first, second = (fabric.setup_dataloaders(make()) for _ in range(2))
+    epochs_of(first, epochs)
     batches = iter(first)
     next(batches)
     fabric.save(tmp_path / "fabric.ckpt", {"loader": first})

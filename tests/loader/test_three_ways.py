@@ -82,8 +82,12 @@ def plain_collate(structure, samples):
 
 
 def holds_a_store(data):
-    inner = vars(data).get("dataset", vars(data).get("inner")) if isinstance(data, Subset | Reversed) else None
-    return isinstance(data, GPUDataset) or (inner is not None and holds_a_store(inner))
+    """Tell whether torch's hook for fetching a batch would lead from `data` to the hook of a `GPUDataset`."""
+    while isinstance(data, Reversed):
+        data = data.inner
+    while isinstance(data, Subset):
+        data = data.dataset
+    return isinstance(data, GPUDataset)
 
 
 class Reversed:
@@ -100,7 +104,7 @@ class Reversed:
 
     def _ask(self, name):
         if name == "__getitems__" and not holds_a_store(self.inner):
-            raise AttributeError(name)  # Over a Subset of a list, torch itself would skip this wrapper.
+            raise AttributeError(name)  # Over a Subset of anything else, torch itself would skip this wrapper.
         return getattr(self.inner, name)
 
     __getattr__ = _ask

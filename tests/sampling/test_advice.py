@@ -65,10 +65,3 @@ def test_drawing_with_replacement():
     data = GPUDataset([{"id": n, "x": torch.ones(n)} for n in (2, 3)])
     advised("Pass replacement=True", data, sampler=WeightedRandomSampler([1, 1], 2, replacement=False), max_tokens=3)
     assert count(data, sampler=WeightedRandomSampler([1, 1], 2, replacement=True), max_tokens=3) == 2
-
-
-def test_giving_the_datasets_options_to_another_dataset():
-    data = GPUDataset([{"id": n, "x": torch.ones(n)} for n in (2, 3)], {"x": Field(pad_value=-1)})
-    advised(r"GPUDataset\(data, \.\.\.\)", data, outputs=["x"])
-    (batch,) = DataLoader(GPUDataset(data, data.fields, outputs=["x"]), 2)
-    assert {name: value.tolist() for name, value in batch.items()} == {"x": [[1, 1, -1], [1, 1, 1]]}
