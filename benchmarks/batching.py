@@ -1,20 +1,29 @@
-"""What buckets and rows achieve on given lengths, and what planning ten million samples costs. For Linux.
+"""What buckets and rows achieve on given lengths, and what planning and resuming millions of samples cost. For Linux.
 
 Run it as `python -m benchmarks.batching FILE...`, where each file has one length on each line. Rows are tried at
-each length in `ROW_LENGTHS` that the samples fit.
+each length in `ROW_LENGTHS` that the samples fit. If ljspeech_frames and ljspeech_tokens are both given, they are also
+batched with a budget for each.
 """
 
 import collections
+import functools
+import gc
+import json
 import sys
+import tempfile
 import time
+import timeit
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from torch.utils.data import WeightedRandomSampler
+import pyarrow
+import torch
+from torch.utils.data import DistributedSampler, Subset, WeightedRandomSampler
 
-from gpuloader import DataLoader, Field
+from gpuloader import DataLoader, Field, GPUDataset
 from gpuloader._order import stages
 from gpuloader._order.deal import EqualSteps
 from gpuloader._order.draw import Items
@@ -62,6 +71,25 @@ def quality(lengths: Lengths, **options: Any) -> Quality:
     return Quality(1 - lengths.sum() / padded, fill, meeting_again(first, second))
 
 
+def dataset_of(lengths: dict[str, Lengths]) -> GPUDataset:
+    """Return a dataset with one byte for each step of these fields."""
+    columns = {name: as_lists(each) for name, each in lengths.items()}
+    return GPUDataset(pyarrow.table(columns), {name: Field(axis=0) for name in lengths}, device="cpu")
+
+
+def as_lists(lengths: Lengths) -> Any:
+    return pyarrow.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), np.zeros(lengths.sum(), np.uint8))
+
+
+def quality_of_fields(lengths: dict[str, Lengths], budgets: dict[str, int]) -> tuple[dict[str, float], float, float]:
+    """Return each field's padding, the fill of the fullest budget, and how often batch-mates meet again."""
+    loader = DataLoader(dataset_of(lengths), shuffle=True, max_tokens=budgets, seed=0)
+    first, second = (list(loader.batch_sampler) for _ in range(2))
+    padded = {name: sum(len(batch) * each[batch].max() for batch in first) for name, each in lengths.items()}
+    fill = max(lengths[name].sum() / len(first) / budget for name, budget in budgets.items())
+    return {name: 1 - lengths[name].sum() / padded[name] for name in lengths}, fill, meeting_again(first, second)
+
+
 def meeting_again(first: list[list[int]], second: list[list[int]]) -> float:
     """The fraction of the pairs in a group of `first` that are also in one of `second`."""
     next_group = {index: number for number, group in enumerate(second) for index in group}
@@ -98,39 +126,75 @@ def row_quality(lengths: Lengths, row_length: int, batch_size: int = 8) -> RowQu
     return RowQuality(1 - lengths.sum() / len(first) / row_length, meeting_again(first, second), spare)
 
 
-def plan_ten_million(weighted: bool = False, **options: Any) -> str:
-    lengths = np.random.default_rng(0).integers(96, 871, 10_000_000)
-    weights = {"sampler": WeightedRandomSampler(1 / lengths, len(lengths))} if weighted else {}
+def measured(work: Callable[[], Any]) -> tuple[Any, str]:
+    """Return the result of `work`, and the time and the further memory that it took."""
+    gc.collect()
     with peak_growth() as growth:
         began = time.perf_counter()
-        loader = loader_over(lengths, **weights, **options)
-        next(iter(loader.batch_sampler))
+        result = work()
         seconds = time.perf_counter() - began
-    cost = f"{seconds:.1f} s and {growth() / 1e6:.0f} MB"
-    return f"10,000,000 {'weighted ' * weighted}samples, {options}: {cost} to the first batch of indices"
+    return result, f"{seconds:.1f} s and {growth() / 1e6:.0f} MB"
 
 
-def rows_of_ten_million(shortest: int, longest: int, row_length: int) -> str:
-    lengths = np.random.default_rng(0).integers(shortest, longest + 1, 10_000_000)
-    with peak_growth() as growth:
-        began = time.perf_counter()
-        planner = row_planner(lengths, row_length, 8)
-        planned = time.perf_counter()
-        planner.plan(np.random.default_rng(0))
-        ended = time.perf_counter()
-    return (
-        f"10,000,000 samples of {shortest} to {longest} in rows of {row_length}: {planned - began:.1f} s once, "
-        f"{ended - planned:.1f} s an epoch, {growth() / 1e6:.0f} MB, "
-        f"waste {1 - lengths.sum() / len(planner.sizes) / row_length:.2%}"
-    )
+def started(data: GPUDataset, ranks: int, state: Any, weights: Any = None, **options: Any) -> DataLoader[Any]:
+    """Return rank 0's loader, once it has loaded any `state` and given the indices of its first batch."""
+    sampler: Any = DistributedSampler(data, ranks, 0)
+    if weights is not None:  # With no process group there is one rank, so the batch size changes in the ranks' place.
+        sampler, options["batch_size"] = WeightedRandomSampler(weights, len(data)), ranks
+    loader = DataLoader(data, sampler=sampler, seed=0, **options)
+    if state is not None:
+        loader.load_state_dict(state)
+    next(iter(loader.batch_sampler))
+    return loader
+
+
+def costs_at(count: int, only: Sequence[str] = ()) -> None:
+    """Print what it takes to reach the first batch's indices: on 64 ranks, and resumed a tenth of the way in on 48.
+
+    Both count building the loader, but not loading the dataset. Its samples have 12 to 188 steps in one field and 3 to
+    7 in another, and none is read.
+    """
+    generator = np.random.default_rng(0)
+    lengths = {"x": generator.integers(12, 189, count), "y": generator.integers(3, 8, count)}
+    weights = torch.from_numpy(1 / lengths["x"])
+    budget, rows = {"bucket_by": "x", "max_tokens": 4000}, {"bucket_by": "x", "batch_size": 8, "row_length": 2048}
+    ways: dict[str, dict[str, Any]] = {
+        "plain batches": {"batch_size": 32},
+        "a budget": budget,
+        "8 shapes": {"bucket_by": "x", "batch_size": 32, "num_shapes": 8},
+        "two budgets": {"max_tokens": {"x": 4000, "y": 200}},
+        "a budget with weights": {**budget, "weights": weights},
+        "rows": rows,
+        "short rows": {**rows, "row_length": 256},
+        "rows with weights": {**rows, "weights": weights},
+        "a budget over shards": budget,
+        "rows over shards": rows,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        dataset_of(lengths).save(path := Path(folder) / "data.safetensors")
+        for name in only or ways:
+            state, costs = None, []
+            for ranks in (64, 48):
+                data = GPUDataset.load(path, shard="shards" in name, device="cpu")
+                loader, cost = measured(functools.partial(started, data, ranks, state, **ways[name]))
+                size, state = (
+                    len(json.dumps(loader.state_dict())),
+                    loader.state_dict() | {"position": len(loader) // 10},
+                )
+                costs.append(cost)
+                del loader
+            print(f"{count:,} samples, {name}: {costs[0]} to plan, {costs[1]} to resume; a state of {size} bytes")
+        loader = DataLoader(Subset(GPUDataset.load(path, device="cpu"), list(range(count - 1))), **budget)
+        loader.state_dict()
+        print(f"{count:,} samples in a Subset: {timeit.timeit(loader.state_dict, number=100) * 10:.2f} ms for a state")
 
 
 def main() -> None:
-    for path in map(Path, sys.argv[1:]):
-        lengths = np.loadtxt(path, dtype=np.int64)
+    corpora = {path.stem: np.loadtxt(path, dtype=np.int64) for path in map(Path, sys.argv[1:])}
+    for name, lengths in corpora.items():
         budget, shapes = quality(lengths, max_tokens=20_000), quality(lengths, batch_size=32, num_shapes=8)
         print(
-            f"{path.stem}: padding {budget.padding:.1%}, fill {budget.fill:.1%}, meet again {budget.meet_again:.1%}; "
+            f"{name}: padding {budget.padding:.1%}, fill {budget.fill:.1%}, meet again {budget.meet_again:.1%}; "
             f"with 8 shapes, padding {shapes.padding:.1%}"
         )
         for row_length in (each for each in ROW_LENGTHS if each >= lengths.max()):
@@ -139,11 +203,16 @@ def main() -> None:
                 f"  rows of {row_length}: waste {rows.waste:.2%}, meet again {rows.meet_again:.1%}, "
                 f"cu_seqlens {rows.spare:.2f} times the mean"
             )
-    print(plan_ten_million(max_tokens=20_000))
-    print(plan_ten_million(batch_size=32, num_shapes=8))
-    print(plan_ten_million(weighted=True, max_tokens=20_000))
-    for case in ((12, 188, 256), (96, 870, 20_000), (16_000, 560_000, 960_000)):
-        print(rows_of_ten_million(*case))
+    if {"ljspeech_frames", "ljspeech_tokens"} <= corpora.keys():
+        both = {"mel": corpora["ljspeech_frames"], "text": corpora["ljspeech_tokens"]}
+        for budgets in ({"mel": 20_000}, {"mel": 20_000, "text": 2800}):
+            padding, fill, meet_again = quality_of_fields(both, budgets)
+            print(
+                f"ljspeech, max_tokens={budgets}: padding {padding['mel']:.1%} of mels and {padding['text']:.1%} of "
+                f"text, fill {fill:.1%}, meet again {meet_again:.1%}"
+            )
+    for count in (1_000_000, 10_000_000):
+        costs_at(count)
 
 
 if __name__ == "__main__":

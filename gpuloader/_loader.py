@@ -15,19 +15,19 @@ from gpuloader._compat.inner_loader import InnerLoader, ResidentIterator, Worker
 from gpuloader._errors import DataError
 from gpuloader._field import Field
 from gpuloader._gather.buffers import ReusedBuffers
-from gpuloader._gather.view import View
-from gpuloader._order.plan import NEXT_EPOCH_ADVICE, Order, known_length
+from gpuloader._order.plan import NEXT_EPOCH_ADVICE, Order
 from gpuloader._order.progress import Position, Progress
 from gpuloader._order.sampled import SamplerOrder, WorkerDraws
 from gpuloader._order.seed import DefaultSeed
 from gpuloader._order.seeded import SeededOrder
-from gpuloader._order.state import differences, read_state, state_of
+from gpuloader._order.state import read_state, state_of
 from gpuloader._pipeline.collation import Collation, DatasetInfo, build_collation
 from gpuloader._pipeline.early_checks import check_early
 from gpuloader._pipeline.options import Options, is_whole
 from gpuloader._pipeline.ordering import Ordering, build_ordering
 from gpuloader._pipeline.padding import PaddingCollator
-from gpuloader._pipeline.settings import settings_of
+from gpuloader._pipeline.resuming import position_after
+from gpuloader._pipeline.settings import Settings
 from gpuloader._pipeline.sources import BatchSource, GatherSource, SampleSource
 from gpuloader._pipeline.workers import WorkerSource
 from gpuloader._types import DeviceLike
@@ -58,6 +58,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             sampler's generator or torch's random state as the loader is built.
         bucket_by: Batches samples of similar length together. Give a field's name, or every sample's length.
         max_tokens: A cap on the number of samples in a batch times the padded length of the field in `bucket_by`.
+            A mapping from fields to caps gives each of several fields its own, and samples are grouped by them all.
             A `batch_size` above 1 also caps the number of samples.
         num_shapes: The most combinations of padded lengths, over all sequence fields, that batches may have.
         sort_within_batch: The field by whose length each batch's samples are sorted, longest first.
@@ -73,8 +74,6 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     __module__ = "gpuloader"
     collate_fn: Any = adapter.WatchedCollateFn()
-    _running: tuple[Position, Callable[[], dict[str, Any]]] | None = None
-    """The position in the epoch that began last, and a function that gives the settings as they were then."""
 
     def __init__(
         self,
@@ -103,7 +102,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None,
         seed: int | None = None,
         bucket_by: str | int | Sequence[int] | npt.NDArray[Any] | torch.Tensor | None = None,
-        max_tokens: int | None = None,
+        max_tokens: int | Mapping[Any, int] | None = None,
         num_shapes: int | None = None,
         sort_within_batch: str | int | None = None,
         crop: Mapping[Any, int] | None = None,
@@ -142,6 +141,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         # Second, build the order.
         self._ordering = self._build_ordering(collation, origin)
         order = self._ordering.order
+        self._settings = Settings(self._ordering, options, info.view_of)
         self._progress = Progress(order.sampler, drives_sampler=options.is_seeded)
         self._adapter = adapter.Adapter(options, self._ordering, self._progress, is_shardable=any(info.shardable))
         if collation is not None:
@@ -175,10 +175,10 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def __len__(self) -> int:
         # The batch sampler, which torch asks, has all of a weighted draw. This rank may take only a part.
-        return len(self._ordering.order) if self._options.by_length or self._ordering.sharding else super().__len__()
+        return len(self._ordering.order) if self._options.by_length or self._ordering.is_sharded else super().__len__()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None, "_running": None}  # `_iterator` is torch's, of persistent workers.
+        return {**vars(self), "_iterator": None}  # `_iterator` is torch's, of persistent workers.
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the iterators made from now on, and pass it on to a sampler that takes one.
@@ -198,15 +198,16 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         After an epoch's last batch, that is the start of the next epoch.
         """
         position = self._adapter.position_to_save(self)
-        is_running = self._running is not None and self._running[0] is self._progress.current and position.batch > 0
-        settings = self._running[1]() if self._running and is_running else self._settings()
+        settings = self._settings.of_state(self, self._progress.current if position.batch else None)
         return state_of(position, settings, self._ordering.order.draws_ahead())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iterator carry on from `state`. Only an iterable dataset reads the samples before that again.
 
         Args:
-            state: What `state_dict` returned, for a loader with the same dataset and settings.
+            state: What `state_dict` returned, for a loader with the same dataset and settings. The number of ranks,
+                `batch_size`, `max_tokens` and `row_length` may differ between epochs, and also in mid-epoch if the
+                loader plans its own order. The loader then delivers what no rank had delivered of that epoch.
 
         Raises:
             DataError: The state is from another dataset or other settings. The message says what differs.
@@ -217,17 +218,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
                 "with in_order=False, a state does not tell which batches of its epoch were delivered. Pass "
                 f"in_order=True, or save between epochs. {NEXT_EPOCH_ADVICE}"
             )
-        anyway, planner = self._adapter.before_load(self, position), self._ordering.planner
-
-        def differs() -> list[str]:
-            return differences(saved, self._settings())
-
-        found = differs() if planner is None else planner.adopt(saved, differs, anyway=anyway)
-        if found and not anyway:
-            raise DataError(
-                f"the state is from another dataset or other settings: {'; '.join(found)}. "
-                "Build the loader as it was, or begin a new epoch with set_epoch instead of loading the state."
-            )
+        anyway = self._adapter.before_load(self, position)
+        position = position_after(position, saved, self._ordering, lambda: self._settings.now(self), anyway)
         self._progress.load(position)
         self._adapter.after_load(self, position)
 
@@ -258,17 +250,16 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def _build_source(self, streamed: Collation | None) -> None:
         """Set the batch source. A stream takes the collation `streamed`, and resident data that of `collate_fn`."""
-        info, sharding = self._info, self._ordering.sharding
+        info = self._info
         source: BatchSource
         if info.view_of is None or info.collation is None or info.collation.schema is None:
             source = WorkerSource(streamed, InnerLoader)
         else:
             collation = self.collate_fn.collation if isinstance(self.collate_fn, CollateFn) else None
             batched = self.batch_sampler is not None or lightning_wrappers.gives_lists(self.sampler)
-            view_of = info.view_of if sharding is None else sharding.view_of
             gathers = batched and info.is_gatherable and collation and collation.serves(info.collation.schema)
             kind = GatherSource if gathers else SampleSource
-            source = kind(collation, view_of, self._worker_draws, info.is_gatherable)
+            source = kind(collation, info.view_of, self._worker_draws, info.is_gatherable)
         if self._options.reuse_buffers:
             if not isinstance(source, GatherSource):
                 raise DataError(
@@ -281,16 +272,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def _on_first_batch(self, position: Position, order: Order, batches: int | None) -> list[Any] | None:
         """Note the settings of the epoch that is beginning, and return any list in which to record its indices."""
-        view = self._source.view if self._ordering.sharding is None else self._view()
-        self._running = position, settings_of(self, view, order, batches, self._options)
+        self._settings.note(self, position, order, batches, None if self._ordering.is_sharded else self._source.view)
         return self._adapter.on_first_batch(self)
-
-    def _view(self) -> View | None:
-        return None if self._info.view_of is None else self._info.view_of(self.dataset)
-
-    def _settings(self) -> dict[str, Any]:
-        order, _ = self._ordering.fixed()
-        return settings_of(self, self._view(), order, known_length(order), self._options)()
 
 
 def _collating(

@@ -186,6 +186,8 @@ ORDERS = {
     "budget and batch_size": {"loader": {"max_tokens": 60, "batch_size": 4, "sort_within_batch": "ids", **BY_MEL}},
     "num_shapes": {"loader": {"batch_size": 4, "num_shapes": 2, **BY_MEL, **SHUFFLED}},
     "num_shapes and budget": {"loader": {"max_tokens": 90, "num_shapes": 3, **BY_MEL}},
+    "two budgets": {"loader": {"max_tokens": {"mel": 90, "ids": 24}, **SHUFFLED}},
+    "two budgets and num_shapes": {"loader": {"max_tokens": {"mel": 90, "ids": 24}, "num_shapes": 2}},
     "rows": {"loader": {"batch_size": 2, "row_length": 28, **BY_MEL}},
     "shuffled rows": {"loader": {"batch_size": 2, "row_length": 28, **BY_MEL, **SHUFFLED}},
 }
@@ -215,6 +217,8 @@ RESUMES = {
     "resumed between epochs": {"stops": lambda steps: [steps]},
     "resumed twice": {"stops": lambda steps: [1, steps]},
     "all ranks resumed, without workers": {"resumed_with": {"loader": {"num_workers": 0}}},
+    "resumed on two ranks": {"loader": {"seed": 3}, "resumed_with": {"ranks": 2}},
+    "resumed on one rank with another batch_size": {"loader": {"seed": 3}, "resumed_with": {"ranks": 1, "loader": {"batch_size": 3}}},
 }
 TABLES = [SOURCES, JOINS, LENGTHS, AXES, LAYOUTS, PADDING, STORAGE, GATES, AUDIO, IDS, OUTPUTS, ORDERS, DRAWS, RANKS, BUFFERS, CROPS, TRANSFORMS, RESUMES]
 
@@ -227,17 +231,15 @@ REFUSALS = {
     "rows are batch-first and padded on the right": Refusal(lambda c: c.has("row_length") and c.mel.keys() & {"pad_side", "batch_first", "layout"}, "pad_side|batch_first|layout"),
     "rows hold whole samples": Refusal(lambda c: c.has("row_length") and c.has("crop"), "crop"),
     "rows are planned from stored lengths": Refusal(lambda c: c.has("row_length") and c.streamed, "row_length"),
-    "rows are planned once, and weighted draws change": Refusal(lambda c: c.has("row_length") and c.weighted, "row_length"),
-    "a rank cannot draw from another's shard": Refusal(lambda c: c.sharded and c.weighted and c.ranks > 1, "shard"),
+    "a stream has one list of lengths": Refusal(lambda c: c.streamed and isinstance(c.loader.get("max_tokens"), dict), "max_tokens names"),
     "a shard needs a sample": Refusal(lambda c: c.sharded and c.ranks > len(c.join(list, c.lengths)[1]), "shard"),
-    "a stream's other lengths are unknown": Refusal(lambda c: c.streamed and c.has("num_shapes") and not all(c.fields[name].get("aligned_with") or c.fields[name].get("pad_to") or name in c.loader.get("crop", ()) for name in ("gate", "audio", "ids")), "num_shapes"),
+    "a stream's other lengths are unknown": Refusal(lambda c: c.streamed and c.has("num_shapes") and not all(c.fields[name].get("aligned_with") or c.fields[name].get("pad_to") or (name,) == tuple(c.loader.get("crop", ())) for name in ("gate", "audio", "ids")), "num_shapes"),
     "a stream has no buffers to reuse": Refusal(lambda c: c.streamed and c.has("reuse_buffers"), "reuse_buffers"),
     "a change of speed would undo an alignment": Refusal(lambda c: c.resizes and c.audio.get("aligned_with"), "aligned"),
 }
 # Faults that are not mended yet: which combinations they spoil, and one of those. Delete a line with its fault.
 Fault = collections.namedtuple("Fault", "applies example")
 FAULTS = {
-    "a stream's budget overlooks pad_to": Fault(lambda c: c.streamed and c.has("max_tokens") and "pad_to" in c.mel, ["streamed", "pad_to", "budget"]),
 }
 # fmt: on
 CHOICES = {name: choice for table in TABLES for name, choice in table.items()}

@@ -92,7 +92,7 @@ class Adapter:
             in_rows = collate_fn.collation.shaping.rows is not None
             accelerate.check_new_dispatcher(preparing, collate_fn.not_batch_first, in_rows=in_rows)
         if self._is_shardable:
-            accelerate.check_sharded_data(preparing, is_split=self._ordering.sharding is not None)
+            accelerate.check_sharded_data(preparing, is_split=self._ordering.is_sharded)
         loaded = self._progress.loaded
         if loaded is not None and (loaded.epoch or loaded.batch) and not _carries_order(loader):
             raise DataError(

@@ -96,7 +96,7 @@ class SeededBatchSampler:
             )
         self.follow_trainer()
         position = self._progress.begin_untracked()
-        order, shaping = ordering._replace(order=self.order).fixed()
+        order, _, shaping, _ = ordering._replace(order=self.order).fixed(position)
         assert isinstance(order, SeededOrder)
         epoch, first = position.epoch, position.batch
         if self._multiple in (None, 1):

@@ -1,4 +1,4 @@
-"""Running checksums of a sampler's indices and of an iterable dataset's batches, cheap enough for every batch."""
+"""Checksums of a state's settings, and running ones of what a sampler or an iterable dataset gives."""
 
 import array
 import contextlib
@@ -12,6 +12,15 @@ import torch
 
 _MOST_ELEMENTS, _MOST_ITEMS, _DEPTH = 256, 16, 8
 """How much is read of a batch's arrays and texts, of its lists, and of its nesting."""
+
+
+def of_arrays(*arrays: Any) -> str:
+    """Return the checksum of some integers, as a state's settings have it."""
+    checksum = 0
+    for values in arrays:
+        integers = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
+        checksum = zlib.crc32(np.ascontiguousarray(integers, "<i8").reshape(-1).data, checksum)
+    return f"{checksum:08x}"
 
 
 def of_indices(indices: Any, checksum: int) -> int:

@@ -12,11 +12,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gpuloader._order.deal import EqualSteps, Filled, Shuffler
+from gpuloader._order.deal import EqualSteps, Filled, Shuffler, halved
 from gpuloader._order.draw import Items, narrowed
-from gpuloader._order.group import Bucket, Buckets, Rows
+from gpuloader._order.group import Bucket, Buckets, CrossBuckets, Rows
 from gpuloader._order.plan import EpochPlan
 from gpuloader._types import Ints
+
+_STEPS_APART = 6
+"""On several ranks, weighted buckets are dealt together until their items would fill this many steps."""
 
 
 class Fit(Protocol):
@@ -65,25 +68,32 @@ class _Cut(NamedTuple):
 class BucketBatches:
     """Batches that take each item of each bucket once. To equal the ranks' steps, the shortest items are split up."""
 
-    def __init__(self, group: Buckets, equal: EqualSteps) -> None:
-        self._ranking, items = group.ranking, len(group.items)
+    def __init__(self, group: Buckets | CrossBuckets, equal: EqualSteps) -> None:
+        self._group, items = group, len(group.items)
         cuts = _cut_up(group.buckets, equal.drop_last)
-        if equal.total(_count(cuts)) > items:
-            cuts = _cut_up(group.tightest(), equal.drop_last)
-        missing = _split_tail(cuts, equal.total(_count(cuts)) - _count(cuts))
-        repeats = np.arange(missing if equal.may_repeat and equal.share.in_step else 0)
-
-        self._buckets = [(cut.start, cut.stop) for cut in cuts]
-        self._ties = self._ranking.ties_across([cut.stop for cut in cuts])
-        # Dropping items from anywhere only moves shorter ones up, so the loss need not fall on the shortest.
-        self._dropped = 0 if group.exact else items - sum(int(cut.sizes.sum()) for cut in cuts)
-        starts = [cut.start + cut.sizes.cumsum() - cut.sizes for cut in cuts]
-        self._starts = np.concatenate([*starts, items - 1 - repeats % max(items, 1)])
-        self.sizes = np.concatenate([*(cut.sizes for cut in cuts), np.ones_like(repeats)])
+        self._ties: list[tuple[int, int]] = []
+        self._dropped = 0
+        if isinstance(group, Buckets):  # One ranking orders all its items, so any item may move to an earlier bucket.
+            if equal.total(_count(cuts)) > items:
+                cuts = _cut_up(group.tightest(), equal.drop_last)
+            total = equal.total(_count(cuts))
+            _split_tail(cuts, total - _count(cuts))
+            self._ties = group.ranking.ties_across([cut.stop for cut in cuts])
+            # Dropping items from anywhere only moves shorter ones up, so the loss need not fall on the shortest.
+            self._dropped = 0 if group.exact else items - sum(int(cut.sizes.sum()) for cut in cuts)
+        else:
+            total = equal.total(_count(cuts))
+        self._buckets, none = [(cut.start, cut.stop) for cut in cuts], np.empty(0, np.int64)
+        starts = np.concatenate([none, *(cut.start + cut.sizes.cumsum() - cut.sizes for cut in cuts)])
+        plan = EpochPlan(none, starts, np.concatenate([none, *(cut.sizes for cut in cuts)]))
+        plan = halved(plan, max(min(total, items), len(starts)))
+        repeats = np.arange(total - len(plan.sizes) if equal.may_repeat and equal.share.in_step else 0)
+        self._starts = np.concatenate([plan.starts, items - 1 - repeats % max(items, 1)])
+        self.sizes = np.concatenate([plan.sizes, np.ones_like(repeats)])
         self.count = len(self.sizes)
 
     def fill(self, generator: Shuffler) -> EpochPlan:
-        order = self._ranking.order.copy()
+        order = self._group.order.copy()
         _shuffle_within(order, self._ties, generator)
         if self._dropped and generator is not None:
             order = np.delete(order, generator.choice(len(order), self._dropped, replace=False))
@@ -103,17 +113,15 @@ def _count(cuts: list[_Cut]) -> int:
     return sum(len(cut.sizes) for cut in cuts)
 
 
-def _split_tail(cuts: list[_Cut], extra: int) -> int:
-    """Spread the shortest items over `extra` more batches. Return how many batches there were no items for."""
+def _split_tail(cuts: list[_Cut], extra: int) -> None:
+    """Spread the shortest items over `extra` more batches, or over as many as there are items for."""
     if extra <= 0:
-        return 0
+        return
     tail = [cuts.pop()]
     while cuts and tail[0].stop - tail[-1].start < _count(tail) + extra:
         tail.append(cuts.pop())
     start, stop, wanted = tail[-1].start, tail[0].stop, _count(tail) + extra
-    made = min(wanted, stop - start)
-    cuts.append(_Cut(start, stop, _evenly(stop - start, made)))
-    return wanted - made
+    cuts.append(_Cut(start, stop, _evenly(stop - start, min(wanted, stop - start))))
 
 
 class WeightedBatches:
@@ -121,10 +129,14 @@ class WeightedBatches:
 
     An epoch gives its batches out to the buckets in proportion to weight over batch size. So an item's expected count
     is proportional to its weight, however weight and length are related.
+
+    Args:
+        apart: Whether copies of an item are kept out of one step of several ranks. False only for stored states.
     """
 
-    def __init__(self, group: Buckets, equal: EqualSteps) -> None:
-        items, self._buckets, self._order = group.items, group.buckets, group.ranking.order
+    def __init__(self, group: Buckets | CrossBuckets, equal: EqualSteps, apart: bool) -> None:
+        items, self._buckets, self._order = group.items, group.buckets, group.order
+        self._ranks = equal.share.ranks if apart else 1
         assert items.chances is not None
         self._chances = items.chances
         expected = items.num_samples * np.add.reduceat(items.chances[self._order], [b.start for b in self._buckets])
@@ -143,18 +155,40 @@ class WeightedBatches:
         # With one random offset, each bucket's part is rounded up or down without bias, and the total is kept.
         ends = np.floor(self._ends / self._ends[-1] * self.count + generator.random())
         counts = np.diff(np.minimum(ends, self.count).astype(np.int64), prepend=0)
-        drawn = [self._draw(bucket, counts[bucket], generator) for bucket in np.flatnonzero(counts).tolist()]
-        sizes = np.repeat(self.sizes, counts)
-        return EpochPlan(np.concatenate(drawn), sizes.cumsum() - sizes, sizes)
+        sizes, ranks, cuts = np.repeat(self.sizes, counts), self._ranks, self._stretches(counts)
+        steps = np.diff(cuts)[np.searchsorted(cuts[:-1], (counts.cumsum() - counts) // ranks, "right") - 1]
+        drawn = [self._draw(at, counts[at], steps[at], generator) for at in np.flatnonzero(counts).tolist()]
+        # A stretch's batches go to each of its steps in turn, so a step still has batches of neighbouring buckets.
+        numbers = [np.arange(a * ranks, b * ranks).reshape(ranks, -1).T.ravel() for a, b in itertools.pairwise(cuts)]
+        return EpochPlan(np.concatenate(drawn), sizes.cumsum() - sizes, sizes).take(np.concatenate(numbers))
 
-    def _draw(self, bucket: int, batches: int, generator: np.random.Generator) -> Ints:
-        """Return so many batches of one bucket, end to end. Copies of an item mostly go to different batches."""
+    def _stretches(self, counts: Ints) -> list[int]:
+        """Cut the steps at the ends of buckets, into stretches that are long enough to keep copies apart."""
+        worth = np.cumsum([stop - start for start, stop, _ in self._buckets] / self.sizes) / self._ranks
+        ends = np.stack([counts.cumsum() // self._ranks, worth], axis=1)  # In steps: as drawn, and with each item once.
+        cuts = [np.zeros(2)]
+        for end in ends if self._ranks > 1 else ():
+            if min(*(end - cuts[-1]), *(ends[-1] - end)) >= _STEPS_APART:
+                cuts.append(end)
+        return [int(cut[0]) for cut in (*cuts, ends[-1])]
+
+    def _draw(self, bucket: int, batches: int, steps: int, generator: np.random.Generator) -> Ints:
+        """Return so many batches of a bucket, end to end, to go to `steps` steps in turn.
+
+        Copies of an item come one after another, and so mostly go to different steps.
+        """
         start, stop, _ = self._buckets[bucket]
         members = self._order[start + generator.permutation(stop - start)]
         chances = self._chances[members]
         times = generator.multinomial(batches * self.sizes[bucket], chances / chances.sum())
         rounds = np.repeat(members, times).reshape(-1, batches)  # Each round gives every batch one item.
-        return generator.permuted(rounds, axis=1).T.ravel()
+        if batches <= steps:
+            return generator.permuted(rounds, axis=1).T.ravel()
+        # A round visits the steps in one random order, again and again.
+        visits = generator.permuted(np.tile(np.arange(steps), (len(rounds), 1)), axis=1)
+        visits = visits[:, None] + np.arange(0, batches, steps)[:, None]
+        places = visits[visits < batches].reshape(rounds.shape)
+        return np.take_along_axis(rounds, places.argsort(axis=1), axis=1).T.ravel()
 
 
 class RowBatches:
@@ -203,16 +237,16 @@ class RowBatches:
         return places
 
     def fill(self, generator: Shuffler) -> "FilledRows":
-        rows = self._rows.copy()
+        order, places, rows = self._group.ranking.order, self._places, self._rows.copy()
         if generator is not None and self._dropped:  # Dropping a row only moves emptier rows up a tier.
             rows = np.delete(rows, generator.choice(len(rows), self._dropped, replace=False))
         table = np.full((self.count, len(self._tiers)), -1, rows.dtype)
         for tier, (start, stop) in enumerate(self._tiers):
             _shuffle_within(rows, [(start, stop - (tier == 0 and not self._drop_last))], generator)
             table[: stop - start, tier] = rows[start:stop]
-        order = self._group.ranking.order.copy()
+        order = order.copy()
         _shuffle_within(order, self._group.classes, generator)
-        return FilledRows(table, self.sizes, self._places, order)
+        return FilledRows(table, self.sizes, places, order)
 
 
 class FilledRows(NamedTuple):
@@ -226,13 +260,10 @@ class FilledRows(NamedTuple):
 
     def take(self, numbers: Ints) -> EpochPlan:
         table = np.sort(self.rows[numbers])
-        rows, narrow = table[table >= 0], self.places.dtype
-        sizes = self.sizes[rows]
-        bounds = np.concatenate([[0], sizes.cumsum()])
-        slots = np.repeat(((self.sizes.cumsum() - self.sizes)[rows] - bounds[:-1]).astype(narrow), sizes)
-        slots = slots + np.arange(len(slots), dtype=np.min_scalar_type(-1 - len(slots)))
-        bounds = bounds[np.concatenate([[0], (table >= 0).sum(axis=1).cumsum()])]
-        return EpochPlan(self.order[self.places[slots]], bounds[:-1], np.diff(bounds))
+        rows, heights = table[table >= 0], (table >= 0).sum(axis=1)
+        starts, sizes = narrowed(self.sizes.cumsum() - self.sizes)[rows], self.sizes[rows]
+        bounds = np.concatenate([[0], sizes.cumsum()[heights.cumsum() - 1]])
+        return EpochPlan(self.order[EpochPlan(self.places, starts, sizes).joined()], bounds[:-1], np.diff(bounds))
 
 
 def _split_rows(sizes: Ints, wanted: int, empty: int) -> Ints:

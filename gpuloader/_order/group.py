@@ -8,11 +8,12 @@ import bisect
 import functools
 import itertools
 import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuloader._order.draw import Items, longest_first
+from gpuloader._order.draw import Items, longest_first, narrowed
 from gpuloader._order.row_search import find_rows
 from gpuloader._types import Ints
 
@@ -20,6 +21,8 @@ _BUCKET_TOLERANCE = 0.025
 """A bucket takes in every item that is at most this much shorter than its longest."""
 _MOST_REQUIRED_BATCHES = 6
 """In a bucket of n batches, about one in n batch-mates meet again in the next epoch."""
+_REQUIRED_ACROSS_FIELDS = 3
+"""With several fields, each further batch in a bucket costs padding in all of them."""
 _CLASS_TOLERANCE = 0.008
 """A class that is too small to mix takes in items that are at most this much shorter than its longest."""
 _ENOUGH_TO_MIX = 16
@@ -62,11 +65,14 @@ class Limits(NamedTuple):
 
     max_tokens: int | None
     max_count: int | None
+    by_length: Mapping[int, int] | None = None
+    """With fixed shapes and budgets on further fields: the count that those budgets allow at each length."""
 
     def batch_size(self, length: int) -> int:
         """Return how many items fit a batch whose longest item has this length."""
         by_tokens = None if self.max_tokens is None else self.max_tokens // max(length, 1)
-        return min(limit for limit in (by_tokens, self.max_count) if limit is not None)
+        by_others = None if self.by_length is None else self.by_length.get(length)
+        return min(limit for limit in (by_tokens, by_others, self.max_count) if limit is not None)
 
 
 class Bucket(NamedTuple):
@@ -91,9 +97,48 @@ class Buckets:
             required = min(max(round(math.sqrt(batches) / 2), 2), _MOST_REQUIRED_BATCHES)
             self.buckets = _cut(ranking, limits, _BUCKET_TOLERANCE, required)
 
+    @property
+    def order(self) -> Ints:
+        """The items' numbers, bucket after bucket."""
+        return self.ranking.order
+
     def tightest(self) -> list[Bucket]:
         """Return the buckets that make the fewest batches there can be, however badly they mix."""
         return _cut(self.ranking, self.limits, tolerance=0, required=1)
+
+
+class CrossBuckets:
+    """Items in buckets of similar length in several fields, each of which has a budget.
+
+    The items are cut into strips by the first field, each strip by the second field, and so on. The first field gets
+    the least padding.
+    """
+
+    def __init__(self, items: Items, limits: Sequence[Limits]) -> None:
+        self.items, self.limits, self._of_fields = items, limits[0], limits
+        self.order = narrowed(np.arange(len(items)))
+        """The items' numbers, bucket after bucket."""
+        self.buckets = list(self._cut(0, len(items), 0, self.limits.max_count))
+
+    def _cut(self, start: int, stop: int, field: int, most: int | None) -> Iterator[Bucket]:
+        """Put a strip in order by one field, and cut it into buckets. A batch has at most `most` items."""
+        members, later = self.order[start:stop], len(self._of_fields) - 1 - field
+        limits = self._of_fields[field]._replace(max_count=most)
+        ranking = Ranking(self.items.lengths[members, field])
+        members[:] = members[ranking.order]
+        if not later:
+            for first, last, size in _cut(ranking, limits, _BUCKET_TOLERANCE, _REQUIRED_ACROSS_FIELDS):
+                yield Bucket(start + first, start + last, size)
+            return
+        # Strips are measured in the batches that will come of them, which a later field's budget may keep smaller.
+        means = self.items.lengths[members, field:].mean(axis=0).clip(1)
+        typical = min([each.max_tokens or 0 for each in self._of_fields[field:]] / means)
+        likely = Limits(max(round(typical * means[0]), ranking[0], 1), most)
+        buckets = len(ranking) / likely.batch_size(ranking[len(ranking) // 2]) / _REQUIRED_ACROSS_FIELDS
+        # A strip gets few buckets, since a later field varies less within a strip than this field does in all.
+        required = _REQUIRED_ACROSS_FIELDS * max(round(buckets ** (later / (later + 1)) / 3), 1)
+        for first, last, _ in _cut(ranking, likely, _BUCKET_TOLERANCE, required):
+            yield from self._cut(start + first, start + last, field + 1, limits.batch_size(ranking[first]))
 
 
 def _cut(ranking: Ranking, limits: Limits, tolerance: float, required: int) -> list[Bucket]:
@@ -117,14 +162,16 @@ class Rows:
     """Items in rows. A row is a list of slots, and a slot takes any item of one class of about equal lengths.
 
     No item may be longer than `row_length`. Empty items are the last class, and have no slots yet.
+    If the items are one of several `shares`, the search for rows takes only that part of its usual time.
     """
 
-    def __init__(self, items: Items, row_length: int) -> None:
+    def __init__(self, items: Items, row_length: int, shares: int = 1) -> None:
         ranking = self.ranking = Ranking(items.lengths)
         cuts = _class_cuts(ranking, row_length)
         self.classes = list(itertools.pairwise([*cuts, len(ranking)]))
         """Where each class starts and stops in the ranking."""
-        self.slots, self.sizes = find_rows([ranking[cut] for cut in cuts[:-1]], np.diff(cuts).tolist(), row_length)
+        lengths, counts = [ranking[cut] for cut in cuts[:-1]], np.diff(cuts).tolist()
+        self.slots, self.sizes = find_rows(lengths, counts, row_length, shares)
         """Each slot's class, row after row, and each row's number of slots."""
 
 

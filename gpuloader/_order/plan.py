@@ -1,5 +1,6 @@
 """What an order is, and the arrays in which a planned order gives an epoch's batches."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -23,6 +24,18 @@ class Share(NamedTuple):
     """Whether all ranks must take the same number of steps. They need not when Lightning predicts."""
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pieces:
+    """A batch with `split_long`: piece `n` is the `lengths[n]` steps of sample `indices[n]` from `starts[n]` on."""
+
+    indices: Ints
+    starts: Ints
+    lengths: Ints
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+
 class EpochPlan(NamedTuple):
     """Batches as arrays: batch `b` is the `sizes[b]` entries of `indices` that begin at `starts[b]`."""
 
@@ -30,15 +43,30 @@ class EpochPlan(NamedTuple):
     """May be narrower than int64."""
     starts: Ints
     sizes: Ints
+    pieces: tuple[Ints, Ints] | None = None
+    """With `split_long`, the start and the length of the piece that each entry of `indices` stands for."""
 
     def take(self, numbers: Ints | slice) -> "EpochPlan":
         """Return the batches that have these numbers, in that order."""
         return self._replace(starts=self.starts[numbers], sizes=self.sizes[numbers])
 
-    def batches(self) -> Iterator[Ints]:
-        """Yield each batch's indices, as int64."""
-        batches = map(self.indices.__getitem__, map(slice, self.starts.data, (self.starts + self.sizes).data))
-        return batches if self.indices.dtype == np.int64 else (batch.astype(np.int64) for batch in batches)
+    def joined(self) -> Ints:
+        """Return the indices of all the batches, end to end."""
+        count = int(self.sizes.sum())
+        narrow = np.min_scalar_type(-1 - max(count, len(self.indices)))
+        places = np.repeat((self.starts - self.sizes.cumsum() + self.sizes).astype(narrow), self.sizes)
+        places += np.arange(count, dtype=narrow)
+        return np.asarray(self.indices[places])
+
+    def batches(self) -> Iterator[Any]:
+        """Yield each batch's indices as int64, or with `pieces` its `Pieces`."""
+        if self.pieces is None:
+            return self._cut(self.indices)
+        return map(Pieces, *map(self._cut, (self.indices, *self.pieces)))
+
+    def _cut(self, values: Ints) -> Iterator[Ints]:
+        batches = map(values.__getitem__, map(slice, self.starts.data, (self.starts + self.sizes).data))
+        return batches if values.dtype == np.int64 else (batch.astype(np.int64) for batch in batches)
 
 
 class Order(Protocol):

@@ -27,6 +27,11 @@ class Position:
     begun: bool = False
     over: bool = False
 
+    @property
+    def end(self) -> int | None:
+        """The position after the last batch of an epoch that was resumed with other settings, or else None."""
+        return self.draws.get("end")
+
 
 class Progress:
     """The one owner of a loader's place. The epoch is the last one set on the loader or its sampler, or a count."""
@@ -91,7 +96,7 @@ class Progress:
         epoch = self._prepare_epoch(ahead=self._readings)
         self._readings += 1
         resumes = self.loaded is not None and self.loaded.epoch == epoch and self._readings == 1
-        return Position(epoch, self.loaded.batch if self.loaded and resumes else 0)
+        return copy.deepcopy(self.loaded) if self.loaded and resumes else Position(epoch)
 
     def carry_on_from(self, position: Position) -> None:
         """Make the next iterator of `position.epoch` begin at `position`."""

@@ -22,17 +22,18 @@ _ITEMS_TO_A_COPY = 50_000
 """A row is used once for every so many items that are left, which bounds the work for a large corpus."""
 
 
-def find_rows(lengths: list[int], counts: list[int], row_length: int) -> tuple[Ints, Ints]:
+def find_rows(lengths: list[int], counts: list[int], row_length: int, shares: int) -> tuple[Ints, Ints]:
     """Return each slot's position in `lengths`, row after row, and each row's number of slots.
 
     `lengths` fall, and `counts` says how many items have each. Random rows mix best. But where only a few items fit a
     row, random rows can use up the short items too soon, and taking the longest first does better.
     """
-    mixed = _Search(lengths, counts, row_length, at_random=True).rows()
+    to_a_copy = max(_ITEMS_TO_A_COPY // shares, 1)
+    mixed = _Search(lengths, counts, row_length, at_random=True).rows(to_a_copy)
     worth_it = len(mixed[1]) * (1 - _WORTH_LESS_MIXING)
     if sum(map(operator.mul, lengths, counts)) >= worth_it * row_length:
         return mixed
-    greedy = _Search(lengths, counts, row_length, at_random=False).rows()
+    greedy = _Search(lengths, counts, row_length, at_random=False).rows(to_a_copy)
     return greedy if len(greedy[1]) < worth_it else mixed
 
 
@@ -51,12 +52,12 @@ class _Search:
         self._count = sum(counts)
         self._random = self._random_lengths()
 
-    def rows(self) -> tuple[Ints, Ints]:
+    def rows(self, items_to_a_copy: int) -> tuple[Ints, Ints]:
         numbers = {length: number for number, length in enumerate(self._lengths)}
         classes, sizes = array.array("H"), array.array("q")
         while self._rising:
             row, copies = self._row(), 1
-            if (wanted := self._count // _ITEMS_TO_A_COPY) > 1:
+            if (wanted := self._count // items_to_a_copy) > 1:
                 uses = collections.Counter(row).items()
                 copies = min(wanted, *(1 + self._left[length] // times for length, times in uses))
                 for length, times in uses if copies > 1 else ():

@@ -83,17 +83,20 @@ class SeededOrder:
     weighted: WeightedRandomSampler | None = None
     """torch's weighted sampler, if `sampler` is or wraps one. A `planner` takes its place too."""
     splits_draw: bool = True
-    """Whether the ranks of the process group each take a share of a planned weighted draw."""
+    """Whether the ranks of the process group each take a share of a weighted draw by length."""
+    by_length: bool = False
     is_sharded: bool = False
+    fixed_planner: Planner | None = None
+    """The planner of one pass over an epoch, whatever happens to the dataset meanwhile."""
 
     @property
     def is_batched(self) -> bool:
-        return self.batch_size is not None or self.planner is not None
+        return self.batch_size is not None or self.by_length
 
     @property
     def is_planned(self) -> bool:
         """Whether the whole epoch is planned at once, with no help from the sampler."""
-        return self.share is not None or self.planner is not None
+        return any(each is not None for each in (self.share, self.planner, self.fixed_planner))
 
     @property
     def planned_share(self) -> Share:
@@ -101,15 +104,14 @@ class SeededOrder:
         return self.share or Share(True, *rank_of(self))
 
     def __len__(self) -> int:
-        return len(self._batched(self.sampler) if self.planner is None else self.planner(self.planned_share))
+        has_planner = self.planner is not None or self.fixed_planner is not None
+        return len(self.current_planner() if has_planner else self._batched(self.sampler))
 
-    def fixed(self) -> "SeededOrder":
-        """Return this order for the samples and weights as they are now, with a seed on which the ranks agree."""
-        if self.planner is None:
-            return self
-        self.agree_on_seed(*rank_of(self))
-        planner = self.planner(self.planned_share)
-        return dataclasses.replace(self, planner=lambda _: planner)
+    def current_planner(self) -> Planner:
+        """Return this rank's planner, for an order that `is_planned`."""
+        if self.fixed_planner is not None:
+            return self.fixed_planner
+        return (self.planner or self._plain)(self.planned_share)
 
     def agree_on_seed(self, rank: int, ranks: int) -> None:
         if isinstance(self.seed, DefaultSeed) and self.planned_share.shuffle:
@@ -117,11 +119,11 @@ class SeededOrder:
 
     def plan(self, epoch: int) -> EpochPlan:
         """Return this rank's batches for an order that `is_planned`."""
-        return (self.planner or self._plain)(self.planned_share).plan(self._generator(epoch))
+        return self.current_planner().plan(self.generator(epoch))
 
     def batches(self, epoch: int, draws: Draws) -> Iterator[Any]:
         if not self.is_planned:
-            sampler = self.reseed(self.sampler, self._generator(epoch))
+            sampler = self.reseed(self.sampler, self.generator(epoch))
             return iter(self._batched(sampler) if self.is_batched else sampler)
         plan = self.plan(epoch)
         return plan.batches() if self.is_batched else iter(plan.indices[plan.starts].data)
@@ -129,7 +131,8 @@ class SeededOrder:
     def draws_ahead(self) -> Draws:
         return {}
 
-    def _generator(self, epoch: int) -> np.random.Generator:
+    def generator(self, epoch: int) -> np.random.Generator:
+        """Return the random numbers of an epoch's order, from their start."""
         return np.random.default_rng([_ORDER, int(self.seed), epoch])
 
     def _plain(self, share: Share) -> Planner:
@@ -146,5 +149,6 @@ def rank_of(order: Order) -> tuple[int, int]:
     if isinstance(sampler := order.sampler, DistributedSampler):  # A subclass may lack these attributes.
         return getattr(sampler, "rank", 0), int(getattr(sampler, "num_replicas", 1))
     # torch has no distributed form of its weighted sampler, so only the process group can say.
-    splits = isinstance(order, SeededOrder) and order.splits_draw and None not in (order.planner, order.weighted)
-    return process_group() if splits else (0, 1)
+    if isinstance(order, SeededOrder) and order.weighted is not None:
+        return process_group() if order.is_sharded or (order.splits_draw and order.by_length) else (0, 1)
+    return 0, 1

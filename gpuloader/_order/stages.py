@@ -9,6 +9,7 @@ To add a stage, write it in its file, and list it in `plain`, `buckets` or `rows
 resuming then work with it. Stored states pin the random numbers that the present stages take, and their order.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,9 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuloader._order.deal import Deal, EqualSteps, Shuffler, Steps, halved, rotate_ranks, shuffle_steps
-from gpuloader._order.draw import Draw, Items, Weighted
+from gpuloader._order.draw import Draw, Items, SplitLong, Weighted, stratified
 from gpuloader._order.fit import BucketBatches, Fit, PlainBatches, RowBatches, WeightedBatches
-from gpuloader._order.group import Buckets, Limits, Rows
+from gpuloader._order.group import Buckets, CrossBuckets, Limits, Rows
 from gpuloader._order.plan import EpochPlan, Share
 from gpuloader._types import Ints
 
@@ -30,52 +31,81 @@ class Stages(NamedTuple):
     group: Callable[[Items], Any]
     fit: Callable[[Any, EqualSteps], Fit]
     deals: Sequence[Deal]
+    last_draw: Draw = lambda items: items
+    """Runs after the other draws and, with `shard=True`, on each share alone."""
+
+    def for_rest(self) -> "Stages":
+        """Return the stages for what a resumed epoch has left. It is drawn already, but its rows may be shorter."""
+        return self._replace(draws=[draw for draw in self.draws if isinstance(draw, SplitLong)])
 
 
-def plain(batch_size: int, taken: int | None = None) -> Stages:
+def plain(batch_size: int, taken: int | None = None, weighted: Weighted | None = None) -> Stages:
     """Return the stages of batches that ignore lengths."""
-    return Stages([], lambda items: items, functools.partial(PlainBatches, batch_size=batch_size, taken=taken), [])
+    fit = functools.partial(PlainBatches, batch_size=batch_size, taken=taken)
+    return Stages([weighted] if weighted else [], lambda items: items, fit, [], stratified)
 
 
-def buckets(limits: Limits, weighted: Weighted | None = None, *, exact: bool = False) -> Stages:
-    """Return the stages of batches of similar lengths, or with `exact` of equal lengths."""
-    group = functools.partial(Buckets, limits=limits, exact=exact)
+def buckets(
+    limits: Sequence[Limits], weighted: Weighted | None = None, *, exact: bool = False, apart: bool = True
+) -> Stages:
+    """Return the stages of batches of similar lengths.
+
+    Args:
+        limits: The caps on a batch, for each field in which the items have a length.
+        exact: Whether a batch has items of one length only.
+        apart: See `WeightedBatches`.
+    """
+    group: Callable[[Items], Any] = functools.partial(Buckets, limits=limits[0], exact=exact)
+    if len(limits) > 1:
+        group = functools.partial(CrossBuckets, limits=limits)
     if weighted is None:
         return Stages([], group, BucketBatches, [shuffle_steps])
-    return Stages([weighted], group, WeightedBatches, [shuffle_steps, rotate_ranks])
+    return Stages([weighted], group, functools.partial(WeightedBatches, apart=apart), [shuffle_steps, rotate_ranks])
 
 
-def rows(row_length: int, batch_size: int) -> Stages:
-    """Return the stages of batches of rows."""
+def rows(
+    row_length: int, batch_size: int, weighted: Weighted | None = None, *, split_long: bool = False, shares: int = 1
+) -> Stages:
+    """Return the stages of batches of rows. For `shares`, see `Rows`."""
+    draws: list[Draw | None] = [weighted, SplitLong(row_length) if split_long else None]
+    group = functools.partial(Rows, row_length=row_length, shares=shares)
     fit = functools.partial(RowBatches, batch_size=batch_size)
-    return Stages([], functools.partial(Rows, row_length=row_length), fit, [])
+    return Stages([draw for draw in draws if draw], group, fit, [], stratified)
 
 
 class Planner:
     """Runs the stages: draw, group and fit once, and the rest for each epoch.
 
     Args:
-        shares: With `shard=True`, the numbers of the items that each rank keeps to. Each share is then drawn, grouped
-            and fitted as if it were the whole dataset. Every rank does so for all shares, to know the number of steps.
+        share_out: With `shard=True`, gives the items that each rank keeps to. Each share is then grouped and fitted as
+            if it were the whole dataset. Every rank does so for all shares, to know the number of steps.
     """
 
-    def __init__(self, stages: Stages, items: Items, equal: EqualSteps, shares: Sequence[Ints] | None = None) -> None:
-        self._deals, self._equal, self._is_sharded = stages.deals, equal, shares is not None
-        each = equal if shares is None else EqualSteps(Share(equal.share.shuffle), equal.drop_last)
-        self._items: list[Items] = []
-        self.fits: list[Fit] = []
+    first = 0
+    """The position of the first batch. Only the plan of a resumed epoch's rest begins later than 0."""
+
+    def __init__(
+        self, stages: Stages, items: Items, equal: EqualSteps, share_out: Callable[[Items], list[Items]] | None = None
+    ) -> None:
+        self._deals, self._equal, self._is_sharded = stages.deals, equal, share_out is not None
+        for draw in stages.draws:
+            items = draw(items)
+        shares = [items] if share_out is None else share_out(items)
+        self.kept = shares[equal.share.rank].indices if self._is_sharded else None
+        """With `shard=True`, the samples that this rank's batches come from."""
+        self._items = list(map(stages.last_draw, shares))
+        del items, shares
+        each = EqualSteps(Share(equal.share.shuffle), equal.drop_last) if self._is_sharded else equal
+        self.fits = [stages.fit(stages.group(own), each) for own in self._items]
         """The fit of all the items, or of each share."""
-        for own in [items] if shares is None else map(items.take, shares):
-            self._items.append(functools.reduce(lambda items, draw: draw(items), stages.draws, own))
-            self.fits.append(stages.fit(stages.group(self._items[-1]), each))
         batches, counts = [fit.count for fit in self.fits], list(map(len, self._items))
-        if shares is None:
+        if not self._is_sharded:
             batches, counts = equal.in_turn(batches[0]), equal.in_turn(counts[0])
         self._steps = equal.steps(batches, counts)
 
     def __len__(self) -> int:
-        """Return the number of this rank's batches in an epoch."""
-        return self._steps
+        """Return the position after this rank's last batch."""
+        return self.first + self._steps
 
     @property
     def sizes(self) -> Ints:
@@ -84,23 +114,41 @@ class Planner:
 
     def plan(self, generator: np.random.Generator) -> EpochPlan:
         """Return this rank's batches for one epoch. Every rank must pass a generator in the same state."""
-        shuffle, rank, _, _ = self._equal.share
-        table, batches, items = self._dealt(generator if shuffle else None, rank)
-        plan = batches.take(table[:, rank % table.shape[1]])
-        return plan._replace(indices=items.samples(plan.indices))
+        rank = self._equal.share.rank
+        table, batches, items = self._dealt(generator, rank)
+        numbers, starts, sizes, _ = batches.take(table[:, rank % table.shape[1]])
+        pieces = None if items.starts is None else (items.starts[numbers], items.lengths[numbers])
+        return EpochPlan(
+            items.samples(numbers), np.pad(starts, (self.first, 0)), np.pad(sizes, (self.first, 0)), pieces
+        )
 
-    def _dealt(self, generator: Shuffler, rank: int) -> Steps:
+    def left_at(self, position: int, generator: np.random.Generator) -> Items:
+        """Return the items of an epoch that no rank has had before this position."""
+        parts, step = [], position - self.first
+        for rank in range(len(self.fits)):
+            table, batches, items = self._dealt(copy.deepcopy(generator), rank)
+            if items.chances is None:  # Items that were dropped, and never dealt, are left too.
+                is_left = np.ones(len(items), bool)
+                is_left[batches.take(table[:step].ravel()).joined()] = False
+                parts.append(items.take(np.flatnonzero(is_left)))
+            else:
+                parts.append(items.take(batches.take(table[step:].ravel()).joined()))
+        return Items.joined(parts)
+
+    def _dealt(self, epochs: np.random.Generator, rank: int) -> Steps:
+        generator = own = epochs if self._equal.share.shuffle else None
+        fit, items = self.fits[rank * self._is_sharded], self._items[rank * self._is_sharded]
+        if self._is_sharded and generator:  # A share has its own, so that `generator` stays in step on all ranks.
+            own = np.random.default_rng([int(generator.integers(2**63)), rank])
+        if items.pick is not None and own is not None:
+            items = items.pick(own)
         if not self._is_sharded:
-            (fit,), (items,) = self.fits, self._items
-            table, batches = self._equal.table(fit.fill(generator), fit.count, self._steps, generator)
-            return self._deal(Steps(table, batches, items), generator)
-        # A share is filled from a generator of its own, so that `generator` stays in step with the other ranks'.
-        own = generator and np.random.default_rng([int(generator.integers(2**63)), rank])
-        fit, items = self.fits[rank], self._items[rank]
-        table, batches, _ = self._deal(Steps(np.arange(fit.count)[:, None], fit.fill(own), items), own)
-        kept = np.sort((table[:, 0] if own is None else own.permutation(table[:, 0]))[: self._steps])
-        batches = halved(batches.take(kept), self._steps)
-        return self._deal(Steps(np.arange(self._steps)[:, None], batches, items), generator)
+            table, batches = self._equal.table(fit.fill(own), fit.count, self._steps, own)
+        else:
+            table, batches, _ = self._deal(Steps(np.arange(fit.count)[:, None], fit.fill(own), items), own)
+            kept = np.sort((table[:, 0] if own is None else own.permutation(table[:, 0]))[: self._steps])
+            table, batches = np.arange(self._steps)[:, None], halved(batches.take(kept), self._steps)
+        return self._deal(Steps(table, batches, items), generator)
 
     def _deal(self, steps: Steps, generator: Shuffler) -> Steps:
         for deal in self._deals:

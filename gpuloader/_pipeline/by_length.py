@@ -18,20 +18,23 @@ from gpuloader._kernels.measuring import padded_length
 from gpuloader._order import stages
 from gpuloader._order.boundaries import best_boundaries, filling
 from gpuloader._order.deal import EqualSteps
-from gpuloader._order.draw import Items, Weighted
+from gpuloader._order.draw import Items, Weighted, narrowed, share_out
 from gpuloader._order.fit import RowBatches
 from gpuloader._order.group import Limits
 from gpuloader._order.plan import Share
-from gpuloader._order.stages import Planner
+from gpuloader._order.stages import Planner, Stages
+from gpuloader._pipeline import sharding
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options
 from gpuloader._schema import declared, structure
 from gpuloader._types import Ints
 
-REVISION = 1
+REVISION = 2
 """The present way of planning. The earlier ways are kept for stored data only, so that its states resume exactly.
 
-Revision 0 counts a crop only if every field has one, and lets `drop_last` drop samples from batches that vary in size.
+Revision 1 lets copies of a weighted sample meet in a step, searches each share's rows at full length, and takes the
+user's lengths for those of a field without `pad_to`. Revision 0 also counts a crop only if every field has one, and
+lets `drop_last` drop samples from batches that vary in size.
 """
 
 
@@ -47,10 +50,28 @@ class Inputs:
     drop_last: bool
     weighted: WeightedRandomSampler | None
     share: Share
-    shares: list[Ints] | None
-    """With `shard=True`, the samples that each rank keeps to."""
+    is_sharded: bool
     revision: int
     """`REVISION`, unless a stored state needs an earlier way of planning."""
+    left: Items | None = None
+    """What a resumed epoch has left, if the plan is not for a whole epoch."""
+
+    def weights(self) -> Weighted | None:
+        return None if self.weighted is None else Weighted(self.weighted, len(self.dataset))
+
+    def shares(self, items: Items) -> list[Items]:
+        """Return the items that each rank keeps to, or without `shard=True` all of them together."""
+        if self.view is None or not self.is_sharded:
+            return [items]
+        return share_out(items, sharding.sizes_to_share(self.view, self.share.ranks), self.share.ranks)
+
+    def planner(self, whole: Stages, items: Items, equal: EqualSteps) -> Planner:
+        """Return the planner of the dataset's `items`, or of those that are `left`."""
+        if (left := self.left) is not None and left.indices is not None:
+            # Pieces keep their lengths. A sample may have another padded length under these settings.
+            items = left if left.starts is not None else Items(items.lengths[left.indices], left.indices)
+        chosen = whole if left is None else whole.for_rest()
+        return Planner(chosen, items, equal, self.shares if self.is_sharded else None)
 
 
 class _Padding(NamedTuple):
@@ -73,49 +94,66 @@ class _Measure(NamedTuple):
     widths: Ints
     rate: int = 1
     """Tokens to each step of `widths`."""
+    name: str | None = None
+    """The field that the user named, which may be aligned with the field that is measured."""
+    budget: int | None = None
+
+    @property
+    def tokens(self) -> Ints:
+        """What each sample counts for in a budget."""
+        return self.widths if self.rate == 1 else self.widths * self.rate
 
 
 def plan_buckets(inputs: Inputs, collation: Collation) -> tuple[Planner, Shaping]:
     """Return the planner of the dataset's buckets, and `collation.shaping` with any fixed shapes and budget added."""
-    options, view, shaping = inputs.options, inputs.view, collation.shaping
-    weighted = None if inputs.weighted is None else Weighted(inputs.weighted, len(inputs.dataset))
-    max_tokens, size = options.max_tokens, inputs.batch_size
-    limits = Limits(max_tokens and int(max_tokens), None if max_tokens and size == 1 else size)
-    if limits == (None, None):
+    options, weighted = inputs.options, inputs.weights()
+    max_count = None if options.max_tokens and inputs.batch_size == 1 else inputs.batch_size
+    if not (options.max_tokens or max_count):
         raise DataError("batching by length needs a batch_size, or max_tokens")
     if not len(inputs.dataset):
-        return _no_batches(), shaping
-
-    fields = collation.collator.fields if view is None else view.schema.fields
-    paddings = _paddings(fields, shaping.crop if view is None else shaping.resolved(view.schema).crop)
-    if options.bucket_by is None or type(options.bucket_by) in (str, int):
-        measure = _of_field(options.bucket_by, view, paddings)
-    else:
-        lengths, owners = _checked_lengths(options.bucket_by, len(inputs.dataset)), paddings
-        if shaping.crop and inputs.revision > 0:
-            paddings, owners = _owners_of(lengths, inputs, fields, paddings)
-        measure = _of_lengths(lengths, owners)
-    widths = measure.widths
-    drawn = Items(widths) if weighted is None else weighted(Items(widths))  # Samples that are never drawn have no say.
-    if options.num_shapes is not None:
-        boundaries = best_boundaries(drawn.lengths, int(options.num_shapes), drawn.chances)
-        if inputs.drop_last:  # Each share must fill every shape on its own.
-            for own in [drawn.lengths] if inputs.shares is None else map(widths.take, inputs.shares):
-                boundaries = filling(boundaries, own, lambda width: limits.batch_size(width * measure.rate))
-        shapes = _fixed_shapes(measure.fields, drawn, boundaries, fields, paddings, view)
-        widths = boundaries.take(boundaries.searchsorted(widths), mode="clip")
-        shaping = dataclasses.replace(shaping, shapes=shapes)
-    if max_tokens is not None:
-        _check_each_fits(measure, drawn, max_tokens)
-        if measure.fields:
-            shaping = dataclasses.replace(shaping, budget=(measure.fields, max_tokens // measure.rate))
-    items, exact = Items.of(widths if measure.rate == 1 else widths * measure.rate), shaping.shapes is not None
+        return no_batches(), collation.shaping
+    columns, limits, shaping = _tokens_and_limits(inputs, collation, weighted, max_count)
 
     # A budget's batches vary in size anyway, so none is short. Fixed shapes, or one size for all, are to be kept.
-    varies = limits.batch_size(int(items.lengths.min())) != limits.batch_size(int(items.lengths.max()))
-    keeps_all = inputs.drop_last and varies and not (exact or weighted) and inputs.revision > 0
+    largest, smallest = (
+        min(each.batch_size(int(end(tokens))) for each, tokens in zip(limits, columns, strict=True))
+        for end in (np.min, np.max)
+    )
+    weighted, exact = weighted if inputs.left is None else None, shaping.shapes is not None
+    keeps_all = inputs.drop_last and largest != smallest and not (exact or weighted) and inputs.revision > 0
     equal = EqualSteps(inputs.share, inputs.drop_last and not keeps_all, may_repeat=not keeps_all)
-    return Planner(stages.buckets(limits, weighted, exact=exact), items, equal, inputs.shares), shaping
+    items = Items(columns[0] if len(columns) == 1 else np.stack(columns, axis=1))
+    chosen = stages.buckets(limits, weighted, exact=exact, apart=inputs.revision > 1)
+    return inputs.planner(chosen, items, equal), shaping
+
+
+def _tokens_and_limits(
+    inputs: Inputs, collation: Collation, weighted: Weighted | None, max_count: int | None
+) -> tuple[list[Ints], list[Limits], Shaping]:
+    """Return each sample's tokens and the limits, for each field that the buckets go by, and the batches' shaping."""
+    options, view, shaping = inputs.options, inputs.view, collation.shaping
+    fields = collation.collator.fields if view is None else view.schema.fields
+    paddings = _paddings(fields, shaping.crop if view is None else shaping.resolved(view.schema).crop)
+    paddings, measures = _measures(inputs, fields, paddings, is_cropped=bool(shaping.crop))
+    first = measures[0]
+    drawn = Items(first.widths) if weighted is None else weighted(Items(first.widths))  # The others have no say.
+    for measure in measures:
+        _check_each_fits(measure, drawn, is_named=isinstance(options.max_tokens, Mapping))
+    if first.budget and first.fields:
+        shaping = dataclasses.replace(shaping, budget=(first.fields, first.budget // first.rate))
+    if options.num_shapes is None:
+        limits = [Limits(measure.budget, max_count) for measure in measures]
+        return [narrowed(measure.tokens) for measure in measures], limits, shaping
+
+    # The first field picks a batch's shape, which fixes the other fields' lengths too.
+    limit = Limits(first.budget, max_count, _counts_allowed(measures, drawn))
+    boundaries = best_boundaries(drawn.lengths, int(options.num_shapes), drawn.chances)
+    if inputs.drop_last:  # Each share must fill every shape on its own.
+        for own in [drawn] if weighted else inputs.shares(drawn):
+            boundaries = filling(boundaries, own.lengths, lambda width: limit.batch_size(width * first.rate))
+    shapes = _fixed_shapes(first.fields, drawn, boundaries, fields, paddings, view)
+    tokens = narrowed(boundaries * first.rate).take(boundaries.searchsorted(first.widths), mode="clip")
+    return [tokens], [limit], dataclasses.replace(shaping, shapes=shapes)
 
 
 def plan_rows(inputs: Inputs, collation: Collation) -> tuple[Planner, Shaping]:
@@ -125,20 +163,23 @@ def plan_rows(inputs: Inputs, collation: Collation) -> tuple[Planner, Shaping]:
     if size is None:
         raise DataError("row_length needs a batch_size, which is the number of rows in a batch")
     if not view.count:
-        return _no_batches(), collation.shaping
+        return no_batches(), collation.shaping
     field = _field_in_rows(inputs.options.bucket_by, view, length)
-    lengths = view.lengths(field)
-    if lengths.max() > length:
-        index = int((lengths > length).argmax())
+    items, weighted = Items.of(view.lengths(field)), inputs.weights()
+    drawn = items if weighted is None else weighted(items)
+    if (longest := int(drawn.lengths.max())) > length:
+        (index,) = drawn.samples(np.flatnonzero(drawn.lengths > length)[:1])
         specs = [spec for name, spec in view.schema.specs.items() if field in (name, spec.aligned_with)]
         multiple = math.lcm(*(spec.pad_to_multiple for spec in specs))
-        enough = view.schema.specs[field].pad_to or -(-lengths.max() // multiple) * multiple
+        enough = view.schema.specs[field].pad_to or -(-longest // multiple) * multiple
         raise DataError(
-            f"sample {index} has length {lengths[index]} in {field!r}, which exceeds row_length={length}, and no "
+            f"sample {index} has length {items.lengths[index]} in {field!r}, which exceeds row_length={length}, and no "
             f"sample is cut. Raise row_length to {enough}, or leave such samples out with a Subset."
         )
-    equal = EqualSteps(inputs.share, inputs.drop_last)
-    planner = Planner(stages.rows(length, size), Items.of(lengths), equal, inputs.shares)
+    shares = inputs.share.ranks if inputs.is_sharded and inputs.revision > 1 else 1
+    planner = inputs.planner(
+        stages.rows(length, size, weighted, shares=shares), items, EqualSteps(inputs.share, inputs.drop_last)
+    )
     most_sequences = max(fit.most_sequences for fit in planner.fits if isinstance(fit, RowBatches))
     rows = Rows(field, length, most_sequences, size if inputs.drop_last else None)
     shaping = dataclasses.replace(collation.shaping, rows=rows)
@@ -146,8 +187,8 @@ def plan_rows(inputs: Inputs, collation: Collation) -> tuple[Planner, Shaping]:
     return planner, shaping
 
 
-def _no_batches() -> Planner:
-    return Planner(stages.buckets(Limits(None, 1)), Items.unmeasured(0), EqualSteps(Share(shuffle=False)))
+def no_batches() -> Planner:
+    return Planner(stages.buckets([Limits(None, 1)]), Items.unmeasured(0), EqualSteps(Share(shuffle=False)))
 
 
 def _field_in_rows(key: Any, view: View, row_length: int) -> str:
@@ -199,6 +240,50 @@ def _can_batch_by(name: str, view: View, row_length: int | None) -> bool:
     return True
 
 
+def _measures(
+    inputs: Inputs, fields: Mapping[Any, Field], paddings: dict[Any, _Padding], *, is_cropped: bool
+) -> tuple[dict[Any, _Padding], list[_Measure]]:
+    """Return the paddings with their crops, and a measure for each budget. The longest field comes first."""
+    bucket_by, max_tokens = inputs.options.bucket_by, inputs.options.budgets
+    is_named = bucket_by is None or type(bucket_by) in (str, int)
+    if not isinstance(max_tokens, dict):
+        if is_named:
+            return paddings, [_of_field(bucket_by, inputs.view, paddings)._replace(budget=max_tokens)]
+        lengths, owners = _checked_lengths(bucket_by, len(inputs.dataset)), dict[Any, _Padding]()
+        some_are_fixed = len({padding.pad_to is None for padding in paddings.values()}) > 1
+        if (is_cropped and inputs.revision > 0) or (some_are_fixed and inputs.revision > 1):
+            paddings, owners = _owners_of(lengths, inputs, fields, paddings)
+        measure = _of_lengths(
+            lengths, owners or paddings, with_fixed=bool(owners and max_tokens) and inputs.revision > 1
+        )
+        return paddings, [measure._replace(budget=max_tokens)]
+    if (view := inputs.view) is None:
+        raise DataError(
+            "max_tokens names fields, but a streamed dataset's lengths are not known in advance. Wrap the dataset in "
+            "GPUDataset, or give one number as max_tokens and that field's lengths as bucket_by."
+        )
+    budgets = {sequence_named(key, view.schema, "max_tokens"): budget for key, budget in max_tokens.items()}
+    if len(budgets) < len(max_tokens):
+        raise DataError(f"max_tokens names one field twice, in {list(max_tokens)}; give each field one budget")
+    if bucket_by is not None and not (is_named and sequence_named(bucket_by, view.schema, "bucket_by") in budgets):
+        raise DataError(f"samples are grouped by the fields that max_tokens names, {list(budgets)}; drop bucket_by")
+    measures = [_of_field(name, view, paddings)._replace(budget=budgets[name]) for name in sorted(budgets)]
+    return paddings, sorted(measures, key=lambda each: -int(each.widths.sum()) * each.rate)
+
+
+def _counts_allowed(measures: list[_Measure], drawn: Items) -> dict[int, int] | None:
+    """Return, for each length that a shape may have, how many samples the budgets after the first allow in a batch."""
+    if len(measures) == 1:
+        return None
+    widths, places = np.unique(drawn.lengths, return_inverse=True)
+    counts = []
+    for measure in measures[1:]:
+        longest = np.ones(len(widths), np.int64)
+        np.maximum.at(longest, places, measure.tokens[slice(None) if drawn.indices is None else drawn.indices])
+        counts.append((measure.budget or 0) // np.maximum.accumulate(longest))
+    return dict(zip((widths * measures[0].rate).tolist(), np.min(counts, axis=0).tolist(), strict=True))
+
+
 def _of_field(key: Any, view: View | None, paddings: Mapping[Any, _Padding]) -> _Measure:
     if view is None:
         raise DataError(
@@ -210,7 +295,7 @@ def _of_field(key: Any, view: View | None, paddings: Mapping[Any, _Padding]) -> 
     leader = spec.aligned_with or name
     lengths = view.lengths(leader)
     widths = paddings[leader].widths(lengths)
-    return _Measure((leader,), lengths if leader == name else view.lengths(name), widths, spec.rate)
+    return _Measure((leader,), lengths if leader == name else view.lengths(name), widths, spec.rate, name)
 
 
 def as_array(given: Any) -> np.ndarray[Any, Any]:
@@ -230,7 +315,7 @@ def _checked_lengths(given: Any, count: int) -> Ints:
 def _owners_of(
     lengths: Ints, inputs: Inputs, fields: Mapping[Any, Field], paddings: dict[Any, _Padding]
 ) -> tuple[dict[Any, _Padding], dict[Any, _Padding]]:
-    """Return all paddings with their crops, and the paddings of the fields that the user's `lengths` may belong to.
+    """Return all paddings with their crops, and the paddings of any fields that are found to have the user's `lengths`.
 
     The longest sample tells which those are, and which names stand for which positions. A streamed sample is read only
     if that can make a difference.
@@ -249,7 +334,7 @@ def _owners_of(
         paddings = {key: padding._replace(window=windows.get(names[key])) for key, padding in paddings.items()}
         shapes = dict(zip(found.leaf_names(), map(_shape_of, found.flatten(sample, index, [])), strict=True))
         owners = [key for key in paddings if length in _sizes(shapes.get(names[key], ()), fields.get(key))]
-    return paddings, {key: paddings[key] for key in owners} or paddings
+    return paddings, {key: paddings[key] for key in owners}
 
 
 def _shape_of(value: Any) -> tuple[int, ...]:
@@ -264,21 +349,24 @@ def _sizes(shape: tuple[int, ...], field: Field | None) -> tuple[int, ...]:
     return (shape[axis],) if isinstance(axis, int) and -len(shape) <= axis < len(shape) else shape
 
 
-def _of_lengths(lengths: Ints, paddings: Mapping[Any, _Padding]) -> _Measure:
+def _of_lengths(lengths: Ints, paddings: Mapping[Any, _Padding], *, with_fixed: bool) -> _Measure:
+    """Measure by the user's lengths. Fields with `pad_to` count only `with_fixed`, or if there are no others."""
     candidates = {key: padding for key, padding in paddings.items() if padding.pad_to is None} or paddings
     # If these could be several fields' lengths, the cap must hold for whichever is padded the most.
-    each = [padding.widths(lengths) for padding in set(candidates.values())] or [lengths]
+    each = [padding.widths(lengths) for padding in set((paddings if with_fixed else candidates).values())] or [lengths]
     widths = each[0] if len(each) == 1 else np.maximum.reduce(each)
     return _Measure(tuple(candidates), lengths, widths)
 
 
-def _check_each_fits(measure: _Measure, drawn: Items, max_tokens: int) -> None:
-    if (needed := int(drawn.lengths.max()) * measure.rate) > max_tokens:
-        (index,) = drawn.samples(np.flatnonzero(drawn.lengths > max_tokens // measure.rate)[:1])
+def _check_each_fits(measure: _Measure, drawn: Items, *, is_named: bool) -> None:
+    tokens = measure.tokens[slice(None) if drawn.indices is None else drawn.indices]
+    if measure.budget is not None and (needed := int(tokens.max())) > measure.budget:
+        (index,) = drawn.samples(np.flatnonzero(tokens > measure.budget)[:1])
+        option = f"max_tokens[{measure.name!r}]" if is_named else "max_tokens"
         raise DataError(
-            f"sample {index} has length {measure.lengths[index]}, which is padded to "
-            f"{measure.widths[index] * measure.rate} and alone exceeds max_tokens={max_tokens}. "
-            f"Raise max_tokens to {needed}, crop the field, or leave such samples out with a Subset."
+            f"sample {index} has length {measure.lengths[index]}, which is padded to {measure.tokens[index]} and alone "
+            f"exceeds {option}={measure.budget}. Raise {option} to {needed}, crop the field, or leave such samples "
+            "out with a Subset."
         )
 
 

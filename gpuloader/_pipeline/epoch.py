@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from gpuloader._gather.shaping import Shaping
 from gpuloader._order import checksums
-from gpuloader._order.plan import Order, known_length
+from gpuloader._order.plan import known_length
 from gpuloader._order.progress import Position
 from gpuloader._order.ranks import process_group
 from gpuloader._order.replay import Replay
 from gpuloader._order.sampled import own_samplers
 from gpuloader._order.seeded import SeededOrder
-from gpuloader._pipeline.ordering import Ordering
+from gpuloader._pipeline.ordering import Fixed, Ordering
 from gpuloader._pipeline.ready_made import FlatBatch
 from gpuloader._pipeline.sources import BatchSource
 from gpuloader._pipeline.unpadded import UnpaddedBatch
@@ -24,22 +23,27 @@ from gpuloader._storage.column import Column
 
 
 class Epoch:
-    """The order is planned as late as can be, since a framework makes the iterator before its hooks change a Subset."""
+    """Gives an iterator its batches' indices.
+
+    The order is planned as late as can be, since a framework makes the iterator before its hooks change a `Subset`.
+    An `Epoch` must not hold the batch source, whose persistent workers hold the `Epoch`: they would outlive the loader.
+    """
 
     def __init__(self, ordering: Ordering, position: Position) -> None:
-        """It must not hold the source, whose persistent workers hold it: they would outlive their loader."""
         self._ordering, self._order, self._position = ordering, ordering.order, position
 
     @functools.cached_property
-    def plan(self) -> tuple[Order, Shaping | None]:
-        """The order and the shaping that goes with it, as they are when first needed."""
-        return self._ordering.fixed()
+    def fixed(self) -> Fixed:
+        """The order and what goes with it, as they are when first needed."""
+        return self._ordering.fixed(self._position)
 
-    def length(self) -> int | None:
-        return known_length(self.plan[0])
+    def lengths(self) -> tuple[int | None, int | None]:
+        """Return the position at which this pass ends, and the number of batches in a whole epoch, if known."""
+        whole = known_length(self.fixed.whole)
+        return self._position.end or whole, whole
 
     def fetch(self, source: BatchSource, loader: DataLoader[Any]) -> Iterator[Any]:
-        """What the source fetches, from the first batch that has not been delivered."""
+        """Return what the batch source fetches, from the first batch that has not been delivered."""
         first = self._position.batch
         fetch = functools.partial(source.fetch, loader, functools.partial(self._indices, first))
         if not isinstance(loader.dataset, IterableDataset):
@@ -48,8 +52,8 @@ class Epoch:
 
     def _indices(self, first: int) -> Iterator[Any]:
         order, position = self._order, self._position
-        if isinstance(order, SeededOrder) and order.is_planned:
-            plans = (self.plan[0].batches(position.epoch, position.draws) for _ in range(1))
+        if isinstance(order, SeededOrder) and (order.is_planned or position.end):
+            plans = (self.fixed.order.batches(position.epoch, position.draws) for _ in range(1))
             batches: Iterator[Any] = itertools.chain.from_iterable(plans)
         elif owners := own_samplers(order):
             start = functools.partial(order.batches, position.epoch, position.draws)

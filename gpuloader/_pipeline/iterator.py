@@ -116,7 +116,7 @@ class BatchIterator(Iterator[Any]):
         elif self._progress.is_stale(self._position):
             self._open()
         position, source, loader = self._position, self._source, self._loader
-        (order, shaping), length = self._epoch.plan, self._epoch.length()
+        (order, whole, shaping, shard), (length, batches) = self._epoch.fixed, self._epoch.lengths()
         # Each worker of an iterable dataset may end with a short batch, which its length does not count.
         self._length = None if isinstance(loader.dataset, IterableDataset) and loader.num_workers > 1 else length
         if loader.num_workers and not getattr(loader, "in_order", True):
@@ -126,11 +126,11 @@ class BatchIterator(Iterator[Any]):
         # Samplers draw random numbers as they run out, so the last batch is never asked for early.
         foreseeable = (self._length or 0) - 1 if is_foreseeable(order) else 0
         self._cursor = position.batch
-        self._fetched = source.begin(loader, self._started, self._request, position.batch, foreseeable)
+        self._fetched = source.begin(loader, self._started, self._request, position.batch, foreseeable, shard)
         # A batch that was made early would overwrite the one in use, if both have the same buffers.
         self._gpu = source.prefetch_device() if self._length != 0 and source.buffers is None else None
         self._uses_cuda = self._length != 0 and source.uses_cuda()
-        self._record = self._on_begin(position, order, length)
+        self._record = self._on_begin(position, whole, batches)
         if not position.begun:
             self._progress.begin(position)
         self._is_running = True

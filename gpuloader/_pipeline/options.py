@@ -34,7 +34,7 @@ class Options:
     transform: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None
     seed: int | None = None
     bucket_by: Any = None
-    max_tokens: int | None = None
+    max_tokens: int | Mapping[Any, int] | None = None
     num_shapes: int | None = None
     sort_within_batch: str | int | None = None
     crop: Mapping[Any, int] | None = None
@@ -58,8 +58,13 @@ class Options:
             raise DataError(f"crop must map fields to window lengths, as in {{'mel': 32}}; found {self.crop!r}")
         if self.sort_within_batch is not None and type(self.sort_within_batch) not in (str, int):
             raise DataError(f"sort_within_batch must be a field's name; found {self.sort_within_batch!r}")
-        for name in self.given(("max_tokens", "num_shapes", "row_length")):
-            _check_count(name, getattr(self, name), _MAX_INT64 if name == "max_tokens" else MAX_STEPS)
+        if isinstance(self.max_tokens, Mapping) and self.max_tokens:
+            for key, budget in self.max_tokens.items():
+                _check_count(f"max_tokens[{key!r}]", budget, _MAX_INT64)
+        elif self.max_tokens is not None:
+            _check_count("max_tokens", self.max_tokens, _MAX_INT64)
+        for name in self.given(("num_shapes", "row_length")):
+            _check_count(name, getattr(self, name), MAX_STEPS)
         for key, window in (self.crop or {}).items():
             _check_count(f"crop[{key!r}]", window, MAX_STEPS)
         if self.seed is not None and not is_whole(self.seed):
@@ -91,6 +96,13 @@ class Options:
     def is_seeded(self) -> bool:
         """Whether the loader has a seed, be it the user's or a default."""
         return self.seed is not None or self.by_length
+
+    @property
+    def budgets(self) -> int | dict[Any, int] | None:
+        """`max_tokens`, with plain ints."""
+        if isinstance(self.max_tokens, Mapping):
+            return {key: int(budget) for key, budget in self.max_tokens.items()}
+        return None if self.max_tokens is None else int(self.max_tokens)
 
     @property
     def windows(self) -> dict[Any, int]:

@@ -8,35 +8,74 @@ from torch.utils.data import BatchSampler
 
 from gpuloader._errors import DataError
 from gpuloader._gather.shaping import Shaping
-from gpuloader._order.plan import Order
+from gpuloader._gather.view import View
+from gpuloader._order.plan import NEXT_EPOCH_ADVICE, Order
+from gpuloader._order.progress import Position
 from gpuloader._order.ranks import process_group
 from gpuloader._order.sampled import SamplerOrder
 from gpuloader._order.seed import DefaultSeed
 from gpuloader._order.seeded import SeededOrder, rank_of
+from gpuloader._order.state import EARLIER_RUNS, Run
 from gpuloader._pipeline.collation import Collation, DatasetInfo
-from gpuloader._pipeline.options import Options
-from gpuloader._pipeline.planner import Planning
+from gpuloader._pipeline.planner import Planned, Planning
+
+
+class Fixed(NamedTuple):
+    """The order of one pass over an epoch, for the dataset as it was when the pass began."""
+
+    order: Order
+    whole: Order
+    """The order of a whole epoch. `order` differs only for the rest of an epoch that other settings began."""
+    shaping: Shaping | None = None
+    """The shaping that a plan asks for."""
+    shard: View | None = None
+    """With `shard=True`, a view that has only this rank's samples."""
 
 
 class Ordering(NamedTuple):
-    """A loader's order, with the objects that keep the order in step with the dataset."""
+    """A loader's order, with the object that keeps the order in step with the dataset."""
 
     order: Order
-    planner: Planning | None
-    """Set if the loader batches by length, or has shards."""
-    sharding: Planning | None
-    """`planner` again, if each rank keeps to its own stored samples."""
+    planner: Planning | None = None
+    """Set if the loader can plan epochs itself."""
 
-    def fixed(self) -> tuple[Order, Shaping | None]:
-        """Return the order for the dataset as it is now, and the shaping of its plan if it has a planner."""
-        order = self.order.fixed() if isinstance(self.order, SeededOrder) else self.order
-        return order, None if self.planner is None else self.planner.shaping()
+    @property
+    def is_sharded(self) -> bool:
+        """Whether each rank keeps to its own stored samples."""
+        return isinstance(self.order, SeededOrder) and self.order.is_sharded
+
+    def fixed(self, position: Position | None = None) -> Fixed:
+        """Return the order of the pass that begins at `position`, or else of a whole epoch."""
+        order, planning = self.order, self.planner
+        if planning is None or not isinstance(order, SeededOrder):
+            return Fixed(order, order)
+        runs = position and position.draws.get(EARLIER_RUNS)
+        if position is not None and not runs:
+            planning.forget_rest()
+        fixed = Fixed(order, order)
+        if order.planner is not None:
+            order.agree_on_seed(*rank_of(order))
+            planner, shaping, shard = planning.planned(order.planned_share)
+            order = dataclasses.replace(order, fixed_planner=planner)
+            fixed = Fixed(order, order, shaping, shard)
+        if position is None or not runs:
+            return fixed
+        if len((rest := self.rest(position.epoch, runs)).planner) != position.end:
+            raise DataError(f"the dataset has changed since the state was loaded. {NEXT_EPOCH_ADVICE}")
+        return Fixed(dataclasses.replace(order, fixed_planner=rest.planner), order, rest.shaping, rest.shard)
+
+    def rest(self, epoch: int, runs: list[Run]) -> Planned:
+        """Return the plan of what `runs` left of an epoch."""
+        assert self.planner is not None
+        assert isinstance(self.order, SeededOrder)
+        return self.planner.rest(self.order, epoch, runs)
 
     def finished(self, collation: Collation) -> Collation:
         """Return `collation` with its shaping checked, and with the seed and the shaping of any plan by length."""
-        if self.planner is None or not collation.by_length or not isinstance(self.order, SeededOrder):
+        if self.planner is None or not isinstance(self.order, SeededOrder) or not self.order.by_length:
             return dataclasses.replace(collation, shaping=collation.resolved(collation.shaping))
-        return dataclasses.replace(collation, shaping=self.planner.shaping(), seed=self.order.seed)
+        shaping = self.planner.planned(self.order.planned_share).shaping
+        return dataclasses.replace(collation, shaping=shaping, seed=self.order.seed)
 
 
 def build_ordering(
@@ -59,13 +98,13 @@ def build_ordering(
         earlier_seed: The default seed of the loader from which a framework is rebuilding this loader.
     """
     options = info.options
-    seed: SupportsInt | None = options.seed
     order = seeded if options.is_seeded else None
-    if any(info.shardable) and _is_split(followed, seeded, options):
-        if seeded is None or seeded.share is None:
-            kind = type(followed.given if seeded is None else seeded.weighted or seeded.sampler).__name__
+    if any(info.shardable) and _is_split(followed, seeded):
+        if seeded is None or (seeded.share is None and seeded.weighted is None):
+            kind = type(followed.given if seeded is None else seeded.sampler).__name__
             raise _cannot_shard(
-                f"it cannot follow a {kind}. Use torch's DistributedSampler, or under Lightning shuffle="
+                f"it cannot follow a {kind}. Use torch's DistributedSampler or WeightedRandomSampler, or "
+                "under Lightning shuffle="
             )
         if seeded.batch_size is None and not options.by_length:
             raise _cannot_shard("it needs batches. Give a batch_size")
@@ -76,32 +115,32 @@ def build_ordering(
         if not info.is_unchanged:
             raise _cannot_shard("it would bypass your own __getitem__. Use a transform")
         order = dataclasses.replace(seeded, is_sharded=True)
-        seed = int(seeded.sampler.seed) % 2**64 if seed is None else seed
-    if options.by_length:
-        if order is None:
-            raise DataError(
-                "batching by length makes the batches itself, so it needs a map-style dataset and no "
-                "batch_sampler. Wrap an iterable in GPUDataset, and give batch_size or max_tokens."
-            )
-        if options.seed is None:
-            seed = DefaultSeed.of(order.sampler, generator, earlier_seed)
+    if order is None and options.by_length:
+        raise DataError(
+            "batching by length makes the batches itself, so it needs a map-style dataset and no "
+            "batch_sampler. Wrap an iterable in GPUDataset, and give batch_size or max_tokens."
+        )
     if order is None:
-        return Ordering(followed, None, None)
-    order = dataclasses.replace(order, seed=seed or 0)
-    if not (options.by_length or order.is_sharded):
-        return Ordering(order, None, None)
+        return Ordering(followed)
+    seed: SupportsInt | None = options.seed
+    if seed is None:
+        is_drawn = options.by_length or order.weighted is not None
+        seed = DefaultSeed.of(order.sampler, generator, earlier_seed) if is_drawn else int(order.sampler.seed) % 2**64
+    order = dataclasses.replace(order, seed=seed, by_length=options.by_length)
+    if order.share is None and order.weighted is None and not order.by_length:
+        return Ordering(order)
     planning = Planning(options, order, collation, dataset, info.view_of)
-    order = dataclasses.replace(order, planner=planning.planner)
-    return Ordering(order, planning, planning if order.is_sharded else None)
+    is_planned = order.by_length or order.is_sharded
+    return Ordering(dataclasses.replace(order, planner=planning.planner if is_planned else None), planning)
 
 
-def _is_split(followed: SamplerOrder, seeded: SeededOrder | None, options: Options) -> bool:
+def _is_split(followed: SamplerOrder, seeded: SeededOrder | None) -> bool:
     """Tell whether the samples are split among several ranks."""
     given: Order = followed if seeded is None else seeded
     if isinstance(given.sampler, BatchSampler):  # Given as `sampler`, it hides the sampler that has the rank.
         given = SamplerOrder(None, given.sampler)
-    draws_by_length = seeded is not None and seeded.weighted is not None and options.by_length
-    return rank_of(given)[1] > 1 or (draws_by_length and process_group()[1] > 1)
+    is_weighted = seeded is not None and seeded.weighted is not None
+    return rank_of(given)[1] > 1 or (is_weighted and process_group()[1] > 1)
 
 
 def _cannot_shard(problem: str) -> DataError:

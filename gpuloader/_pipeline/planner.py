@@ -3,24 +3,25 @@
 import dataclasses
 import hashlib
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, DistributedSampler, Subset
 
 from gpuloader._errors import DataError
 from gpuloader._gather.shaping import UNSHAPED, Shaping
 from gpuloader._gather.view import View
-from gpuloader._order import stages
+from gpuloader._order import checksums, stages
 from gpuloader._order.deal import EqualSteps
 from gpuloader._order.draw import Items, weights_of
-from gpuloader._order.plan import Share
+from gpuloader._order.plan import NEXT_EPOCH_ADVICE, Share
 from gpuloader._order.seed import DefaultSeed
-from gpuloader._order.seeded import SeededOrder, samples_of
+from gpuloader._order.seeded import SeededOrder, reseeded, samples_of
 from gpuloader._order.stages import Planner
+from gpuloader._order.state import Run
 from gpuloader._pipeline import sharding
-from gpuloader._pipeline.by_length import REVISION, Inputs, as_array, plan_buckets, plan_rows
+from gpuloader._pipeline.by_length import REVISION, Inputs, as_array, no_batches, plan_buckets, plan_rows
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options
 
@@ -30,12 +31,23 @@ class Planned(NamedTuple):
 
     planner: Planner
     shaping: Shaping
-    shard: View | None
+    shard: View | None = None
     """With `shard=True`, a view that has only this rank's samples, under the dataset's own indices."""
 
 
+def revisions_of(saved: int | None) -> Sequence[int]:
+    """Return the ways of planning that a state may have come from. A state of version 1 does not name one."""
+    return (1, 0) if saved is None else [revision for revision in range(REVISION + 1) if revision == saved]
+
+
 class Planning:
-    """Plans for a loader that batches by length or has shards, and plans again if a `Subset` or the weights change."""
+    """Makes a seeded order's planners: for whole epochs, and for the rest of an epoch that other settings began.
+
+    It plans again if a `Subset` or the weights change. Whole epochs of plain batches need none of this.
+
+    Args:
+        view_of: Gives a resident dataset's stored samples. None for any other dataset.
+    """
 
     def __init__(
         self,
@@ -45,95 +57,164 @@ class Planning:
         dataset: Any,
         view_of: Callable[[Any], View] | None,
     ) -> None:
-        """`view_of` is None for a dataset that is not resident."""
         self._options, self._order, self._collation = options, order, collation
         self._dataset, self._view_of = dataset, view_of
-        self._revision = REVISION
+        self.revision = REVISION
+        self.seed = order.seed if isinstance(order.seed, DefaultSeed) else None
+        """The order's seed, if a state may replace it."""
         self._planned_for: Any = None
-        self._plans: dict[Share, Planned] = {}
-        self._seed = order.seed if isinstance(order.seed, DefaultSeed) else None
-        sizes = self.planner(order.planned_share).sizes
-        if self._seed is not None:
-            self._seed.topic = f"{len(dataset)} {zlib.crc32(sizes.astype(np.int64).data)}"
+        self._whole: dict[Share, Planned] = {}
+        self._rest: tuple[Any, Planned] | None = None
+        """The latest result of `rest`, and what that was asked for."""
+        if order.by_length or order.is_sharded:
+            sizes = self.planner(order.planned_share).sizes
+            if self.seed is not None:
+                self.seed.topic = f"{len(dataset)} {zlib.crc32(sizes.astype(np.int64).data)}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_planned_for": None, "_plans": {}}  # A copy takes its shards from its own stores.
+        return {**vars(self), "_planned_for": None, "_whole": {}, "_rest": None}  # A copy has stores of its own.
 
     def planned(self, share: Share) -> Planned:
-        """Return the plan of a rank's share, for the dataset and the weights as they are now."""
-        view = None if self._view_of is None else self._view_of(self._dataset)
-        key = len(self._dataset), view and view.key(), self._given_arrays(), self._revision
-        if key != self._planned_for:
-            self._plans, self._planned_for = {}, key
-        if share not in self._plans:
-            self._plans[share] = self._plan(share, view)
-        self._shaping = self._plans[share].shaping
-        return self._plans[share]
+        """Return the plan of a rank's share of a whole epoch, for the dataset and the weights as they are now."""
+        inputs = self._inputs(share)
+        if share not in self._whole:
+            self._check_sampler()
+            self._whole[share] = self._with_shard(self._plan(inputs, self._drops_tail()), inputs)
+        return self._whole[share]
 
     def planner(self, share: Share) -> Planner:
         return self.planned(share).planner
 
-    def shaping(self) -> Shaping:
-        """Return the shaping of the latest plan."""
-        return self._shaping
+    def rest(self, order: SeededOrder, epoch: int, runs: list[Run]) -> Planned:
+        """Return the plan of what `runs` left of an epoch. With `drop_last`, it may have no batch.
 
-    def view_of(self, dataset: Any) -> View:
-        """Return this rank's shard of the loader's dataset."""
-        shard = self.planned(self._order.planned_share).shard
-        assert shard is not None
-        return shard
-
-    def adopt(self, saved: Mapping[str, Any], differs: Callable[[], list[str]], *, anyway: bool) -> list[str]:
-        """Take on the seed in a state's settings, and the way it was planned. Return the differences that remain.
-
-        If any remain, nothing is taken on; or if `anyway`, the seed alone.
+        Each run's plan is made again, and what it delivered is taken away. The plan ends where a whole epoch would.
         """
-        seed, before = self._seed and dataclasses.replace(self._seed), self._revision
-        if self._seed is not None and saved.get("seed") is not None:
-            self._seed.value, self._seed.source = int(saved["seed"]), "state"
-        found = []
-        for self._revision in range(REVISION, -1, -1):
-            found.append(differs())
-            if not found[-1]:
-                return []
-        self._revision = before
-        if seed is not None and not anyway:
-            vars(self._seed).update(vars(seed))
-        return found[0]
+        inputs, key = self._inputs(order.planned_share), (order.planned_share, int(order.seed), epoch, list(runs))
+        if self._rest is None or self._rest[0] != key:
+            self._rest = None
+            inputs = dataclasses.replace(inputs, left=self._left_after(runs, inputs, epoch))
+            self._rest = key, self._plan_rest(inputs, order)
+        return self._rest[1]
+
+    def forget_rest(self) -> None:
+        """Free the plan of a resumed epoch's rest, and have its shard give way to this rank's usual one."""
+        if self._rest is not None:
+            self._rest, self._whole = None, {} if self._order.is_sharded else self._whole
 
     def take_over(self, earlier: "Planning") -> None:
         """Go on with the seed and the way of planning of the loader that this one replaces."""
-        self._revision = earlier._revision
-        if self._seed is not None and earlier._seed is not None and earlier._seed.source != "sampler":
-            vars(self._seed).update(vars(earlier._seed))
+        self.revision = earlier.revision
+        if self.seed is not None and earlier.seed is not None and earlier.seed.source != "sampler":
+            vars(self.seed).update(vars(earlier.seed))
 
-    def _plan(self, share: Share, view: View | None) -> Planned:
-        order, options, collation, count = self._order, self._options, self._collation, len(self._dataset)
-        self._check_sampler(count)
-        shares = sharding.shares_of(view, share.ranks) if order.is_sharded and view is not None else None
-        if collation is not None and options.by_length:
-            sizing = order.batch_size, order.drop_last, order.weighted, share, shares, self._revision
-            plan = plan_rows if options.row_length else plan_buckets
-            planner, shaping = plan(Inputs(self._dataset, view, options, *sizing), collation)
+    def _inputs(self, share: Share) -> Inputs:
+        """Return what a plan is made from now, and forget the plans that were made from anything else."""
+        order, view = self._order, None if self._view_of is None else self._view_of(self._dataset)
+        key: list[Any] = [len(self._dataset), view and view.key(), self.revision]
+        if order.weighted is not None:  # torch's sampler reads its weights afresh in each epoch.
+            key += order.weighted.num_samples, _digest(weights_of(order.weighted))
+        if view is None and order.by_length and isinstance(self._dataset, Subset | ConcatDataset):
+            key.append(_digest(as_array(self._options.bucket_by)))  # Lengths are all that we know of these samples.
+        if key != self._planned_for:
+            self._whole, self._rest, self._planned_for = {}, None, key
+        sizing = order.batch_size, order.drop_last, order.weighted, share, order.is_sharded
+        return Inputs(self._dataset, view, self._options, *sizing, self.revision)
+
+    def _plan(self, inputs: Inputs, drops_tail: bool, items: Items | None = None) -> Planned:
+        """Plan, where a distributed sampler that `drops_tail` leaves out a few samples and repeats none."""
+        collation, share = self._collation, inputs.share
+        if inputs.left is not None and inputs.drop_last and len(inputs.left) < share.ranks:
+            planner, shaping = no_batches(), UNSHAPED if collation is None else collation.shaping
+        elif collation is not None and inputs.options.by_length:
+            planner, shaping = (plan_rows if inputs.options.row_length else plan_buckets)(inputs, collation)
         else:
-            taken = count // share.ranks if order.sampler.drop_last and share.in_step else None
-            plain, equal = stages.plain(order.batch_size or 1, taken), EqualSteps(share, order.drop_last)
-            planner = Planner(plain, Items.unmeasured(count), equal, shares)
+            weighted = inputs.weights() if inputs.is_sharded else None
+            items, taken = items or Items.unmeasured(len(self._dataset)), None
+            if inputs.left is None and share.in_step and not inputs.is_sharded:
+                taken = EqualSteps(share, drops_tail).total(len(items))
+            elif inputs.left is None and share.in_step and drops_tail and weighted is None:
+                taken = len(items) // share.ranks
+            plain = stages.plain(inputs.batch_size or 1, taken, weighted)
+            planner = inputs.planner(plain, items, EqualSteps(share, inputs.drop_last, may_repeat=not drops_tail))
             shaping = UNSHAPED if collation is None else collation.shaping
-        shard = None if shares is None or view is None else sharding.shard_of(view, shares[share.rank])
-        return Planned(planner, shaping if collation is None else collation.resolved(shaping), shard)
+        return Planned(planner, shaping if collation is None else collation.resolved(shaping))
 
-    def _check_sampler(self, count: int) -> None:
-        order, kind = self._order, type(self._order.weighted or self._order.sampler).__name__
-        if order.share is None and self._options.row_length:
-            raise DataError(
-                f"row_length takes every sample once an epoch, so it cannot follow a {kind}. Use shuffle, or torch's "
-                "DistributedSampler; to leave samples out or repeat them, use a Subset."
+    def _plan_rest(self, inputs: Inputs, order: SeededOrder) -> Planned:
+        planned, batches = self._plan(inputs, self._drops_tail()), len(order)
+        usual, is_empty = self._whole.get(inputs.share, planned), not len(planned.planner)
+        planned.planner.first = _first_position(planned.planner, batches)
+        if is_empty:
+            return usual._replace(planner=planned.planner)
+        rows, usual_rows = planned.shaping.rows, usual.shaping.rows
+        if rows and usual_rows and rows.most_sequences <= usual_rows.most_sequences:
+            planned = planned._replace(shaping=usual.shaping)  # Batches keep their usual shape, since that has room.
+        return self._with_shard(planned, inputs)
+
+    def _left_after(self, runs: list[Run], inputs: Inputs, epoch: int) -> Items:
+        left = None
+        for run in runs:
+            max_tokens = run.max_tokens
+            if isinstance(budgets := self._options.budgets, dict):  # A state has the fields' positions as text.
+                max_tokens = {key: max_tokens[str(key)] for key in budgets}
+            earlier = dataclasses.replace(
+                inputs,
+                options=dataclasses.replace(self._options, max_tokens=max_tokens, row_length=run.row_length),
+                batch_size=run.batch_size,
+                share=Share(inputs.share.shuffle, 0, run.ranks),
+                is_sharded=run.is_sharded,
+                left=left,
             )
+            planner = self._planner_of(run, earlier, epoch)
+            if run.position > planner.first:
+                left = planner.left_at(run.position, self._order.generator(epoch))
+            del planner
+        assert left is not None
+        return left
+
+    def _planner_of(self, run: Run, inputs: Inputs, epoch: int) -> Planner:
+        """Return the planner that an earlier run had. That of an epoch's first run is checked against the state."""
+        items = None
+        if inputs.weighted is not None and inputs.left is None and not (run.is_sharded or self._order.by_length):
+            items = self._followed_draws(run, epoch)
+            inputs = dataclasses.replace(inputs, share=inputs.share._replace(shuffle=False))
+        for revision in revisions_of(run.revision):
+            drops_tail = bool(run.sampler and run.sampler[2])
+            planner = self._plan(dataclasses.replace(inputs, revision=revision), drops_tail, items).planner
+            if inputs.left is not None:
+                planner.first = _first_position(planner, run.batches)
+                return planner
+            if len(planner) == run.batches and run.checksum in (None, checksums.of_arrays(planner.sizes)):
+                return planner
+        raise DataError(
+            "the state's epoch was planned for other samples, lengths or padding than this loader has, so what is left "
+            f"of that epoch is not known. Build the dataset as it was. {NEXT_EPOCH_ADVICE}"
+        )
+
+    def _followed_draws(self, run: Run, epoch: int) -> Items:
+        """Return what torch's weighted sampler drew for plain batches, in the order in which the ranks took turns."""
+        drawn = np.fromiter(reseeded(self._order.weighted, self._order.generator(epoch)), np.int64)
+        if run.sampler is not None:  # Lightning had wrapped it in a distributed sampler.
+            positions: Any = range(len(drawn))
+            wrapper: DistributedSampler[int] = DistributedSampler(positions, 1, 0, run.sampler[0], run.sampler[1])
+            wrapper.set_epoch(epoch)
+            drawn = drawn[list(wrapper)]
+        return dataclasses.replace(Items.unmeasured(len(drawn)), indices=drawn)
+
+    def _with_shard(self, planned: Planned, inputs: Inputs) -> Planned:
+        if planned.planner.kept is None or inputs.view is None:
+            return planned
+        return planned._replace(shard=sharding.shard_of(inputs.view, planned.planner.kept))
+
+    def _drops_tail(self) -> bool:
+        return isinstance(self._order.sampler, DistributedSampler) and self._order.sampler.drop_last
+
+    def _check_sampler(self) -> None:
+        order, count = self._order, len(self._dataset)
         if order.share is None and order.weighted is None:
             raise DataError(
-                f"batching by length plans the order itself, so it cannot follow a {kind}. Use shuffle, or torch's "
-                "DistributedSampler or WeightedRandomSampler; to leave samples out, use a Subset."
+                f"batching by length plans the order itself, so it cannot follow a {type(order.sampler).__name__}. Use "
+                "shuffle, or torch's DistributedSampler or WeightedRandomSampler; to leave samples out, use a Subset."
             )
         if order.share is not None and count and samples_of(order.sampler) != count:
             raise DataError(
@@ -142,17 +223,10 @@ class Planning:
                 "dataset. To leave samples out, use a Subset."
             )
 
-    def _given_arrays(self) -> list[Any]:
-        """Return digests of what the user may change: the weights, and the lengths of streamed samples.
 
-        torch's sampler reads its weights afresh in each epoch. Lengths are read again only if samples can be swapped.
-        """
-        found: list[Any] = []
-        if (sampler := self._order.weighted) is not None:
-            found += sampler.num_samples, _digest(weights_of(sampler))
-        if self._view_of is None and isinstance(self._dataset, Subset | ConcatDataset):
-            found.append(_digest(as_array(self._options.bucket_by)))
-        return found
+def _first_position(rest: Planner, batches: int) -> int:
+    """Return where a resumed epoch's rest begins, to end with a whole epoch's `batches`. Position 0 is a new epoch."""
+    return max(batches - len(rest), 1)
 
 
 def _digest(array: np.ndarray[Any, Any]) -> bytes:

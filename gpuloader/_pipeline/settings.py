@@ -1,12 +1,12 @@
 """What a loader state records of the dataset, the order and the options, so that another loader's state is refused."""
 
+import contextlib
+import functools
 import numbers
-import zlib
 from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import (
     ConcatDataset,
     DataLoader,
@@ -18,35 +18,105 @@ from torch.utils.data import (
 )
 
 from gpuloader._gather.view import View
+from gpuloader._order import checksums
 from gpuloader._order.draw import weights_of
-from gpuloader._order.plan import Order
+from gpuloader._order.plan import Order, known_length
+from gpuloader._order.progress import Position
 from gpuloader._order.seeded import SeededOrder, rank_of
+from gpuloader._order.state import SHARDED
+from gpuloader._pipeline.by_length import as_array
 from gpuloader._pipeline.options import Options
+from gpuloader._pipeline.ordering import Ordering
+
+_GLANCED_AT = 256
+"""How many values of an array are compared, to tell whether the array has changed since the last state."""
 
 
-def settings_of(
-    loader: DataLoader[Any], view: View | None, order: Order, batches: int | None, options: Options
-) -> Callable[[], dict[str, Any]]:
-    """Return a function that gives the settings as they are now, even after a `Subset` or the weights change.
+class Settings:
+    """Gives a loader's settings. Their names are part of the state's format, and some are there only if they apply.
 
-    The settings' names are part of the state's format. A setting that was added later is there only if it applies.
+    Checksums of a large dataset take a second, so they are kept from one state to the next.
     """
-    dataset = loader.dataset
-    settings = {**_of_order(order), "batches": batches, **_of_options(options, order)}
-    if isinstance(dataset, IterableDataset):
-        settings["workers"] = max(loader.num_workers, 1)
-    if subsets := _subsets(dataset):
-        settings["samples"] = len(dataset) if view is None else view.count  # type: ignore[arg-type]
-        if view is None:
-            settings["checksum of the streamed subset"] = _checksum_of_indices(*subsets)
-    return lambda: {**_of_dataset(dataset, view), **settings}
+
+    def __init__(self, ordering: Ordering, options: Options, view_of: Callable[[Any], View] | None) -> None:
+        self._ordering, self._options, self._view_of = ordering, options, view_of
+        self._running: tuple[Position, Callable[[], dict[str, Any]]] | None = None
+        """The pass that began last, and the settings as they were then."""
+        self._latest: tuple[Any, Callable[[], dict[str, Any]]] | None = None
+        """A `_glance`, and the settings that went with it."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_running": None, "_latest": None}
+
+    def now(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        """Return the settings for the dataset and the weights as they are now."""
+        order = self._ordering.fixed().order
+        return self._remember(loader, order, known_length(order), None)()
+
+    def note(
+        self, loader: DataLoader[Any], position: Position, order: Order, batches: int | None, view: View | None
+    ) -> None:
+        """Keep the settings of a pass that is beginning. `view` is the dataset's, if the caller has it at hand."""
+        self._running = position, self._remember(loader, order, batches, view)
+
+    def of_state(self, loader: DataLoader[Any], running: Position | None) -> dict[str, Any]:
+        """Return the settings to save: those that the pass at `running` began with, or else the present ones."""
+        if self._running is not None and self._running[0] is running:
+            return self._running[1]()
+        order = self._ordering.order
+        has_planner = isinstance(order, SeededOrder) and order.planner is not None
+        if self._latest and self._latest[0] == self._glance(loader, None if has_planner else known_length(order)):
+            return self._latest[1]()
+        return self.now(loader)
+
+    def _remember(
+        self, loader: DataLoader[Any], order: Order, batches: int | None, view: View | None
+    ) -> Callable[[], dict[str, Any]]:
+        """Return a function that gives the settings as they are now, even after a `Subset` or the weights change."""
+        dataset, planning = loader.dataset, self._ordering.planner
+        view = view or (None if self._view_of is None else self._view_of(dataset))
+        settings = {**_of_sampler(order), **_of_plan(order), "batches": batches, **_of_options(self._options, order)}
+        if has_planner := isinstance(order, SeededOrder) and order.planner is not None:
+            settings["revision"] = planning and planning.revision
+        if isinstance(dataset, IterableDataset):
+            settings["workers"] = max(loader.num_workers, 1)
+        if subsets := [part.indices for part in _parts(dataset) if isinstance(part, Subset)]:
+            settings["samples"] = len(dataset) if view is None else view.count  # type: ignore[arg-type]
+            if view is None:
+                settings["checksum of the streamed subset"] = _checksum_of_indices(*subsets)
+        found = functools.cache(lambda: {**_of_dataset(dataset, view), **settings})
+        self._latest = self._glance(loader, None if has_planner else batches), found
+        return found
+
+    def _glance(self, loader: DataLoader[Any], batches: int | None) -> Any:
+        """Return a cheap value that changes with the settings, unless a few values of a long array are edited."""
+        order, planning, parts = self._ordering.order, self._ordering.planner, _parts(loader.dataset)
+        sampler = order.weighted or order.sampler if isinstance(order, SeededOrder) else order.sampler
+        arrays: list[Any] = [part.indices for part in parts if isinstance(part, Subset)]
+        is_weighted = type(sampler) is WeightedRandomSampler
+        chosen = sampler.weights if is_weighted else sampler.indices if type(sampler) is SubsetRandomSampler else None
+        arrays += chosen, self._options.bucket_by
+        counts = [len(part) for part in parts if isinstance(part, Sized) and not isinstance(part, IterableDataset)]
+        seed = int(order.seed) if isinstance(order, SeededOrder) else None
+        plan = batches, seed, planning and planning.revision, loader.num_workers
+        drawn = sampler.num_samples if is_weighted else None
+        return [*map(id, parts)], counts, [*map(_some_of, arrays)], plan, drawn, _of_sampler(order)
 
 
-def _subsets(dataset: Any) -> list[Any]:
-    """Return the indices of each `Subset` in a dataset."""
+def _some_of(values: Any) -> Any:
+    """Return what tells a sequence from a changed one at a glance, or a value that equals no other."""
+    if values is None or isinstance(values, str | int):
+        return values
+    with contextlib.suppress(TypeError, LookupError, ValueError):
+        return id(values), len(values), as_array(values[:: len(values) // _GLANCED_AT + 1]).tolist()
+    return object()
+
+
+def _parts(dataset: Any) -> list[Any]:
+    """Return a dataset, and every dataset inside it if it is a `Subset` or a `ConcatDataset`."""
     if isinstance(dataset, ConcatDataset):
-        return [indices for part in dataset.datasets for indices in _subsets(part)]
-    return [dataset.indices, *_subsets(dataset.dataset)] if isinstance(dataset, Subset) else []
+        return [dataset, *(inner for part in dataset.datasets for inner in _parts(part))]
+    return [dataset, *_parts(dataset.dataset)] if isinstance(dataset, Subset) else [dataset]
 
 
 def _of_dataset(dataset: Any, view: View | None) -> dict[str, Any]:
@@ -56,57 +126,55 @@ def _of_dataset(dataset: Any, view: View | None) -> dict[str, Any]:
     if view is not None:
         sequences = sorted(name for name, spec in view.schema.specs.items() if spec.axes)
         settings["fields"] = sorted(view.schema.fields)
-        settings["checksum of the lengths"] = _checksum(*map(view.lengths, sequences))
-        settings["checksum of the subset"] = None if view.mapping is None else _checksum(view.mapping)
+        settings["checksum of the lengths"] = checksums.of_arrays(*map(view.lengths, sequences))
+        settings["checksum of the subset"] = None if view.mapping is None else checksums.of_arrays(view.mapping)
     return settings
 
 
-def _of_order(order: Order) -> dict[str, Any]:
-    sampler, seeded = order.sampler, order if isinstance(order, SeededOrder) else None
-    planner = None if seeded is None or seeded.planner is None else seeded.planner(seeded.planned_share)
-    sampler_settings = None
+def _of_sampler(order: Order) -> dict[str, Any]:
+    sampler, seeded, distributed = order.sampler, order if isinstance(order, SeededOrder) else None, None
     if isinstance(sampler, DistributedSampler):
         # Frameworks seed the sampler in ways of their own, on which an order that replaces it does not depend.
         shuffle, seed, drop_last = (getattr(sampler, name, 0) for name in ("shuffle", "seed", "drop_last"))
         follows = (seeded is None or seeded.share is None) and isinstance(seed, numbers.Real)
-        sampler_settings = [bool(shuffle), int(seed) if follows else None, bool(drop_last)]
-    sharded = seeded is not None and seeded.is_sharded
-    weighted = None if seeded is None or planner is None else seeded.weighted
+        distributed = [bool(shuffle), int(seed) if follows else None, bool(drop_last)]
+    is_sharded = seeded is not None and seeded.is_sharded
     return {
-        "sampler": type(sampler).__name__ + " with shard=True" * sharded,
-        "sampler's settings": sampler_settings,
+        "sampler": type(sampler).__name__ + SHARDED * is_sharded,
+        "sampler's settings": distributed,
         "ranks": rank_of(order)[1],
         "batch_size": order.batch_size,
         "drop_last": bool(order.drop_last),
-        "checksum of the planned batch sizes": None if planner is None else _checksum(planner.sizes),
-        **({"seed of the order": str(int(seeded.seed))} if seeded is not None and sharded else {}),
-        **(_of_choice(sampler) if weighted is None else _of_weights(weighted)),
+        **({"seed of the order": str(int(seeded.seed))} if seeded is not None and is_sharded else {}),
     }
 
 
-def _of_weights(sampler: WeightedRandomSampler) -> dict[str, Any]:
-    bits = weights_of(sampler).view(np.int64)
-    return {"num_samples": int(sampler.num_samples), "checksum of the weights": _checksum(bits)}
-
-
-def _of_choice(sampler: Any) -> dict[str, Any]:
-    """Describe which samples torch's weighted or subset sampler chooses among."""
-    if type(sampler) is WeightedRandomSampler:
-        return {"checksum of the sampler's choice": _of_weights(sampler)["checksum of the weights"]}
-    if type(sampler) is SubsetRandomSampler:
-        return {"checksum of the sampler's choice": _checksum_of_indices(sampler.indices)}
-    return {}
+def _of_plan(order: Order) -> dict[str, Any]:
+    """Describe the planned batches, and which samples a weighted or subset sampler chooses among."""
+    sampler, seeded = order.sampler, order if isinstance(order, SeededOrder) else None
+    planner = None if seeded is None or seeded.planner is None else seeded.current_planner()
+    found: dict[str, Any] = {
+        "checksum of the planned batch sizes": None if planner is None else checksums.of_arrays(planner.sizes)
+    }
+    if seeded is not None and seeded.weighted is not None:
+        found["num_samples"] = int(seeded.weighted.num_samples)
+        found["checksum of the weights"] = checksums.of_arrays(weights_of(seeded.weighted).view(np.int64))
+    if type(sampler) is WeightedRandomSampler and planner is None:
+        found["checksum of the sampler's choice"] = checksums.of_arrays(weights_of(sampler).view(np.int64))
+    elif type(sampler) is SubsetRandomSampler:
+        found["checksum of the sampler's choice"] = _checksum_of_indices(sampler.indices)
+    return found
 
 
 def _of_options(options: Options, order: Order) -> dict[str, Any]:
     seed = order.seed if options.by_length and isinstance(order, SeededOrder) else options.seed
-    bucket_by = options.bucket_by
+    bucket_by, budgets = options.bucket_by, options.budgets
     if bucket_by is not None and type(bucket_by) not in (str, int):
-        bucket_by = f"lengths {_checksum(bucket_by.cpu() if isinstance(bucket_by, torch.Tensor) else bucket_by)}"
+        bucket_by = f"lengths {checksums.of_arrays(bucket_by)}"
     return {
         "seed": None if seed is None else str(int(seed)),
         "bucket_by": bucket_by,
-        "max_tokens": options.max_tokens and int(options.max_tokens),
+        "max_tokens": {str(key): cap for key, cap in budgets.items()} if isinstance(budgets, dict) else budgets,
         "num_shapes": options.num_shapes and int(options.num_shapes),
         "sort_within_batch": options.sort_within_batch,
         "crop": {str(key): window for key, window in options.windows.items()},
@@ -117,13 +185,6 @@ def _of_options(options: Options, order: Order) -> dict[str, Any]:
 def _checksum_of_indices(*indices: Any) -> str | None:
     """Return the checksum, or None for indices that are not integers, which torch allows."""
     try:
-        return _checksum(*(each.cpu() if isinstance(each, torch.Tensor) else each for each in indices))
+        return checksums.of_arrays(*indices)
     except (TypeError, ValueError, OverflowError):
         return None
-
-
-def _checksum(*arrays: Any) -> str:
-    checksum = 0
-    for array in arrays:
-        checksum = zlib.crc32(np.ascontiguousarray(np.asarray(array), "<i8").reshape(-1).data, checksum)
-    return f"{checksum:08x}"

@@ -4,21 +4,21 @@ import numpy as np
 
 from gpuloader._errors import DataError
 from gpuloader._gather.view import View
-from gpuloader._order.draw import even_shares
+from gpuloader._order.draw import even_shares, narrowed
 from gpuloader._order.ranks import process_group
 from gpuloader._storage.sharding import Shard, ShardedStore
 from gpuloader._storage.stored import Stored
 from gpuloader._types import Ints
 
 
-def shares_of(view: View, ranks: int) -> list[Ints]:
-    """Return the samples that each rank keeps to. A sample's length is the sum over its sequences."""
+def sizes_to_share(view: View, ranks: int) -> Ints:
+    """Return each sample's size, which is the sum of its sequences' lengths. There must be one for every rank."""
     if view.count < ranks:
         raise DataError(f"{view.count} samples cannot be shared among {ranks} ranks. Load them without shard=True.")
     lengths = np.zeros(view.count, np.int64)
     for name in (name for name, spec in view.schema.specs.items() if spec.axes):
         lengths += view.lengths(name).reshape(view.count, -1).prod(axis=1)
-    return even_shares(lengths, ranks)
+    return narrowed(lengths)
 
 
 def uploaded_part(stored: Stored, *, for_good: bool) -> Stored:
@@ -30,7 +30,7 @@ def uploaded_part(stored: Stored, *, for_good: bool) -> Stored:
     rank, ranks = process_group()
     if not 1 < ranks <= store.count:
         return stored
-    own = shares_of(View([stored]), ranks)[rank]
+    own = even_shares(sizes_to_share(View([stored]), ranks), ranks)[rank].astype(np.int64)
     return Stored(store.split(own) if for_good else Shard(store, own), stored.schema)
 
 

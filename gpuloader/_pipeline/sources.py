@@ -51,11 +51,18 @@ class BatchSource:
         raise NotImplementedError
 
     def begin(
-        self, loader: DataLoader[Any], fetched: Iterator[Any], request: Request, first: int, foreseeable: int
+        self,
+        loader: DataLoader[Any],
+        fetched: Iterator[Any],
+        request: Request,
+        first: int,
+        foreseeable: int,
+        shard: View | None,
     ) -> Iterator[tuple[Any, Any]]:
         """Return, for each batch from position `first`, its indices if they are known and what `deliver` needs.
 
         The iterator calls this at an epoch's first batch. Positions below `foreseeable` may be taken early.
+        With `shard=True`, the batches come from this rank's `shard`.
         """
         return fetched
 
@@ -98,9 +105,15 @@ class _ResidentSource(BatchSource):
         return start() if self._draws is None else self._draws.start(start, loader.generator)
 
     def begin(
-        self, loader: DataLoader[Any], fetched: Iterator[Any], request: Request, first: int, foreseeable: int
+        self,
+        loader: DataLoader[Any],
+        fetched: Iterator[Any],
+        request: Request,
+        first: int,
+        foreseeable: int,
+        shard: View | None,
     ) -> Iterator[tuple[Any, Any]]:
-        view = self.view = self._view_of(loader.dataset)
+        view = self.view = shard or self._view_of(loader.dataset)
         if self._gatherer is None or self._gatherer.members != view.members:
             self._gatherer = self._gatherer_class(view.members, view.schema)
         entries = zip(fetched, itertools.repeat((loader, view, self._gatherer)))

@@ -57,7 +57,7 @@ class Case:
             setattr(case, name, old | value if isinstance(old, dict) else old + value if type(old) is tuple else value)
         if case.streamed:  # A stream cannot know that two fields are equally long, so its user has to say.
             case.gate = {"aligned_with": False} | case.gate
-        if case.weighted and not case.by_length:  # Only batching by length splits a weighted draw among ranks.
+        if case.weighted and not (case.by_length or case.sharded):  # Only those split a weighted draw among ranks.
             case.ranks = 1
         return case
 
@@ -226,7 +226,7 @@ def check_size(case, entries, found):
         assert steps == sorted(steps, reverse=True)
 
 
-def check_each_sample_once(job, case, batches):
+def check_each_sample_once(job, case, batches, resumed=False):
     """Check one epoch of all the ranks. The manual says which few samples may be left out or repeated."""
     seen, wanted = collections.Counter(numbers_of(batches)), collections.Counter(job.numbers)
     if case.weighted:
@@ -235,7 +235,7 @@ def check_each_sample_once(job, case, batches):
     repeated, missing = (seen - wanted).total(), (wanted - seen).total()
     assert set(seen) <= set(wanted)
     if not case.by_length and not case.sharded:  # torch's DistributedSampler fills up the last step.
-        assert repeated <= -len(job.numbers) % case.ranks
+        assert repeated <= (case.ranks - 1 if resumed else -len(job.numbers) % case.ranks)
     elif case.has("drop_last"):
         assert not repeated
     elif repeated:
@@ -283,6 +283,6 @@ def check_resuming_otherwise(job, case, runs):
     check_run(job, later, rest, state)
     assert len({len(run.epochs[0]) for run in rest}) == 1
     delivered = [run.epochs[0][:steps] for run in runs] + [run.epochs[0] for run in rest]
-    check_each_sample_once(job, later, list(itertools.chain(*delivered)))
+    check_each_sample_once(job, later if steps < runs[0].length else case, [*itertools.chain(*delivered)], True)
     if case.seeded:
         oracle.assert_same(rest[0].epochs[1], job.run(later, 0).epochs[1], "the next epoch")

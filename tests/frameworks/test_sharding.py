@@ -1,11 +1,12 @@
 """Real gloo jobs of two and three ranks over `load(shard=True)`, on a count that neither divides."""
 
+import itertools
 import json
 
 import pytest
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 
-from gpuloader import DataError, DataLoader, GPUDataset
+from gpuloader import DataLoader, GPUDataset
 from tests.frameworks import sharded_ranks
 from tests.frameworks.ranks import COUNT, odd_ones
 from tests.frameworks.support import ids, job, length_of, resident, torchrun
@@ -70,10 +71,21 @@ def test_spawned_ranks(tmp_path):
     check_training([json.loads((tmp_path / f"spawned-{rank}.json").read_text()) for rank in range(2)])
 
 
-def test_a_weighted_sampler_that_lightning_wraps_is_refused(tmp_path):
+@pytest.mark.parametrize("shard", [False, True])
+def test_a_weighted_sampler_that_lightning_wraps_resumes_on_other_ranks(shard, tmp_path):
     resident(COUNT).save(tmp_path / "train")
-    with pytest.raises(DataError, match="cannot follow a WeightedRandomSampler"):
-        DataLoader(
-            GPUDataset.load(tmp_path / "train", shard=True),
-            sampler=DistributedSamplerWrapper(odd_ones()["sampler"], 2, 0),
-        )
+
+    def loaders(ranks):
+        samplers = [DistributedSamplerWrapper(odd_ones()["sampler"], ranks, rank) for rank in range(ranks)]
+        return [DataLoader(GPUDataset.load(tmp_path / "train", shard=shard), 2, sampler=s, seed=0) for s in samplers]
+
+    def taken(job, steps=None):
+        return [int(at) for loader in job for at in ids(itertools.islice(loader, steps))]
+
+    first, later = loaders(2), loaders(3)
+    before = taken(first, 1)
+    for loader in later:
+        loader.load_state_dict(first[0].state_dict())
+    unbroken = taken(loaders(2))
+    assert {at % 2 for at in unbroken} == {1}
+    assert sorted(before + taken(later)) == sorted(unbroken)

@@ -229,12 +229,10 @@ def test_resuming_reads_no_sample_twice():
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        (lambda: DataLoader(DATA, 5, True, seed=3), "batch_size is 5 here and 4 in the state"),
         (lambda: DataLoader(DATA, 4, True, seed=4), "seed is '4' here and '3' in the state"),
         (lambda: DataLoader(DATA, 4, seed=3), "sampler is 'SequentialSampler' here and 'RandomSampler'"),
         (lambda: DataLoader(DATA, 4, True, seed=3, crop={"mel": 2}), "crop is"),
         (lambda: DataLoader(DATA, 4, True, seed=3, max_tokens=99), "max_tokens is 99 here and None"),
-        (lambda: DataLoader(DATA, 4, sampler=second_rank(), seed=3), "ranks is 2 here and 1"),
         (lambda: DataLoader(corpora.resident(13), 4, True, seed=3), "samples is 13 here and 14"),
         (lambda: DataLoader(corpora.resident(14, first=1), 4, True, seed=3), "checksum of the lengths"),
         (lambda: DataLoader(GPUDataset(range(14)), 4, True, seed=3), "fields is"),
@@ -248,7 +246,7 @@ def test_another_loaders_state_is_refused(other, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "upgrade"),
+        ({"version": 3}, "upgrade"),
         ({"format": None}, "not a gpuloader"),
         ({"position": -1}, "damaged"),
         ({"position": 99}, "damaged"),

@@ -69,6 +69,13 @@ def test_a_crop_counts_whether_its_field_is_named_or_numbered(declared, cropped)
     assert [batch.x.shape for batch in loader] == [(2, 8), (1, 8)]
 
 
+def test_given_lengths_count_the_pad_to_of_the_field_that_has_them():
+    fields, lengths = {**SEQUENCES, "mel": Field(axis=0, pad_to=64)}, [len(sample["mel"]) for sample in PAIRS]
+    assert {
+        batch["mel"].shape[:2] for batch in DataLoader(PAIRS, fields=fields, bucket_by=lengths, max_tokens=170)
+    } == {(2, 64)}
+
+
 EARLIER = {
     "one rank": lambda folder: dropping(folder, 1, shard=False, count=40, max_tokens=240)[0],
     "three shards": lambda folder: dropping(folder, 3, shard=True, count=90, max_tokens=240)[1],

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DistributedSampler, Subset, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DistributedSampler, Subset, SubsetRandomSampler
 
 from benchmarks.batching import row_planner, row_quality, rows_of
 from gpuloader import DataError, DataLoader, Field, GPUDataset
@@ -33,7 +33,7 @@ def indices(loader):
 
 
 def planned_rows(loader):
-    return loader.collate_fn.collation.request(()).shaping.rows
+    return loader._ordering.fixed().shaping.rows
 
 
 @st.composite
@@ -204,10 +204,10 @@ def test_resuming_at_every_position(options):
     check_every_stop(lambda: DataLoader(FEW, 2, row_length=14, **options()), later_epochs_repeat=True)
 
 
-def test_a_state_is_for_one_row_length_and_names_it_only_when_there_is_one():
+def test_a_state_of_rows_is_not_for_buckets_and_names_row_length_only_when_there_is_one():
     rows, buckets = DataLoader(DATA, 2, row_length=20), DataLoader(DATA, 2, bucket_by="x")
-    with pytest.raises(DataError, match="row_length is 21 here and 20"):
-        DataLoader(DATA, 2, row_length=21).load_state_dict(rows.state_dict())
+    with pytest.raises(DataError, match="row_length is 20 here and None"):
+        rows.load_state_dict(buckets.state_dict())
     with pytest.raises(DataError, match="other settings"):
         buckets.load_state_dict(DataLoader(DATA, 2, bucket_by="x", row_length=20).state_dict())
     assert "row_length" not in buckets.state_dict()["settings"]
@@ -241,7 +241,6 @@ class Changing(GPUDataset):
         (DATA, {"batch_size": None}, "row_length needs a batch_size"),
         (DATA, {"batch_sampler": [[0]]}, "no batch_sampler"),
         (DATA, {"bucket_by": SIZES}, "must name the field"),
-        (DATA, {"sampler": WeightedRandomSampler(SIZES, 9)}, "row_length.*cannot follow a WeightedRandomSampler"),
         (DATA, {"sampler": SubsetRandomSampler([0])}, "cannot follow a SubsetRandomSampler"),
         ([[1], [1, 2]], {}, "Wrap this dataset in GPUDataset"),
         (Stream(), {}, "Wrap this dataset in GPUDataset"),

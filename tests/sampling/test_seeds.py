@@ -56,8 +56,8 @@ def test_a_loader_with_no_seed_adopts_a_states_unless_it_refuses_the_state(way):
     loader, later = made(way, 1), made(way, 2)
     next(batches := iter(loader))
     state, before = loader.state_dict(), later.state_dict()
-    with pytest.raises(DataError, match="max_tokens is 40 here"):
-        later.load_state_dict(state | {"settings": state["settings"] | {"max_tokens": 41}})
+    with pytest.raises(DataError, match="num_shapes is None here"):
+        later.load_state_dict(state | {"settings": state["settings"] | {"num_shapes": 4}})
     assert later.state_dict() == before
     with pytest.raises(DataError, match="seed is '99' here"):
         made(way, 1, seed=99).load_state_dict(state)

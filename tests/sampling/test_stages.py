@@ -20,8 +20,8 @@ def shortest_first(steps, generator):
 @pytest.mark.parametrize(("ranks", "shard"), [(1, False), (3, False), (3, True)])
 def test_a_draw_and_a_deal_of_ones_own(ranks, shard, tmp_path, monkeypatch):
     def buckets(*arguments, usual=stages.buckets, **options):
-        draws, group, fit, deals = usual(*arguments, **options)
-        return stages.Stages([*draws, drop_short], group, fit, [*deals, shortest_first])
+        found = usual(*arguments, **options)
+        return found._replace(draws=[*found.draws, drop_short], deals=[*found.deals, shortest_first])
 
     monkeypatch.setattr(stages, "buckets", buckets)
     loaders = dropping(tmp_path, ranks, shard=shard, count=60, drop_last=False)

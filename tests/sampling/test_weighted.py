@@ -115,6 +115,52 @@ def test_ranks_take_equal_steps_through_one_draw(become_rank):
     assert loaders[0].state_dict()["settings"]["ranks"] == 3
 
 
+@pytest.mark.parametrize(("ranks", "draws"), [(2, 4000), (8, 4000), (4, 40_000)])
+def test_copies_meet_in_a_step_of_several_ranks_no_more_often_than_in_one_batch(ranks, draws, become_rank):
+    def meeting(count):
+        parts = []
+        for rank in range(count):
+            become_rank(rank, count)
+            sampler = WeightedRandomSampler([1] * 3900 + [10] * 100, draws)
+            loader = loader_over(MADE[:4000], sampler=sampler, max_tokens=40_000 // count)
+            parts.append([batch.tolist() for batch in loader._ordering.order.batches(0, {})])
+        steps = [[*itertools.chain(*step)] for step in zip(*parts, strict=True)]
+        return sum(len(step) - len(set(step)) for step in steps) / sum(map(len, steps))
+
+    assert meeting(ranks) <= meeting(1)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("options", [{"row_length": 400, "batch_size": 2}, {"max_tokens": 800}, {"batch_size": 8}])
+def test_rows_and_shards_follow_the_weights(ranks, options, become_rank, tmp_path):
+    """One sample outweighs a rank's whole share, and some are never drawn."""
+    weights = np.where(SPREAD % 7, 1000 / SPREAD, 0)
+    weights[0] = weights.sum()
+    dataset(SPREAD).save(tmp_path / "data")
+    counts, steps = np.zeros(len(SPREAD)), set()
+    for rank in range(ranks):
+        become_rank(rank, ranks)
+        data = GPUDataset.load(tmp_path / "data", shard=True)
+        loader = DataLoader(data, sampler=WeightedRandomSampler(weights, 1500), seed=0, **options)
+        for _ in range(12):
+            steps |= {len(epoch := indices(loader)), len(loader)}
+            counts += np.bincount(np.concatenate(epoch), minlength=len(SPREAD))
+        assert ranks == 1 or data.plan().places[0].nbytes < 0.75 * SPREAD.sum()
+    expected = counts.sum() * weights / weights.sum()
+    assert len(steps) == 1
+    assert counts.sum() == pytest.approx(12 * 1500, rel=0.02)
+    assert not counts[weights == 0].any()
+    assert ((counts - expected)[weights > 0] ** 2 / expected[weights > 0]).sum() < 360  # Chi-squared: p = 0.0001.
+
+
+def test_weighted_rows_are_full_and_differ_between_epochs():
+    loader = DataLoader(dataset(SPREAD), 4, sampler=WeightedRandomSampler(SPREAD, 700), row_length=1000, seed=0)
+    first, second = indices(loader), indices(loader)
+    assert sorted(itertools.chain(*first)) != sorted(itertools.chain(*second))
+    assert sum(map(len, first)) == 700
+    assert sum(SPREAD[batch].sum() for batch in first[:-1]) > 0.98 * 4000 * (len(first) - 1)
+
+
 def test_ranks_crop_the_same_sample_differently(become_rank):
     data, windows = GPUDataset([torch.arange(999)], {"data": Field(axis=0)}), []
     for rank in range(2):
