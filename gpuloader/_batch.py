@@ -48,7 +48,7 @@ class Geometry(NamedTuple):
     in_rows: bool = False
     step_shape: tuple[int, ...] | None = None
     pad_value: str | None = None
-    """Set for floats. The number is kept as text, since NaN would equal nothing."""
+    """What the padding holds, unless it is complex. The number is kept as text, since NaN would equal nothing."""
     pad_to: int | None = None
     pad_to_multiple: int = 1
     few_widths: bool = False

@@ -1,5 +1,6 @@
 """`DataLoader`, which checks its options, builds an order, and builds a batch source."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -114,6 +115,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         vars(self).update(vars(options))  # Frameworks rebuild a loader from attributes named as its arguments.
         batched = batch_size is not None or batch_sampler is not None or options.by_length
         info, collation, torchs_collate_fn = _collating(dataset, options, collate_fn, sampler, batched=batched)
+        if collation is not None and collation.shaping.crop:  # Plans and states count a first `Crop` as `crop=`.
+            info = info._replace(options=dataclasses.replace(info.options, crop=collation.shaping.crop))
         self._options, self._info = options, info
         if self._is_resident or options.given():
             options.check_batch_size(batch_size)
@@ -141,7 +144,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         # Second, build the order.
         self._ordering = self._build_ordering(collation, origin)
         order = self._ordering.order
-        self._settings = Settings(self._ordering, options, info.view_of)
+        self._settings = Settings(self._ordering, info.options, info.view_of)
         self._progress = Progress(order.sampler, drives_sampler=options.is_seeded)
         self._adapter = adapter.Adapter(options, self._ordering, self._progress, is_shardable=any(info.shardable))
         if collation is not None:

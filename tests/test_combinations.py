@@ -18,8 +18,19 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from gpuloader import GPUDataset
-from gpuloader.transforms import AddNoise, LogMel, Normalize, SpecAugment, SpeedPerturb, rng
+from gpuloader import Field, GPUDataset
+from gpuloader.transforms import (
+    AddNoise,
+    Crop,
+    Gain,
+    LogMel,
+    Normalize,
+    Reverb,
+    SpecAugment,
+    Spectrogram,
+    SpeedPerturb,
+    rng,
+)
 from tests.combinations import drawing, promises
 from tests.combinations.plain_loop import MASKED
 from tests.combinations.sources import RATE, arrow, axes, frame, manifest, mapped, parquet, parts, saved, unpickled
@@ -84,8 +95,36 @@ def slower(name="audio"):
     return SpeedPerturb(name, speeds=(0.9,))
 
 
-def log_mel(name="audio"):
-    return LogMel("nemo", sample_rate=16000, field=name, out="frames", n_fft=16, win_length=16, hop_length=4, n_mels=2)
+def log_mel(name="audio", **options):
+    sizes = {"n_fft": 16, "win_length": 16, "hop_length": 4, "n_mels": 2}
+    return LogMel("nemo", sample_rate=16000, field=name, out="frames", **sizes, **options)
+
+
+def spectrogram(name="audio"):
+    return Spectrogram("vits", sample_rate=16000, field=name, out="frames", n_fft=16, hop_length=4)
+
+
+def reverb(name):
+    return Reverb(GPUDataset([torch.tensor([0.5, 1])], {"data": Field(axis=0)}), name, p=1)
+
+
+def echoed(sample, axis):
+    audio = sample["audio"]
+    wet = audio + 0.5 * torch.cat([audio[1:], audio[:1] * 0])
+    return {"audio": wet * audio.norm() / wet.norm().clamp(min=1e-30)}
+
+
+def at_half_peak(sample, axis):
+    return {"audio": sample["audio"] / 2 / max([*sample["audio"].abs().tolist(), 1e-30])}
+
+
+def looped_end(sample, axis):
+    end = sample["audio"][-50:]
+    return {"audio": end.repeat(50)[:50]}
+
+
+def centred(sample, axis):
+    return {"mel": sample["mel"] - sample["mel"].mean(axis, keepdim=True)}
 
 
 def add_noise(name):
@@ -199,6 +238,7 @@ CROPS = {
     "crop of mel": {"loader": {"crop": {"mel": 6}}},
     "crop of mel and gate": {"loader": {"crop": {"mel": 5, "gate": 5}}},
     "crop of audio": {"loader": {"crop": {"audio": 30}}},
+    "Crop of mel, first": {"loader": {"crop": {"mel": 6}}, "crops_as_transforms": True},
 }
 TRANSFORMS = {
     "no transform": {},
@@ -209,6 +249,12 @@ TRANSFORMS = {
     "AddNoise": {"transform": lambda names: add_noise(names["audio"]), "model": noisy, "changes": ("audio",)},
     "SpeedPerturb": {"transform": lambda names: slower(names["audio"]), "model": alone(slower(), "audio"), "changes": ("audio",), "resizes": ("audio",)},
     "LogMel": {"transform": lambda names: log_mel(names["audio"]), "model": alone(log_mel(), "frames"), "changes": ("frames",), "adds": ("frames", "frames_lengths")},
+    "LogMel with a mask": {"transform": lambda names: log_mel(names["audio"], mask=True), "model": alone(log_mel(), "frames"), "changes": ("frames",), "adds": ("frames", "frames_lengths", "frames_mask")},
+    "Spectrogram": {"transform": lambda names: spectrogram(names["audio"]), "model": alone(spectrogram(), "frames"), "changes": ("frames",), "adds": ("frames", "frames_lengths")},
+    "Normalize the mean alone": {"transform": lambda names: Normalize(names["mel"], variance=False), "model": centred, "changes": ("mel",)},
+    "Gain": {"transform": lambda names: Gain(names["audio"], peak=0.5), "model": at_half_peak, "changes": ("audio",)},
+    "Reverb": {"transform": lambda names: reverb(names["audio"]), "model": echoed, "changes": ("audio",)},
+    "Gain, then Crop": {"transform": lambda names: [Gain(names["audio"], db=0), Crop(names["audio"], 50, where="end", short="loop")], "model": looped_end, "resizes": ("audio",), "widths": {"audio": 50}},
 }
 RESUMES = {
     "unbroken": {},
@@ -235,7 +281,7 @@ REFUSALS = {
     "a shard needs a sample": Refusal(lambda c: c.sharded and c.ranks > len(c.join(list, c.lengths)[1]), "shard"),
     "a stream's other lengths are unknown": Refusal(lambda c: c.streamed and c.has("num_shapes") and not all(c.fields[name].get("aligned_with") or c.fields[name].get("pad_to") or (name,) == tuple(c.loader.get("crop", ())) for name in ("gate", "audio", "ids")), "num_shapes"),
     "a stream has no buffers to reuse": Refusal(lambda c: c.streamed and c.has("reuse_buffers"), "reuse_buffers"),
-    "a change of speed would undo an alignment": Refusal(lambda c: c.resizes and c.audio.get("aligned_with"), "aligned"),
+    "new lengths would undo an alignment": Refusal(lambda c: c.resizes and c.audio.get("aligned_with"), "aligned|follows the crop"),
 }
 # Faults that are not mended yet: which combinations they spoil, and one of those. Delete a line with its fault.
 Fault = collections.namedtuple("Fault", "applies example")

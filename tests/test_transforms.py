@@ -124,6 +124,7 @@ def test_tuples_by_position_and_without_their_lengths():
     [
         (lambda: Normalize(mean=0), "both mean and std"),
         (lambda: Normalize(mean=0, std=0), "positive"),
+        (lambda: Normalize(mean=0, std=2, variance=False), "std must be left out"),
         (lambda: through(Normalize(mean=[0] * 5, std=1)), r"shape \[5\].*shape \[8\]"),
         (lambda: SpecAugment(time_masks=-1), "from 0 up"),
         (lambda: SpecAugment(time_ratio=2), "from 0 to 1"),

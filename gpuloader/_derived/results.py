@@ -98,6 +98,8 @@ class Results:
         """Tell whether `key` is a sequence's lengths, mask and so on, which the new dataset's batches make again."""
         if key in self._outputs:
             return self._outputs[key].kind not in VALUES
+        if any(each.field is not None and each.field.mask == key for each in self._context.made):
+            return True
         name = key.removesuffix("_lengths")
         return name != key and name in self._values and self._given_lengths(name) is not None
 

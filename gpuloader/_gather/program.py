@@ -250,10 +250,13 @@ class GatherProgram:
                 for each, sizes in shaping.shapes.sizes_for(min(longest, shaping.crop.get(name, longest))).items():
                     limits[sequence_of[each], WIDTH + 1 - len(sizes) : WIDTH + 1] = sizes
         draws, rows = request.random_words(1, len(shaping.crop) * len(indices)), shaping.rows
-        if shaping.shared_windows:
+        if shaping.shared_windows or shaping.places:
             cropped, twin_of = sorted(shaping.crop, key=sequence_of.__getitem__), dict(shaping.shared_windows)
             own = np.frombuffer(draws, np.uint64).reshape(len(cropped), -1)
-            draws = own[[cropped.index(twin_of.get(name, name)) for name in cropped]].tobytes()
+            own = own[[cropped.index(twin_of.get(name, name)) for name in cropped]]
+            for name, place in shaping.places.items():
+                own[cropped.index(name)] = int(place * 2**64)
+            draws = own.tobytes()
         if sorted_from is not None and shaping.crop and self.schema.specs[shaping.sort_by].rate > 1:
             # Cropping keeps other lengths in order, but an aligned field may stop short of its leader's window.
             lengths = windows_of(measure_all(indices, limits, draws), sequence_of[shaping.sort_by]).length

@@ -67,6 +67,8 @@ class Shaping:
     rows: Rows | None = None
     shared_windows: tuple[tuple[str, str], ...] = ()
     """Each cropped field that takes the window of its twin, with that twin. Set by `resolved`."""
+    places: Mapping[Any, float] = dataclasses.field(default_factory=dict)
+    """For each crop that is not random, how far into a sample's spare steps its window begins, from 0 to below 1."""
 
     def resolved(self, schema: Schema) -> "Shaping":
         """Return the shaping keyed by fields' names. Refuse a field that does not exist, or cannot be shaped so."""
@@ -84,6 +86,7 @@ class Shaping:
             self.budget and (tuple(map(name, self.budget[0])), self.budget[1]),
             self.rows,
             twins.shared_windows(schema.twins, crop),
+            {name(key): place for key, place in self.places.items()},
         )
 
     @functools.cached_property

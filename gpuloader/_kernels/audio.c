@@ -16,6 +16,7 @@ static void run(const Stage* stage, const void* entry, i64 part, i64 parts, floa
   if (stage->kind == RESAMPLE) resample(&stage->header.resampling, entry, part, parts, scratch);
   else if (stage->kind == LOG_MEL) log_mel(&stage->header.recipe, entry, part, parts, scratch);
   else if (stage->kind == MIX) mix(entry, scratch);
+  else if (stage->kind == GAIN) scale(entry);
   else whisper(&stage->header.recipe, entry);
 }
 

@@ -1,4 +1,4 @@
-"""The kernel stages that resample waveforms and mix noise into them. stage.h has their C form."""
+"""The kernel stages that resample waveforms, mix noise into them and scale them. stage.h has their C form."""
 
 import math
 import struct
@@ -10,13 +10,15 @@ import numpy.typing as npt
 import torch
 
 from gpuloader._kernels import host
-from gpuloader._kernels.stages import MIX, RESAMPLE, Queue, Stage
+from gpuloader._kernels.stages import GAIN, MIX, RESAMPLE, Queue, Stage
 from gpuloader._types import Ints
 
 LONGEST = 1 << 28
 """The most steps in a waveform. The CUDA kernels count steps in 32 bits, and a waveform may grow four times."""
 _TILE, _USUAL_PERIOD, _STEPS_TO_A_THREAD = 16, 256, 4
 _RESAMPLING = struct.Struct("=Qf4x")
+FACTOR, PEAK, RMS = range(3)
+"""What a level for `scale` is, as in stage.h."""
 
 
 class Waves(NamedTuple):
@@ -65,9 +67,8 @@ def resample(
     header = _RESAMPLING.pack(pad.data_ptr(), 0) if isinstance(pad, torch.Tensor) else _RESAMPLING.pack(0, pad)
     addresses = np.array([0 if each is None else each.data_ptr() for each in filters])
     entries = entries_of(*waves[:3], out.data_ptr() + 4 * firsts, lengths, before, after, addresses[chosen])
-    blocks = 1 + int(lengths.max()) // (_STEPS_TO_A_THREAD * host.extension.STAGE_THREADS)
     nbytes = out.nbytes * (4 if addresses.any() else 1)
-    stage = Stage(RESAMPLE, header, entries.tobytes(), blocks, nbytes, (waves, out, pad, filters))
+    stage = Stage(RESAMPLE, header, entries.tobytes(), _blocks_for(lengths), nbytes, (waves, out, pad, filters))
     queue.add(stage, len(lengths), out.device)
 
 
@@ -77,3 +78,15 @@ def mix(queue: Queue, waves: Waves, chosen: Ints, noise: Waves, firsts: Ints, le
     entries[chosen] = entries_of(waves.addresses[chosen], lengths, *noise[:3], firsts, levels.view(np.int64))
     stage = Stage(MIX, b"", entries.tobytes(), 1, 8 * int(lengths.sum()), (waves, noise))
     queue.add(stage, len(entries), waves.memory.device)
+
+
+def scale(queue: Queue, waves: Waves, level_is: int, levels: npt.NDArray[np.float64]) -> None:
+    """Multiply each of `waves`, which lie in a float32 tensor, by its level, or so that its peak or RMS is that."""
+    entries = entries_of(waves.addresses, waves.lengths, level_is, levels.view(np.int64))
+    blocks = _blocks_for(waves.lengths) if level_is == FACTOR else 1
+    stage = Stage(GAIN, b"", entries.tobytes(), blocks, 4 * int(waves.lengths.sum()), waves)
+    queue.add(stage, len(entries), waves.memory.device)
+
+
+def _blocks_for(lengths: Ints) -> int:
+    return 1 + int(lengths.max()) // (_STEPS_TO_A_THREAD * host.extension.STAGE_THREADS)

@@ -70,7 +70,8 @@ static inline int conclude(const Features* t, Moments m, i64 n, float* mean, flo
   const double weight = 1 / (double)n, shift = m.sum * weight, variance = m.squares * weight - shift * shift;
   *mean += (float)shift;
   const float spread = (float)(variance < 0 ? 0 : variance);
-  if (t->statistics == OWN_STATISTICS) *scale = 1 / sqrtf(spread + t->eps);
+  if (t->statistics == OWN_MEAN) *scale = 1;
+  else if (t->statistics == OWN_STATISTICS) *scale = 1 / sqrtf(spread + t->eps);
   else *scale = 1 / (sqrtf(spread * (float)n / (float)(n > 1 ? n - 1 : 1)) + t->eps);
   return !(shift * shift > 25 * variance);
 }

@@ -57,10 +57,12 @@ extern "C" __global__ void __launch_bounds__(STAGE_THREADS) gpuloader_features(c
     if (steps.length) mean = __ldca(steps.values);
     for_each(steps, [&](u32, float x) { sum += x - mean; });
     mean += __fdividef(sum_over_feature(sum, steps, apart), (float)u.length);
-    for_each(steps, [&](u32, float x) { squares += (x - mean) * (x - mean); });
-    squares = sum_over_feature(squares, steps, apart);
-    if (t.statistics == OWN_STATISTICS) scale = rsqrtf(__fdividef(squares, (float)u.length) + t.eps);
-    else scale = __fdividef(1, root_of(__fdividef(squares, (float)(u.length - (u.length > 1)))) + t.eps);
+    if (t.statistics != OWN_MEAN) {
+      for_each(steps, [&](u32, float x) { squares += (x - mean) * (x - mean); });
+      squares = sum_over_feature(squares, steps, apart);
+      if (t.statistics == OWN_STATISTICS) scale = rsqrtf(__fdividef(squares, (float)u.length) + t.eps);
+      else scale = __fdividef(1, root_of(__fdividef(squares, (float)(u.length - (u.length > 1)))) + t.eps);
+    }
   } else if (t.statistics == GIVEN_STATISTICS && exists) {
     mean = __ldg(t.mean + feature), scale = __ldg(t.scale + feature);
   }

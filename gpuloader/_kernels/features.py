@@ -14,7 +14,7 @@ from gpuloader._types import Ints
 
 _HEADER = struct.Struct("=3Q5q3i2f4x")
 _TO_A_BLOCK = 8
-NO_STATISTICS, GIVEN_STATISTICS, OWN_STATISTICS, UNBIASED_STATISTICS = range(4)
+NO_STATISTICS, GIVEN_STATISTICS, OWN_STATISTICS, UNBIASED_STATISTICS, OWN_MEAN = range(5)
 
 
 class Statistics(NamedTuple):

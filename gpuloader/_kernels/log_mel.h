@@ -89,7 +89,8 @@ static void log_mel(const Recipe* r, const Framed* f, i64 part, i64 parts, float
     else place_frames(z, r, steps, pitch, 0);
     prefetch_steps(&f->from, first + (LANES - 1) * pitch + size, LANES * pitch);
     spectrum((Complex*)z, r);
-    filter(mels, (Complex*)z, r);
+    if (r->bands) filter(mels, (Complex*)z, r);
+    for (i64 bin = 0; !r->bands && bin < r->n_mels; bin++) mels[bin] = ((Complex*)z)[bin].re;
     write_frames(f->to, mels, r, t, least(LANES, f->frames - t));
   }
   if (part < parts - 1 || !r->pads) return;

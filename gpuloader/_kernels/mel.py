@@ -1,6 +1,7 @@
 """The kernel stages that make log-mels, and the lookup arrays that they read. stage.h has their C form."""
 
 import functools
+import itertools
 import struct
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy.typing as npt
 import torch
 
 from gpuloader._kernels.audio import Waves, entries_of
-from gpuloader._kernels.recipe import Recipe, filters_of, window_of
+from gpuloader._kernels.recipe import Floats, Recipe, filters_of, window_of
 from gpuloader._kernels.stages import FILTERS, FRAMES, LOG_MEL, WHISPER, Queue, Stage, constant, is_on_host
 from gpuloader._types import Ints
 
@@ -30,7 +31,7 @@ def log_mel(queue: Queue, waves: Waves, recipe: Recipe, out: torch.Tensor, count
     device, samples, total, n_fft = out.device, len(counts), int(counts.sum()), recipe.n_fft
     on_host, width = is_on_host(device), out.shape[1 if recipe.time_first else 2]
     lookups, (_, starts, bins) = constant(_words, (recipe, on_host), device), _lookups(recipe, on_host)
-    addresses = [lookups.data_ptr() + 4 * start for start in starts]
+    addresses = [0 if start is None else lookups.data_ptr() + 4 * start for start in starts]
     framing = recipe.win_length, recipe.hop_length, recipe.first, _EDGES.index(recipe.edges), recipe.extent
     sizes = n_fft, *framing, _EMPHASES.index(recipe.emphasis), bins, recipe.n_mels
     result = width, recipe.scaling != "whisper", recipe.time_first
@@ -69,19 +70,26 @@ def _words(key: tuple[Recipe, bool]) -> npt.NDArray[np.int32]:
 
 
 @functools.lru_cache(maxsize=64)
-def _lookups(recipe: Recipe, on_host: bool) -> tuple[npt.NDArray[np.int32], list[int], int]:
+def _lookups(recipe: Recipe, on_host: bool) -> tuple[npt.NDArray[np.int32], list[int | None], int]:
     """Return the arrays that stage.h's `Recipe` points to as one, where each begins, and the bins that are read."""
-    window, filters = np.pad(window_of(recipe), (0, recipe.n_fft - recipe.win_length)), filters_of(recipe)
+    window = np.pad(window_of(recipe), (0, recipe.n_fft - recipe.win_length))
+    bins, *filters = _sparse(filters_of(recipe)) if recipe.filters else (recipe.n_mels, np.empty(0), np.empty(0))
+    fft = _fft_lookups(recipe.n_fft // 2) if on_host else [np.empty(0)] * 3
+    parts = [window / 2 if on_host else window, *filters, *fft]  # The host's FFT comes out twice as large.
+    words = [each.astype(np.float32 if each.dtype.kind == "f" else np.int32).view(np.int32).ravel() for each in parts]
+    ends = itertools.accumulate(map(len, words))
+    starts = [end - len(each) if len(each) else None for each, end in zip(words, ends, strict=True)]
+    return np.concatenate(words), starts, bins
+
+
+def _sparse(filters: Floats) -> tuple[int, Any, Any]:
+    """Return the filters' number of bins, their weights without the zeros around them, and each one's `Band`."""
     covered = [np.flatnonzero(each) for each in filters.T]
     bands = np.array([(each[0], each[-1] + 1 - each[0]) if len(each) else (0, 0) for each in covered])
     weights = np.concatenate(
         [each[first : first + count] for each, (first, count) in zip(filters.T, bands, strict=True)]
     )
-    bands = np.column_stack([bands, bands[:, 1].cumsum() - bands[:, 1]])
-    fft = _fft_lookups(recipe.n_fft // 2) if on_host else [np.empty(0)] * 3
-    parts = [window / 2 if on_host else window, weights, bands, *fft]  # The host's FFT comes out twice as large.
-    words = [each.astype(np.float32 if each.dtype.kind == "f" else np.int32).view(np.int32).ravel() for each in parts]
-    return np.concatenate(words), np.cumsum([0, *map(len, words[:-1])]).tolist(), len(filters)
+    return len(filters), weights, np.column_stack([bands, bands[:, 1].cumsum() - bands[:, 1]])
 
 
 @functools.lru_cache(maxsize=64)

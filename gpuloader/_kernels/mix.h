@@ -1,4 +1,4 @@
-/* The host's mixing of noise: one pass for the two powers, and one to add. */
+/* The host's mixing of noise and scaling of waveforms. Each takes one pass to measure, and one to write. */
 #include "waves.h"
 
 enum { MIXED_STEPS = 2048 }; /* At a time. No more are added up in float32. */
@@ -36,4 +36,26 @@ static void mix(const Mixed* m, float* scratch) {
     float* restrict x = m->at + at;
     for (i64 i = 0; i < count; i++) x[i] += gain * added[i];
   }
+}
+
+static float peak_of(const float* x, i64 count) {
+  Lanes peaks = {splat(0)};
+  float peak = 0;
+  i64 i = 0;
+  for (; i + LANES <= count; i += LANES) peaks.vector = at_least(peaks.vector, at_least(load(x + i), -load(x + i)));
+  for (; i < count; i++) peak = peak < fabsf(x[i]) ? fabsf(x[i]) : peak;
+  for (int k = 0; k < LANES; k++) peak = peak < peaks.lanes[k] ? peaks.lanes[k] : peak;
+  return peak;
+}
+
+static void scale(const Scaled* s) {
+  float* restrict x = s->at;
+  const i64 length = s->length;
+  double power = 0;
+  for (i64 at = 0; s->level_is == RMS && at < length; at += MIXED_STEPS)
+    power += power_of(x + at, least(MIXED_STEPS, length - at)) / (double)length;
+  const float measured = s->level_is == PEAK ? peak_of(x, length) : s->level_is == RMS ? (float)sqrt(power) : 1;
+  if (measured == 0) return;
+  const float gain = usable_gain((float)s->level / measured);
+  for (i64 i = 0; i < length; i++) x[i] *= gain;
 }

@@ -316,7 +316,8 @@ static int parse_stage(PyObject* tuple, i64 samples, Stage* stage) {
   if (PyBytes_AsStringAndSize(PyTuple_GetItem(tuple, 1), &header, &header_bytes) ||
       PyBytes_AsStringAndSize(PyTuple_GetItem(tuple, 2), &entries, &bytes))
     return 0;
-  *stage = (Stage){.kind = (int)PyLong_AsLong(PyTuple_GetItem(tuple, 0)), .entries = entries, .entry_bytes = bytes / samples};
+  const int kind = (int)PyLong_AsLong(PyTuple_GetItem(tuple, 0));
+  *stage = (Stage){.kind = kind, .entries = entries, .entry_bytes = bytes / samples};
   memcpy(&stage->header, header, (size_t)header_bytes);
   return 1;
 }

@@ -30,7 +30,8 @@ class Recipe:
     extent: int = 0
     """If set, the most steps in a waveform. A shorter one is filled out with zeros before `edges` applies."""
     window: Literal["hann", "symmetric hann", "povey"] = "hann"
-    filters: Literal["slaney", "htk", "kaldi"] = "slaney"
+    filters: Literal["slaney", "htk", "kaldi"] | None = "slaney"
+    """With None, the result is the spectrum that the filters would take, and `n_mels` counts its bins."""
     gain: float = 1
     emphasis: Literal["waveform", "frame"] | None = None
     """Where pre-emphasis is done. With `"frame"`, each frame first loses its mean."""

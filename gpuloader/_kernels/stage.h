@@ -6,7 +6,7 @@
 #include "job.h"
 
 /* The host does LOG_MEL in one go. A GPU does FRAMES, then torch's FFT, then FILTERS. */
-enum Kind { RESAMPLE, MIX, LOG_MEL, FRAMES, FILTERS, WHISPER, FEATURES };
+enum Kind { RESAMPLE, MIX, LOG_MEL, FRAMES, FILTERS, WHISPER, FEATURES, GAIN };
 
 /* A waveform's real steps: float32, or 16-bit audio. */
 typedef struct {
@@ -53,6 +53,20 @@ typedef struct {
   double level; /* The amplitude that the noise is to have, over that of the waveform. */
 } Mixed;
 
+/* ---- GAIN ---- */
+
+enum Level { FACTOR, PEAK, RMS };
+
+/* Multiplies a waveform in place: by `level`, or so that its peak or its RMS becomes `level`. */
+typedef struct {
+  float* at;
+  i64 length, level_is;
+  double level;
+} Scaled;
+
+/* Silence, and what is so near it that no float could raise it to the level, stays as it is. */
+SHARED float usable_gain(float gain) { return gain <= 3.4e38f ? gain : 1; }
+
 /* ---- LOG_MEL, FRAMES, FILTERS and WHISPER ---- */
 
 enum Edges { ZEROS, REFLECT, MIRROR };
@@ -68,7 +82,7 @@ typedef struct {
 /* Frame `t` is the `size` steps from `first + t * hop`. */
 typedef struct {
   const float *window, *weights;
-  const Band* bands;
+  const Band* bands;           /* With none, the result is the spectrum itself, and `n_mels` counts its bins. */
   const int *radices, *places; /* Of the host's FFT: its passes, which end with 0, and each step's byte in a lane. */
   const float* twiddles;
   float* frames; /* On a GPU: what FRAMES writes, or the spectra that FILTERS reads. */
@@ -104,8 +118,9 @@ SHARED float as_whisper_does(float value, float peak) {
 
 /* ---- FEATURES ---- */
 
-/* With UNBIASED_STATISTICS, as in NeMo, `eps` is added to the unbiased deviation instead of to the variance. */
-enum Statistics { NO_STATISTICS, GIVEN_STATISTICS, OWN_STATISTICS, UNBIASED_STATISTICS };
+/* With UNBIASED_STATISTICS, as in NeMo, `eps` is added to the unbiased deviation instead of to the variance.
+ * OWN_MEAN scales nothing. */
+enum Statistics { NO_STATISTICS, GIVEN_STATISTICS, OWN_STATISTICS, UNBIASED_STATISTICS, OWN_MEAN };
 
 /* Normalising and then masking one float32 field, in place. Each sample is `planes` planes of steps of `inner`
  * elements, and its feature `plane * inner + element` is in frequency bin `feature % bins`. */

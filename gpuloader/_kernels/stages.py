@@ -15,9 +15,9 @@ from gpuloader._kernels import cuda, executors, host
 from gpuloader._kernels.description import TOTAL
 
 _T = TypeVar("_T")
-KINDS = ("resample", "mix", "log_mel", "frames", "filters", "whisper", "features")
+KINDS = ("resample", "mix", "log_mel", "frames", "filters", "whisper", "features", "gain")
 """The kinds of kernel stage, as in stage.h. All but `log_mel` have a CUDA kernel of that name."""
-RESAMPLE, MIX, LOG_MEL, FRAMES, FILTERS, WHISPER, FEATURES = range(len(KINDS))
+RESAMPLE, MIX, LOG_MEL, FRAMES, FILTERS, WHISPER, FEATURES, GAIN = range(len(KINDS))
 
 
 class Stage(NamedTuple):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container
+from typing import Any
 
 from gpuloader._batch import Geometry
 from gpuloader._errors import DataError
@@ -33,16 +34,32 @@ def refuse_twins(contents: Contents, name: str, geometry: Geometry, twins: Conta
             )
 
 
-def followers_of(contents: Contents, name: str, geometry: Geometry) -> list[str]:
-    """Return the waveforms whose lengths must change with the named field's, and refuse any other aligned field."""
-    check_new_lengths(contents, name, geometry)
-    aligned = contents.aligned(name)
+def followers_of(contents: Contents, name: str, geometry: Geometry, *, any_field: bool) -> list[str]:
+    """Return the fields whose lengths must change with the named field's, and refuse an aligned field that cannot.
+
+    With `any_field`, every aligned field and every copy follows. Without it, only waveforms at a rate of 1 can.
+    """
+    aligned, copies = contents.aligned(name), contents.copies(name)
+    if geometry.in_rows or not any_field:
+        check_new_lengths(contents, name, geometry)
+    if any_field and geometry.leader != geometry.field:
+        raise DataError(f"field {name!r} follows the crop of {geometry.leader!r}; crop that field instead")
     refuse_twins(contents, name, geometry, geometry.twins)
+    arrays = {other: each.field for other, each in aligned.items() if each.kind == "array"}
     for other, each in aligned.items():
-        is_waveform = each.kind != "array" or (each.pad_value is not None and math.prod(each.step_shape or ()) == 1)
-        if not is_waveform or each.rate != 1 or geometry.rate != 1 or contents.copies(name):
+        if any_field:
+            follows = each.rate == 1 or each.field in arrays.values()
+        else:
+            follows = each.rate == geometry.rate == 1 and not copies
+            follows = follows and (other not in arrays or _is_waveform(contents.values[other], each))
+        if not follows:
             raise DataError(
                 f"it would put {name!r} out of step with {other!r}, which is aligned with it. "
                 "Leave that out of the outputs, and compute it afterwards, as LogMel does."
             )
-    return [other for other, each in aligned.items() if each.kind == "array"]
+    return [*arrays, *copies] if any_field else list(arrays)
+
+
+def _is_waveform(values: Any, geometry: Geometry) -> bool:
+    is_float = getattr(getattr(values, "dtype", None), "is_floating_point", False)
+    return is_float and math.prod(geometry.step_shape or ()) == 1

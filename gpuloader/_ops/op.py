@@ -1,8 +1,10 @@
 """`Op`, the base of the built-in transforms."""
 
 import functools
+import math
+import numbers
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -16,6 +18,16 @@ from gpuloader._ops.context import running
 from gpuloader._ops.run import run
 from gpuloader._ops.seq import Seq, SeqSpec
 from gpuloader._types import Ints
+
+
+class Window(NamedTuple):
+    """A crop for the gather to do."""
+
+    length: int
+    place: float | None
+    """How far into a sample's spare steps the window begins, from 0 to below 1. None is at random."""
+    is_all: bool
+    """Whether that leaves the op nothing to do."""
 
 
 class Op:
@@ -45,8 +57,14 @@ class Op:
     """Whether `_apply` takes the field as it lies, unless in rows, so that lengths on a GPU can stay there."""
     _makes_batch: ClassVar[bool] = False
     """Whether the op is a `BatchOp`."""
+    _only_moves_steps: ClassVar[bool] = False
+    """Whether the op only picks steps. It then takes any dtype, and every aligned field and copy follows."""
+    _as_window: Window | None = None
+    """The crop that a loader's gather does in the op's place, if the op is first in the list."""
     _out: str | None = None
     """The result's name, if it is a new field. `_plan` and `_apply` then give it a geometry of its own."""
+    _mask: str | None = None
+    """The name of a mask to add for that new field."""
     _stored_as: Field | None = None
     """How a dataset would store that new field, so as to give the same batches."""
 
@@ -83,6 +101,13 @@ class Op:
         if not is_valid:
             raise DataError(f"{type(self).__name__}: {argument} must be {wanted}; found {found!r}")
 
+    def _range(self, argument: str, value: Any, example: str) -> tuple[float, float]:
+        """Return the two ends of an argument that is a range or one number, and refuse anything else."""
+        ends = tuple(value) if isinstance(value, Sequence) else (value, value)
+        is_range = len(ends) == 2 and all(isinstance(each, numbers.Real) and math.isfinite(each) for each in ends)
+        self._require(is_range and ends[0] <= ends[1], argument, f"a number, or a range such as {example}", value)
+        return float(ends[0]), float(ends[1])
+
     def _run(self, seq: Seq, draws: Any, queue: Queue) -> Seq:
         """Return the result for a field of any layout."""
         seq = waves.written(seq, queue, self._empty)
@@ -97,8 +122,14 @@ class Op:
             result = self._apply(plain, draws)
         if self._out is not None:
             return result
-        assert self._changes_lengths or result.lengths is seq.lengths, "set _changes_lengths to return new lengths"
-        return padding.restored(result, seq, self._width(seq, result.host_lengths) if self._changes_lengths else None)
+        if self._changes_lengths:
+            return padding.restored(result, seq, self._width(seq, result.host_lengths), self._starts(seq))
+        assert result.lengths is seq.lengths, "set _changes_lengths to return new lengths"
+        return padding.restored(result, seq)
+
+    def _starts(self, seq: Seq) -> Ints | None:
+        """Return the `starts` of a result with new lengths."""
+        return None
 
     def _width(self, seq: Seq, lengths: Ints) -> int:
         """Return the size of the time axis for new `lengths`. If the old size was one of few, so is the new one."""

@@ -37,26 +37,26 @@ def real_steps(lengths: Ints, padded: torch.Tensor) -> torch.Tensor:
 def padded(seq: Seq) -> Seq:
     """Return a copy of the sequence as `[B, T, ...]`, padded on the right with zeros."""
     values, lengths = batch_first(seq.tensor, seq.geometry), seq.host_lengths
-    plain = seq.geometry._replace(batch_axis=0, time_axis=1, left=False, in_rows=False)
+    geometry = seq.geometry._replace(batch_axis=0, time_axis=1, left=False, in_rows=False)
+    plain = seq._replace(geometry=geometry, starts=None, is_owned=False)
     if seq.host_starts() is None:
-        return Seq(
-            torch.where(real_steps(lengths, values), values, values.new_zeros(())), lengths, plain, seq.sample_rate
-        )
+        return plain._replace(values=torch.where(real_steps(lengths, values), values, values.new_zeros(())))
     width = int(lengths.max(initial=0)) if seq.geometry.batch_axis is None else seq.width
-    zeros = Seq(values.new_zeros((len(lengths), width, *values.shape[2:])), lengths, plain, seq.sample_rate)
-    return zeros._replace(values=with_steps_of(zeros, seq))
+    plain = plain._replace(values=values.new_zeros((len(lengths), width, *values.shape[2:])))
+    return plain._replace(values=with_steps_of(plain, seq))
 
 
-def restored(result: Seq, seq: Seq, new_width: int | None) -> Seq:
+def restored(result: Seq, seq: Seq, new_width: int | None = None, new_starts: Ints | None = None) -> Seq:
     """Return a padded `result` in the layout and dtype of `seq`, from which it was made.
 
-    The padding is that of `seq`. `new_width` is the size of the time axis if the lengths have changed.
+    The padding is that of `seq`. If the lengths have changed, `new_width` is the size of the time axis, and
+    `new_starts` has the result's `starts`.
     """
     values, step_shape = batch_first(seq.tensor, seq.geometry), seq.geometry.step_shape or ()
     result = result._replace(values=result.tensor.reshape(*result.values.shape[:2], *step_shape).to(values.dtype))
     if new_width is not None:
         values = values.new_empty((len(values), new_width, *step_shape)).fill_(padding_value(seq))
-        seq = seq._replace(values=laid_out(values, seq.geometry), lengths=result.lengths, starts=None)
+        seq = seq._replace(values=laid_out(values, seq.geometry), lengths=result.lengths, starts=new_starts)
     if seq.host_starts() is None and result.width == seq.width:
         values = torch.where(real_steps(seq.host_lengths, values), result.tensor, values)
     else:
@@ -66,8 +66,8 @@ def restored(result: Seq, seq: Seq, new_width: int | None) -> Seq:
 
 def padding_value(seq: Seq) -> Any:
     """Return what a field is padded with: a number, or, if its geometry does not say, an element of its padding."""
-    if seq.geometry.pad_value is not None:
-        return float(seq.geometry.pad_value)
+    if (text := seq.geometry.pad_value) is not None:
+        return int(text) if text.removeprefix("-").isdecimal() else float(text)
     values, starts = batch_first(seq.tensor, seq.geometry), seq.flat_starts()
     ends = np.append(0, starts + seq.host_lengths)
     gaps = ends[np.append(starts, len(values) * seq.width) > ends]

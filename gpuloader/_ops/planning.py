@@ -42,7 +42,7 @@ def plan_stream(
 
     `known` has some fields' sample rates and lengths, and `aligned` the leaders and rates that `fields=` gives.
     """
-    specs, contents = {}, Contents(dict.fromkeys(aligned), aligned)
+    specs, contents = {}, Contents(dict.fromkeys(aligned, torch.empty(0, dtype=torch.float32, device="meta")), aligned)
     for name, (rate, lengths) in known.items():
         longest = 0 if lengths is None else int(lengths.max(initial=0))
         words = f"sample {lengths.argmax()}" if lengths is not None and longest else ""
@@ -50,7 +50,7 @@ def plan_stream(
     for op in (op for op in ops if op._takes_waveforms or op._changes_lengths):
         try:
             if (name := str(op.field)) in aligned and op._changes_lengths:
-                followers_of(contents, name, aligned[name])
+                followers_of(contents, name, aligned[name], any_field=op._only_moves_steps)
             if name in specs:
                 specs[op._out or name] = op._plan(specs[name])
         except DataError as error:

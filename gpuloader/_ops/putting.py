@@ -13,6 +13,7 @@ from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import Shapes, Shaping
 from gpuloader._kernels.executors import executor_for
 from gpuloader._ops.contents import Contents
+from gpuloader._ops.padding import real_steps
 from gpuloader._ops.seq import Seq
 from gpuloader._schema.outputs import Group, Output, description_geometry
 from gpuloader._schema.schema import Schema
@@ -31,7 +32,8 @@ def put(contents: Contents, name: str, seq: Seq, descriptions: Sequence[tuple[st
         for key, kind in descriptions
         if kind != "max_length" and key in contents.values
     }
-    wanted = {(kind, old[key].device) for key, kind in descriptions if kind not in ("lengths", "max_length")}
+    devices = {key: old[key].device if key in old else seq.values.device for key, _ in descriptions}
+    wanted = {(kind, devices[key]) for key, kind in descriptions if kind not in ("lengths", "max_length")}
     gathered = _gathered(seq, tuple(sorted(wanted, key=str))) if wanted else {}
     for key, kind in descriptions:
         value: Any
@@ -39,8 +41,11 @@ def put(contents: Contents, name: str, seq: Seq, descriptions: Sequence[tuple[st
             value = int(seq.host_lengths.max(initial=0) if seq.geometry.is_packed else _longest_piece(seq))
         elif kind == "lengths":
             value = _runtime.send(seq.host_lengths.copy(), old[key].device if key in old else _runtime.CPU)
+        elif seq.starts is not None:  # Only a mask describes such a field, and the gather cannot place it.
+            starts, steps = np.asarray(seq.starts), torch.empty(0, seq.width, device=devices[key])
+            value = real_steps(starts + seq.host_lengths, steps) & ~real_steps(starts, steps)
         else:
-            value = gathered[kind, old[key].device]
+            value = gathered[kind, devices[key]]
             value = value.clone() if any(value is each for each in contents.values.values()) else value
         if key in old and value.dtype != old[key].dtype:
             value = value.to(old[key].dtype)

@@ -74,18 +74,10 @@ class Run:
         name = contents.name_of(op.field)
         seq = self._take(name, op)
         if op._out is not None:
-            self._add(op._out, self._result(op, name, seq, draws), name)
+            self._add(op._out, self._result(op, name, seq, draws), name, op._mask)
             self._made[op._out] = op._stored_as
         elif op._changes_lengths:
-            followers = followers_of(contents, name, seq.geometry)
-            if self._context is not None:
-                refuse_twins(contents, name, seq.geometry, self._context.as_long_as(seq.geometry))
-            result = self._result(op, name, seq, draws)
-            fields = {contents.geometries[other].field for other in followers}
-            orphans = [(key, each.kind) for key, each in contents.aligned(name).items() if each.field not in fields]
-            for other in followers:
-                self._resize(other, self._result(op, other, self._take(other, op), draws), [])
-            self._resize(name, result, orphans)
+            self._resize(op, name, seq, draws)
         else:
             self._seqs[name] = result = self._result(op, name, seq, draws)
             contents.set(name, result.values)
@@ -108,25 +100,38 @@ class Run:
         return contents.batch()
 
     def _take(self, name: str, op: "Op") -> Seq:
-        geometry = self._contents.geometries.get(name, PLAIN)
+        contents, is_waveform = self._contents, op._takes_waveforms
+        geometry = contents.geometries.get(name, PLAIN)
         # The geometry of floats that the user's code has not had is right, and needs no second look.
-        if not (self._is_untouched and geometry.pad_value and op.axis is None) or op._takes_waveforms:
-            geometry = geometry_in(self._contents, name, op.axis, is_waveform=op._takes_waveforms)
+        is_known = self._is_untouched and geometry.time_axis is not None and op.axis is None and not is_waveform
+        if not (is_known and contents.values[name].dtype.is_floating_point):
+            geometry = geometry_in(contents, name, op.axis, is_waveform=is_waveform, any_dtype=op._only_moves_steps)
         seq = self._seqs.get(name)
         if seq is None or seq.geometry.time_axis != geometry.time_axis:
             self._seqs[name] = seq = self._read(name, geometry)
         return seq
 
-    def _resize(self, name: str, result: Seq, orphans: list[tuple[str, str]]) -> None:
-        """Put back a field with new lengths. `orphans` describe aligned fields that are not in the batch themselves."""
-        geometry = result.geometry
-        if geometry.rate != 1:  # Nothing of its leader is in the batch.
+    def _resize(self, op: "Op", name: str, seq: Seq, draws: Any) -> None:
+        """Run an op that changes lengths on a field and on its followers, and make their descriptions again."""
+        contents = self._contents
+        followers = followers_of(contents, name, seq.geometry, any_field=op._only_moves_steps)
+        if self._context is not None:
+            refuse_twins(contents, name, seq.geometry, self._context.as_long_as(seq.geometry))
+        fields = {contents.geometries[other].field for other in followers}
+        # These describe aligned fields that are not in the batch themselves.
+        orphans = [(key, each.kind) for key, each in contents.aligned(name).items() if each.field not in fields]
+        result = self._result(op, name, seq, draws)
+        if (geometry := result.geometry).rate != 1:  # Nothing of its leader is in the batch.
             result = result._replace(geometry=geometry._replace(leader=geometry.field, rate=1))
-        self._made.setdefault(name, None)
-        self._put(name, result, self._contents.descriptions(name) + orphans)
+        leader, results = self._seqs[name], {name: result}
+        for other in followers:  # All are taken before any is put back, since they may have their lengths in common.
+            results[other] = self._result(op, other, self._take(other, op)._replace(leader=leader), draws)
+        for other, each in results.items():
+            self._made.setdefault(other, None)
+            self._put(other, each._replace(leader=None), contents.descriptions(other) + orphans * (other == name))
 
-    def _add(self, name: str, result: Seq, source: str) -> None:
-        """Add a field and its lengths. If it replaces a field, what described the old one describes the new one."""
+    def _add(self, name: str, result: Seq, source: str, mask: str | None) -> None:
+        """Add a field, its lengths and any `mask`. What described a field that it replaces describes the new one."""
         contents, field = self._contents, f"{name} from {source}"
         geometry = result.geometry._replace(field=field, leader=field, name=name)
         if name in contents.values:
@@ -140,8 +145,11 @@ class Run:
                     f"its result takes the place of {name!r}, but has other lengths or padding, and so would be out "
                     f"of step with {others[0]!r}, which is aligned with that. Give the result another name with out=."
                 )
-        descriptions = list(dict.fromkeys([*contents.descriptions(name), (f"{name}_lengths", "lengths")]))
-        self._put(name, result._replace(geometry=geometry), descriptions)
+        descriptions = contents.descriptions(name)
+        if mask in contents.values and (mask, "mask") not in descriptions:
+            raise DataError(f"the batch already has {mask!r}, which is no mask of {name!r}. Give mask= another name.")
+        added = [(f"{name}_lengths", "lengths"), *([] if mask is None else [(mask, "mask")])]
+        self._put(name, result._replace(geometry=geometry), list(dict.fromkeys(descriptions + added)))
         if self._context is not None and getattr(lengths := contents.values[f"{name}_lengths"], "is_cpu", False):
             self._context.held[id(lengths)] = lengths
 

@@ -37,6 +37,8 @@ class Seq(NamedTuple):
     """Where each sample begins on the time axis, if its length does not tell. Rows are counted end to end."""
     is_owned: bool = False
     """Whether the values may be overwritten: the gather or a kernel made them, and the user's code has not had them."""
+    leader: "Seq | None" = None
+    """Set while an op works on a field that follows another: that other field, as it was before the op."""
 
     @property
     def tensor(self) -> torch.Tensor:

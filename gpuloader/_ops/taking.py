@@ -39,7 +39,7 @@ def take(contents: Contents, name: str, geometry: Geometry, context: Context | N
     return seq.on_host(name) if is_plain or geometry.in_rows else seq
 
 
-def geometry_in(contents: Contents, name: str, axis: int | None, *, is_waveform: bool) -> Geometry:
+def geometry_in(contents: Contents, name: str, axis: int | None, *, is_waveform: bool, any_dtype: bool) -> Geometry:
     """Return how to read a field, or refuse one that a transform cannot take. `axis` is the user's time axis."""
     values, geometry = contents.values[name], contents.geometries.get(name, PLAIN)
     shape: Any = getattr(values, "shape", ())
@@ -61,8 +61,9 @@ def geometry_in(contents: Contents, name: str, axis: int | None, *, is_waveform:
                 f"put '{name}_lengths' beside it, and pass axis= to SpecAugment and Normalize."
             )
         geometry = Geometry(0, len(shape) - 1)
-    if not getattr(getattr(values, "dtype", None), "is_floating_point", False):
-        raise DataError(f"it needs floats, but field {name!r} is {getattr(values, 'dtype', 'a list')}")
+    dtype = getattr(values, "dtype", "a list")
+    if not (isinstance(dtype, torch.dtype) and (any_dtype or dtype.is_floating_point)):
+        raise DataError(f"it needs {'a tensor' if any_dtype else 'floats'}, but field {name!r} is {dtype}")
     step_shape = _step_shape(shape, geometry, geometry.time_axis or 0)
     if step_shape != geometry.step_shape or len(shape) <= (geometry.time_axis or geometry.batch_axis or 0):
         _refuse_moved_axes(contents, name, geometry)

@@ -25,9 +25,17 @@ def waves_of(seq: Seq) -> Waves:
 
 
 def resample(
-    seq: Seq, result: Seq, queue: Queue, filters: Sequence[torch.Tensor | None] = (None,), chosen: Ints | int = 0
+    seq: Seq,
+    result: Seq,
+    queue: Queue,
+    filters: Sequence[torch.Tensor | None] = (None,),
+    chosen: Ints | int = 0,
+    skips: Ints | None = None,
 ) -> None:
-    """Queue the writing of `result`: each sample of `seq` through the filter `chosen` for it, and the padding."""
+    """Queue the writing of `result`: each sample of `seq` through the filter `chosen` for it, and the padding.
+
+    With `skips`, each sample of a tensor is read from that step on.
+    """
     if not result.tensor.numel():
         return
     lengths, starts, is_packed = result.host_lengths, result.host_starts(), seq.geometry.is_packed
@@ -35,8 +43,10 @@ def resample(
     after = 0 if is_packed else result.width - before - lengths
     if isinstance(pad := padding_value(seq), torch.Tensor):
         queue.flush()  # Every sample reads that element, and queued work may have yet to write it.
-    places = result.flat_starts(), lengths, before, after
-    audio.resample(queue, waves_of(seq), result.tensor, places, pad, filters, chosen)
+    source, places = waves_of(seq), (result.flat_starts(), lengths, before, after)
+    if skips is not None:
+        source = source._replace(addresses=source.addresses + 4 * skips, lengths=source.lengths - skips)
+    audio.resample(queue, source, result.tensor, places, pad, filters, chosen)
 
 
 def written(seq: Seq, queue: Queue, empty: Callable[[Sequence[int], torch.device], torch.Tensor]) -> Seq:

@@ -14,6 +14,7 @@ from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED, Shaping, check_cropped
 from gpuloader._gather.view import View
+from gpuloader._pipeline.leading_crops import with_leading_crops
 from gpuloader._pipeline.options import DATASET_OPTIONS, Options
 from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._pipeline.ready_made import ReadyMadeCollator
@@ -147,14 +148,15 @@ def build_collation(info: DatasetInfo, collate_fn: Any, *, batched: bool) -> Col
     collator = base.collator
     if info.sample_rates and isinstance(collator, PaddingCollator):
         collator = collator.at_rates(info.sample_rates)
-    is_shaped = options.crop or options.sort_within_batch is not None
-    shaping = Shaping(options.windows, options.sort_within_batch) if is_shaped else UNSHAPED
+    shaping, transforms = Shaping(options.windows, options.sort_within_batch), options.transforms
+    if isinstance(collator, PaddingCollator):
+        shaping, transforms = with_leading_crops(shaping, transforms, base.schema, collator.outputs)
     seed = None if options.seed is None else int(options.seed)
     return Collation(
         collator,
         base.schema,
-        shaping,
-        options.transforms,
+        UNSHAPED if shaping == UNSHAPED else shaping,
+        transforms,
         seed,
         options.reuse_buffers,
         options.by_length,

@@ -12,6 +12,7 @@ from gpuloader._ops import planning
 from gpuloader._order.seeded import drawn_by
 from gpuloader._pipeline.by_length import as_array
 from gpuloader._pipeline.collation import Collation, DatasetInfo
+from gpuloader._pipeline.leading_crops import crops_among
 from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._pipeline.transforming import leading_ops
 from gpuloader._pipeline.twin_checks import check_crops, check_sides
@@ -33,6 +34,8 @@ def check_early(dataset: Any, info: DatasetInfo, collation: Collation, sampler: 
         check_sides(collation.schema, view)
         if is_gathered and ops and view().count:
             planning.plan(ops, view(), shaping, drawn_by(sampler, view().count))
+            if later := crops_among(ops, view().schema):
+                check_crops(view(), {**later, **shaping.crop})
     if ops and not is_gathered and isinstance(collation.collator, PaddingCollator):
         fields, outputs = collation.collator.fields, collation.collator.outputs
         planning.plan_stream(ops, _known_of_stream(info, shaping, outputs, sampler), _aligned_in(fields, outputs))
@@ -55,7 +58,7 @@ def _aligned_in(fields: Fields, outputs: Outputs | None) -> dict[str, Geometry]:
     aligned = {}
     for name, field in fields.items():
         if (leader := leader_of(field)) is not None:
-            aligned[str(leader)] = own = Geometry(field=str(leader), leader=str(leader), pad_value="0")
+            aligned[str(leader)] = own = Geometry(field=str(leader), leader=str(leader))
             aligned[str(name)] = own._replace(field=str(name), rate=field.rate or 1)
     return _by_output(aligned, outputs)
 

@@ -16,15 +16,17 @@ IGNORED = -100
 
 def padded(tree: Tree, fields: Mapping[str, Field], specs: Mapping[str, Spec]) -> tuple[Tree, dict[str, Spec]]:
     """Return the tree and specs with labels padded with `IGNORED`. Unsigned labels are left for `check` to refuse."""
-    specs, own_padding = dict(specs), dict[Output, bytes]()
+    specs, padded_labels = dict(specs), dict[Output, Output]()
     for name, (labels, others) in _labels(tree, fields, specs).items():
-        bits = casts.element(IGNORED, specs[name].dtype)
-        if bits is not None and others:
-            own_padding |= dict.fromkeys(labels, bits)
-        elif bits is not None:
+        if (bits := casts.element(IGNORED, specs[name].dtype)) is None:
+            continue
+        if not others:
             specs[name] = dataclasses.replace(specs[name], pad_value=bits)
-    if own_padding:
-        tree = with_leaves(tree, lambda output: dataclasses.replace(output, pad_value=own_padding.get(output)))
+        for output in labels:
+            geometry = output.geometry._replace(pad_value=repr(IGNORED)) if output.geometry.field else output.geometry
+            padded_labels[output] = dataclasses.replace(output, geometry=geometry, pad_value=bits if others else None)
+    if padded_labels:
+        tree = with_leaves(tree, lambda output: padded_labels.get(output, output))
     return tree, specs
 
 

@@ -321,6 +321,7 @@ def geometry_of(name: str, field: Field, specs: Mapping[str, Spec]) -> Geometry:
     if len(spec.axes) != 1:
         return PLAIN
     leader = spec.aligned_with or name
+    number = float if spec.dtype.is_floating_point else int
     padded_as = specs[leader] if spec.rate == 1 else spec
     return Geometry(
         batch_axis=None if spec.in_rows else spec.batch_axis,
@@ -332,7 +333,7 @@ def geometry_of(name: str, field: Field, specs: Mapping[str, Spec]) -> Geometry:
         rate=spec.rate,
         in_rows=spec.in_rows,
         step_shape=tuple(size for size in spec.shape if size != RAGGED),
-        pad_value=repr(float((field.pad_value or 0).real)) if spec.dtype.is_floating_point else None,
+        pad_value=None if spec.dtype.is_complex else repr(number((field.pad_value or 0).real)),
         pad_to=padded_as.pad_to,
         pad_to_multiple=padded_as.pad_to_multiple,
     )

@@ -6,13 +6,29 @@ with one ragged axis, leaves the padding and the batch it was given as they were
 
 from gpuloader._ops.context import rng
 from gpuloader.transforms._causal import CausalLM
+from gpuloader.transforms._crop import Crop
+from gpuloader.transforms._gain import Gain
 from gpuloader.transforms._log_mel import LogMel
 from gpuloader.transforms._noise import AddNoise
 from gpuloader.transforms._normalize import Normalize
+from gpuloader.transforms._reverb import Reverb
 from gpuloader.transforms._spec_augment import SpecAugment
+from gpuloader.transforms._spectrogram import Spectrogram
 from gpuloader.transforms._speed import SpeedPerturb
 
-__all__ = ["AddNoise", "CausalLM", "LogMel", "Normalize", "SpecAugment", "SpeedPerturb", "rng"]
+__all__ = [
+    "AddNoise",
+    "CausalLM",
+    "Crop",
+    "Gain",
+    "LogMel",
+    "Normalize",
+    "Reverb",
+    "SpecAugment",
+    "Spectrogram",
+    "SpeedPerturb",
+    "rng",
+]
 
 for _name in __all__:  # Pickles and configuration files then name the public module.
     globals()[_name].__module__ = __name__

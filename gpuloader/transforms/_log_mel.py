@@ -1,32 +1,9 @@
-"""`LogMel`: one implementation of every recipe."""
+"""`LogMel`."""
 
-import functools
-import math
-from typing import Any
-
-import numpy as np
-import torch
-
-from gpuloader._batch import Geometry
-from gpuloader._errors import DataError, naming
-from gpuloader._field import Field
-from gpuloader._kernels import mel
-from gpuloader._kernels.features import UNBIASED_STATISTICS, Features, Statistics
-from gpuloader._kernels.recipe import Recipe, filters_of, window_of
-from gpuloader._kernels.stages import Queue, constant
-from gpuloader._ops.kernel_op import KernelOp
-from gpuloader._ops.padding import real_steps
-from gpuloader._ops.seq import Seq, SeqSpec
-from gpuloader._ops.waves import waves_of
-from gpuloader._types import Ints
-from gpuloader.transforms._frames import Framing, map_frames
-from gpuloader.transforms._recipes import TINY, recipe_of
-
-_NEMO_EPS = 1e-5
-_EMPHASIS = 0.97
+from gpuloader.transforms._spectral import SpectralOp
 
 
-class LogMel(KernelOp):
+class LogMel(SpectralOp):
     """Adds a log-mel spectrogram and its lengths. Each utterance's frames equal those of that utterance alone.
 
     The result is float32, padded on the right: `[B, T, n_mels]` for Kaldi's and Lhotse's recipes, and else
@@ -38,10 +15,9 @@ class LogMel(KernelOp):
         field: The name or position of the waveforms.
         out: The name of the spectrogram.
         pad_value: What the spectrogram's padding holds. Whisper's holds the features of silence instead.
+        mask: Whether to add `<out>_mask`, which is true on the real frames, or a name for that mask.
         sizes: Any of `n_fft`, `win_length`, `hop_length`, `n_mels`, `f_min` and `f_max`, in place of the recipe's.
     """
-
-    _takes_waveforms = True
 
     def __init__(
         self,
@@ -51,111 +27,10 @@ class LogMel(KernelOp):
         field: str | int = "audio",
         out: str = "mel",
         pad_value: float = 0.0,
+        mask: bool | str = False,
         **sizes: float | None,
     ) -> None:
-        self._arguments = recipe, sample_rate, sizes
-        self.field, self._out, self._pad_value = field, out, float(pad_value)
-        self._require(isinstance(out, str) and out, "out", "a name for the spectrogram", out)
-        with naming(type(self).__name__):
-            _ = self._recipe
-
-    @functools.cached_property
-    def _recipe(self) -> Recipe:
-        return recipe_of(*self._arguments)
-
-    @functools.cached_property
-    def _stored_as(self) -> Field:  # type: ignore[override]
-        if self._recipe.scaling == "whisper":  # The model takes the padding too, so that is stored.
-            return Field()
-        return Field(axis=int(not self._recipe.time_first), pad_value=self._pad_value)
-
-    def _plan(self, spec: SeqSpec) -> SeqSpec:
-        recipe = self._recipe
-        if spec.sample_rate and spec.sample_rate != recipe.sample_rate:
-            fix = f"Make them agree, as with read(..., sample_rate={recipe.sample_rate})."
-            if spec.name.rpartition(".")[2] == "array":
-                fix += " If it is a cell's array, resample it with map, which must also return the new sampling_rate."
-            raise DataError(
-                f"field {spec.name!r} was recorded at {spec.sample_rate:,} Hz, but its sample_rate is "
-                f"{recipe.sample_rate:,}. {fix}"
-            )
-        if recipe.extent and spec.longest > recipe.extent:
-            raise DataError(
-                f"{spec.longest_sample()} lasts {spec.longest / recipe.sample_rate:.2f} s in field {spec.name!r}, but "
-                "Whisper takes at most 30. Split the clip, crop it, or leave it out with a Subset."
-            )
-        geometry = self._geometry(spec.geometry)
-        return spec._replace(geometry=geometry, sample_rate=None, longest=recipe.count(spec.longest))
-
-    def _geometry(self, source: Geometry) -> Geometry:
-        recipe, few_widths = self._recipe, source.few_widths or source.pad_to is not None
-        time_axis, pad = 1 if recipe.time_first else 2, repr(self._pad_value)
-        return Geometry(0, time_axis, step_shape=(recipe.n_mels,), pad_value=pad, few_widths=few_widths)
-
-    def _frames(self, seq: Seq) -> tuple[Ints, Ints, int]:
-        """Return each sample's real frames, the frames to compute for it, and the size of the result's time axis."""
-        recipe, lengths = self._recipe, seq.host_lengths
-        counts = recipe.counts(lengths)
-        if recipe.scaling == "whisper":  # Only the frames that touch a waveform are computed, as the rest are silent.
-            width = recipe.extent // recipe.hop_length
-            return counts, np.minimum(-((recipe.first - lengths) // recipe.hop_length), width) * (lengths > 0), width
-        # From the padded length, so that waveforms of few shapes give spectrograms of as few.
-        longest = int(lengths.max(initial=0)) if seq.geometry.batch_axis is None else seq.width
-        return counts, counts, recipe.count(longest)
-
-    def _suits_kernel(self, seq: Seq) -> bool:
-        recipe = self._recipe
-        fits = recipe.count(recipe.extent or seq.width) * recipe.n_mels < 2**31
-        return fits and super()._suits_kernel(seq) and mel.has_fft(recipe.n_fft, seq.values.device)
-
-    def _enqueue(self, seq: Seq, draws: Any, queue: Queue) -> Seq:
-        recipe, geometry, (counts, computed, width) = self._recipe, self._geometry(seq.geometry), self._frames(seq)
-        shape = (width, recipe.n_mels) if recipe.time_first else (recipe.n_mels, width)
-        mels = self._empty((len(counts), *shape), seq.values.device)
-        if width:
-            pad = math.log(recipe.floor) if recipe.scaling == "whisper" else self._pad_value
-            mel.log_mel(queue, waves_of(seq), recipe, mels, computed, pad)
-        if width and recipe.scaling == "each bin":
-            Features(mels, geometry, counts, None, Statistics(UNBIASED_STATISTICS, _NEMO_EPS)).add_to(queue)
-        return Seq(mels, counts, geometry, is_owned=True)
-
-    def _apply(self, seq: Seq, draws: Any) -> Seq:
-        recipe, geometry, (counts, computed, width) = self._recipe, self._geometry(seq.geometry), self._frames(seq)
-        waveforms, pad = seq.tensor, math.log(recipe.floor) if recipe.scaling == "whisper" else self._pad_value
-        if recipe.emphasis == "waveform":
-            waveforms = waveforms - _EMPHASIS * torch.nn.functional.pad(waveforms, (1, 0))[:, :-1]
-        framing = Framing(recipe.win_length, recipe.hop_length, recipe.first, recipe.edges, recipe.extent)
-        heard = min(int(computed.max(initial=0)) + 1, width) if recipe.scaling == "whisper" else width
-        mels = waveforms.new_full((len(counts), heard, recipe.n_mels), pad)
-        mels = map_frames(functools.partial(_log_mels, recipe), waveforms, seq.host_lengths, framing, computed, mels)
-        if recipe.scaling == "whisper":
-            decades = mels.mT / math.log(10)
-            scaled = (torch.maximum(decades, decades.amax((1, 2), keepdim=True) - 8) + 4) / 4
-            mels = torch.cat([scaled.contiguous(), scaled[..., -1:].expand(-1, -1, width - heard)], 2).mT  # Silence.
-        elif recipe.scaling == "each bin":
-            mels = _standardised(mels, real_steps(counts, mels))
-        return Seq(mels.movedim(1, geometry.time_axis or 0).contiguous(), counts, geometry)
-
-
-def _log_mels(recipe: Recipe, frames: torch.Tensor) -> torch.Tensor:
-    """Return the log-mels of `[frames, win_length]`, before any scaling."""
-    window, filters = (constant(make, recipe, frames.device) for make in (window_of, filters_of))
-    if recipe.emphasis == "frame":  # The first step has none before it, but there the window is 0.
-        frames = frames.sub(frames.roll(1, 1), alpha=_EMPHASIS).sub_(frames.mean(1, keepdim=True), alpha=1 - _EMPHASIS)
-    count, frames = len(frames), frames.mul_(window)
-    if frames.is_cuda:
-        frames = torch.nn.functional.pad(frames, (0, 0, 0, mel.few_sizes(count) - count))
-    parts = torch.view_as_real(torch.fft.rfft(frames, recipe.n_fft))[:count, : len(filters)]
-    spectrum = torch.add(*(parts * parts).unbind(2))
-    if recipe.under_root is not None:
-        spectrum = spectrum.add_(recipe.under_root).sqrt_()
-    energies = spectrum @ filters
-    return (energies.clamp_(min=recipe.floor) if recipe.floor else energies.add_(recipe.offset)).log_()
-
-
-def _standardised(mels: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-    """Return each bin less its mean and over its unbiased deviation, as in NeMo. A single frame becomes zeros."""
-    count = real.sum(1, keepdim=True)
-    centred = torch.where(real, mels - torch.where(real, mels, 0).sum(1, keepdim=True) / count.clamp(min=1), 0)
-    variance = centred.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)
-    return torch.where(real, centred / ((variance + TINY).sqrt() + _NEMO_EPS), mels)
+        super().__init__(field, out, pad_value, recipe, sample_rate, sizes)
+        is_name = isinstance(mask, str) and mask not in ("", out, f"{out}_lengths")
+        self._require(is_name or isinstance(mask, bool), "mask", "True, False or a name of its own", mask)
+        self._mask = f"{out}_mask" if mask is True else mask or None

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -59,11 +58,8 @@ class AddNoise(KernelOp):
         snr_db: float | Sequence[float] = (10, 20),
         p: float = 0.5,
     ) -> None:
-        ratios = tuple(snr_db) if isinstance(snr_db, Sequence) else (snr_db, snr_db)
-        is_range = len(ratios) == 2 and all(isinstance(each, numbers.Real) and math.isfinite(each) for each in ratios)
-        self._require(is_range and ratios[0] <= ratios[1], "snr_db", "a number, or a range such as (10, 20)", snr_db)
         self._require(0 <= p <= 1, "p", "from 0 to 1", p)
-        self._noise, self.field, self._p, self._snr_db = noise, field, p, (ratios[0], ratios[1])
+        self._noise, self.field, self._p, self._snr_db = noise, field, p, self._range("snr_db", snr_db, "(10, 20)")
         with naming("AddNoise"):
             _ = self._recordings
 

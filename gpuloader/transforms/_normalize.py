@@ -8,7 +8,7 @@ import torch
 
 from gpuloader import _runtime
 from gpuloader._errors import DataError
-from gpuloader._kernels.features import GIVEN_STATISTICS, OWN_STATISTICS, Statistics
+from gpuloader._kernels.features import GIVEN_STATISTICS, OWN_MEAN, OWN_STATISTICS, Statistics
 from gpuloader._kernels.stages import Queue
 from gpuloader._ops.padding import laid_out
 from gpuloader._ops.seq import Seq, SeqSpec
@@ -24,6 +24,7 @@ class Normalize(FeatureOp):
             axis is first or last. With neither `mean` nor `std`, each utterance's own are taken over its real steps.
         std: The positive standard deviation, given in the same way as `mean`.
         eps: What is added to an utterance's own variance, which is not corrected for bias.
+        variance: Whether to divide by the deviation. With False, only the mean is subtracted, and `std` is left out.
         axis: One sample's time axis, for a field that your own transform made, beside its `<name>_lengths`.
     """
 
@@ -34,10 +35,15 @@ class Normalize(FeatureOp):
         mean: float | Sequence[float] | torch.Tensor | None = None,
         std: float | Sequence[float] | torch.Tensor | None = None,
         eps: float = 1e-5,
+        variance: bool = True,
         axis: int | None = None,
     ) -> None:
-        self.field, self._eps, self.axis = field, eps, axis
+        self.field, self._eps, self._variance, self.axis = field, eps, variance, axis
         self._check_axis()
+        self._require(isinstance(variance, bool), "variance", "True or False", variance)
+        if not variance:
+            self._require(std is None, "std", "left out with variance=False", std)
+            std = None if mean is None else 1
         if (mean is None) != (std is None):
             raise DataError("Normalize: give both mean and std, or neither to normalise each utterance by its own")
         self._given = [
@@ -64,7 +70,8 @@ class Normalize(FeatureOp):
     def _enqueue(self, seq: Seq, draws: Any, queue: Queue) -> Seq:
         if self._given:
             return self._queued(seq, queue, statistics=Statistics(GIVEN_STATISTICS, 0, self._for_kernel(seq)))
-        return self._queued(seq, queue, statistics=Statistics(OWN_STATISTICS, float(self._eps)))
+        kind = OWN_STATISTICS if self._variance else OWN_MEAN
+        return self._queued(seq, queue, statistics=Statistics(kind, float(self._eps)))
 
     @functools.cached_property
     def _uploaded(self) -> dict[Any, tuple[Any, torch.Tensor]]:
@@ -88,8 +95,9 @@ class Normalize(FeatureOp):
             result = (values - mean) / std
         else:
             count = steps.per_step(steps.lengths.clamp(min=1)[:, None])[:, 0]
-            centred = values - steps.spread(steps.total(values) / count)
-            result = centred * steps.spread((steps.total(centred.square()) / count + self._eps).rsqrt())
+            result = values - steps.spread(steps.total(values) / count)
+            if self._variance:
+                result = result * steps.spread((steps.total(result.square()) / count + self._eps).rsqrt())
         return seq._replace(values=laid_out(torch.where(steps.real, result.to(dtype), steps.values), seq.geometry))
 
 

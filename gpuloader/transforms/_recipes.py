@@ -8,7 +8,7 @@ import numpy as np
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._kernels.recipe import Recipe, filters_of
 
-SIZES = ("n_fft", "win_length", "hop_length", "n_mels", "f_min", "f_max")
+_FRAME_SIZES, _FILTER_SIZES = ("n_fft", "win_length", "hop_length"), ("n_mels", "f_min", "f_max")
 TINY = 1e-30
 """A number to add under a square root. It is too small to show, but gives silence a gradient."""
 
@@ -43,13 +43,14 @@ RECIPES = {
 None is the window's length, rounded up to a power of two."""
 
 
-def recipe_of(name: str, sample_rate: int, sizes: dict[str, Any]) -> Recipe:
+def recipe_of(name: str, sample_rate: int, sizes: dict[str, Any], has_filters: bool = True) -> Recipe:
     """Return the named recipe with the user's sizes, every length in steps, and `f_max` in hertz."""
+    known = (*_FRAME_SIZES, *_FILTER_SIZES) if has_filters else _FRAME_SIZES
     if name not in RECIPES:
         raise DataError(unknown_name("recipe", name, RECIPES))
     for size, value in {"sample_rate": sample_rate, **sizes}.items():
-        if size not in (*SIZES, "sample_rate"):
-            raise DataError(unknown_name("size", size, SIZES))
+        if size not in (*known, "sample_rate"):
+            raise DataError(unknown_name("size", size, known))
         in_hertz = size.startswith("f_")
         kinds = (int, float, np.integer, np.floating) if in_hertz else (int, np.integer)
         if (size, value) != ("f_max", None) and not (isinstance(value, kinds) and value >= (size != "f_min")):
@@ -68,6 +69,8 @@ def recipe_of(name: str, sample_rate: int, sizes: dict[str, Any]) -> Recipe:
     recipe = dataclasses.replace(
         recipe, n_fft=n_fft, win_length=window, hop_length=hop, f_max=f_max, sample_rate=sample_rate
     )
+    if not has_filters:
+        recipe = dataclasses.replace(recipe, filters=None, n_mels=n_fft // 2 + 1, scaling=None)
     _check(recipe)
     return recipe
 
@@ -75,6 +78,8 @@ def recipe_of(name: str, sample_rate: int, sizes: dict[str, Any]) -> Recipe:
 def _check(recipe: Recipe) -> None:
     if not 1 < recipe.win_length <= recipe.n_fft or not recipe.hop_length:
         raise DataError(f"win_length must be from 2 to n_fft, which is {recipe.n_fft}; found {recipe.win_length}")
+    if recipe.filters is None:
+        return
     if not recipe.f_min < recipe.f_max <= recipe.sample_rate / 2:
         raise DataError(
             f"the filters run from {recipe.f_min:g} to {recipe.f_max:g} Hz, but audio at {recipe.sample_rate} Hz has "

@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuloader import _members
+from gpuloader._dtypes import from_storage
 from gpuloader._errors import DataError
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._gather.request import Request
@@ -17,6 +20,7 @@ from gpuloader._kernels.staging import Staging
 from gpuloader._ops.seq import SeqSpec
 from gpuloader._schema.outputs import Output
 from gpuloader._schema.spec import RAGGED
+from gpuloader._storage.column import verify
 from gpuloader._types import Ints
 
 _PLAINLY_PADDED = {"pad_to": None, "pad_to_multiple": 1, "pad_side": "right", "batch_first": True, "packed": False}
@@ -56,6 +60,21 @@ class Recordings:
         request = Request(Shaping({self._name: width}), (seed,), Staging(), left_in_columns=(self._name,) * is_there)
         windows: torch.Tensor | ColumnWindows = self._gatherer.batch(self._view.locate(chosen), request)[0]
         return windows
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        """Yield each recording as flat float32 on the host. Nothing is uploaded."""
+        stores = self._view.stores
+        columns: list[Any] = [store.columns()[self._name] for store in stores]
+        firsts = np.cumsum([0, *(store.count for store in stores)])
+        verify(*columns)
+        for number in self._view.locate(np.arange(len(self.lengths))).tolist():
+            at = int(firsts.searchsorted(number, side="right")) - 1
+            yield from_storage(columns[at].sample(number - int(firsts[at])).cpu(), torch.float32).flatten()
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where the dataset delivers its recordings, or None for the default."""
+        return self._view.schema.specs[self._name].target.device
 
     @functools.cached_property
     def _gatherer(self) -> Gatherer:

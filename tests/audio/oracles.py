@@ -1,9 +1,26 @@
-"""Each recipe on one utterance, by other people's libraries. Each gives `[T, n_mels]`."""
+"""The transforms on one utterance, by other people's libraries. Each of `ORACLES` gives `[T, n_mels]`."""
 
 import functools
 
 import numpy as np
 import pytest
+import torch
+
+
+def reverberated(wave, response):
+    """Lhotse's rule, by scipy: shifted to the response's peak, as long as the wave, and with its power."""
+    if not wave.any():
+        return wave
+    convolved = pytest.importorskip("scipy.signal").fftconvolve(wave.double(), response.double())
+    wet = torch.from_numpy(convolved[response.argmax() :][: len(wave)])
+    return (wet * wave.norm() / wet.norm()).float()
+
+
+def stft_magnitude(wave, *, margin, epsilon=0, n_fft=1024, win_length=1024, hop_length=256):
+    wave = torch.nn.functional.pad(wave.double()[None], (margin, margin), "reflect")[0]
+    window = torch.hann_window(win_length, dtype=torch.float64)
+    spectrum = torch.stft(wave, n_fft, hop_length, win_length, window, center=False, return_complex=True)
+    return (spectrum.abs().square() + epsilon).sqrt().float()
 
 
 def _librosa(wave, rate, *, margin, epsilon, floor, n_fft=1024, win_length=None, hop_length=256, n_mels=80, **filters):

@@ -24,6 +24,14 @@ def hissing(length, seed=0):
     return speech(length, seed) + 0.01 * torch.randn(length, generator=torch.Generator().manual_seed(seed))
 
 
+def room(length, peak=0):
+    """An impulse response: a direct sound at `peak`, and echoes that die away."""
+    echoes = torch.rand(length, generator=torch.Generator().manual_seed(length)) - 0.5
+    response = 0.4 * echoes * torch.exp(-5 * (torch.arange(length) - peak).abs() / length)
+    response[peak] = 0.9
+    return response
+
+
 def dataset(waves, layout=None, device="cpu", **options):
     layout = {"axis": 0, **(layout or {})}
     field = Field(**layout, **({} if "layout" in layout else {"pad_value": PAD}))

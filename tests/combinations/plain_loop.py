@@ -48,6 +48,8 @@ def width(case, name, entries, found):
     options = case.fields[name]
     if options.get("aligned_with"):
         return width(case, options["aligned_with"], entries, found) * options.get("rate", 1)
+    if name in case.widths:
+        return case.widths[name]
     crop = case.loader.get("crop", {})
     needed = crop.get(name, max(lengths(case, name, entries)))
     chosen = "num_shapes" in case.loader and name not in crop
@@ -120,6 +122,7 @@ def expected(case, entries, found):
         frames = [entry["frames"] for entry in entries]
         batch["frames_lengths"] = torch.tensor([each.shape[1] for each in frames])
         batch["frames"] = oracle.pad(frames, (1,), sizes=[max(found["frames"].shape[2], *batch["frames_lengths"])])
+        batch["frames_mask"] = torch.arange(batch["frames"].shape[2]) < batch["frames_lengths"][:, None]
     if "row_length" in case.loader and "mel_cu_seqlens" in found:
         bounds = batch["mel_cu_seqlens"]
         batch["mel_cu_seqlens"] = torch.cat([bounds, bounds[-1:].repeat(len(found["mel_cu_seqlens"]) - len(bounds))])

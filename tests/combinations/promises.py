@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 from gpuloader import DataLoader, Field
+from gpuloader.transforms import Crop
 from tests.combinations import plain_loop, sources
 from tests.support import oracle
 
@@ -37,6 +38,7 @@ class Case:
     ids: dict = dataclasses.field(default_factory=lambda: {"axis": 0})
     outputs: Callable = None  # The names in a batch -> the mapping to pass as `outputs`.
     loader: dict = dataclasses.field(default_factory=dict)  # Arguments of `DataLoader`.
+    crops_as_transforms: bool = False  # Whether the loader gets its `crop` as `Crop`s, first in `transform`.
     weighted: bool = False
     ranks: int = 1
     transform: Callable = None  # A mapping from each field to its name in a batch -> the loader's `transform`.
@@ -44,6 +46,7 @@ class Case:
     changes: tuple = ()  # The fields that the transform computes.
     masks: tuple = ()  # The fields in which it sets random real steps to `plain_loop.MASKED`.
     resizes: tuple = ()  # The fields whose lengths it changes.
+    widths: dict = dataclasses.field(default_factory=dict)  # The padded lengths that it gives those, if fixed.
     adds: tuple = ()  # The names that it adds to a batch.
     draws: tuple = ()  # The names under which it adds a random number.
     unchecked: tuple = ()  # Other names in a batch. They only have to repeat after a resume.
@@ -98,9 +101,13 @@ class Job:
         options = case.loader | (self.options if case.on_loader or case.streamed else {})
         if case.streamed and case.has("bucket_by"):
             options["bucket_by"] = plain_loop.lengths(case, "mel", [self.samples[number] for number in self.numbers])
+        names = {held: name for name, held in reversed(plain_loop.outputs(case).items())}
         if case.transform:
-            names = {held: name for name, held in reversed(plain_loop.outputs(case).items())}
             options["transform"] = case.transform(names)
+        if case.crops_as_transforms:
+            crops = [Crop(names[name], length) for name, length in options.pop("crop").items()]
+            others = options.get("transform", [])
+            options["transform"] = crops + (others if isinstance(others, list) else [others])
         if case.weighted:
             options |= {"shuffle": None, "sampler": WeightedRandomSampler(self.weights, 20)}
         elif case.ranks > 1:
@@ -177,7 +184,7 @@ def by_field(case, batch):
 
 def check_run(job, case, runs, state=None):
     """Check each batch's values, size and structure, and the number of shapes."""
-    plain = dataclasses.replace(case, transform=None, resizes=())
+    plain = dataclasses.replace(case, transform=None, resizes=(), widths={})
     starts, structures, shapes, masked = [], set(), set(), 0
     for rank, run in enumerate(runs):
         # A transform hides where a crop began, so that is read from the same loader without the transform.

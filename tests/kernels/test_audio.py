@@ -7,7 +7,7 @@ from hypothesis import given, settings
 
 from gpuloader import DataLoader, Field, GPUDataset
 from gpuloader._gather.request import Request
-from gpuloader.transforms import AddNoise, LogMel, SpeedPerturb
+from gpuloader.transforms import AddNoise, Crop, Gain, LogMel, Spectrogram, SpeedPerturb
 from gpuloader.transforms._recipes import RECIPES
 from tests.kernels import native
 from tests.support import audio_cases, oracle
@@ -47,6 +47,23 @@ def test_every_kind_of_pass_in_the_fft(executor, n_fft):
     with native.in_charge(executor):
         sizes = {"n_fft": n_fft, "hop_length": n_fft // 4, "n_mels": 2}
         audio_cases.check(Case([3 * n_fft + 5], {}, recipe="vocos", sizes=sizes), "cpu")
+
+
+@pytest.mark.parametrize("executor", ["host", "portable", "cuda"], scope="session")
+@pytest.mark.parametrize("recipe", ["vits", "lhotse"])
+def test_gains_windows_and_spectra_stay_within_clips_of_any_length(executor, recipe):
+    """tests/audio holds the torch forms, which are the reference here, to other libraries."""
+
+    def batch(name):
+        with native.in_charge(name):
+            data = GPUDataset(
+                [{"audio": audio_cases.hiss(n, 0).astype("f4")} for n in (0, 1, 7, 33, 2049, 4100)], device="cpu"
+            )
+            return dict(next(iter(DataLoader(data, 6, seed=0, transform=steps))))
+
+    spectrogram = Spectrogram(recipe, sample_rate=16_000, n_fft=40, win_length=36, hop_length=30)
+    steps = [Gain(peak=2), Gain(db=(-3, 3)), Crop("audio", 2060, where="end"), Gain(rms_db=-9), spectrogram]
+    torch.testing.assert_close(batch(executor), batch("torch"), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("is_pcm", [False, True])

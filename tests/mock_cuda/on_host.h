@@ -100,6 +100,7 @@ static void run_block(unsigned threads, bool has_barriers) {
 #include "features.cu"
 #include "filters.cu"
 #include "frames.cu"
+#include "gain.cu"
 #include "gather.cu"
 #include "mix.cu"
 #include "resample.cu"
@@ -132,6 +133,7 @@ static const Kernel kernels[] = {
     STAGE(features, a.stage.header.features.statistics >= OWN_STATISTICS),
     STAGE(filters, false),
     STAGE(frames, a.stage.header.recipe.emphasis == FRAME_EMPHASIS),
+    STAGE(gain, entry_of<Scaled>(a.stage).level_is != FACTOR),
     STAGE(mix, true),
     STAGE(resample, false),
     STAGE(whisper, true),

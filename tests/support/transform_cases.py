@@ -13,6 +13,7 @@ from tests.support import oracle
 
 LAYOUTS = [{}, {"pad_side": "left"}, {"batch_first": False}, {"batch_first": False, "pad_side": "left"}]
 PAD, SEED = -11.5, 5
+MEANS = [Normalize("x", variance=False), Normalize("x", mean=2, variance=False)]
 
 
 class Case(NamedTuple):
@@ -41,7 +42,7 @@ def cases(draw):
         time_ratio=st.sampled_from([0.2, 1.0]),
         value=st.sampled_from([0.0, -7.0]),
     )
-    steps = draw(st.lists(st.sampled_from([Normalize("x", eps=0.01), given]) | masks, min_size=1, max_size=3))
+    steps = draw(st.lists(st.sampled_from([Normalize("x", eps=0.01), given, *MEANS]) | masks, min_size=1, max_size=3))
     return Case(samples, axis, draw(st.sampled_from([*LAYOUTS, {"layout": "packed"}])), steps, draw(st.booleans()))
 
 
@@ -52,7 +53,7 @@ def plain_loop(samples, steps):
         if isinstance(step, Normalize):
             for x in samples:
                 mean, std = step._given or (x.mean(0), ((x - x.mean(0)).square().mean(0) + step._eps).sqrt())
-                x.sub_(mean).div_(std)
+                x.sub_(mean).div_(std if step._variance else 1)
             continue
         number += 1
         shape = (2, len(samples), step.time_masks + step.freq_masks)

@@ -1,0 +1,144 @@
+"""`SpectralOp`: one implementation of every recipe, for `LogMel` and `Spectrogram`."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuloader._batch import Geometry
+from gpuloader._errors import DataError, naming
+from gpuloader._field import Field
+from gpuloader._kernels import mel
+from gpuloader._kernels.features import UNBIASED_STATISTICS, Features, Statistics
+from gpuloader._kernels.recipe import Recipe, filters_of, window_of
+from gpuloader._kernels.stages import Queue, constant
+from gpuloader._ops.kernel_op import KernelOp
+from gpuloader._ops.padding import real_steps
+from gpuloader._ops.seq import Seq, SeqSpec
+from gpuloader._ops.waves import waves_of
+from gpuloader._types import Ints
+from gpuloader.transforms._frames import Framing, map_frames
+from gpuloader.transforms._recipes import TINY, recipe_of
+
+_NEMO_EPS = 1e-5
+_EMPHASIS = 0.97
+
+
+class SpectralOp(KernelOp):
+    """An op that adds a recipe's log-mels, or its spectrum before the filters."""
+
+    _takes_waveforms = True
+
+    def __init__(self, field: str | int, out: str, pad_value: float, *arguments: Any) -> None:
+        """Check the arguments. The last ones are those of `recipe_of`."""
+        self.field, self._out, self._pad_value, self._arguments = field, out, float(pad_value), arguments
+        self._require(isinstance(out, str) and out, "out", "a name for the spectrogram", out)
+        with naming(type(self).__name__):
+            _ = self._recipe
+
+    @functools.cached_property
+    def _recipe(self) -> Recipe:
+        return recipe_of(*self._arguments)
+
+    @functools.cached_property
+    def _stored_as(self) -> Field:  # type: ignore[override]
+        if self._recipe.scaling == "whisper":  # The model takes the padding too, so that is stored.
+            return Field()
+        return Field(axis=int(not self._recipe.time_first), pad_value=self._pad_value, mask=self._mask)
+
+    def _plan(self, spec: SeqSpec) -> SeqSpec:
+        recipe = self._recipe
+        if spec.sample_rate and spec.sample_rate != recipe.sample_rate:
+            fix = f"Make them agree, as with read(..., sample_rate={recipe.sample_rate})."
+            if spec.name.rpartition(".")[2] == "array":
+                fix += " If it is a cell's array, resample it with map, which must also return the new sampling_rate."
+            raise DataError(
+                f"field {spec.name!r} was recorded at {spec.sample_rate:,} Hz, but its sample_rate is "
+                f"{recipe.sample_rate:,}. {fix}"
+            )
+        if recipe.extent and spec.longest > recipe.extent:
+            raise DataError(
+                f"{spec.longest_sample()} lasts {spec.longest / recipe.sample_rate:.2f} s in field {spec.name!r}, but "
+                "Whisper takes at most 30. Split the clip, crop it, or leave it out with a Subset."
+            )
+        geometry = self._geometry(spec.geometry)
+        return spec._replace(geometry=geometry, sample_rate=None, longest=recipe.count(spec.longest))
+
+    def _geometry(self, source: Geometry) -> Geometry:
+        recipe, few_widths = self._recipe, source.few_widths or source.pad_to is not None
+        time_axis, pad = 1 if recipe.time_first else 2, repr(self._pad_value)
+        return Geometry(0, time_axis, step_shape=(recipe.n_mels,), pad_value=pad, few_widths=few_widths)
+
+    def _frames(self, seq: Seq) -> tuple[Ints, Ints, int]:
+        """Return each sample's real frames, the frames to compute for it, and the size of the result's time axis."""
+        recipe, lengths = self._recipe, seq.host_lengths
+        counts = recipe.counts(lengths)
+        if recipe.scaling == "whisper":  # Only the frames that touch a waveform are computed, as the rest are silent.
+            width = recipe.extent // recipe.hop_length
+            return counts, np.minimum(-((recipe.first - lengths) // recipe.hop_length), width) * (lengths > 0), width
+        # From the padded length, so that waveforms of few shapes give spectrograms of as few.
+        longest = int(lengths.max(initial=0)) if seq.geometry.batch_axis is None else seq.width
+        return counts, counts, recipe.count(longest)
+
+    def _suits_kernel(self, seq: Seq) -> bool:
+        recipe = self._recipe
+        fits = recipe.count(recipe.extent or seq.width) * recipe.n_mels < 2**31
+        return fits and super()._suits_kernel(seq) and mel.has_fft(recipe.n_fft, seq.values.device)
+
+    def _enqueue(self, seq: Seq, draws: Any, queue: Queue) -> Seq:
+        recipe, geometry, (counts, computed, width) = self._recipe, self._geometry(seq.geometry), self._frames(seq)
+        shape = (width, recipe.n_mels) if recipe.time_first else (recipe.n_mels, width)
+        mels = self._empty((len(counts), *shape), seq.values.device)
+        if width:
+            pad = math.log(recipe.floor) if recipe.scaling == "whisper" else self._pad_value
+            mel.log_mel(queue, waves_of(seq), recipe, mels, computed, pad)
+        if width and recipe.scaling == "each bin":
+            Features(mels, geometry, counts, None, Statistics(UNBIASED_STATISTICS, _NEMO_EPS)).add_to(queue)
+        return Seq(mels, counts, geometry, is_owned=True)
+
+    def _apply(self, seq: Seq, draws: Any) -> Seq:
+        recipe, geometry, (counts, computed, width) = self._recipe, self._geometry(seq.geometry), self._frames(seq)
+        waveforms, pad = seq.tensor, math.log(recipe.floor) if recipe.scaling == "whisper" else self._pad_value
+        if recipe.emphasis == "waveform":
+            waveforms = waveforms - _EMPHASIS * torch.nn.functional.pad(waveforms, (1, 0))[:, :-1]
+        framing = Framing(recipe.win_length, recipe.hop_length, recipe.first, recipe.edges, recipe.extent)
+        heard = min(int(computed.max(initial=0)) + 1, width) if recipe.scaling == "whisper" else width
+        mels = waveforms.new_full((len(counts), heard, recipe.n_mels), pad)
+        mels = map_frames(functools.partial(_features, recipe), waveforms, seq.host_lengths, framing, computed, mels)
+        if recipe.scaling == "whisper":
+            decades = mels.mT / math.log(10)
+            scaled = (torch.maximum(decades, decades.amax((1, 2), keepdim=True) - 8) + 4) / 4
+            mels = torch.cat([scaled.contiguous(), scaled[..., -1:].expand(-1, -1, width - heard)], 2).mT  # Silence.
+        elif recipe.scaling == "each bin":
+            mels = _standardised(mels, real_steps(counts, mels))
+        return Seq(mels.movedim(1, geometry.time_axis or 0).contiguous(), counts, geometry)
+
+
+def _features(recipe: Recipe, frames: torch.Tensor) -> torch.Tensor:
+    """Return the log-mels of `[frames, win_length]` before any scaling, or their spectra if there are no filters."""
+    filters = constant(filters_of, recipe, frames.device) if recipe.filters else None
+    if recipe.emphasis == "frame":  # The first step has none before it, but there the window is 0.
+        frames = frames.sub(frames.roll(1, 1), alpha=_EMPHASIS).sub_(frames.mean(1, keepdim=True), alpha=1 - _EMPHASIS)
+    count, frames = len(frames), frames.mul_(constant(window_of, recipe, frames.device))
+    if frames.is_cuda:
+        frames = torch.nn.functional.pad(frames, (0, 0, 0, mel.few_sizes(count) - count))
+    parts = torch.view_as_real(torch.fft.rfft(frames, recipe.n_fft))[
+        :count, : None if filters is None else len(filters)
+    ]
+    spectrum = torch.add(*(parts * parts).unbind(2))
+    if recipe.under_root is not None:
+        spectrum = spectrum.add_(recipe.under_root).sqrt_()
+    if filters is None:
+        return spectrum
+    energies = spectrum @ filters
+    return (energies.clamp_(min=recipe.floor) if recipe.floor else energies.add_(recipe.offset)).log_()
+
+
+def _standardised(mels: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    """Return each bin less its mean and over its unbiased deviation, as in NeMo. A single frame becomes zeros."""
+    count = real.sum(1, keepdim=True)
+    centred = torch.where(real, mels - torch.where(real, mels, 0).sum(1, keepdim=True) / count.clamp(min=1), 0)
+    variance = centred.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)
+    return torch.where(real, centred / ((variance + TINY).sqrt() + _NEMO_EPS), mels)
