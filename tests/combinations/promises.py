@@ -233,8 +233,11 @@ def check_size(case, entries, found):
         assert steps == sorted(steps, reverse=True)
 
 
-def check_each_sample_once(job, case, batches, resumed=False):
-    """Check one epoch of all the ranks. The manual says which few samples may be left out or repeated."""
+def check_each_sample_once(job, case, batches, resumed=False, rest=()):
+    """Check one epoch of all the ranks. The manual says which few samples may be left out or repeated.
+
+    `rest` has the batches that came after a resume, whose size may be another.
+    """
     seen, wanted = collections.Counter(numbers_of(batches)), collections.Counter(job.numbers)
     if case.weighted:
         assert set(seen) <= {number for number, weight in zip(job.numbers, job.weights, strict=True) if weight}
@@ -255,7 +258,7 @@ def check_each_sample_once(job, case, batches, resumed=False):
     elif not case.has("row_length", "max_tokens"):
         assert missing < case.loader["batch_size"] * case.ranks * case.loader.get("num_shapes", 1) * (1 + case.sharded)
     elif not case.has("row_length", "num_shapes") and not case.sharded:
-        assert missing < case.ranks or len({len(batch["number"]) for batch in batches}) <= 1
+        assert missing < case.ranks or len({len(batch["number"]) for batch in rest or batches}) <= 1
 
 
 def check_shuffling(job, case, runs):
@@ -290,6 +293,7 @@ def check_resuming_otherwise(job, case, runs):
     check_run(job, later, rest, state)
     assert len({len(run.epochs[0]) for run in rest}) == 1
     delivered = [run.epochs[0][:steps] for run in runs] + [run.epochs[0] for run in rest]
-    check_each_sample_once(job, later if steps < runs[0].length else case, [*itertools.chain(*delivered)], True)
+    after = [batch for run in rest for batch in run.epochs[0]]
+    check_each_sample_once(job, later if steps < runs[0].length else case, [*itertools.chain(*delivered)], True, after)
     if case.seeded:
         oracle.assert_same(rest[0].epochs[1], job.run(later, 0).epochs[1], "the next epoch")
