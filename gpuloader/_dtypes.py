@@ -10,6 +10,13 @@ _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int6
 PCM_SCALE = 32768
 
 
+class Pcm(np.ndarray[Any, np.dtype[np.int16]]):
+    """A streamed recording that is still in 16 bits. It stands for float32 values, times `PCM_SCALE`."""
+
+    def widened(self) -> np.ndarray[Any, np.dtype[np.float32]]:
+        return np.asarray(self) * np.float32(1 / PCM_SCALE)
+
+
 def is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 

@@ -23,6 +23,7 @@ from gpuloader._order.seed import DefaultSeed
 from gpuloader._order.seeded import SeededOrder
 from gpuloader._order.state import read_state, state_of
 from gpuloader._pipeline.collation import Collation, DatasetInfo, build_collation
+from gpuloader._pipeline.corpus import check_order
 from gpuloader._pipeline.early_checks import check_early
 from gpuloader._pipeline.options import Options, is_whole
 from gpuloader._pipeline.ordering import Ordering, build_ordering
@@ -142,6 +143,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self.in_order = in_order
 
         # Second, build the order.
+        check_order(dataset, getattr(self.batch_sampler, "sampler", self.sampler), options)
         self._ordering = self._build_ordering(collation, origin)
         order = self._ordering.order
         self._settings = Settings(self._ordering, info.options, info.view_of)
@@ -256,7 +258,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         info = self._info
         source: BatchSource
         if info.view_of is None or info.collation is None or info.collation.schema is None:
-            source = WorkerSource(streamed, InnerLoader)
+            source = WorkerSource(streamed, InnerLoader, info.corpus)
         else:
             collation = self.collate_fn.collation if isinstance(self.collate_fn, CollateFn) else None
             batched = self.batch_sampler is not None or lightning_wrappers.gives_lists(self.sampler)

@@ -15,6 +15,7 @@ from gpuloader._gather.view import View
 from gpuloader._ingest.joining import Join, Member
 from gpuloader._ingest.rates import declared_rates
 from gpuloader._pipeline.collation import Collation, DatasetInfo
+from gpuloader._pipeline.corpus import Corpus
 from gpuloader._pipeline.options import DATASET_OPTIONS, Options
 from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._schema import declared, structure
@@ -61,6 +62,7 @@ def describe(dataset: Any, options: Options, *, pads: bool, reformats: bool, kee
         shardable=[member._stored.is_shardable for member in found if len(member)],
         are_alike=are_alike,
         is_unchanged=collation is not None and unchanged,
+        corpus=Corpus.of(dataset, options),
     )
 
 

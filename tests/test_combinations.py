@@ -33,7 +33,19 @@ from gpuloader.transforms import (
 )
 from tests.combinations import drawing, promises
 from tests.combinations.plain_loop import MASKED
-from tests.combinations.sources import RATE, arrow, axes, frame, manifest, mapped, parquet, parts, saved, unpickled
+from tests.combinations.sources import (
+    RATE,
+    arrow,
+    axes,
+    frame,
+    manifest,
+    mapped,
+    parquet,
+    parts,
+    saved,
+    tars,
+    unpickled,
+)
 
 ROUNDS = int(os.environ.get("GPULOADER_COMBINATIONS", "1"))
 
@@ -132,6 +144,7 @@ def add_noise(name):
 
 
 LEFT, PACKED, TIME_MAJOR = {"pad_side": "left"}, {"layout": "packed"}, {"batch_first": False}
+PATHS = ("path", "audio_path", "mel_path", "gate_path", "ids_path")
 FLOAT32 = {"dtype": torch.float32}
 BY_MEL, SHUFFLED = {"bucket_by": "mel"}, {"shuffle": True, "seed": 3}
 NORMALISED = {"model": normalised, "changes": ("mel",)}
@@ -156,7 +169,9 @@ SOURCES = {
     "options on the loader": source(lambda s, folder, **o: GPUDataset(s, **o), on_loader=True),
     "shards, options on the loader": source(lambda s, folder, **o: GPUDataset.load(parts(s, folder, o["fields"]), shard=True, **o), sharded=True, ranks=2, on_loader=True),
     "streamed": source(lambda s, folder, **o: s, streamed=True),
-    "streamed Parquet": source(lambda s, folder, **o: parquet(s, folder), streamed=True),
+    "tars": source(lambda s, folder, **o: GPUDataset(tars(s, folder), **o), unchecked=PATHS),
+    "streamed tars": source(lambda s, folder, **o: tars(s, folder), streamed=True, declared=True, unchecked=PATHS),
+    "streamed Parquet": source(lambda s, folder, **o: parquet(s, folder), streamed=True, declared=True),
 }
 if ROUNDS > 1:
     SOURCES["streamed by workers"] = source(lambda s, folder, **o: s, streamed=True, loader={"num_workers": 2})
@@ -277,9 +292,9 @@ REFUSALS = {
     "rows are batch-first and padded on the right": Refusal(lambda c: c.has("row_length") and c.mel.keys() & {"pad_side", "batch_first", "layout"}, "pad_side|batch_first|layout"),
     "rows hold whole samples": Refusal(lambda c: c.has("row_length") and c.has("crop"), "crop"),
     "rows are planned from stored lengths": Refusal(lambda c: c.has("row_length") and c.streamed, "row_length"),
-    "a stream has one list of lengths": Refusal(lambda c: c.streamed and isinstance(c.loader.get("max_tokens"), dict), "max_tokens names"),
+    "a stream has one list of lengths": Refusal(lambda c: c.streamed and not c.declared and isinstance(c.loader.get("max_tokens"), dict), "max_tokens names"),
     "a shard needs a sample": Refusal(lambda c: c.sharded and c.ranks > len(c.join(list, c.lengths)[1]), "shard"),
-    "a stream's other lengths are unknown": Refusal(lambda c: c.streamed and c.has("num_shapes") and not all(c.fields[name].get("aligned_with") or c.fields[name].get("pad_to") or (name,) == tuple(c.loader.get("crop", ())) for name in ("gate", "audio", "ids")), "num_shapes"),
+    "a stream's other lengths are unknown": Refusal(lambda c: c.streamed and not c.declared and c.has("num_shapes") and not all(c.fields[name].get("aligned_with") or c.fields[name].get("pad_to") or (name,) == tuple(c.loader.get("crop", ())) for name in ("gate", "audio", "ids")), "num_shapes"),
     "a stream has no buffers to reuse": Refusal(lambda c: c.streamed and c.has("reuse_buffers"), "reuse_buffers"),
     "new lengths would undo an alignment": Refusal(lambda c: c.resizes and c.audio.get("aligned_with"), "aligned|follows the crop"),
 }

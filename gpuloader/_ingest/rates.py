@@ -22,11 +22,16 @@ def parts_of(source: Any) -> Iterator[Any]:
         yield source
 
 
+def is_source(dataset: Any) -> bool:
+    """Tell whether `dataset` is what `sources.read` returns."""
+    return type(dataset).__module__.startswith("gpuloader.sources")
+
+
 def declared_rates(source: Any) -> dict[str, int]:
     """Return the rate of each field that `sources.read` decoded, or that a stored dataset knows. No sample is read."""
 
     def rates_of(part: Any) -> Mapping[str, int]:
-        if type(part).__module__.startswith("gpuloader.sources"):
+        if is_source(part):
             return {} if part.sample_rate is None else dict.fromkeys(part._audio, part.sample_rate)
         return {} if (store := store_of(part)) is None else store.schema.sample_rates
 

@@ -19,7 +19,7 @@ SHARDED = " with shard=True"
 _DAMAGED = "the loader state is damaged; pass what state_dict() returned, unchanged"
 _ADDED_LATER = (
     *("checksum of the sampler's choice", "checksum of the streamed subset", "workers"),
-    *("revision", "num_samples", "checksum of the weights"),
+    *("revision", "num_samples", "checksum of the weights", "checksum of the sources"),
 )
 """For stored data only: the settings that a state of version 1 may lack."""
 

@@ -1,6 +1,7 @@
 """From `bucket_by`, `max_tokens`, `num_shapes` and `row_length` to a planner, and to the shaping of its batches."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from gpuloader._order.plan import Share
 from gpuloader._order.stages import Planner, Stages
 from gpuloader._pipeline import sharding
 from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.corpus import Corpus
 from gpuloader._pipeline.options import Options
 from gpuloader._schema import declared, structure
 from gpuloader._types import Ints
@@ -56,6 +58,18 @@ class Inputs:
     left: Items | None = None
     """What a resumed epoch has left, if the plan is not for a whole epoch."""
 
+    @functools.cached_property
+    def corpus(self) -> Corpus | None:
+        """What the dataset declares, if it is made of sources from `read`."""
+        return None if self.view is not None else Corpus.of(self.dataset, self.options)
+
+    def lengths(self, field: str, limit: int | None = None) -> Ints:
+        """Return each sample's length, of resident data or a corpus. `limit` is as in `Corpus.lengths`."""
+        if self.corpus is not None:
+            return self.corpus.lengths(field, limit)
+        assert self.view is not None
+        return self.view.lengths(field)
+
     def weights(self) -> Weighted | None:
         return None if self.weighted is None else Weighted(self.weighted, len(self.dataset))
 
@@ -83,6 +97,10 @@ class _Padding(NamedTuple):
 
     def widths(self, lengths: Ints) -> Ints:
         return padded_length(lengths, *self)
+
+    def longest_within(self, width: int | None) -> int | None:
+        """Return the greatest length that needs no more than `width`, or None if any length will do."""
+        return None if self.window else self.pad_to or (width and width - width % self.multiple)
 
 
 class _Measure(NamedTuple):
@@ -132,7 +150,8 @@ def _tokens_and_limits(
 ) -> tuple[list[Ints], list[Limits], Shaping]:
     """Return each sample's tokens and the limits, for each field that the buckets go by, and the batches' shaping."""
     options, view, shaping = inputs.options, inputs.view, collation.shaping
-    fields = collation.collator.fields if view is None else view.schema.fields
+    streamed = collation.collator.fields if inputs.corpus is None else inputs.corpus.fields
+    fields = streamed if view is None else view.schema.fields
     paddings = _paddings(fields, shaping.crop if view is None else shaping.resolved(view.schema).crop)
     paddings, measures = _measures(inputs, fields, paddings, is_cropped=bool(shaping.crop))
     first = measures[0]
@@ -151,7 +170,7 @@ def _tokens_and_limits(
     if inputs.drop_last:  # Each share must fill every shape on its own.
         for own in [drawn] if weighted else inputs.shares(drawn):
             boundaries = filling(boundaries, own.lengths, lambda width: limit.batch_size(width * first.rate))
-    shapes = _fixed_shapes(first.fields, drawn, boundaries, fields, paddings, view)
+    shapes = _fixed_shapes(first.fields, drawn, boundaries, fields, paddings, inputs)
     tokens = narrowed(boundaries * first.rate).take(boundaries.searchsorted(first.widths), mode="clip")
     return [tokens], [limit], dataclasses.replace(shaping, shapes=shapes)
 
@@ -248,7 +267,7 @@ def _measures(
     is_named = bucket_by is None or type(bucket_by) in (str, int)
     if not isinstance(max_tokens, dict):
         if is_named:
-            return paddings, [_of_field(bucket_by, inputs.view, paddings)._replace(budget=max_tokens)]
+            return paddings, [_of_field(bucket_by, inputs, fields, paddings, max_tokens)]
         lengths, owners = _checked_lengths(bucket_by, len(inputs.dataset)), dict[Any, _Padding]()
         some_are_fixed = len({padding.pad_to is None for padding in paddings.values()}) > 1
         if (is_cropped and inputs.revision > 0) or (some_are_fixed and inputs.revision > 1):
@@ -257,17 +276,17 @@ def _measures(
             lengths, owners or paddings, with_fixed=bool(owners and max_tokens) and inputs.revision > 1
         )
         return paddings, [measure._replace(budget=max_tokens)]
-    if (view := inputs.view) is None:
+    if inputs.view is None and inputs.corpus is None:
         raise DataError(
             "max_tokens names fields, but a streamed dataset's lengths are not known in advance. Wrap the dataset in "
             "GPUDataset, or give one number as max_tokens and that field's lengths as bucket_by."
         )
-    budgets = {sequence_named(key, view.schema, "max_tokens"): budget for key, budget in max_tokens.items()}
+    budgets = {_sequence_named(key, inputs, "max_tokens"): budget for key, budget in max_tokens.items()}
     if len(budgets) < len(max_tokens):
         raise DataError(f"max_tokens names one field twice, in {list(max_tokens)}; give each field one budget")
-    if bucket_by is not None and not (is_named and sequence_named(bucket_by, view.schema, "bucket_by") in budgets):
+    if bucket_by is not None and not (is_named and _sequence_named(bucket_by, inputs, "bucket_by") in budgets):
         raise DataError(f"samples are grouped by the fields that max_tokens names, {list(budgets)}; drop bucket_by")
-    measures = [_of_field(name, view, paddings)._replace(budget=budgets[name]) for name in sorted(budgets)]
+    measures = [_of_field(name, inputs, fields, paddings, budgets[name]) for name in sorted(budgets)]
     return paddings, sorted(measures, key=lambda each: -int(each.widths.sum()) * each.rate)
 
 
@@ -284,18 +303,30 @@ def _counts_allowed(measures: list[_Measure], drawn: Items) -> dict[int, int] | 
     return dict(zip((widths * measures[0].rate).tolist(), np.min(counts, axis=0).tolist(), strict=True))
 
 
-def _of_field(key: Any, view: View | None, paddings: Mapping[Any, _Padding]) -> _Measure:
-    if view is None:
+def _sequence_named(key: Any, inputs: Inputs, option: str) -> str:
+    """Return the name of the sequence that `option` refers to by `key`, in resident data or a corpus."""
+    if inputs.view is not None:
+        return sequence_named(key, inputs.view.schema, option)
+    assert inputs.corpus is not None
+    return inputs.corpus.sequence_named(key, option)
+
+
+def _of_field(
+    key: Any, inputs: Inputs, fields: Mapping[Any, Field], paddings: Mapping[Any, _Padding], budget: int | None
+) -> _Measure:
+    if inputs.view is not None:
+        name = _field_named(key, inputs.view, paddings)
+    elif inputs.corpus is not None:
+        name = inputs.corpus.sequence_named(key, "bucket_by")
+    else:
         raise DataError(
             "a streamed dataset's lengths are not known in advance, so pass them: bucket_by=[length of each sample]. "
             "Or wrap the dataset in GPUDataset, and name the field."
         )
-    name = _field_named(key, view, paddings)
-    spec = view.schema.specs[name]
-    leader = spec.aligned_with or name
-    lengths = view.lengths(leader)
+    leader, rate = leader_of(fields[name]) or name, fields[name].rate or 1
+    lengths = inputs.lengths(leader, paddings[leader].longest_within(budget and budget // rate))
     widths = paddings[leader].widths(lengths)
-    return _Measure((leader,), lengths if leader == name else view.lengths(name), widths, spec.rate, name)
+    return _Measure((leader,), lengths if leader == name else inputs.lengths(name), widths, rate, name, budget)
 
 
 def as_array(given: Any) -> np.ndarray[Any, Any]:
@@ -376,21 +407,20 @@ def _fixed_shapes(
     boundaries: Ints,
     fields: Mapping[Any, Field],
     paddings: Mapping[Any, _Padding],
-    view: View | None,
+    inputs: Inputs,
 ) -> Shapes:
     """Return a shape for each of the `measured` field's `boundaries`, with room for the other fields' samples."""
     if packed := [key for key, field in fields.items() if field.layout == "packed"]:
         raise DataError(f"num_shapes cannot fix the shape of the packed field {packed[0]!r}; drop one of the two")
     free = [key for key, each in paddings.items() if key not in measured and not (each.pad_to or each.window)]
-    if len(measured) != 1 or (free and view is None):
+    if len(measured) != 1 or (free and inputs.view is None and inputs.corpus is None):
         raise DataError(
             "with lengths given in bucket_by, num_shapes needs exactly one declared sequence without pad_to or "
             f"aligned_with, to which the lengths belong; found {[k for k, p in paddings.items() if not p.pad_to]}"
         )
     sizes = {measured[0]: boundaries.reshape(-1, 1)}
     for key in free:
-        assert view is not None
-        lengths = (view if drawn.indices is None else view.subset(drawn.indices)).lengths(key).reshape(len(drawn), -1)
+        lengths = inputs.lengths(key)[slice(None) if drawn.indices is None else drawn.indices].reshape(len(drawn), -1)
         longest = np.zeros((len(boundaries), lengths.shape[1]), np.int64)
         np.maximum.at(longest, boundaries.searchsorted(drawn.lengths), lengths)
         # Never falling, so that a sample also fits the shapes above its own.

@@ -14,6 +14,7 @@ from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED, Shaping, check_cropped
 from gpuloader._gather.view import View
+from gpuloader._pipeline.corpus import Corpus
 from gpuloader._pipeline.leading_crops import with_leading_crops
 from gpuloader._pipeline.options import DATASET_OPTIONS, Options
 from gpuloader._pipeline.padding import PaddingCollator
@@ -91,7 +92,7 @@ def _counts_back(field: str | int) -> bool:
 
 
 class DatasetInfo(NamedTuple):
-    """All that a loader's parts know about the `GPUDataset`s in its dataset. `_members.describe` finds it out."""
+    """All that a loader's parts know about the `GPUDataset`s or sources in its dataset. See `_members.describe`."""
 
     options: Options
     """The loader's options. Unlike joined datasets fill the gaps, and any that `collation` applies are left out."""
@@ -107,6 +108,8 @@ class DatasetInfo(NamedTuple):
     """Whether the `GPUDataset`s can be gathered from together."""
     is_unchanged: bool
     """Whether the dataset is resident and gives its stored samples, with no `__getitem__` of the user's."""
+    corpus: Corpus | None
+    """What the dataset declares, if it is made of sources from `read`."""
 
     @property
     def is_gatherable(self) -> bool:
@@ -137,6 +140,9 @@ def build_collation(info: DatasetInfo, collate_fn: Any, *, batched: bool) -> Col
                 "drop the collate_fn and give a batch_size, so that gpuloader collates"
             )
         base = Collation(ReadyMadeCollator(collate_fn or default_convert, *arguments, _named_targets(own)))
+    elif base is None and info.corpus is not None:
+        info.corpus.check_joined()
+        base = Collation(PaddingCollator(info.corpus.fields, *arguments[1:]))
     elif base is None or (misplaced and collate_fn is None and not info.is_gatherable):
         base = Collation(PaddingCollator(*arguments))
     elif misplaced:

@@ -45,8 +45,9 @@ def _known_of_stream(info: DatasetInfo, shaping: Shaping, outputs: Outputs | Non
     """Return, by output name, the sample rate that a stream declares and the lengths that its budget goes by."""
     known: dict[str, Any] = {name: (rate, None) for name, rate in info.sample_rates.items()}
     budgeted = () if shaping.budget is None or shaping.crop else shaping.budget[0]
-    if len(budgeted) == 1 and not isinstance(info.options.bucket_by, str | int | None):
-        lengths = as_array(info.options.bucket_by)
+    corpus = info.corpus if (is_named := isinstance(info.options.bucket_by, str | int | None)) else None
+    if len(budgeted) == 1 and (corpus or not is_named):
+        lengths = as_array(info.options.bucket_by) if corpus is None else corpus.nearest_lengths(budgeted[0])
         drawn = drawn_by(sampler, len(lengths))
         lengths = lengths if drawn is None else lengths * np.isin(np.arange(len(lengths)), drawn)
         known[str(budgeted[0])] = info.sample_rates.get(budgeted[0]), lengths

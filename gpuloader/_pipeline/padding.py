@@ -234,6 +234,8 @@ class PaddingCollator:
         known = self._types.setdefault(name, array) if self._like is None else self._types.get(name, array)
         if array == known or (known is None and self._like is not None):  # A subclass may turn text into numbers.
             return
+        if array is not None and known is not None and (array.dtype, array.shape) == (known.dtype, known.shape):
+            return  # Only some batches are all of 16-bit recordings.
         if name in self._none_at_first:
             raise DataError(
                 f"field {name!r}: the first sample is None there, but a later one is {array}. {structure.NONE_ADVICE}"

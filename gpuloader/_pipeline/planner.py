@@ -23,6 +23,7 @@ from gpuloader._order.state import Run
 from gpuloader._pipeline import sharding
 from gpuloader._pipeline.by_length import REVISION, Inputs, as_array, no_batches, plan_buckets, plan_rows
 from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.corpus import Corpus
 from gpuloader._pipeline.options import Options
 
 
@@ -115,7 +116,10 @@ class Planning:
         if order.weighted is not None:  # torch's sampler reads its weights afresh in each epoch.
             key += order.weighted.num_samples, _digest(weights_of(order.weighted))
         if view is None and order.by_length and isinstance(self._dataset, Subset | ConcatDataset):
-            key.append(_digest(as_array(self._options.bucket_by)))  # Lengths are all that we know of these samples.
+            if (corpus := Corpus.of(self._dataset, self._options)) is not None:
+                key.append(corpus.selection())
+            if not isinstance(self._options.bucket_by, str | None):  # Lengths are all that we know of other samples.
+                key.append(_digest(as_array(self._options.bucket_by)))
         if key != self._planned_for:
             self._whole, self._rest, self._planned_for = {}, None, key
         sizing = order.batch_size, order.drop_last, order.weighted, share, order.is_sharded

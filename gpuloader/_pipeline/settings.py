@@ -25,6 +25,7 @@ from gpuloader._order.progress import Position
 from gpuloader._order.seeded import SeededOrder, rank_of
 from gpuloader._order.state import SHARDED
 from gpuloader._pipeline.by_length import as_array
+from gpuloader._pipeline.corpus import Corpus
 from gpuloader._pipeline.options import Options
 from gpuloader._pipeline.ordering import Ordering
 
@@ -84,7 +85,7 @@ class Settings:
             settings["samples"] = len(dataset) if view is None else view.count  # type: ignore[arg-type]
             if view is None:
                 settings["checksum of the streamed subset"] = _checksum_of_indices(*subsets)
-        found = functools.cache(lambda: {**_of_dataset(dataset, view), **settings})
+        found = functools.cache(lambda: {**_of_dataset(dataset, view, self._options), **settings})
         self._latest = self._glance(loader, None if has_planner else batches), found
         return found
 
@@ -119,7 +120,7 @@ def _parts(dataset: Any) -> list[Any]:
     return [dataset, *_parts(dataset.dataset)] if isinstance(dataset, Subset) else [dataset]
 
 
-def _of_dataset(dataset: Any, view: View | None) -> dict[str, Any]:
+def _of_dataset(dataset: Any, view: View | None, options: Options) -> dict[str, Any]:
     """Describe a dataset without its values: features computed again on another machine differ in their last bits."""
     sized = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
     settings: dict[str, Any] = {"samples": len(dataset) if sized else None}
@@ -128,6 +129,8 @@ def _of_dataset(dataset: Any, view: View | None) -> dict[str, Any]:
         settings["fields"] = sorted(view.schema.fields)
         settings["checksum of the lengths"] = checksums.of_arrays(*map(view.lengths, sequences))
         settings["checksum of the subset"] = None if view.mapping is None else checksums.of_arrays(view.mapping)
+    elif (corpus := Corpus.of(dataset, options)) is not None:
+        settings["checksum of the sources"] = corpus.checksum()
     return settings
 
 

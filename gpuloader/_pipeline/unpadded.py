@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpuloader._dtypes import Pcm
 from gpuloader._errors import BadSample
 from gpuloader._field import Field, array_options
 from gpuloader._ingest.axes import find_axes
@@ -126,6 +127,12 @@ def _column(
 ) -> Column | Objects:
     """Return one field's column. The usual kinds take a short cut, and any other is checked as a dataset's is."""
     types, plain = set(map(type, values)), not (is_sequence or field.dtype or field.storage_dtype)
+    if types == {Pcm} and not (field.dtype or field.storage_dtype):
+        shapes = np.array([value.shape for value in values], np.int64)
+        axes = find_axes(name, shapes, range(len(values)), field, is_sequence=is_sequence, infer=False)
+        return Column.of(torch.from_numpy(np.concatenate(values, axis=None)), torch.float32, shapes, axes, None)
+    if Pcm in types:
+        values = [value.widened() if type(value) is Pcm else value for value in values]
     if types == {str} and plain and field.device is None:
         return objects_of(list(values))
     # Empty lists could be lists of anything, but only lists of text need no declaring.

@@ -1,6 +1,5 @@
 """The batch source of any dataset that is not resident: torch's own loader and workers."""
 
-import bisect
 import collections
 import contextlib
 import dataclasses
@@ -14,9 +13,12 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from gpuloader import _runtime
+from gpuloader._errors import DataError
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._pipeline.collation import Collation
+from gpuloader._pipeline.corpus import Corpus, CorpusReader, locate
+from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._pipeline.sources import BatchSource, StartOrder, as_list, first_gpu, is_list
 from gpuloader._types import Ints
 
@@ -24,10 +26,10 @@ from gpuloader._types import Ints
 class WorkerSource(BatchSource):
     """Has an inner loader of torch's fetch the samples, in the order and from the position that it is given."""
 
-    def __init__(self, collation: Collation | None, inner_class: Any) -> None:
+    def __init__(self, collation: Collation | None, inner_class: Any, corpus: Corpus | None) -> None:
         """With a `collation`, workers prepare and this process finishes. Without, the batches are torch's own."""
         super().__init__(collation)
-        self._inner_class = inner_class
+        self._inner_class, self._corpus = inner_class, None if collation is None else corpus
         self._persistent: tuple[Any, _RelaySampler] | None = None
         self._gpu: torch.device | None = None
         self._dataset: Any = None
@@ -59,7 +61,12 @@ class WorkerSource(BatchSource):
         request = request._replace(sample_indices=_underlying(self._dataset, indices, self._firsts))
         if self._pins_batches:  # Pinning copies the outputs, so they must be written.
             request = request._replace(defers_writing=False, left_in_columns=())
-        batch, info = self.collation.collator.finish(fetched, request)
+        try:
+            batch, info = self.collation.collator.finish(fetched, request)
+        except DataError:
+            if self._corpus is not None and is_list(indices):  # The cause may be a line of a manifest.
+                self._corpus.check_durations(indices)
+            raise
         return batch.pin_memory() if self._pins_batches and hasattr(batch, "pin_memory") else batch, info
 
     def prefetch_device(self) -> torch.device | None:
@@ -86,7 +93,10 @@ class WorkerSource(BatchSource):
             options.update(pin_memory_device=loader.pin_memory_device)
         else:
             options.update(collate_fn=self.collation.collator.prepare, pin_memory=self._gpu is not None)
-        return self._inner_class(loader.dataset, **options), relay
+        dataset = loader.dataset
+        if self._corpus is not None and self.collation is not None and loader.batch_sampler is not None:
+            dataset = CorpusReader(self._corpus, pads=isinstance(self.collation.collator, PaddingCollator))
+        return self._inner_class(dataset, **options), relay
 
 
 class _RelaySampler:
@@ -144,21 +154,10 @@ def _underlying(dataset: Any, indices: Any, firsts: dict[int, int]) -> Ints | No
         return None
     try:
         if isinstance(dataset, Subset | ConcatDataset):
-            indices = [_number(dataset, index, firsts) for index in indices]
+            indices = [firsts[id(leaf)] + at for leaf, at in (locate(dataset, index) for index in indices)]
         return np.fromiter(map(operator.index, indices), np.int64)
     except (TypeError, LookupError):  # A subclass may number its samples in a way of its own.
         return None
-
-
-def _number(dataset: Any, index: Any, firsts: dict[int, int]) -> int:
-    if isinstance(dataset, Subset):
-        return _number(dataset.dataset, dataset.indices[index], firsts)
-    at = operator.index(index)
-    at += len(dataset) if at < 0 else 0
-    if not isinstance(dataset, ConcatDataset):
-        return firsts[id(dataset)] + at
-    part = bisect.bisect_right(dataset.cumulative_sizes, at)
-    return _number(dataset.datasets[part], at - (dataset.cumulative_sizes[part - 1] if part else 0), firsts)
 
 
 def _devices_of(collation: Collation) -> list[torch.device]:

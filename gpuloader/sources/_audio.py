@@ -11,7 +11,7 @@ from typing import IO, Any, Literal, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from gpuloader._dtypes import PCM_SCALE
+from gpuloader._dtypes import PCM_SCALE, Pcm
 from gpuloader._errors import DataError
 from gpuloader.sources._audio_headers import ENCODE_AGAIN, check_log, checked_container
 from gpuloader.sources._audio_streams import check_flac, check_mp3, check_ogg
@@ -79,12 +79,13 @@ class Decoder:
         library("soxr")
         return cls(sample_rate, channel)
 
-    def decode(self, file: File, label: str, segment: Segment = WHOLE) -> Recording:
+    def decode(self, file: File, label: str, segment: Segment = WHOLE, *, streamed: bool = False) -> Recording:
+        """Decode a file. If `streamed`, 16-bit audio stays `Pcm` where it can, and FLAC is checked more quickly."""
         with _opened(file, label) as (sound, stream, size):
             self._check_channels(sound.channels)
             frames = _read(sound, size, segment)
             if sound.format == "FLAC" and len(frames) == sound.frames:
-                check_flac(_contents(stream), frames)
+                check_flac(_contents(stream), frames, quickly=streamed)
             elif sound.format in ("MP3", "OGG"):
                 _check_lossy(file, stream, sound, remember=segment != WHOLE)
         scale = np.float32(1 / PCM_SCALE if frames.dtype == np.int16 else 1)
@@ -93,6 +94,8 @@ class Decoder:
             samples = sum(frames.T[1:], frames[:, 0].astype(np.float32)) * (scale / np.float32(frames.shape[1]))
         else:
             samples = frames[:, self.channel if isinstance(self.channel, int) else 0]
+            if streamed and scale != 1 and sound.samplerate == self.sample_rate:
+                return Recording(samples.view(Pcm), sound.samplerate, label)
             samples = np.ascontiguousarray(samples) if scale == 1 else samples * scale
         return Recording(samples, sound.samplerate, label)
 

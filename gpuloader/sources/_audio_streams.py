@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import sys
 import zlib
 from typing import Any
 
@@ -23,16 +24,40 @@ _MP3_KILOBITS = {
 _MP3_FRAME = 1152
 
 
-def check_flac(data: bytes, frames: npt.NDArray[Any]) -> None:
-    """Raise `DataError` unless `frames`, as int16 or float32, are all the audio that the file's checksum covers."""
+def check_flac(data: bytes, frames: npt.NDArray[Any], *, quickly: bool = False) -> None:
+    """Raise `DataError` unless `frames`, as int16 or float32, are all the audio that the file's checksum covers.
+
+    That checksum adds a third to the time of decoding. `quickly` spares it where libFLAC's own checks are enough.
+    """
     if data.find(b"fLaC", 4) > 0 and sum(map(data.count, _FLAC_STARTS)) > 1:
         raise DataError(JOINED)
-    if data.startswith(_FLAC_STARTS) and any(checksum := data[26:42]):
+    if data.startswith(_FLAC_STARTS) and any(checksum := data[26:42]) and not (quickly and _is_whole(data, frames)):
         bits = (int.from_bytes(data[20:22], "big") >> 4 & 31) + 1
         if frames.dtype != np.int16:
             frames = (frames * 2.0 ** (bits - 1)).astype("<i4").view(np.uint8).reshape(-1, 4)[:, : (bits + 7) // 8]
         if hashlib.md5(np.ascontiguousarray(frames).data, usedforsecurity=False).digest() != checksum:
             raise DataError(f"it decodes to other audio than its checksum describes. {COPY_AGAIN} {ENCODE_AGAIN}")
+
+
+def _is_whole(data: bytes, frames: npt.NDArray[Any]) -> bool:
+    """Tell whether a FLAC file that libFLAC decoded without an error is sure to have given all its audio.
+
+    libFLAC holds each block to a CRC. But it puts silence in the place of missing blocks, and libsndfile stops at the
+    length in the header, which has no CRC. So no block may look silent, and the last must end at that length.
+    """
+    block = int.from_bytes(data[8:10], "big")
+    if block < 16 or data[8:10] != data[10:12] or not 0 < len(frames) <= block * sys.maxunicode:
+        return False
+    last, rest = divmod(len(frames) - 1, block)
+    if not frames[: last * block].reshape(last, block * frames.shape[1])[:, :: block // 16].any(axis=1).all():
+        return False
+    # A block's header has its number in UTF-8, and its size as a code or, less one, in the bytes after the number.
+    number, header = chr(last).encode("utf-8", "surrogatepass"), data[max(data.rfind(b"\xff\xf8"), 0) :][:16]
+    if header[4 : 4 + len(number)] != number:
+        return False
+    if (code := header[2] >> 4) in (6, 7):
+        return int.from_bytes(header[4 + len(number) :][: code - 5], "big") == rest
+    return rest + 1 == (192 if code == 1 else 144 << code if code < 6 else 1 << code)
 
 
 def check_ogg(data: bytes) -> None:

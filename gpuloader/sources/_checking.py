@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Iterable
@@ -68,14 +69,15 @@ def problem_of(row: int, label: str, error: DataError) -> Skipped:
     return Skipped(row, label, str(error).removeprefix(f"{label}: "))
 
 
+def header_length(find: Find, field: str, decoder: Decoder, row: int) -> int:
+    rows, at = find(row)
+    files = rows.files()[field]
+    return decoder.length(files.file(at, partly=True), rows.label(files, at), files.segment(at))
+
+
 def audio_lengths(find: Find, count: int, field: str, decoder: Decoder, claimed: Files | None) -> Lengths:
     """Return a field's lengths: from the durations in `claimed` where those bear checking, and else from headers."""
-
-    def measured(row: int) -> int:
-        rows, at = find(row)
-        files = rows.files()[field]
-        return decoder.length(files.file(at, partly=True), rows.label(files, at), files.segment(at))
-
+    measured = functools.partial(header_length, find, field, decoder)
     seconds, slack = (np.full(count, np.nan), 0) if claimed is None else _claims(claimed, decoder)
     lengths = np.rint(np.nan_to_num(seconds) * decoder.sample_rate).astype(np.int64)
     known = np.flatnonzero(seconds > 0)

@@ -1,5 +1,6 @@
 """The dataset that `read` returns. It makes samples from `Rows`, whichever layout they came from."""
 
+import functools
 import hashlib
 import multiprocessing.context
 import operator
@@ -17,6 +18,7 @@ from gpuloader.sources import _checking, _index
 from gpuloader.sources._arrays import load_array, load_raw, shape_of
 from gpuloader.sources._audio import WHOLE, Decoder, Recording, Waveform
 from gpuloader.sources._checking import Findings, Lengths, Skipped
+from gpuloader.sources._declared import Declared, numbers_shape
 from gpuloader.sources._kinds import is_audio_file
 from gpuloader.sources._opening import progress
 from gpuloader.sources._options import Options
@@ -70,11 +72,7 @@ class Source(Dataset[dict[str, Any]]):
         return self._count - len(self._findings.skipped)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        index = range(len(self))[operator.index(index)]
-        if self._decoder is None:
-            return self._sample(index, {})
-        recordings = self._recordings(index, self._decoder)
-        return self._sample(index, {name: self._decoder.waveform(each) for name, each in recordings.items()})
+        return self._decoded(index)
 
     # What a loader that streams this source is told, with `_audio`, `sample_rate` and `lengths_of`.
 
@@ -87,6 +85,10 @@ class Source(Dataset[dict[str, Any]]):
     def _in_order(self) -> bool:
         """Whether each step back costs a whole file, as in a gzipped tar, so that the source cannot be shuffled."""
         return any(archive.is_gzipped for files in self._rows.files().values() for archive in files.archives)
+
+    @functools.cached_property
+    def _declared(self) -> Declared:
+        return Declared(self)
 
     def _longest(self, field: str) -> Ints:
         """Return lengths that no sample exceeds, even if `lengths_of` comes from rounded durations."""
@@ -101,9 +103,19 @@ class Source(Dataset[dict[str, Any]]):
         """Return the `Rows` that hold a row, and its position among them."""
         return self._rows, row
 
-    def _recordings(self, index: int, decoder: Decoder) -> dict[str, Recording]:
+    def _decoded(self, index: int, *, streamed: bool = False) -> dict[str, Any]:
+        """Return a sample. If it is `streamed` to a loader that pads it, its 16-bit recordings may be `Pcm`."""
+        index = range(len(self))[operator.index(index)]
+        if self._decoder is None:
+            return self._sample(index, {})
+        recordings = self._recordings(index, self._decoder, streamed=streamed)
+        return self._sample(index, {name: self._decoder.waveform(each) for name, each in recordings.items()})
+
+    def _recordings(self, index: int, decoder: Decoder, *, streamed: bool = False) -> dict[str, Recording]:
         rows, at = self._find(self._row(index))
-        return {name: _decode(decoder, rows, files, at) for name, files in rows.files("audio").items()}
+        return {
+            name: _decode(decoder, rows, files, at, streamed=streamed) for name, files in rows.files("audio").items()
+        }
 
     def _load(self, rows: Rows, files: Files, at: int) -> Any:
         file, label = files.file(at), rows.label(files, at)
@@ -198,6 +210,9 @@ class Source(Dataset[dict[str, Any]]):
         if isinstance(column, Files) and column.dtype and isinstance(column.size, Values):
             return Lengths(column.size.values.astype(np.int64) // np.dtype(column.dtype).itemsize)
         shapes = [self._shape(field, index) for index in progress(range(len(self)), "Measuring", "samples")]
+        usual = next((shape for shape in shapes if shape != (0,)), (0,))
+        if len(usual) > 1:  # An empty list has no further axes.
+            shapes = [(0, *usual[1:]) if shape == (0,) else shape for shape in shapes]
         if len(set(map(len, shapes))) > 1 or not shapes[0] or len(ragged := np.ptp(shapes, axis=0).nonzero()[0]) > 1:
             raise DataError(f"field {field!r} has no lengths: its samples must be arrays that vary along one axis.")
         lengths = np.zeros(self._count, np.int64)
@@ -213,7 +228,7 @@ class Source(Dataset[dict[str, Any]]):
             if not isinstance(sample, Mapping) or key not in sample:
                 raise DataError(unknown_name("field", field, sample if isinstance(sample, Mapping) else ()))
             sample = sample[key]
-        return (len(sample),) if isinstance(sample, list) else tuple(getattr(sample, "shape", ()))
+        return numbers_shape(sample) or ((len(sample),) if isinstance(sample, list) else ())
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what an index holds, for a worker that is being spawned, which maps the index instead."""
@@ -273,6 +288,6 @@ class Source(Dataset[dict[str, Any]]):
         return next((files.label(at) for files in loaded), None)
 
 
-def _decode(decoder: Decoder, rows: Rows, files: Files, at: int) -> Recording:
+def _decode(decoder: Decoder, rows: Rows, files: Files, at: int, *, streamed: bool = False) -> Recording:
     segment = files.segment(at)
-    return decoder.decode(files.file(at, partly=segment != WHOLE), rows.label(files, at), segment)
+    return decoder.decode(files.file(at, partly=segment != WHOLE), rows.label(files, at), segment, streamed=streamed)

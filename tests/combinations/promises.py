@@ -29,6 +29,7 @@ class Case:
     lengths: tuple = ()  # Of each sample's mel.
     source: Callable = None  # (samples, an empty folder, **fields and outputs) -> a dataset
     streamed: bool = False
+    declared: bool = False  # Whether a stream tells its own lengths.
     sharded: bool = False
     join: Callable = None  # (a function from samples to a dataset, samples) -> a dataset, and the samples that it has
     on_loader: bool = False  # Whether the loader gets `fields` and `outputs`, in place of the dataset.
@@ -99,7 +100,7 @@ class Job:
 
     def loader(self, case, rank):
         options = case.loader | (self.options if case.on_loader or case.streamed else {})
-        if case.streamed and case.has("bucket_by"):
+        if case.streamed and not case.declared and case.has("bucket_by"):
             options["bucket_by"] = plain_loop.lengths(case, "mel", [self.samples[number] for number in self.numbers])
         names = {held: name for name, held in reversed(plain_loop.outputs(case).items())}
         if case.transform:

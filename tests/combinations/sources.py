@@ -1,6 +1,7 @@
 """The samples of the test of combinations, and the ways to make a dataset of them."""
 
 import functools
+import io
 import json
 import pickle
 
@@ -80,6 +81,25 @@ def manifest(samples, folder):
             row = {name: np.asarray(value).tolist() for name, value in sample.items()}
             print(json.dumps({**row, "mel": f"{at}.npy"}), file=file)
     return read(folder / "all.jsonl")
+
+
+def tars(samples, folder):
+    """Write the arrays and the recording of each sample into two tars, and the rest into the JSON Lines for them."""
+    from tests.support.audio import encoded
+    from tests.support.tars import tar
+
+    shards = [{}, {}]
+    with open(folder / "all.jsonl", "w") as file:
+        for at, sample in enumerate(samples):
+            row = {"number": int(sample["number"]), "audio": f"{at}.wav", "text": sample["text"]}
+            shards[at % 2][row["audio"]] = encoded((sample["audio"] * 32768).short().numpy())
+            for name in ("mel", "gate", "ids"):
+                np.save(data := io.BytesIO(), sample[name].numpy())
+                row[name] = f"{at}_{name}.npy"
+                shards[at % 2][row[name]] = data.getvalue()
+            print(json.dumps({name: row[name] for name in sample}), file=file)
+    paths = [tar(folder / f"{at}.tar", members) for at, members in enumerate(shards) if members]
+    return read(folder / "all.jsonl", tars=paths, audio=True)
 
 
 def saved(data, folder, name="all"):

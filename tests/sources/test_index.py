@@ -34,7 +34,7 @@ def calls(monkeypatch):
 
     def spy(owner, name):
         original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *given: found.append(name) or original(*given))
+        monkeypatch.setattr(owner, name, lambda *given, **options: found.append(name) or original(*given))
 
     spy(_read, "_listed"), spy(_audio.Decoder, "length"), spy(_audio.Decoder, "decode")
     return found
