@@ -12,7 +12,7 @@ from gpuloader._ingest import exhaustion
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.columns import store_of
-from gpuloader._ingest.rates import declared_rates, parts_of, rates_in_cells
+from gpuloader._ingest.rates import declared_rates, is_source, parts_of, rates_in_cells
 from gpuloader._ingest.reader import Reader, no_room_for
 from gpuloader._ingest.table import Table
 from gpuloader._schema import declared
@@ -73,6 +73,7 @@ def read(
         return Stored.of(schema_of(Node("", "mapping", container=dict), {}, {}, None, device), {}, 0)
 
     sequences = declared.sequences(fields) | rates.keys()
+    sequences |= {name for part in parts_of(source) if is_source(part) for name in part._sequences}
     with naming_samples(labels.__getitem__):
         columns = {name: builders.pop(name).finish(is_sequence=name in sequences, infer=True) for name in fields}
         schema = schema_of(structure, fields, columns, outputs, device).at_rates(rates | rates_in_cells(columns))

@@ -14,6 +14,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
+import numpy as np
+
 from gpuloader._errors import DataError, naming
 from gpuloader.sources._opening import COPY_AGAIN, MAX_EXPANSION, NotDamage, most_expanded, opened
 
@@ -162,7 +164,7 @@ class Span(NamedTuple):
             if not self.partly or self.member.name.lower().endswith(".gz"):
                 return io.BytesIO(_read_member(file, self.member))
             stack.pop_all()
-            return _Window(file, self.member)  # type: ignore[return-value]
+            return Window(file, self.member)  # type: ignore[return-value]
 
     def _check_unchanged(self, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != (self.archive.size, self.archive.mtime_ns):
@@ -175,12 +177,17 @@ def _in_order(path: str, *_owner: object) -> Callable[[Member], bytes]:
     return functools.lru_cache(1)(functools.partial(_read_member, gzip.GzipFile(path)))  # type: ignore[arg-type]
 
 
-class _Window(io.RawIOBase):
+class Window(io.RawIOBase):
     """One member of an open archive, as a stream of its own."""
 
     def __init__(self, file: io.BufferedReader, member: Member) -> None:
         self._file, self._start, self._stop = file, member.offset, member.offset + member.size
+        self.size = member.size
         file.seek(self._start)
+
+    def mapped(self) -> np.ndarray:
+        """Return the member's bytes as a read-only array, whose pages are read only when they are used."""
+        return np.asarray(np.memmap(self._file, np.uint8, "r", self._start, self.size))
 
     def readable(self) -> bool:
         return True

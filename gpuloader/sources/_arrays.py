@@ -18,7 +18,9 @@ from numpy.lib import format as npy_format
 
 from gpuloader._errors import DataError
 from gpuloader._ingest.exhaustion import NoRoom, bytes_refused
+from gpuloader._ingest.table import MAX_BYTES
 from gpuloader._schema.structure import MAX_DEPTH
+from gpuloader.sources._archives import Window
 from gpuloader.sources._opening import COPY_AGAIN, File, NotDamage, opened
 
 _HEAD_BYTES = 10_012
@@ -57,8 +59,10 @@ def load_array(file: File, name: str, label: str, *, allow_pickle: bool) -> Any:
 
 
 def load_raw(file: File, label: str, dtype: str | None) -> Any:
-    """Return a file's bytes as they are, or as an array of `dtype`."""
+    """Return a file's bytes as they are, or as an array of `dtype`. A large array is mapped, as it may not fit."""
     with opened(file, label) as stream:
+        if dtype is not None and isinstance(stream, Window) and stream.size >= MAX_BYTES:
+            return stream.mapped().view(dtype)
         return stream.read() if dtype is None else np.frombuffer(bytearray(stream.read()), dtype)
 
 

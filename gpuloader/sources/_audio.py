@@ -45,6 +45,10 @@ class Segment(NamedTuple):
     duration: float | None = None
     stop: float | None = None
     in_samples: bool = False
+    channel: float | None = None
+    """The index of the channel that the row itself names. It takes the place of the option."""
+    fill: float | None = None
+    """How many seconds of the `duration` may lie past the file's end. They are filled by reflection, as Lhotse does."""
 
 
 WHOLE = Segment()
@@ -81,19 +85,22 @@ class Decoder:
 
     def decode(self, file: File, label: str, segment: Segment = WHOLE, *, streamed: bool = False) -> Recording:
         """Decode a file. If `streamed`, 16-bit audio stays `Pcm` where it can, and FLAC is checked more quickly."""
+        channel = self.channel if segment.channel is None else int(segment.channel)
         with _opened(file, label) as (sound, stream, size):
-            self._check_channels(sound.channels)
+            _check_channels(channel, sound.channels)
             frames = _read(sound, size, segment)
             if sound.format == "FLAC" and len(frames) == sound.frames:
                 check_flac(_contents(stream), frames, quickly=streamed)
             elif sound.format in ("MP3", "OGG"):
                 _check_lossy(file, stream, sound, remember=segment != WHOLE)
+        if missing := _filled(segment, len(frames), sound.samplerate) - len(frames):
+            frames = np.pad(frames, ((0, missing), (0, 0)), "reflect")
         scale = np.float32(1 / PCM_SCALE if frames.dtype == np.int16 else 1)
-        if self.channel == "mean" and frames.shape[1] > 1:
+        if channel == "mean" and frames.shape[1] > 1:
             # Column by column, because numpy is slow to reduce a short last axis.
             samples = sum(frames.T[1:], frames[:, 0].astype(np.float32)) * (scale / np.float32(frames.shape[1]))
         else:
-            samples = frames[:, self.channel if isinstance(self.channel, int) else 0]
+            samples = frames[:, channel if isinstance(channel, int) else 0]
             if streamed and scale != 1 and sound.samplerate == self.sample_rate:
                 return Recording(samples.view(Pcm), sound.samplerate, label)
             samples = np.ascontiguousarray(samples) if scale == 1 else samples * scale
@@ -110,9 +117,9 @@ class Decoder:
     def length(self, file: File, label: str, segment: Segment = WHOLE) -> int:
         """Return the length that `waveform` would give, from the file's header. An mp3 with no tag may be shorter."""
         with _opened(file, label) as (sound, _, _):
-            self._check_channels(sound.channels)
+            _check_channels(self.channel if segment.channel is None else int(segment.channel), sound.channels)
             start, stop = _bounds(segment, sound.frames, sound.samplerate)
-        return self.resampled_length(stop - start, sound.samplerate, label)
+        return self.resampled_length(_filled(segment, stop - start, sound.samplerate), sound.samplerate, label)
 
     def resampled_length(self, length: int, rate: int, label: str) -> int:
         if rate == self.sample_rate:
@@ -132,14 +139,24 @@ class Decoder:
                 f"resample. Check sample_rate=. If that is right, the header is damaged. {COPY_AGAIN}"
             )
 
-    def _check_channels(self, count: int) -> None:
-        if self.channel is None and count > 1:
-            raise NotDamage(f"it has {count} channels. Pass channel=0 for the first, or channel='mean' to mix them.")
-        if isinstance(self.channel, int) and self.channel >= count:
-            raise NotDamage(
-                f"it has no channel {self.channel}: they count from 0, and it has {count}. "
-                "Pass a lower channel=, or 'mean'."
-            )
+
+def _check_channels(channel: Channel, count: int) -> None:
+    if channel is None and count > 1:
+        raise NotDamage(f"it has {count} channels. Pass channel=0 for the first, or channel='mean' to mix them.")
+    if isinstance(channel, int) and channel >= count:
+        raise NotDamage(
+            f"it has no channel {channel}: they count from 0, and it has {count}. Pass a lower channel=, or 'mean'."
+        )
+
+
+def _filled(segment: Segment, length: int, rate: int) -> int:
+    """Return the length of a segment of which the file has `length` samples, once any missing end is filled."""
+    return round(segment.duration * rate) if segment.fill and segment.duration and length else length
+
+
+def rate_and_length(file: File, label: str) -> tuple[int, int]:
+    with _opened(file, label) as (sound, _, _):
+        return sound.samplerate, sound.frames
 
 
 def check_decodes(path: str) -> None:
@@ -244,8 +261,8 @@ def _holds(sound: Any, count: int) -> bool:
 
 
 def _bounds(segment: Segment, frames: int, rate: int) -> tuple[int, int]:
-    offset, duration, stop, in_samples = segment
-    scale, unit, slack = (1, "samples", 0.0) if in_samples else (rate, "s", ROUNDING_SECONDS)
+    offset, duration, stop, in_samples, _, fill = segment
+    scale, unit, slack = (1, "samples", 0.0) if in_samples else (rate, "s", fill or ROUNDING_SECONDS)
     length = frames / scale
     if offset is None and stop is None and (duration is None or duration >= length - slack):
         return 0, frames

@@ -103,7 +103,7 @@ def _claims(files: Files, decoder: Decoder) -> tuple[np.ndarray, int]:
     rate, unknown = decoder.sample_rate, np.full(len(files), np.nan)
     resampling = 0 if decoder.rate_from is not None else math.ceil(rate / _LOWEST_RATE) + 1
     if len(files.segments):
-        offset, duration, stop, in_samples = compact(files.segments).values.T
+        offset, duration, stop, in_samples = compact(files.segments).values.T[:4]
         spans = (np.rint(stop * rate) - np.rint(np.nan_to_num(offset) * rate)) / rate
         seconds = np.where(in_samples == 1, np.nan, np.where(np.isnan(duration), spans, duration))
         may_be_whole = (np.isnan(offset) & (duration > 0)).any()
@@ -113,5 +113,6 @@ def _claims(files: Files, decoder: Decoder) -> tuple[np.ndarray, int]:
     seconds = np.where((column.values > 0) & (column.values < 2**31), column.values, np.nan)
     written = seconds[seconds > 0]
     decimals = next((n for n in range(9) if (np.round(written, n) == written).all()), 9)
+    slack = max(round(rate / 10**decimals + 0.4), min(resampling, 1))  # soxr rounds a half up, and numpy to even.
     # Tenths of a second are so coarse that a budget would be wasted on the doubt.
-    return (unknown, 0) if decimals < 2 else (seconds, round(rate / 10**decimals + 0.4))
+    return (unknown, 0) if decimals < 2 else (seconds, slack)

@@ -11,6 +11,7 @@ from gpuloader._schema.structure import MAX_DEPTH
 from gpuloader.sources._arrays import leaves
 from gpuloader.sources._cells import OFFSET, BadLine, Columns, Manifest, excerpt, is_file
 
+_CLIPS = "training_data"
 _LINES_ADVICE = "Write one JSON object on each line."
 _ROWS_ADVICE = "Write a list of objects, a mapping from ids to objects, or one object on each line."
 _ONE_ROW_ADVICE = " If the file is a single row, name it .jsonl."
@@ -45,6 +46,26 @@ def parse_file(path: str, lines: Sequence[str], *, names_files: bool) -> Manifes
             raise DataError(f"{path}, row {number}: {problem} Rename that one.")
         records[number] = {"id": key} | row if isinstance(key, str) else row
     return _manifest(path, records, "row")
+
+
+def with_a_row_for_each_clip(manifest: Manifest) -> Manifest:
+    """Spread out People's Speech's rows, each of which lists a recording's clips. Return other manifests unchanged."""
+    cells = manifest.columns.get(_CLIPS)
+    if not cells or not isinstance(cells[0], dict) or not isinstance(cells[0].get("name"), list):
+        return manifest
+    rows, columns = list[int](), {key: list[Any]() for key in cells[0]}
+    for row, cell in enumerate(cells):
+        lists: list[Any] = [cell.get(key) if isinstance(cell, dict) else None for key in columns]
+        if set(map(type, lists)) != {list} or len(set(map(len, lists))) > 1:
+            raise manifest.error(row, f"{_CLIPS!r} must have the lists {[*columns]}, equally long. Correct the row.")
+        rows += [row] * len(cell["name"])
+        for key, column in columns.items():
+            column += cell[key]
+    if all(type(each) in (int, float) for each in columns.get("duration_ms", [None])):
+        columns["duration"] = [each / 1000 for each in columns.pop("duration_ms")]
+    repeated: Columns = {key: [each[row] for row in rows] for key, each in manifest.columns.items() if key != _CLIPS}
+    repeated.update(columns)
+    return manifest._replace(columns=repeated, written=repeated, lines=[manifest.lines[row] for row in rows])
 
 
 def _holds_rows(record: dict[str, Any], *, names_files: bool) -> bool:

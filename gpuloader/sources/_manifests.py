@@ -7,7 +7,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gpuloader._errors import DataError
 from gpuloader.sources import _json
@@ -31,8 +31,8 @@ _MAX_LINE_CHARACTERS = 2**24
 _MAX_JSON_CHARACTERS = 2**28
 """The limit for a line of a `.json` file, which may hold every row."""
 _WHAT_IS_READ = (
-    "If the file is not text: the end of a name decides how a file is read, as .npy, .npz, .pt, .parquet, .tar or "
-    "audio, and any other file must be a manifest, whose name ends in .gz if it is gzipped."
+    "If the file is not text: the end of a name decides how a file is read, as .npy, .npz, .pt, .parquet, .tar, "
+    ".bin or audio, and any other file must be a manifest, whose name ends in .gz if it is gzipped."
 )
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_OPENING = re.compile(r'\s*\{\s*(?:"|\Z)')  # Not any brace: phonemes are often written as {HH AH0}.
@@ -40,7 +40,7 @@ _JSON_OPENING = re.compile(r'\s*\{\s*(?:"|\Z)')  # Not any brace: phonemes are o
 
 def read_manifest(path: str, options: Options) -> Manifest:
     suffix = os.path.splitext(path.lower().removesuffix(".gz"))[1]
-    lines = read_lines(path, options.encoding, _MAX_JSON_CHARACTERS if suffix == ".json" else _MAX_LINE_CHARACTERS)
+    lines = list(_lines(path, options.encoding, _MAX_JSON_CHARACTERS if suffix == ".json" else _MAX_LINE_CHARACTERS))
     is_json = suffix in _JSON_SUFFIXES or _JSON_OPENING.match(next(filter(str.strip, lines), ""))
     if options.delimiter is not None or not is_json:
         manifest = _parse_delimited(path, lines, options.delimiter or guess_delimiter(lines, suffix), options.names)
@@ -52,50 +52,56 @@ def read_manifest(path: str, options: Options) -> Manifest:
         manifest = _json.parse_lines(path, lines)
     if not manifest.lines:
         raise DataError(f"{path}: the manifest has no rows of data. Give it a line for each sample.")
-    return manifest
+    return _json.with_a_row_for_each_clip(manifest) if options.audio else manifest
 
 
-def read_lines(path: str, encoding: str | None, longest: int = _MAX_LINE_CHARACTERS) -> list[str]:
-    """Return the lines of a text file, which is gzipped if its name says so. A byte-order mark overrides `encoding`."""
+def numbered_lines(path: str, encoding: str | None) -> Iterator[tuple[int, str]]:
+    """Yield the lines that are not blank, with their numbers. The file is never held whole."""
+    try:
+        yield from (each for each in enumerate(_lines(path, encoding, _MAX_LINE_CHARACTERS), 1) if each[1].strip())
+    except BadLine as bad:
+        raise DataError(f"{path}, {bad}") from None
+
+
+def _lines(path: str, encoding: str | None, longest: int) -> Iterator[str]:
+    """Yield the lines of a text file, which is gzipped if its name says so. A byte-order mark overrides `encoding`."""
+    number, begun = 1, list[str]()  # The line that the next block goes on with, and its parts so far.
     with open(path, "rb") as stored:
         file = gzip.GzipFile(fileobj=stored) if path.lower().endswith(".gz") else stored
         try:
             marked = json.detect_encoding(file.peek(4))
             encoding = marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding or "utf-8"
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-            blocks: list[str] = []
-            width = 0
-            while not blocks or file.peek(1):  # In blocks, so that a huge file of another kind is refused early.
-                blocks.append(text := decoder.decode(file.read(_BLOCK_BYTES), final=not file.peek(1)))
+            while not begun or file.peek(1):  # In blocks, so that a huge file of another kind is refused early.
+                text = decoder.decode(file.read(_BLOCK_BYTES), final=not file.peek(1))
                 if (zero := text.find("\0")) >= 0:
                     problem = "found a zero byte. Remove it, or name the encoding, as in encoding='utf-16-le'."
-                    raise BadLine(_last_line(*blocks[:-1], text[:zero]), f"{problem} {_WHAT_IS_READ}")
-                if (width := width + len(text.partition("\n")[0])) > longest:
+                    raise BadLine(number + text.count("\n", 0, zero), f"{problem} {_WHAT_IS_READ}")
+                end, *others = text.split("\n")
+                begun.append(end)
+                if sum(map(len, begun)) > longest:
                     problem = f"the line is over the limit of {longest:,} characters."
                     fix = "Give each sample a line, and keep large arrays in files."
-                    raise BadLine(_last_line(*blocks[:-1]), f"{problem} {fix}")
-                width = len(text.rpartition("\n")[2]) if "\n" in text else width
+                    raise BadLine(number, f"{problem} {fix}")
                 if file is not stored and file.tell() > most_expanded(stored.tell()):
                     raise DataError(
                         f"{path}: it expands to more than {MAX_EXPANSION} times its size, which is the limit. "
                         "If it really is a manifest, decompress it first, as with `gunzip`."
                     )
+                if others:  # Files that were joined have a byte-order mark each.
+                    yield from (line.lstrip("\ufeff") for line in ("".join(begun), *others[:-1]))
+                    number, begun = number + len(others), others[-1:]
         except UnicodeError as error:
             problem, before = str(error), ""
             if isinstance(error, UnicodeDecodeError):
                 problem = f"byte 0x{error.object[error.start]:02x} is not valid {encoding}"
                 before = re.sub("\r\n?", "\n", error.object[: error.start].decode(error.encoding, "ignore"))
             fix = "Save the file as UTF-8, or name its encoding, as in encoding='cp1252'."
-            raise BadLine(_last_line(*blocks, before), f"{problem}. {fix} {_WHAT_IS_READ}") from None
+            raise BadLine(number + before.count("\n"), f"{problem}. {fix} {_WHAT_IS_READ}") from None
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             fix = "Copy the file again or, if it is not gzipped, take .gz off its name."
             raise DataError(f"{path}: its gzip data is truncated or damaged ({error}). {fix}") from None
-    # Files that were joined have a byte-order mark each, and Windows' `copy` adds an end-of-file mark.
-    return [line.lstrip("\ufeff") for line in "".join(blocks).removesuffix("\x1a").split("\n")]
-
-
-def _last_line(*texts: str) -> int:
-    return 1 + sum(text.count("\n") for text in texts)
+    yield "".join(begun).removesuffix("\x1a").lstrip("\ufeff")  # Windows' `copy` adds an end-of-file mark.
 
 
 def _parse_delimited(path: str, lines: Sequence[str], delimiter: str, names: Sequence[str] | None) -> Manifest:

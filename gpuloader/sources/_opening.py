@@ -19,7 +19,7 @@ MAX_EXPANSION = 200
 
 _FREE_EXPANSION_BYTES = 32 << 20
 _QUIET_SECONDS = 2
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 _T = TypeVar("_T")
 
 
@@ -57,7 +57,7 @@ def opened(file: File, label: str, buffering: int = -1) -> Iterator[IO[bytes]]:
                 yield stream
             except DataError:
                 stream.seek(0)
-                if (head := stream.read(len(_LFS_POINTER))) == _LFS_POINTER:
+                if (head := stream.read(len(LFS_POINTER))) == LFS_POINTER:
                     raise DataError("it is a Git LFS pointer. Fetch the data with `git lfs pull`.") from None
                 if not head:
                     raise DataError(f"it is empty. {COPY_AGAIN}") from None

@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -28,6 +29,8 @@ class Options:
     channel: Channel = None
     segment: Unit = None
     tars: Sequence[str] | None = None
+    dtype: str | None = None
+    separator: int | None = None
     index: str | None = None
     skip_bad: bool = False
 
@@ -44,6 +47,7 @@ class Options:
         options.index = options.index and os.fspath(options.index)
         if not isinstance(options.skip_bad, bool):
             raise DataError(f"skip_bad must be True or False; found {options.skip_bad!r}")
+        options.dtype, options.separator = _token_options(options.dtype, options.separator)
         options.files = _templates(options.files)
         options.audio |= options.sample_rate is not None or options.channel is not None or bool(options.segment)
         options.sample_rate = options.sample_rate and int(options.sample_rate)
@@ -92,6 +96,16 @@ def _check_audio_options(audio: Any, sample_rate: Any, channel: Any, segment: An
         raise DataError(f"channel must be an index from 0, or 'mean'; found {channel!r}")
     if segment is not None and segment is not False and segment not in ("seconds", "samples"):
         raise DataError(f"segment must be 'seconds', 'samples' or False; found {segment!r}")
+
+
+def _token_options(dtype: Any, separator: Any) -> tuple[str | None, int | None]:
+    """Return the name of a dtype of numpy's or torch's, and the separator as an int."""
+    name = None if dtype is None else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    if name is not None and not re.fullmatch("u?int(8|16|32|64)", name):
+        raise DataError(f"dtype must be an integer type, such as 'uint16' or 'int32'; found {dtype!r}")
+    if separator is not None and not (_is_integer(separator) and abs(separator) < 2**63):
+        raise DataError(f"separator must be the token between documents, such as 50256; found {separator!r}")
+    return name, None if separator is None else int(separator)
 
 
 def _templates(files: Any) -> dict[str, str]:

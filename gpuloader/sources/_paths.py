@@ -22,6 +22,9 @@ from gpuloader.sources._kinds import (
 )
 from gpuloader.sources._opening import progress
 
+NOT_A_PATH = re.compile(r"pipe:|\w+://")
+"""Matches a command or an address, neither of which is ever followed."""
+
 _MISSING_SHOWN = 10
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _VARIABLE = re.compile(r"\{\w+\}|\$\w+")
@@ -170,6 +173,12 @@ def locate(manifest: Manifest, columns: Mapping[str, Sequence[str]], root: str, 
         fix += " If they are in tars, pass tars=. To leave their rows out, pass skip_bad=True."
         raise DataError(f"{manifest.path}: {listing(missing)}\n{fix}")
     return paths
+
+
+def no_such_file(root: str | None) -> str:
+    """Return the cause for a missing file, in a layout whose relative paths start from `root` or the working folder."""
+    start = os.path.abspath(root or "")
+    return f"there is no such file. Relative paths start from {start}. Pass root= if they should start elsewhere."
 
 
 def _spellings(path: str) -> Iterator[str]:

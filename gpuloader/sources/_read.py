@@ -3,13 +3,13 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from gpuloader._errors import DataError, naming
 from gpuloader._saved.atomic import refuse_unfinished
 from gpuloader._saved.container import is_safetensors
 from gpuloader._text import plain
-from gpuloader.sources import _index, _webdataset
+from gpuloader.sources import _index, _kaldi, _lhotse, _tokens, _webdataset
 from gpuloader.sources._audio import library
 from gpuloader.sources._cells import BadLine
 from gpuloader.sources._checking import SKIP_ADVICE
@@ -22,7 +22,12 @@ from gpuloader.sources._rows import Files, Kind, Rows
 from gpuloader.sources._shards import files_in
 from gpuloader.sources._source import Source
 
-_LAYOUTS: Sequence[Callable[[str, Sequence[str], Options], Rows | None]] = (_webdataset.rows_in,)
+_LAYOUTS: Sequence[Callable[[str, Sequence[str], Options], Rows | None]] = (
+    _tokens.rows_in,
+    _kaldi.rows_in,
+    _lhotse.rows_in,
+    _webdataset.rows_in,
+)
 """Each is given the path, the files that it stands for and the options, and returns None if they are not its kind."""
 
 
@@ -40,6 +45,8 @@ def read(
     channel: int | Literal["mean"] | None = None,
     segment: Literal["seconds", "samples", False] | None = None,
     tars: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    dtype: Any = None,
+    separator: int | None = None,
     index: str | os.PathLike[str] | None = None,
     skip_bad: bool = False,
 ) -> Source:
@@ -54,9 +61,11 @@ def read(
             fields `data` and `path`, in sorted order; an `.npz` or a saved dict gives its own names. A manifest (a
             pipe-separated filelist, TSV, CSV, JSON or JSON Lines, gzipped if its name ends in `.gz`) gives a field for
             each column. So do `.parquet` files, as one file, a glob or a folder. WebDataset's tar shards may also be a
-            list, or a pattern such as `"train-{000..127}.tar"`.
+            list, or a pattern such as `"train-{000..127}.tar"`. Lhotse's cuts, a Shar folder and a Kaldi data folder
+            give `id`, `audio`, and `text`, `speaker` and `language` where they have them. Token streams, as a `.bin`
+            file, a Megatron `.idx` or a glob of them, give `tokens`.
         root: The folder from which relative paths in a manifest or a Parquet file start. Defaults to the folder of
-            that file. With `tars`, it is a folder inside them.
+            that file, or to the working folder for cuts and Kaldi folders. With `tars`, it is a folder inside them.
         names: A name for each of a manifest's columns, in place of its header if it has one.
         delimiter: The character between a manifest's cells. By default it is detected.
         encoding: The encoding of a manifest that has no byte-order mark. Defaults to UTF-8.
@@ -74,6 +83,9 @@ def read(
             needs one of the three values. Without it, `offset` and `duration` are in seconds. SpeechBrain's
             `{file, start, stop}` cells are always in samples.
         tars: The tars whose members a manifest names, as one, a folder, a glob, a list or a pattern.
+        dtype: The integer type of the tokens in a bare `.bin` file, such as `"uint16"`, or numpy's or torch's dtype.
+        separator: The token that ends each document of a `.bin` file, or that starts each if the file has llm.c's
+            header. Each document is then a sample. By default the whole file is one.
         index: A file in which to keep what listing found, so that later calls open it at once. It is made again if a
             file or an option has changed. Many processes may ask for it at the same time.
         skip_bad: Whether to load every file now, and leave out the rows whose file is missing or does not decode.

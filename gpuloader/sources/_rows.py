@@ -69,13 +69,12 @@ class Files:
         """Return what errors call the row's file."""
         if not self.archives or (at := self.archive[row]) < 0:
             return self.names[row]
-        return f"{self.archives[at].path}, member {self.names[row]!r}"
+        return self.archives[at].path + (f", member {name!r}" if (name := self.names[row]) else "")
 
     def segment(self, row: int) -> Segment:
         if not len(self.segments):
             return WHOLE
-        offset, duration, stop, in_samples = (None if math.isnan(each) else each for each in self.segments[row])
-        return Segment(offset, duration, stop, bool(in_samples))
+        return Segment(*(None if math.isnan(each) else each for each in self.segments[row]))  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass
@@ -99,7 +98,7 @@ class Rows:
         def once(cells: Sequence[Any]) -> Values:
             if id(cells) not in made:
                 is_segments = type(cells) is list and len(cells) and isinstance(cells[0], Segment)
-                made[id(cells)] = cells, compact(np.array(cells, np.float64) if is_segments else cells)  # type: ignore[arg-type]
+                made[id(cells)] = cells, compact(_as_array(cells) if is_segments else cells)  # type: ignore[arg-type]
             return made[id(cells)][1]
 
         self._files: dict[str | None, dict[str, Files]] = {None: {}, "audio": {}, "array": {}, "raw": {}}
@@ -124,6 +123,12 @@ class Rows:
         """Return what errors call one row's file: its place in the manifest, and its name."""
         place = "" if self.manifest is None else f"{self.manifest}, {self.unit} {self.lines[row]}: "
         return place + files.label(row)
+
+
+def _as_array(segments: Sequence[Segment]) -> np.ndarray:
+    """Return segments as floats, with NaN for None. The parts that most layouts never set take no memory then."""
+    numbers = np.array(segments, np.float64)
+    return numbers[:, :4].copy() if np.isnan(numbers[:, 4:]).all() else numbers
 
 
 def path_field(name: str, taken: Container[str]) -> str:

@@ -8,19 +8,18 @@ from collections.abc import Sequence
 
 from gpuloader._errors import DataError
 from gpuloader.sources._kinds import is_tar_file
-from gpuloader.sources._paths import checked, files_at, listing
+from gpuloader.sources._paths import NOT_A_PATH, checked, files_at, listing
 
 _MOST_PATHS = 1_000_000
 _NEMO_RANGE = re.compile(r"(?:_OP_|[(\[<])(\d+\.\.\d+)(?:_CL_|[)\]>])")
 _BRACES = re.compile(r"\{[^{}]*(?:,|\.\.)")
-_NOT_A_PATH = re.compile(r"pipe:|\w+://")
 
 
 def files_in(given: Sequence[str]) -> list[str]:
     """Return the files of some paths, folders, globs and brace patterns. Tars keep the order of the paths."""
     paths = [path for each in given for path in _expanded(each)]
     missing = [path for path in paths if not os.path.exists(path) and not any(mark in path for mark in "*?[")]
-    if missing and _NOT_A_PATH.match(missing[0]):
+    if missing and NOT_A_PATH.match(missing[0]):
         raise DataError(
             f"{missing[0]}: no command is run and no address is fetched. Give the files' paths on the disk."
         )
@@ -45,7 +44,7 @@ def _expanded(pattern: str) -> list[str]:
     """Return the paths in a pattern as WebDataset and NeMo write them. A path that exists is taken as written."""
     if os.path.exists(pattern):
         return [pattern]
-    if "::" in pattern and not _NOT_A_PATH.match(pattern):
+    if "::" in pattern and not NOT_A_PATH.match(pattern):
         return [path for each in pattern.split("::") for path in _expanded(each)]
     if not _BRACES.search(braced := _NEMO_RANGE.sub(r"{\1}", pattern)):
         return [pattern]

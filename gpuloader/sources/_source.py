@@ -118,7 +118,7 @@ class Source(Dataset[dict[str, Any]]):
         }
 
     def _load(self, rows: Rows, files: Files, at: int) -> Any:
-        file, label = files.file(at), rows.label(files, at)
+        file, label = files.file(at, partly=files.dtype is not None), rows.label(files, at)
         if files.kind == "raw":
             return load_raw(file, label, files.dtype)
         return load_array(file, files.names[at], label, allow_pickle=self._options.allow_pickle)

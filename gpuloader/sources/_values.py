@@ -65,6 +65,11 @@ def compact(cells: Sequence[Any]) -> Values:
     return Values(np.frombuffer(bytearray().join(encoded), np.uint8), _offsets(encoded), types)
 
 
+def blank(count: int) -> Values:
+    """Return a column of empty texts."""
+    return Values(np.zeros(0, np.uint8), np.zeros(count + 1, np.int64), np.full(count, TEXT, np.uint8))
+
+
 def _numbers(cells: Sequence[Any], kinds: set[type]) -> npt.NDArray[Any] | None:
     """Return cells of these types as an array that holds them exactly, or None. Integers take the fewest bytes."""
     if kinds == {bool}:

@@ -312,3 +312,22 @@ def test_members_that_are_missing_or_ambiguous():
         read(manifest({"wav": "b-sub1.wav"}), tars="a.tar", audio=True)
     with pytest.raises(DataError, match="tars= stands for no"):
         read(path, tars=path, audio=True)
+
+
+def test_peoples_speech_lists_several_clips_on_each_line():
+    names = [f"talk{n // 2}/talk.v1_{n:05}.flac" for n in range(4)]
+    clips = [noise(1616 + 16 * n, n) for n in range(4)]
+    tar("part-0.tar", {f"./{name}": encoded(each, kind="FLAC") for name, each in zip(names, clips, strict=True)})
+    lists = [{"duration_ms": [101 + n, 102 + n], "label": ["a", "b"], "name": names[n : n + 2]} for n in (0, 2)]
+    rows = [{"identifier": f"talk{n}", "training_data": each} for n, each in enumerate(lists)]
+    for count in (1, 2):
+        Path("clean.json").write_text("".join(f"{json.dumps(row)}\n" for row in rows[:count]))
+        source = read("clean.json", tars="part-*.tar", audio=True)
+        assert source.lengths_of("audio").tolist() == [len(each) for each in clips[: 2 * count]]
+    for n, sample in enumerate(source):
+        assert_array_equal(sample["audio"], clips[n])
+        assert (sample["identifier"], sample["label"], sample["name"]) == (f"talk{n // 2}", "ab"[n % 2], names[n])
+    lists[1]["label"].pop()
+    Path("clean.json").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    with pytest.raises(DataError, match=r"line 2: 'training_data' must have the lists .* equally long"):
+        read("clean.json", tars="part-*.tar", audio=True)

@@ -13,7 +13,9 @@ from gpuloader._errors import DataError
 from gpuloader._saved import parts
 from gpuloader._saved.container import dtype_named, is_safetensors
 
-PATH_HELP = "a folder or a quoted glob of .npy, .npz or .pt files, recordings or .parquet files, or a manifest"
+PATH_HELP = (
+    "a folder or a quoted glob of .npy, .npz or .pt files, recordings or .parquet files, a manifest, or a corpus"
+)
 _PICTURES = (".png", ".svg", ".pdf")
 
 
@@ -98,6 +100,8 @@ READING = {
     "channel": Flag("--channel", _channel, "N|mean", "take channel N, from 0, or mix all; default: only one may exist"),
     "segment": Flag("--segment", _segment, "seconds|samples|false", "the unit of the columns start and stop, if any"),
     "tars": Flag("--tars", str, "PATH", "the tars whose members a manifest names: one, a folder, a glob or a pattern"),
+    "dtype": Flag("--token-dtype", str, "DTYPE", "the integer type of a bare .bin file's tokens, such as uint16"),
+    "separator": Flag("--separator", _count, "TOKEN", "split a .bin file into documents at this token"),
     "index": Flag("--index", str, "FILE", "keep the listing in this file, to open it at once the next time"),
     "skip_bad": Flag("--skip-bad", None, "", "leave out rows whose file is missing or does not decode"),
 }

@@ -45,9 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
     source = options.open_path(arguments)
     if isinstance(source, Saved):
         raise DataError(f"{path}: it is packed already. To change it, use GPUDataset.load(path, fields).save(out).")
-    pack = functools.partial(
-        packing.pack, overwrite=arguments.force, num_workers=arguments.workers, progress=arguments.progress
-    )
+    # A worker would have to copy a whole token stream to hand it over, and has nothing to decode.
+    workers = arguments.workers if source._sequences == list(source._audio) else 0
+    pack = functools.partial(packing.pack, overwrite=arguments.force, num_workers=workers, progress=arguments.progress)
     if arguments.part is None:
         pack(source, out, fields_of(source, arguments))
     else:
