@@ -74,9 +74,9 @@ class Settings:
         self, loader: DataLoader[Any], order: Order, batches: int | None, view: View | None
     ) -> Callable[[], dict[str, Any]]:
         """Return a function that gives the settings as they are now, even after a `Subset` or the weights change."""
-        dataset, planning = loader.dataset, self._ordering.planner
+        dataset, planning, options = loader.dataset, self._ordering.planner, self._options
         view = view or (None if self._view_of is None else self._view_of(dataset))
-        settings = {**_of_sampler(order), **_of_plan(order), "batches": batches, **_of_options(self._options, order)}
+        settings = {**_of_sampler(order), **_of_plan(order), "batches": batches, **_of_options(options, order)}
         if has_planner := isinstance(order, SeededOrder) and order.planner is not None:
             settings["revision"] = planning and planning.revision
         if isinstance(dataset, IterableDataset):
@@ -85,7 +85,7 @@ class Settings:
             settings["samples"] = len(dataset) if view is None else view.count  # type: ignore[arg-type]
             if view is None:
                 settings["checksum of the streamed subset"] = _checksum_of_indices(*subsets)
-        found = functools.cache(lambda: {**_of_dataset(dataset, view, self._options), **settings})
+        found = functools.cache(lambda: {**_of_dataset(dataset, view, options), **settings})
         self._latest = self._glance(loader, None if has_planner else batches), found
         return found
 

@@ -5,6 +5,7 @@ import hashlib
 import multiprocessing.context
 import operator
 import os
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -88,7 +89,7 @@ class Source(Dataset[dict[str, Any]]):
 
     @functools.cached_property
     def _declared(self) -> Declared:
-        return Declared(self)
+        return Declared(weakref.proxy(self))  # A cycle would keep the rows in memory.
 
     def _longest(self, field: str) -> Ints:
         """Return lengths that no sample exceeds, even if `lengths_of` comes from rounded durations."""
@@ -233,7 +234,8 @@ class Source(Dataset[dict[str, Any]]):
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what an index holds, for a worker that is being spawned, which maps the index instead."""
         is_mapped = self._index_key is not None and multiprocessing.context.get_spawning_popen() is not None
-        return vars(self) | ({"_rows": None, "_findings": None} if is_mapped else {})
+        state = {name: value for name, value in vars(self).items() if name != "_declared"}
+        return state | ({"_rows": None, "_findings": None} if is_mapped else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

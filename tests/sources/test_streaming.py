@@ -3,8 +3,10 @@
 import hashlib
 import itertools
 import json
+import pickle
 import random
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -66,6 +68,14 @@ def test_subsets_and_joins_take_their_lengths_from_the_sources(shards, tmp_path)
     assert sorted(checked_ids(loader)) == ["u11", "u23", "u28", "u29", "u4"]
     chosen.indices = [20, 21, 22, 23, 1]
     assert sorted(checked_ids(loader)) == ["u24", "u25", "u26", "u27", "u5"]
+
+
+def test_a_loader_pickles_and_frees_its_source(tmp_path):
+    source = read(tar(tmp_path / "a.tar", speech(range(6))), audio=True)
+    loader, watched = DataLoader(source, max_tokens=BUDGET), weakref.ref(source)
+    assert checked_ids(pickle.loads(pickle.dumps(loader))) == checked_ids(loader)
+    del source, loader
+    assert watched() is None
 
 
 def test_weights(shards):
