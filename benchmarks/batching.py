@@ -6,7 +6,6 @@ batched with a budget for each.
 """
 
 import collections
-import functools
 import gc
 import json
 import sys
@@ -136,12 +135,15 @@ def measured(work: Callable[[], Any]) -> tuple[Any, str]:
     return result, f"{seconds:.1f} s and {growth() / 1e6:.0f} MB"
 
 
-def started(data: GPUDataset, ranks: int, state: Any, weights: Any = None, **options: Any) -> DataLoader[Any]:
-    """Return rank 0's loader, once it has loaded any `state` and given the indices of its first batch."""
+def rank_0(data: GPUDataset, ranks: int, weights: Any = None, **options: Any) -> DataLoader[Any]:
     sampler: Any = DistributedSampler(data, ranks, 0)
     if weights is not None:  # With no process group there is one rank, so the batch size changes in the ranks' place.
         sampler, options["batch_size"] = WeightedRandomSampler(weights, len(data)), ranks
-    loader = DataLoader(data, sampler=sampler, seed=0, **options)
+    return DataLoader(data, sampler=sampler, seed=0, **options)
+
+
+def started(loader: DataLoader[Any], state: Any = None) -> DataLoader[Any]:
+    """Return the loader once it has loaded any `state`, and given the indices of its first batch."""
     if state is not None:
         loader.load_state_dict(state)
     next(iter(loader.batch_sampler))
@@ -149,10 +151,10 @@ def started(data: GPUDataset, ranks: int, state: Any, weights: Any = None, **opt
 
 
 def costs_at(count: int, only: Sequence[str] = ()) -> None:
-    """Print what it takes to reach the first batch's indices: on 64 ranks, and resumed a tenth of the way in on 48.
+    """Print what it takes to reach the first batch's indices.
 
-    Both count building the loader, but not loading the dataset. Its samples have 12 to 188 steps in one field and 3 to
-    7 in another, and none is read.
+    To plan is to build a loader for 64 ranks. To resume is to load its state, from a tenth of the way in, into a loader
+    that is built for 48. The samples have 12 to 188 steps in one field and 3 to 7 in another, and none is read.
     """
     generator = np.random.default_rng(0)
     lengths = {"x": generator.integers(12, 189, count), "y": generator.integers(3, 8, count)}
@@ -172,18 +174,16 @@ def costs_at(count: int, only: Sequence[str] = ()) -> None:
     }
     with tempfile.TemporaryDirectory() as folder:
         dataset_of(lengths).save(path := Path(folder) / "data.safetensors")
+
+        def costs(name: str) -> str:
+            data, later = (GPUDataset.load(path, shard="shards" in name, device="cpu") for _ in range(2))
+            loader, planning = measured(lambda: started(rank_0(data, 64, **ways[name])))
+            state, loader = loader.state_dict() | {"position": len(loader) // 10}, rank_0(later, 48, **ways[name])
+            size, resuming = measured(lambda: len(json.dumps(started(loader, state).state_dict())))
+            return f"{planning} to plan, {resuming} to resume; a state of {size} bytes"
+
         for name in only or ways:
-            state, costs = None, []
-            for ranks in (64, 48):
-                data = GPUDataset.load(path, shard="shards" in name, device="cpu")
-                loader, cost = measured(functools.partial(started, data, ranks, state, **ways[name]))
-                size, state = (
-                    len(json.dumps(loader.state_dict())),
-                    loader.state_dict() | {"position": len(loader) // 10},
-                )
-                costs.append(cost)
-                del loader
-            print(f"{count:,} samples, {name}: {costs[0]} to plan, {costs[1]} to resume; a state of {size} bytes")
+            print(f"{count:,} samples, {name}: {costs(name)}")
         loader = DataLoader(Subset(GPUDataset.load(path, device="cpu"), list(range(count - 1))), **budget)
         loader.state_dict()
         print(f"{count:,} samples in a Subset: {timeit.timeit(loader.state_dict, number=100) * 10:.2f} ms for a state")

@@ -150,8 +150,11 @@ def share_out(items: Items, sizes: Ints, ranks: int) -> list[Items]:
     """Return the items that each rank keeps to, with `shard=True`. `sizes` has the size of each of the samples."""
     if items.chances is None and len(items) < ranks:  # The rest of a resumed epoch may be that small.
         return [items.take(np.array([rank % len(items)])) for rank in range(ranks)]
-    if items.chances is None and items.starts is None:
-        return list(map(items.take, even_shares(sizes if items.indices is None else sizes[items.indices], ranks)))
+    if items.chances is None and items.indices is None:
+        return list(map(items.take, even_shares(sizes, ranks)))
+    if items.chances is None and items.starts is None:  # The rest of a resumed epoch: ranks take turns, longest first.
+        order = longest_first(sizes[items.indices])
+        return [items.take(np.sort(order[rank::ranks])) for rank in range(ranks)]
     # Weights and pieces: the samples are put in random order, and cut where each rank has the same work.
     keys = narrowed(np.random.default_rng(ranks).permutation(len(sizes)))
     order = narrowed(np.argsort(keys if items.indices is None else keys[items.indices], kind="stable"))

@@ -118,27 +118,27 @@ class CrossBuckets:
         self.items, self.limits, self._of_fields = items, limits[0], limits
         self.order = narrowed(np.arange(len(items)))
         """The items' numbers, bucket after bucket."""
-        self.buckets = list(self._cut(0, len(items), 0, self.limits.max_count))
+        self.buckets = list(self._cut(0, items.lengths, self.limits.max_count))
 
-    def _cut(self, start: int, stop: int, field: int, most: int | None) -> Iterator[Bucket]:
-        """Put a strip in order by one field, and cut it into buckets. A batch has at most `most` items."""
-        members, later = self.order[start:stop], len(self._of_fields) - 1 - field
-        limits = self._of_fields[field]._replace(max_count=most)
-        ranking = Ranking(self.items.lengths[members, field])
-        members[:] = members[ranking.order]
+    def _cut(self, start: int, lengths: Ints, most: int | None) -> Iterator[Bucket]:
+        """Order the strip at `start` by the first field left in its `lengths`, and cut it into buckets."""
+        members, later = self.order[start : start + len(lengths)], lengths.shape[1] - 1
+        ranking, of_fields = Ranking(lengths[:, 0]), self._of_fields[-1 - later :]
+        limits, members[:] = of_fields[0]._replace(max_count=most), members.take(ranking.order)
         if not later:
             for first, last, size in _cut(ranking, limits, _BUCKET_TOLERANCE, _REQUIRED_ACROSS_FIELDS):
                 yield Bucket(start + first, start + last, size)
             return
         # Strips are measured in the batches that will come of them, which a later field's budget may keep smaller.
-        means = self.items.lengths[members, field:].mean(axis=0).clip(1)
-        typical = min([each.max_tokens or 0 for each in self._of_fields[field:]] / means)
+        means = np.array([max(column.mean(), 1) for column in lengths.T])
+        typical = min([each.max_tokens or 0 for each in of_fields] / means)
         likely = Limits(max(round(typical * means[0]), ranking[0], 1), most)
         buckets = len(ranking) / likely.batch_size(ranking[len(ranking) // 2]) / _REQUIRED_ACROSS_FIELDS
         # A strip gets few buckets, since a later field varies less within a strip than this field does in all.
         required = _REQUIRED_ACROSS_FIELDS * max(round(buckets ** (later / (later + 1)) / 3), 1)
+        lengths = lengths.take(ranking.order, axis=0)[:, 1:]
         for first, last, _ in _cut(ranking, likely, _BUCKET_TOLERANCE, required):
-            yield from self._cut(start + first, start + last, field + 1, limits.batch_size(ranking[first]))
+            yield from self._cut(start + first, lengths[first:last], limits.batch_size(ranking[first]))
 
 
 def _cut(ranking: Ranking, limits: Limits, tolerance: float, required: int) -> list[Bucket]:
@@ -162,7 +162,7 @@ class Rows:
     """Items in rows. A row is a list of slots, and a slot takes any item of one class of about equal lengths.
 
     No item may be longer than `row_length`. Empty items are the last class, and have no slots yet.
-    If the items are one of several `shares`, the search for rows takes only that part of its usual time.
+    If the items are one of several `shares`, the search is shortened, so that all together take no longer than one.
     """
 
     def __init__(self, items: Items, row_length: int, shares: int = 1) -> None:

@@ -28,7 +28,7 @@ def find_rows(lengths: list[int], counts: list[int], row_length: int, shares: in
     `lengths` fall, and `counts` says how many items have each. Random rows mix best. But where only a few items fit a
     row, random rows can use up the short items too soon, and taking the longest first does better.
     """
-    to_a_copy = max(_ITEMS_TO_A_COPY // shares, 1)
+    to_a_copy = _ITEMS_TO_A_COPY if shares == 1 else max(_ITEMS_TO_A_COPY // (4 * shares), 100)
     mixed = _Search(lengths, counts, row_length, at_random=True).rows(to_a_copy)
     worth_it = len(mixed[1]) * (1 - _WORTH_LESS_MIXING)
     if sum(map(operator.mul, lengths, counts)) >= worth_it * row_length:

@@ -1,7 +1,6 @@
 """`Planning` keeps a loader's plan in step with its dataset, its weights and a loaded state."""
 
 import dataclasses
-import hashlib
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -114,12 +113,12 @@ class Planning:
         order, view = self._order, None if self._view_of is None else self._view_of(self._dataset)
         key: list[Any] = [len(self._dataset), view and view.key(), self.revision]
         if order.weighted is not None:  # torch's sampler reads its weights afresh in each epoch.
-            key += order.weighted.num_samples, _digest(weights_of(order.weighted))
+            key += order.weighted.num_samples, zlib.crc32(weights_of(order.weighted).data)
         if view is None and order.by_length and isinstance(self._dataset, Subset | ConcatDataset):
             if (corpus := Corpus.of(self._dataset, self._options)) is not None:
                 key.append(corpus.selection())
             if not isinstance(self._options.bucket_by, str | None):  # Lengths are all that we know of other samples.
-                key.append(_digest(as_array(self._options.bucket_by)))
+                key.append(zlib.crc32(as_array(self._options.bucket_by).tobytes()))
         if key != self._planned_for:
             self._whole, self._rest, self._planned_for = {}, None, key
         sizing = order.batch_size, order.drop_last, order.weighted, share, order.is_sharded
@@ -231,7 +230,3 @@ class Planning:
 def _first_position(rest: Planner, batches: int) -> int:
     """Return where a resumed epoch's rest begins, to end with a whole epoch's `batches`. Position 0 is a new epoch."""
     return max(batches - len(rest), 1)
-
-
-def _digest(array: np.ndarray[Any, Any]) -> bytes:
-    return hashlib.blake2b(np.ascontiguousarray(array).data).digest()
