@@ -301,7 +301,6 @@ REFUSALS = {
 # Faults that are not mended yet: which combinations they spoil, and one of those. Delete a line with its fault.
 Fault = collections.namedtuple("Fault", "applies example")
 FAULTS = {
-    "num_shapes cannot tell whose lengths a stream gave, if that field has pad_to": Fault(lambda c: c.streamed and c.has("num_shapes") and "pad_to" in c.mel, ["streamed", "num_shapes", "pad_to", "aligned gate", "aligned audio", "fixed ids"]),
 }
 # fmt: on
 CHOICES = {name: choice for table in TABLES for name, choice in table.items()}

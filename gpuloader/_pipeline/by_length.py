@@ -386,6 +386,8 @@ def _of_lengths(lengths: Ints, paddings: Mapping[Any, _Padding], *, with_fixed: 
     # If these could be several fields' lengths, the cap must hold for whichever is padded the most.
     each = [padding.widths(lengths) for padding in set((paddings if with_fixed else candidates).values())] or [lengths]
     widths = each[0] if len(each) == 1 else np.maximum.reduce(each)
+    if candidates and all(padding.pad_to for padding in candidates.values()):  # Then the widest stands for them all.
+        return _Measure((max(candidates, key=lambda key: candidates[key].widths(lengths[:1])[0]),), lengths, widths)
     return _Measure(tuple(candidates), lengths, widths)
 
 

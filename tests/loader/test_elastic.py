@@ -179,6 +179,15 @@ def test_single_samples_and_a_default_seed_resume_too():
     assert sorted(itertools.chain(before, *later.batch_sampler)) == sorted(before + ids([later])) == list(range(COUNT))
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_shards_need_no_seed(sources, weighted):
+    job = functools.partial(Job, sources["shards"], weighted=weighted)
+    with mock.patch("gpuloader._order.seed.agreed", return_value=11):
+        unbroken, (before, state) = (job(2, {"batch_size": 8, "seed": None}).run(steps) for steps in (None, 3))
+        after, _ = job(3, {"batch_size": 5, "seed": None}, state).run()
+    assert sorted(ids(before) + ids(after)) == sorted(ids(unbroken[0]))
+
+
 def test_no_sample_is_read_again_and_the_state_stays_small():
     reads, state = [], None
 
