@@ -25,6 +25,7 @@ from gpuloader._order.state import read_state, state_of
 from gpuloader._pipeline.collation import Collation, DatasetInfo, build_collation
 from gpuloader._pipeline.corpus import check_order
 from gpuloader._pipeline.early_checks import check_early
+from gpuloader._pipeline.largest import largest_batches
 from gpuloader._pipeline.options import Options, is_whole
 from gpuloader._pipeline.ordering import Ordering, build_ordering
 from gpuloader._pipeline.padding import PaddingCollator
@@ -69,6 +70,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             graphs need that.
         row_length: Lays whole samples of the field in `bucket_by` end to end in rows of this length. `batch_size`
             is then the number of rows in a batch.
+        split_long: Whether a sample that is longer than `row_length` comes as consecutive pieces, each a sample of
+            its own. Aligned and equally long fields are split with it, and its other fields come with every piece.
 
     Raises:
         DataError: An argument is wrong, or does not fit the dataset. The message gives the fix.
@@ -110,6 +113,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         crop: Mapping[Any, int] | None = None,
         reuse_buffers: bool = False,
         row_length: int | None = None,
+        split_long: bool = False,
     ) -> None:
         # First, check the options: gpuloader's, and then torch's.
         options, collate_fn, origin = adapter.users_arguments(Options.among(locals()), batch_sampler, collate_fn)
@@ -141,6 +145,11 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             **({} if in_order else {"in_order": False}),  # torch has had it since 2.6.
         )
         self.in_order = in_order
+        if options.split_long and num_workers and not (in_order or self._is_resident):
+            raise DataError(
+                "with in_order=False, a worker's batch does not tell which pieces it is for. Pass in_order=True, or "
+                "drop split_long=True."
+            )
 
         # Second, build the order.
         check_order(dataset, getattr(self.batch_sampler, "sampler", self.sampler), options)
@@ -166,14 +175,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             )
 
     def __iter__(self) -> Any:
-        if self.collate_fn is not self._sources_collate_fn:  # torch lets users assign another.
-            if self._is_resident:
-                self._build_source(None)
-            elif self._source.collation is not None:
-                raise DataError(
-                    f"a loader with {' and '.join(self._options.given())} cannot take another collate_fn once it is "
-                    "built. Build it with DataLoader(..., collate_fn=...), or change its batches with transform=."
-                )
+        self._follow_collate_fn()
         self._adapter.on_iter(self)
         kind = ResidentIterator if self._is_resident else WorkerIterator
         return kind(self, self._ordering, self._progress, self._source, on_begin=self._on_first_batch)
@@ -228,6 +230,19 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         self._progress.load(position)
         self._adapter.after_load(self, position)
 
+    def largest_batches(self) -> list[Any]:
+        """Return the few batches that would cost a model most, of all that any epoch could have.
+
+        For each field that the loader batches by, they have the most padded steps, the longest sample and the most
+        samples. They are transformed as usual, with `SpeedPerturb` at its slowest. Every rank gets the same number.
+        The loader's place and all random states stay as they are.
+
+        Raises:
+            DataError: The lengths are not known, or a batch sampler of yours forms the batches.
+        """
+        self._follow_collate_fn()
+        return largest_batches(self, self._ordering, seeded_order(self), self._source, self._info)
+
     def check_worker_number_rationality(self) -> None:
         """Give torch's advice on the number of workers, unless the dataset is resident and so starts none."""
         if not self._is_resident:
@@ -274,6 +289,17 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
                 )
             source.buffers = ReusedBuffers()
         self._source, self._sources_collate_fn = source, self.collate_fn
+
+    def _follow_collate_fn(self) -> None:
+        """Follow or refuse a `collate_fn` that was assigned after the loader was built, as torch allows."""
+        if self.collate_fn is not self._sources_collate_fn:
+            if self._is_resident and not self._options.split_long:
+                self._build_source(None)
+            elif self._source.collation is not None:
+                raise DataError(
+                    f"a loader with {' and '.join(self._options.given())} cannot take another collate_fn once it is "
+                    "built. Build it with DataLoader(..., collate_fn=...), or change its batches with transform=."
+                )
 
     def _on_first_batch(self, position: Position, order: Order, batches: int | None) -> list[Any] | None:
         """Note the settings of the epoch that is beginning, and return any list in which to record its indices."""

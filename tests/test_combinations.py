@@ -244,6 +244,7 @@ ORDERS = {
     "two budgets and num_shapes": {"loader": {"max_tokens": {"mel": 90, "ids": 24}, "num_shapes": 2}},
     "rows": {"loader": {"batch_size": 2, "row_length": 28, **BY_MEL}},
     "shuffled rows": {"loader": {"batch_size": 2, "row_length": 28, **BY_MEL, **SHUFFLED}},
+    "split rows": {"loader": {"batch_size": 2, "row_length": 8, "split_long": True, **BY_MEL, **SHUFFLED}},
 }
 DRAWS = {"each sample": {}, "drop_last": {"loader": {"drop_last": True}}, "weights": {"weighted": True, "loader": SHUFFLED}}
 RANKS = {"one rank": {}, "two ranks": {"ranks": 2}, "three ranks": {"ranks": 3}}
@@ -290,8 +291,8 @@ REFUSALS = {
     "a packed field has no fixed shape": Refusal(lambda c: c.has("num_shapes") and (c.mel.get("layout") or c.ids.get("layout")), "packed"),
     "an aligned field follows its leader's crop": Refusal(lambda c: any(c.fields[name].get("aligned_with") for name in c.loader.get("crop", ())), "follows the crop"),
     "rows are batch-first and padded on the right": Refusal(lambda c: c.has("row_length") and c.mel.keys() & {"pad_side", "batch_first", "layout"}, "pad_side|batch_first|layout"),
-    "rows hold whole samples": Refusal(lambda c: c.has("row_length") and c.has("crop"), "crop"),
-    "rows are planned from stored lengths": Refusal(lambda c: c.has("row_length") and c.streamed, "row_length"),
+    "a crop leaves out the steps that split_long keeps": Refusal(lambda c: c.has("split_long") and "mel" in c.loader.get("crop", ()), "split_long"),
+    "rows have one length": Refusal(lambda c: c.has("split_long") and "pad_to" in c.mel, "pad_to=28"),
     "a stream has one list of lengths": Refusal(lambda c: c.streamed and not c.declared and isinstance(c.loader.get("max_tokens"), dict), "max_tokens names"),
     "a shard needs a sample": Refusal(lambda c: c.sharded and c.ranks > len(c.join(list, c.lengths)[1]), "shard"),
     "a stream's other lengths are unknown": Refusal(lambda c: c.streamed and not c.declared and c.has("num_shapes") and not all(c.fields[name].get("aligned_with") or c.fields[name].get("pad_to") or (name,) == tuple(c.loader.get("crop", ())) for name in ("gate", "audio", "ids")), "num_shapes"),

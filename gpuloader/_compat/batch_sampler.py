@@ -108,9 +108,8 @@ class SeededBatchSampler:
         is_random, is_batched = collation.is_random, order.is_batched
         kind = BatchIndices if self._multiple is None else DealtIndices
         for number, batch in enumerate(batches, first):
-            yield kind(
-                as_list(batch) if is_batched else [batch], loader_id, request.at(number) if is_random else request
-            )
+            indices, own = (request.at(number) if is_random else request).for_batch(batch)
+            yield kind(as_list(indices) if is_batched else [indices], loader_id, own)
         position.over = True
 
 

@@ -36,7 +36,7 @@ from gpuloader._kernels.description import (
     size_at,
     windows_of,
 )
-from gpuloader._kernels.measuring import LIMITS, measurer
+from gpuloader._kernels.measuring import GIVEN_PIECES, LIMITS, measurer
 from gpuloader._schema.outputs import Output, assembler, output_at
 from gpuloader._schema.schema import Devices, Schema
 from gpuloader._storage.column import Columns
@@ -124,11 +124,7 @@ class GatherProgram:
     def run(self, bound: Bound, indices: Ints, request: Request) -> tuple[Any, BatchInfo]:
         """Gather a batch. `indices` must be contiguous, in range and not negative, and no graph may be in capture."""
         if request.shaping is not UNSHAPED or request.left_in_columns:
-            key = self, request.shaping.look, request.left_in_columns
-            self, measure = bound[0].prepared.get(key) or bound[0].prepared.setdefault(
-                key, self._variant(request, bound[0])
-            )
-            bound = bound[0], measure, bound[2]
+            self, bound = self.for_request(bound, request)
         inputs, measure, objects = bound
         if request.shaping is UNSHAPED:
             measures, sorted_from = measure(indices), None
@@ -211,12 +207,15 @@ class GatherProgram:
 
     # ---- A batch ----
 
-    def _variant(self, request: Request, inputs: Inputs) -> tuple["GatherProgram", Callable[..., Measures]]:
-        """Return the program and measurer for a request whose shaping or `ColumnWindows` change the outputs."""
-        if (look := request.shaping.look) not in self._variants:
-            self._variants[look] = GatherProgram(request.shaping.applied_to(self.schema), self.devices)
-        program = self._variants[look]._leaving(request.left_in_columns, inputs)
-        return program, measurer(program._measured, inputs)
+    def for_request(self, bound: Bound, request: Request) -> tuple["GatherProgram", Bound]:
+        """Return the program and binding for a request whose shaping or `ColumnWindows` change the outputs."""
+        (inputs, _, objects), look = bound, request.shaping.look
+        if (found := inputs.prepared.get(key := (self, look, request.left_in_columns))) is None:
+            if look not in self._variants:
+                self._variants[look] = GatherProgram(request.shaping.applied_to(self.schema), self.devices)
+            program = self._variants[look]._leaving(request.left_in_columns, inputs)
+            found = inputs.prepared[key] = program, measurer(program._measured, inputs)
+        return found[0], (inputs, found[1], objects)
 
     def _leaving(self, names: Sequence[str | int], inputs: Inputs) -> "GatherProgram":
         """Return the program that leaves the outputs `names` in their columns, if audio kernels can read them."""
@@ -263,10 +262,17 @@ class GatherProgram:
             again = np.argsort(-lengths, kind="stable")
             indices, sorted_from = indices.take(again), sorted_from.take(again)
             draws = np.frombuffer(draws, np.uint64).reshape(len(shaping.crop), -1).take(again, axis=1).tobytes()
-        measures = measure(indices, limits, draws)
+        if rows is None or (pieces := request.pieces) is None:
+            measures = measure(indices, limits, draws)
+        else:
+            limits = limits.copy()
+            limits[sequence_of[rows.field], CROP] = GIVEN_PIECES
+            # The reshaping fails unless there is a piece for each index, which the kernels take on trust.
+            windows = np.concatenate([pieces.starts, pieces.lengths], dtype=np.int64).reshape(2, len(indices))
+            measures = measure(indices, limits, draws, windows)
         if rows is not None and len(indices) and rows.field in self.schema.measured:
             first = size_at(sequence_of[rows.field], 0)
-            rows.check(measures[0][first + WIDTH], measures[0][first + PIECES])
+            rows.check(measures[0][first + WIDTH], measures[0][first + ROWS], measures[0][first + PIECES])
         if shaping.budget is not None:
             widths = {name: measures[0][size_at(sequence_of[name], WIDTH)] for name in self.schema.measured}
             shaping.check_budget(len(indices), widths)
@@ -296,7 +302,10 @@ class GatherProgram:
             sequence = self.sequence_of[output.field]
             if self.schema.specs[output.field].packed:
                 return int(windows_of(measures, sequence).length.max(initial=0))
-            return measures[0][size_at(sequence, LONGEST)]
+            # Batches of one shape are for one compilation, and a compiled function is specialised on an int.
+            rows = request.shaping.rows
+            is_fixed = rows is not None and rows.count and self.schema.specs[output.field].in_rows
+            return measures[0][size_at(sequence, WIDTH if is_fixed else LONGEST)]
         assert output.kind == "index"
         known = request.sample_indices
         index = torch.from_numpy(indices.copy() if known is None else known.take(indices))

@@ -1,6 +1,6 @@
 """What goes into making one batch besides its indices."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.shaping import UNSHAPED, Shaping
 from gpuloader._kernels import host
 from gpuloader._kernels.staging import Staging
+from gpuloader._order.plan import Pieces
 from gpuloader._types import Ints
 
 
@@ -24,6 +25,14 @@ class Request(NamedTuple):
     """Whether the first transform can write the outputs itself, and so take each sample while it is in the cache."""
     left_in_columns: tuple[str | int, ...] = ()
     """The outputs, by name or position, that may come as `ColumnWindows`."""
+    pieces: Pieces | None = None
+    """With `split_long`, the part of each sample that the rows take."""
+    is_largest: bool = False
+    """Whether a transform that draws new lengths is to draw the longest, for `largest_batches`."""
+
+    def for_batch(self, planned: Any) -> tuple[Any, "Request"]:
+        """Return the indices and the request for one batch of an order, which gives indices or `Pieces`."""
+        return (planned.indices, self._replace(pieces=planned)) if type(planned) is Pieces else (planned, self)
 
     def at(self, position: int) -> "Request":
         """Return the request for the batch at this position in the epoch."""

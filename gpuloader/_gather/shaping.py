@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuloader._errors import DataError
-from gpuloader._field import leader_of
+from gpuloader._field import MAX_STEPS, leader_of
 from gpuloader._schema import declared, twins
 from gpuloader._schema.outputs import with_geometries
 from gpuloader._schema.schema import Schema
@@ -43,18 +43,22 @@ class Rows:
     """The most sequences in any batch, counting each row's padding as one."""
     count: int | None = None
     """The number of rows that every batch is to have, even should its samples fill fewer."""
+    most_rows: int = MAX_STEPS
 
-    def check(self, width: int, sequences: int) -> None:
-        """Refuse a batch that exceeds the rows' length or `most_sequences`, as no planned batch does."""
+    def check(self, width: int, rows: int, sequences: int) -> None:
+        """Refuse a batch that has longer rows, more rows or more sequences than any planned batch has."""
         if width != self.length:
-            raise DataError(
-                f"field {self.field!r} has a sample of length {width}, which exceeds row_length={self.length}"
-            )
-        if sequences > self.most_sequences:
-            raise DataError(
-                f"a batch has {sequences} sequences, but row_length planned for at most {self.most_sequences}. "
-                "Let the loader's own batch sampler make the batches."
-            )
+            problem = f"field {self.field!r} has a sample of length {width}, which exceeds row_length={self.length}"
+        elif sequences > self.most_sequences:
+            problem = f"a batch has {sequences} sequences, but row_length planned for at most {self.most_sequences}"
+        elif rows > self.most_rows:
+            problem = f"a batch fills {rows} rows, which exceeds batch_size={self.most_rows}"
+        else:
+            return
+        raise DataError(
+            f"{problem}. Let the loader's own batch sampler make the batches, and if the dataset is streamed, give "
+            "bucket_by every sample's true length."
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,7 +26,9 @@ def scan(
     `exchange` is the class's DLPack table, which makes the check quicker, or None.
     """
 
-def measure(sequences: bytes, inputs: bytes, indices: Ints, limits: Ints = ..., draws: Any = ..., /) -> Measures: ...
+def measure(
+    sequences: bytes, inputs: bytes, indices: Ints, limits: Ints = ..., draws: Any = ..., pieces: Ints = ..., /
+) -> Measures: ...
 def draw(key: tuple[int, ...], count: int, /) -> bytes | None:
     """Return the uint64s that numpy's PCG64 gives for the seed `key`, or None if that is over a few 64-bit numbers."""
 

@@ -33,7 +33,8 @@ SHARED Sample sample_of(const GatherArgs& args, const DeviceJob& job, u32 b) {
   const i64 index = args.halves[args.indices + b];
   Window w;
   find_window(&w, offsets, sizes, index, job.between);
-  const i64 span = least(leader ? __ldg(leader + index + 1) - __ldg(leader + index) : w.extent, job.crop) * job.rate;
+  const i64 most = job.crop == GIVEN_PIECES ? args.words[job.skips + args.count + b] : job.crop;
+  const i64 span = least(leader ? __ldg(leader + index + 1) - __ldg(leader + index) : w.extent, most) * job.rate;
   w.skip = job.skips ? args.words[job.skips + b] : 0;
   place_window(&w, span, job.left, job.width, job.height);
   const u64 src = (u64)values + (w.start * job.unit + w.skip) * job.inner * job.src_size;

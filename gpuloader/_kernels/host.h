@@ -26,7 +26,7 @@ typedef struct {
   void *context, *kernel;
 } Kernel;
 
-/* What a loader fixes of a sequence in one batch. 0 fixes nothing. */
+/* What a loader fixes of a sequence in one batch. 0 fixes nothing. A `crop` may be GIVEN_PIECES. */
 typedef struct {
   i64 crop, tallest, width;
   i64 rows, bounds; /* The fewest rows, and the size of cu_seqlens. Samples share rows only if `bounds` is set. */
@@ -77,7 +77,7 @@ static inline Sample sample_of(const Batch* batch, const Job* job, i64 b) {
 
 /* measure.c */
 void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, const i64* indices, i64 count,
-             const Limits* limits, const u64* draws, Size* sizes, Window* windows);
+             const Limits* limits, const u64* draws, const i64* pieces, Size* sizes, Window* windows);
 
 /* draws.c */
 void draw(const u32* words, i64 word_count, u64* draws, i64 count);

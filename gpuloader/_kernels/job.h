@@ -18,6 +18,7 @@ typedef unsigned int u32;
 /* In three groups, which are told by their order: those that read values, those that only fill, and numbers. */
 enum Op { COPY, SIGNED, UNSIGNED, HALF, BFLOAT, PCM, MASK, LENGTHS, CU_SEQLENS, POSITIONS, SEGMENTS };
 enum Layout { BATCH_FIRST, TIME_MAJOR, PACKED, ROWS };
+enum { GIVEN_PIECES = -1 }; /* In the place of a crop's length: each sample's window is given, and not drawn. */
 
 /* One column of one store. */
 typedef struct {

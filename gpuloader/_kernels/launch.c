@@ -160,7 +160,7 @@ static int describe_output(DeviceJob* d, const Batch* batch, const Job* job, con
 /* Up to MOST_JOBS jobs that are waiting to be launched together. */
 typedef struct {
   GatherArgs args;
-  const Window* windows[MOST_JOBS];
+  const Window *windows[MOST_JOBS], *leaders[MOST_JOBS];
   i64 count;
   int is_pinned;
 } Group;
@@ -175,8 +175,8 @@ static int launch_group(const Kernel* kernel, void* stream, const Batch* batch, 
     i64 k = 0;
     while (k < j && !(jobs[k].places && group->windows[k] == group->windows[j])) k++;
     lender[j] = jobs + k;
-    sample_bytes +=
-        (jobs[j].skips ? 8 : 0) + (jobs[j].positions ? 8 : 0) + (jobs[j].places && k == j ? 4 * PLACE_HALVES : 0);
+    sample_bytes += jobs[j].skips ? (jobs[j].crop == GIVEN_PIECES ? 16 : 8) : 0;
+    sample_bytes += (jobs[j].positions ? 8 : 0) + (jobs[j].places && k == j ? 4 * PLACE_HALVES : 0);
   }
   const i64 room = ((i64)sizeof args->words - group->count * (i64)sizeof(DeviceJob) - 8) / sample_bytes;
 
@@ -188,6 +188,8 @@ static int launch_group(const Kernel* kernel, void* stream, const Batch* batch, 
       const Window* w = group->windows[d - jobs] + first;
       if (d->skips) d->skips = (unsigned short)next;
       for (i64 b = 0; d->skips && b < count; b++) args->words[next++] = w[b].skip;
+      for (i64 b = 0; d->skips && d->crop == GIVEN_PIECES && b < count; b++)
+        args->words[next++] = group->leaders[d - jobs][first + b].length;
       if (d->positions) d->positions = (unsigned short)next;
       for (i64 b = 0; d->positions && b < count; b++) args->words[next++] = w[b].position;
       if (d->places) d->places = lender[d - jobs] == d ? (unsigned short)next : lender[d - jobs]->places;
@@ -233,6 +235,7 @@ int launch_gather(const Kernel* kernel, void* stream, const Batch* batch, const 
     else d.skips = d.crop != INT64_MAX, d.positions = job->layout == PACKED, d.places = job->layout == ROWS;
     if (!d.tiles) continue;
     group->args.jobs[group->count] = d;
+    group->leaders[group->count] = windows_of(batch, batch->sequences[job->sequence].leader);
     group->windows[group->count++] = windows_of(batch, job->sequence);
     if (group->count == MOST_JOBS) status = launch_group(kernel, stream, batch, group);
   }

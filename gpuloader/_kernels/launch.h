@@ -36,7 +36,7 @@ typedef struct {
   u32 tiles, tiles_across;                 /* Of a sheet. */
   u32 bounds;                              /* The size of the cu_seqlens of rows. */
   u32 blocks;                              /* To a sample. */
-  unsigned short skips, positions, places; /* Where these begin in `words`, or 0. */
+  unsigned short skips, positions, places; /* Where these begin in `words`, or 0. Pieces' lengths follow the skips. */
   unsigned char op, path, src_size, dst_size, left, layout, two_axes;
   unsigned char goes_down, lanes_log2; /* Whether a thread keeps to one column, and then how many go side by side. */
 } DeviceJob;

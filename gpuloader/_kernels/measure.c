@@ -36,7 +36,7 @@ static void count_pieces(const Window* w, i64 count, Size* size) {
 }
 
 void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, const i64* indices, i64 count,
-             const Limits* limits, const u64* draws, Size* sizes, Window* windows) {
+             const Limits* limits, const u64* draws, const i64* pieces, Size* sizes, Window* windows) {
   const Window* whole = windows;
   for (i64 b = 0; b < count; b++) {
     const i64 part = part_of(inputs, indices[b]);
@@ -50,15 +50,19 @@ void measure(const Ragged* sequences, i64 sequence_count, const Inputs* inputs, 
     const Limits limit = limits ? limits[s] : (Limits){0, 0, 0, 0, 0};
     const Window* leader = windows + sequence->leader * count;
     Window* w = windows + s * count;
-    i64 longest = limit.crop, tallest = 0, total = 0;
+    i64 longest = limit.crop > 0 ? limit.crop : 0, tallest = 0, total = 0;
     for (i64 b = 0; b < count; b++) {
       const Source* source = sources + whole[b].part;
       w[b].part = whole[b].part;
       find_window(w + b, source->offsets, source->sizes, whole[b].start, sequence->between);
-      w[b].length = limit.crop ? least(w[b].extent, limit.crop) : w[b].extent;
-      w[b].skip = limit.crop
-                      ? (i64)((double)(*draws++ >> 11) * (1.0 / (1ull << 53)) * (double)(w[b].extent - w[b].length + 1))
-                      : 0;
+      w[b].skip = 0, w[b].length = w[b].extent;
+      if (limit.crop == GIVEN_PIECES) {
+        w[b].skip = least(pieces[b], w[b].extent);
+        w[b].length = least(pieces[count + b], w[b].extent - w[b].skip);
+      } else if (limit.crop) {
+        w[b].length = least(w[b].extent, limit.crop);
+        w[b].skip = (i64)((double)(*draws++ >> 11) * (1.0 / (1ull << 53)) * (double)(w[b].extent - w[b].length + 1));
+      }
       longest = w[b].length > longest ? w[b].length : longest;
       tallest = w[b].rows > tallest ? w[b].rows : tallest;
     }

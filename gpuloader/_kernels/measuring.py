@@ -11,15 +11,17 @@ from gpuloader._kernels.description import ROWS, WIDTH, Inputs, Measures, Ragged
 from gpuloader._types import Ints
 
 LIMITS = 5
+GIVEN_PIECES = -1
 _NO_LIMITS = (0,) * LIMITS
 
 
 def measurer(sequences: Sequence[Ragged], inputs: Inputs) -> Callable[..., Measures]:
-    """Return a function that measures the batch of some `indices`, given optional `limits` and `draws`.
+    """Return a function that measures the batch of some `indices`, given optional `limits`, `draws` and `pieces`.
 
     The indices are contiguous and in range. `limits` has five numbers for each sequence, or 0s: its crop, the padded
     sizes of its two ragged axes, the fewest rows, and the size of cu_seqlens. A row takes several samples only if
-    the last is set. `draws` has, for each cropped sequence, a random uint64 for each sample.
+    the last is set. `draws` has, for each cropped sequence, a random uint64 for each sample. A sequence whose crop is
+    `GIVEN_PIECES` takes its windows from `pieces` instead, whose first line has their starts and second their lengths.
     """
     if host.BUILT:
         return functools.partial(host.extension.measure, _encoded(tuple(sequences)), host.table_of(inputs))
@@ -60,7 +62,13 @@ def _offsets(inputs: Inputs, sequence: Ragged) -> tuple[Ints, Ints, Ints | None]
 
 
 def _measure(
-    sequences: Sequence[Ragged], offsets: list[Any], firsts: Ints, indices: Ints, limits: Any = None, draws: bytes = b""
+    sequences: Sequence[Ragged],
+    offsets: list[Any],
+    firsts: Ints,
+    indices: Ints,
+    limits: Any = None,
+    draws: bytes = b"",
+    pieces: Any = None,
 ) -> Measures:
     """Measure a batch in numpy, as measure.c does where it was built."""
     count, numbers = len(indices), (np.frombuffer(draws, np.uint64) >> np.uint64(11)) / 2**53
@@ -88,7 +96,10 @@ def _measure(
             skip = np.minimum(leader.skip * sequence.rate, extent)
             length = np.minimum(extent - skip, span)
         else:
-            if crop:
+            if crop == GIVEN_PIECES:
+                skip = np.minimum(pieces[0], extent)
+                span = length = np.minimum(pieces[1], extent - skip)
+            elif crop:
                 span = length = np.minimum(extent, crop)
                 skip, numbers = (numbers[:count] * (extent - length + 1)).astype(np.int64), numbers[count:]
             width = _padded(sequence, length, crop, width)

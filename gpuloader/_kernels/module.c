@@ -150,10 +150,11 @@ static PyObject* py_measure(PyObject* module, PyObject* args) {
   const i64* indices;
   const Limits* limits = NULL;
   const u64* draws = NULL;
+  const i64* pieces = NULL;
   Py_ssize_t sequence_count, count, ignored;
   (void)module;
-  if (!PyArg_ParseTuple(args, "y#y#y#|y#y#", (const char**)&sequences, &sequence_count, TABLE(inputs),
-                        (const char**)&indices, &count, TABLE(limits), TABLE(draws)))
+  if (!PyArg_ParseTuple(args, "y#y#y#|y#y#y#", (const char**)&sequences, &sequence_count, TABLE(inputs),
+                        (const char**)&indices, &count, TABLE(limits), TABLE(draws), TABLE(pieces)))
     return NULL;
   sequence_count /= (Py_ssize_t)sizeof(Ragged), count /= (Py_ssize_t)sizeof(i64);
   PyObject* table =
@@ -161,7 +162,8 @@ static PyObject* py_measure(PyObject* module, PyObject* args) {
   PyObject *numbers = table ? PyTuple_New(sequence_count * SIZE_WORDS) : NULL, *result = NULL;
   if (numbers) {
     Size* sizes = (Size*)PyBytes_AsString(table);
-    measure(sequences, sequence_count, inputs, indices, count, limits, draws, sizes, (Window*)(sizes + sequence_count));
+    measure(sequences, sequence_count, inputs, indices, count, limits, draws, pieces, sizes,
+            (Window*)(sizes + sequence_count));
     for (Py_ssize_t at = 0; at < sequence_count * SIZE_WORDS; at++)
       PyTuple_SetItem(numbers, at, PyLong_FromLongLong(((const i64*)sizes)[at]));
     if (!PyErr_Occurred()) result = PyTuple_Pack(4, numbers, PyTuple_GetItem(args, 0), PyTuple_GetItem(args, 1), table);

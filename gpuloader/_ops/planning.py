@@ -64,7 +64,9 @@ class _Rehearsal(Run):
         schema = shaping.applied_to(view.schema)
         batch = assembler(schema.tree, schema.delivered)([_stand_in(output, schema) for output in schema.delivered])
         super().__init__(Contents(batch, schema.geometries), None, is_untouched=False)
-        self._view, self._crop, self._drawn = view, shaping.crop, drawn
+        self._view, self._crop, self._drawn = view, dict(shaping.crop), drawn
+        if shaping.rows is not None:  # No piece is longer than a row.
+            self._crop.setdefault(shaping.rows.field, shaping.rows.length)
         self._longest_samples: dict[str, Callable[[], str]] = {}
 
     def _read(self, name: str, geometry: Geometry) -> Seq:

@@ -22,6 +22,20 @@ _STEPS_APART = 6
 """On several ranks, weighted buckets are dealt together until their items would fill this many steps."""
 
 
+class Pools(NamedTuple):
+    """Sets of items, such that every batch of every epoch is some `sizes[n]` items, or fewer, of set `n`."""
+
+    members: EpochPlan
+    """Has a batch for each set."""
+    sizes: Ints
+
+    @classmethod
+    def of(cls, order: Ints, buckets: Iterable[tuple[int, int, int]]) -> "Pools":
+        """Return the pools of `order`'s buckets, each given as a start, a stop and a batch size."""
+        starts, stops, sizes = np.array([each for each in buckets if each[2]]).T
+        return cls(EpochPlan(order, starts, stops - starts), sizes)
+
+
 class Fit(Protocol):
     """Batches of which every epoch has the same number."""
 
@@ -32,6 +46,9 @@ class Fit(Protocol):
 
     def fill(self, generator: Shuffler) -> Filled:
         """Return one epoch's batches. Those that should be in one step have consecutive numbers."""
+
+    def pools(self) -> Pools:
+        """Return which items can meet in a batch, for `largest_batches`. There must be at least one batch."""
 
 
 class PlainBatches:
@@ -55,6 +72,9 @@ class PlainBatches:
         starts = (stops - self._shares)[rank] + step * self._batch_size
         by_rank = np.concatenate([order[first::ranks] for first in range(ranks)])
         return EpochPlan(by_rank, starts, np.minimum(self._batch_size, stops[rank] - starts))
+
+    def pools(self) -> Pools:
+        return Pools.of(np.arange(self._items), [(0, self._items, min(self._batch_size, self._shares[0]))])
 
 
 class _Cut(NamedTuple):
@@ -84,6 +104,7 @@ class BucketBatches:
         else:
             total = equal.total(_count(cuts))
         self._buckets, none = [(cut.start, cut.stop) for cut in cuts], np.empty(0, np.int64)
+        self._largest = [Bucket(cut.start, cut.stop, int(cut.sizes.max(initial=0))) for cut in cuts]
         starts = np.concatenate([none, *(cut.start + cut.sizes.cumsum() - cut.sizes for cut in cuts)])
         plan = EpochPlan(none, starts, np.concatenate([none, *(cut.sizes for cut in cuts)]))
         plan = halved(plan, max(min(total, items), len(starts)))
@@ -99,6 +120,9 @@ class BucketBatches:
             order = np.delete(order, generator.choice(len(order), self._dropped, replace=False))
         _shuffle_within(order, self._buckets, generator)
         return EpochPlan(order, self._starts, self.sizes)
+
+    def pools(self) -> Pools:
+        return Pools.of(self._group.order, self._largest)
 
 
 def _cut_up(buckets: list[Bucket], drop_last: bool) -> list[_Cut]:
@@ -161,6 +185,10 @@ class WeightedBatches:
         # A stretch's batches go to each of its steps in turn, so a step still has batches of neighbouring buckets.
         numbers = [np.arange(a * ranks, b * ranks).reshape(ranks, -1).T.ravel() for a, b in itertools.pairwise(cuts)]
         return EpochPlan(np.concatenate(drawn), sizes.cumsum() - sizes, sizes).take(np.concatenate(numbers))
+
+    def pools(self) -> Pools:
+        sized = zip(self._buckets, self.sizes, strict=True)
+        return Pools.of(self._order, [(start, stop, size) for (start, stop, _), size in sized])
 
     def _stretches(self, counts: Ints) -> list[int]:
         """Cut the steps at the ends of buckets, into stretches that are long enough to keep copies apart."""
@@ -247,6 +275,13 @@ class RowBatches:
         order = order.copy()
         _shuffle_within(order, self._group.classes, generator)
         return FilledRows(table, self.sizes, places, order)
+
+    def pools(self) -> Pools:
+        """Return the unshuffled batches, which stand for all, and a batch of the row with most items in each tier."""
+        filled, tiers = self.fill(None), (self._rows[start:stop] for start, stop in self._tiers)
+        table = np.vstack([filled.rows, [tier[self.sizes[tier].argmax()] for tier in tiers]])
+        batches = filled._replace(rows=table).take(np.arange(len(table)))
+        return Pools(batches, batches.sizes)
 
 
 class FilledRows(NamedTuple):

@@ -31,6 +31,8 @@ class Pieces:
     indices: Ints
     starts: Ints
     lengths: Ints
+    wholes: Ints
+    """The length that the plan took each piece's whole sample to have."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -43,8 +45,8 @@ class EpochPlan(NamedTuple):
     """May be narrower than int64."""
     starts: Ints
     sizes: Ints
-    pieces: tuple[Ints, Ints] | None = None
-    """With `split_long`, the start and the length of the piece that each entry of `indices` stands for."""
+    pieces: tuple[Ints, Ints, Ints] | None = None
+    """With `split_long`, the other arrays of `Pieces`, with an entry for each of `indices`."""
 
     def take(self, numbers: Ints | slice) -> "EpochPlan":
         """Return the batches that have these numbers, in that order."""

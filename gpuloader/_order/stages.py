@@ -18,7 +18,7 @@ import numpy as np
 
 from gpuloader._order.deal import Deal, EqualSteps, Shuffler, Steps, halved, rotate_ranks, shuffle_steps
 from gpuloader._order.draw import Draw, Items, SplitLong, Weighted, stratified
-from gpuloader._order.fit import BucketBatches, Fit, PlainBatches, RowBatches, WeightedBatches
+from gpuloader._order.fit import BucketBatches, Fit, PlainBatches, Pools, RowBatches, WeightedBatches
 from gpuloader._order.group import Buckets, CrossBuckets, Limits, Rows
 from gpuloader._order.plan import EpochPlan, Share
 from gpuloader._types import Ints
@@ -79,14 +79,21 @@ class Planner:
     Args:
         share_out: With `shard=True`, gives the items that each rank keeps to. Each share is then grouped and fitted as
             if it were the whole dataset. Every rank does so for all shares, to know the number of steps.
+        wholes: If the items may be cut into pieces, the length of each sample in the dataset.
     """
 
     first = 0
     """The position of the first batch. Only the plan of a resumed epoch's rest begins later than 0."""
 
     def __init__(
-        self, stages: Stages, items: Items, equal: EqualSteps, share_out: Callable[[Items], list[Items]] | None = None
+        self,
+        stages: Stages,
+        items: Items,
+        equal: EqualSteps,
+        share_out: Callable[[Items], list[Items]] | None = None,
+        wholes: Ints | None = None,
     ) -> None:
+        self._wholes = items.lengths if wholes is None else wholes
         self._deals, self._equal, self._is_sharded = stages.deals, equal, share_out is not None
         for draw in stages.draws:
             items = draw(items)
@@ -116,11 +123,22 @@ class Planner:
         """Return this rank's batches for one epoch. Every rank must pass a generator in the same state."""
         rank = self._equal.share.rank
         table, batches, items = self._dealt(generator, rank)
-        numbers, starts, sizes, _ = batches.take(table[:, rank % table.shape[1]])
-        pieces = None if items.starts is None else (items.starts[numbers], items.lengths[numbers])
-        return EpochPlan(
-            items.samples(numbers), np.pad(starts, (self.first, 0)), np.pad(sizes, (self.first, 0)), pieces
-        )
+        own = self.plan_of(items, batches.take(table[:, rank % table.shape[1]]))
+        return own._replace(starts=np.pad(own.starts, (self.first, 0)), sizes=np.pad(own.sizes, (self.first, 0)))
+
+    def plan_of(self, items: Items, batches: EpochPlan) -> EpochPlan:
+        """Return batches of items' numbers as batches of the dataset's samples, or of their pieces."""
+        numbers, indices = batches.indices, items.samples(batches.indices)
+        if items.starts is None:
+            return batches._replace(indices=indices)
+        pieces = items.starts[numbers], items.lengths[numbers], self._wholes[indices]
+        return batches._replace(indices=indices, pieces=pieces)
+
+    def pools(self) -> tuple[Items, Pools]:
+        """Return the items that this rank's batches may have, and their pools."""
+        own = self._equal.share.rank * self._is_sharded
+        items = self._items[own]
+        return items if items.pick is None else items.pick(np.random.default_rng(0)), self.fits[own].pools()
 
     def left_at(self, position: int, generator: np.random.Generator) -> Items:
         """Return the items of an epoch that no rank has had before this position."""

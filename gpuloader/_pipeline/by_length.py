@@ -1,8 +1,7 @@
-"""From `bucket_by`, `max_tokens`, `num_shapes` and `row_length` to a planner, and to the shaping of its batches."""
+"""From `bucket_by`, `max_tokens` and `num_shapes` to a planner, and to the shaping of its batches."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from torch.utils.data import WeightedRandomSampler
 
 from gpuloader._errors import DataError
 from gpuloader._field import Field, declares_sequence, leader_of
-from gpuloader._gather.shaping import Rows, Shapes, Shaping, sequence_named
+from gpuloader._gather.shaping import Shapes, Shaping, sequence_named
 from gpuloader._gather.view import View
 from gpuloader._ingest import randomness
 from gpuloader._kernels.measuring import padded_length
@@ -20,7 +19,6 @@ from gpuloader._order import stages
 from gpuloader._order.boundaries import best_boundaries, filling
 from gpuloader._order.deal import EqualSteps
 from gpuloader._order.draw import Items, Weighted, narrowed, share_out
-from gpuloader._order.fit import RowBatches
 from gpuloader._order.group import Limits
 from gpuloader._order.plan import Share
 from gpuloader._order.stages import Planner, Stages
@@ -81,11 +79,12 @@ class Inputs:
 
     def planner(self, whole: Stages, items: Items, equal: EqualSteps) -> Planner:
         """Return the planner of the dataset's `items`, or of those that are `left`."""
+        wholes = items.lengths
         if (left := self.left) is not None and left.indices is not None:
             # Pieces keep their lengths. A sample may have another padded length under these settings.
             items = left if left.starts is not None else Items(items.lengths[left.indices], left.indices)
         chosen = whole if left is None else whole.for_rest()
-        return Planner(chosen, items, equal, self.shares if self.is_sharded else None)
+        return Planner(chosen, items, equal, self.shares if self.is_sharded else None, wholes)
 
 
 class _Padding(NamedTuple):
@@ -152,7 +151,7 @@ def _tokens_and_limits(
     options, view, shaping = inputs.options, inputs.view, collation.shaping
     streamed = collation.collator.fields if inputs.corpus is None else inputs.corpus.fields
     fields = streamed if view is None else view.schema.fields
-    paddings = _paddings(fields, shaping.crop if view is None else shaping.resolved(view.schema).crop)
+    paddings = paddings_of(fields, shaping.crop if view is None else shaping.resolved(view.schema).crop)
     paddings, measures = _measures(inputs, fields, paddings, is_cropped=bool(shaping.crop))
     first = measures[0]
     drawn = Items(first.widths) if weighted is None else weighted(Items(first.widths))  # The others have no say.
@@ -175,64 +174,18 @@ def _tokens_and_limits(
     return [tokens], [limit], dataclasses.replace(shaping, shapes=shapes)
 
 
-def plan_rows(inputs: Inputs, collation: Collation) -> tuple[Planner, Shaping]:
-    """Return the planner of the dataset's rows, and `collation.shaping` with the rows added."""
-    view, length, size = inputs.view, int(inputs.options.row_length or 0), inputs.batch_size
-    assert view is not None
-    if size is None:
-        raise DataError("row_length needs a batch_size, which is the number of rows in a batch")
-    if not view.count:
-        return no_batches(), collation.shaping
-    field = _field_in_rows(inputs.options.bucket_by, view, length)
-    items, weighted = Items.of(view.lengths(field)), inputs.weights()
-    drawn = items if weighted is None else weighted(items)
-    if (longest := int(drawn.lengths.max())) > length:
-        (index,) = drawn.samples(np.flatnonzero(drawn.lengths > length)[:1])
-        specs = [spec for name, spec in view.schema.specs.items() if field in (name, spec.aligned_with)]
-        multiple = math.lcm(*(spec.pad_to_multiple for spec in specs))
-        enough = view.schema.specs[field].pad_to or -(-longest // multiple) * multiple
-        raise DataError(
-            f"sample {index} has length {items.lengths[index]} in {field!r}, which exceeds row_length={length}, and no "
-            f"sample is cut. Raise row_length to {enough}, or leave such samples out with a Subset."
-        )
-    shares = inputs.share.ranks if inputs.is_sharded and inputs.revision > 1 else 1
-    planner = inputs.planner(
-        stages.rows(length, size, weighted, shares=shares), items, EqualSteps(inputs.share, inputs.drop_last)
-    )
-    most_sequences = max(fit.most_sequences for fit in planner.fits if isinstance(fit, RowBatches))
-    rows = Rows(field, length, most_sequences, size if inputs.drop_last else None)
-    shaping = dataclasses.replace(collation.shaping, rows=rows)
-    shaping.applied_to(view.schema)  # Refuses the fields that cannot lie in rows.
-    return planner, shaping
-
-
 def no_batches() -> Planner:
     return Planner(stages.buckets([Limits(None, 1)]), Items.unmeasured(0), EqualSteps(Share(shuffle=False)))
 
 
-def _field_in_rows(key: Any, view: View, row_length: int) -> str:
-    specs = view.schema.specs
-    paddings = dict(sorted(_paddings(view.schema.fields, {}).items(), key=lambda each: specs[each[0]].packed))
-    if key is None and any(paddings.keys() <= set(group) for group in view.schema.twins):  # They lie in the same rows.
-        key = next(iter(paddings))
-    name = _field_named(key, view, paddings, row_length)
-    spec = view.schema.specs[name]
-    if spec.rate != 1:
-        raise DataError(
-            f"bucket_by names {name!r}, which has {spec.rate} steps to each of {spec.aligned_with!r}. Pack that field "
-            f"instead, with bucket_by={spec.aligned_with!r} and row_length in its steps; {name!r} will follow."
-        )
-    return spec.aligned_with or name
-
-
-def _paddings(fields: Mapping[Any, Field], crop: Mapping[Any, int]) -> dict[Any, _Padding]:
+def paddings_of(fields: Mapping[Any, Field], crop: Mapping[Any, int]) -> dict[Any, _Padding]:
     leaders = [field.aligned_with for field in fields.values() if leader_of(field) is not None]
     own = {key: field for key, field in fields.items() if declares_sequence(field) and leader_of(field) is None}
     own |= {key: fields.get(key, Field()) for key in leaders}
     return {key: _Padding(crop.get(key), field.pad_to, field.pad_to_multiple or 1) for key, field in own.items()}
 
 
-def _field_named(key: Any, view: View, paddings: Mapping[Any, _Padding], row_length: int | None = None) -> str:
+def field_named(key: Any, view: View, paddings: Mapping[Any, _Padding], row_length: int | None = None) -> str:
     if key is None:
         if not paddings:
             raise DataError(
@@ -268,7 +221,7 @@ def _measures(
     if not isinstance(max_tokens, dict):
         if is_named:
             return paddings, [_of_field(bucket_by, inputs, fields, paddings, max_tokens)]
-        lengths, owners = _checked_lengths(bucket_by, len(inputs.dataset)), dict[Any, _Padding]()
+        lengths, owners = checked_lengths(bucket_by, len(inputs.dataset)), dict[Any, _Padding]()
         some_are_fixed = len({padding.pad_to is None for padding in paddings.values()}) > 1
         if (is_cropped and inputs.revision > 0) or (some_are_fixed and inputs.revision > 1):
             paddings, owners = _owners_of(lengths, inputs, fields, paddings)
@@ -315,7 +268,7 @@ def _of_field(
     key: Any, inputs: Inputs, fields: Mapping[Any, Field], paddings: Mapping[Any, _Padding], budget: int | None
 ) -> _Measure:
     if inputs.view is not None:
-        name = _field_named(key, inputs.view, paddings)
+        name = field_named(key, inputs.view, paddings)
     elif inputs.corpus is not None:
         name = inputs.corpus.sequence_named(key, "bucket_by")
     else:
@@ -333,7 +286,7 @@ def as_array(given: Any) -> np.ndarray[Any, Any]:
     return np.asarray(given.cpu() if isinstance(given, torch.Tensor) else given)
 
 
-def _checked_lengths(given: Any, count: int) -> Ints:
+def checked_lengths(given: Any, count: int) -> Ints:
     lengths = as_array(given)
     if lengths.shape != (count,) or lengths.dtype.kind not in "iu" or lengths.min() < 0:
         raise DataError(

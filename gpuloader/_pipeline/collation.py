@@ -125,10 +125,10 @@ def build_collation(info: DatasetInfo, collate_fn: Any, *, batched: bool) -> Col
         batched: Whether the loader hands lists of samples to be collated.
     """
     options, own = info.options, info.collation
-    if options.row_length and not info.is_gatherable:
+    if options.row_length and own is not None and not info.is_gatherable:
         raise DataError(
-            "row_length packs samples straight from a GPUDataset, or a Subset or ConcatDataset of like ones, with "
-            "no __getitem__ of your own. Wrap this dataset in GPUDataset."
+            "row_length plans from the stored lengths, so it needs a GPUDataset, or a Subset or ConcatDataset of like "
+            "ones, with no __getitem__ of your own. Wrap this dataset in GPUDataset."
         )
     device = None if options.device is None else _runtime.existing_device(options.device, "the loader")
     arguments = options.fields or {}, options.names, options.outputs, device or (own.collator.device if own else None)

@@ -60,7 +60,7 @@ class Corpus:
 
     def sequence_named(self, key: Any, option: str) -> str:
         """Return the sequence that `option` refers to by `key`. With None, only one may be ragged on its own."""
-        known, own = self.sources[0]._declared.shapes, self._leaders()
+        known, own = self.sources[0]._declared.shapes, self.leaders()
         if key is None and len(own) > 1:
             raise DataError(
                 f"say which field's length to batch by, as in bucket_by={own[0]!r}; "
@@ -127,9 +127,9 @@ class Corpus:
     def _measured(self) -> list[Any]:
         """Return the fields whose lengths the loader takes from the sources. With none named, there is only one."""
         is_implied = self.options.by_length and self.options.bucket_by is None
-        return self._named() or (self._leaders() if is_implied else [])
+        return self._named() or (self.leaders() if is_implied else [])
 
-    def _leaders(self) -> list[Any]:
+    def leaders(self) -> list[Any]:
         """Return the sequences that are aligned with no other."""
         return [name for name, field in self.fields.items() if declares_sequence(field) and leader_of(field) is None]
 

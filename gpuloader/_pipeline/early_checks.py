@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuloader._batch import Geometry
 from gpuloader._field import leader_of
-from gpuloader._gather.shaping import Shaping
+from gpuloader._gather.shaping import Rows, Shaping
 from gpuloader._ops import planning
 from gpuloader._order.seeded import drawn_by
 from gpuloader._pipeline.by_length import as_array
@@ -38,7 +38,8 @@ def check_early(dataset: Any, info: DatasetInfo, collation: Collation, sampler: 
                 check_crops(view(), {**later, **shaping.crop})
     if ops and not is_gathered and isinstance(collation.collator, PaddingCollator):
         fields, outputs = collation.collator.fields, collation.collator.outputs
-        planning.plan_stream(ops, _known_of_stream(info, shaping, outputs, sampler), _aligned_in(fields, outputs))
+        aligned = _aligned_in(fields, outputs, shaping.rows)
+        planning.plan_stream(ops, _known_of_stream(info, shaping, outputs, sampler), aligned)
 
 
 def _known_of_stream(info: DatasetInfo, shaping: Shaping, outputs: Outputs | None, sampler: Any) -> dict[str, Any]:
@@ -54,13 +55,15 @@ def _known_of_stream(info: DatasetInfo, shaping: Shaping, outputs: Outputs | Non
     return _by_output(known, outputs)
 
 
-def _aligned_in(fields: Fields, outputs: Outputs | None) -> dict[str, Geometry]:
+def _aligned_in(fields: Fields, outputs: Outputs | None, rows: Rows | None) -> dict[str, Geometry]:
     """Return, by output name, the leader and rate of a stream's aligned fields, which are taken for waveforms."""
     aligned = {}
     for name, field in fields.items():
         if (leader := leader_of(field)) is not None:
             aligned[str(leader)] = own = Geometry(field=str(leader), leader=str(leader))
             aligned[str(name)] = own._replace(field=str(name), rate=field.rate or 1)
+    if rows is not None:
+        aligned[rows.field] = Geometry(field=rows.field, leader=rows.field, in_rows=True)
     return _by_output(aligned, outputs)
 
 

@@ -11,7 +11,7 @@ from gpuloader._gather.request import PLAIN_REQUEST, Request
 from gpuloader._gather.shaping import Shaping
 from gpuloader._kernels.staging import Staging
 from gpuloader._ops.context import context_of
-from gpuloader._order.plan import Order
+from gpuloader._order.plan import Order, Pieces
 from gpuloader._order.progress import Position, Progress
 from gpuloader._order.sampled import peek_seed
 from gpuloader._order.seeded import rank_of
@@ -151,6 +151,8 @@ class BatchIterator(Iterator[Any]):
         request = self._request
         if request.key:
             request = request.at(self._cursor)
+        if type(indices) is Pieces:
+            indices, request = request.for_batch(indices)
         if self._gpu is None or not self._source.can_prefetch(fetched):
             return indices, request, self._source.deliver(indices, fetched, request), None
         return indices, request, *self._prefetcher.start(self._gpu, self._source.deliver, indices, fetched, request)

@@ -19,7 +19,6 @@ _NOT_WITH_ROWS = {
     "max_tokens": "a batch already has batch_size times row_length steps",
     "num_shapes": "rows already have one length",
     "sort_within_batch": "a batch's samples come in the order of its rows",
-    "crop": "rows hold whole samples",
 }
 
 
@@ -40,6 +39,7 @@ class Options:
     crop: Mapping[Any, int] | None = None
     reuse_buffers: bool = False
     row_length: int | None = None
+    split_long: bool = False
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "Options":
@@ -52,8 +52,8 @@ class Options:
             check_outputs(self.outputs)
         for step in (step for step in self.transforms if not callable(step)):
             raise DataError(f"transform must be one callable from batch to batch, or a list of them; found {step!r}")
-        if type(self.reuse_buffers) is not bool:
-            raise DataError(f"reuse_buffers must be True or False; found {self.reuse_buffers!r}")
+        for name in (name for name in ("reuse_buffers", "split_long") if type(getattr(self, name)) is not bool):
+            raise DataError(f"{name} must be True or False; found {getattr(self, name)!r}")
         if self.crop is not None and not isinstance(self.crop, Mapping):
             raise DataError(f"crop must map fields to window lengths, as in {{'mel': 32}}; found {self.crop!r}")
         if self.sort_within_batch is not None and type(self.sort_within_batch) not in (str, int):
@@ -71,8 +71,8 @@ class Options:
             raise DataError(f"seed must be an integer from 0 up; found {self.seed!r}")
         for name in self.given(tuple(_NOT_WITH_ROWS)) if self.row_length else ():
             raise DataError(f"row_length cannot be combined with {name}: {_NOT_WITH_ROWS[name]}. Drop one of the two.")
-        if self.row_length and self.bucket_by is not None and type(self.bucket_by) not in (str, int):
-            raise DataError("with row_length, bucket_by must name the field to pack; it cannot be a list of lengths")
+        if self.split_long and not self.row_length:
+            raise DataError("split_long=True cuts samples that are longer than a row, so it needs a row_length")
 
     def check_batch_size(self, batch_size: Any) -> None:
         """Check the upper limit of `batch_size`. torch checks the rest."""

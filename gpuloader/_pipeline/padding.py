@@ -27,6 +27,7 @@ from gpuloader._schema.rates import cells
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED, ArrayType, ragged_axes
 from gpuloader._storage.column import Column
+from gpuloader._types import Ints
 
 
 class PaddingCollator:
@@ -113,6 +114,8 @@ class PaddingCollator:
             schema = self._schema_of(unpadded)
             arrays = {name: column for name, column in unpadded.columns.items() if isinstance(column, Column)}
             check_lengths(schema.specs, arrays)
+            if (rows := request.shaping.rows) is not None and request.pieces is not None:
+                _check_wholes(rows.field, arrays[rows.field].lengths(), request.pieces.wholes)
             if self._has_cells:
                 schema = self._at_rates_of_cells(schema, arrays)
         if request.shaping is not UNSHAPED:
@@ -149,6 +152,19 @@ class PaddingCollator:
         return program.run(
             program.bind([columns], [unpadded.count]), np.arange(unpadded.count, dtype=np.int64), request
         )
+
+    def rehearse(self, sample: Any, index: int) -> tuple[Schema, dict[str, int]]:
+        """Return the schema of a batch of one sample, and that sample's length in each field with one ragged axis."""
+        collator = copy.deepcopy(self)  # The stream's own first batch is still to set its types.
+        unpadded = collator.prepare([sample])
+        with naming_samples(lambda at: _whereabouts(unpadded, Request(sample_indices=np.array([index])), at)):
+            if unpadded.refusal is not None:
+                raise unpadded.refusal[0]
+            schema = collator._schema_of(unpadded)
+        columns: dict[str, Any] = unpadded.columns
+        return schema, {
+            name: columns[name].lengths().item() for name, spec in schema.specs.items() if len(spec.axes) == 1
+        }
 
     def _structure_of(self, sample: Any) -> structure.Node:
         if self._structure is None:
@@ -261,6 +277,13 @@ class PaddingCollator:
         else:
             fix = "Give every sample the same shape but for its ragged axis."
         raise BadSample(name, 0, f"found {array or 'objects'}, but expected {known or 'objects'} as before. {fix}")
+
+
+def _check_wholes(name: str, lengths: Ints, planned: Ints) -> None:
+    """Refuse a sample that is longer than its pieces were planned for, since its end would be lost."""
+    for at in np.flatnonzero(lengths > planned)[:1].tolist():
+        problem = f"its length is {lengths[at]}, but its pieces were planned for {planned[at]}"
+        raise BadSample(name, at, f"{problem}. Give bucket_by every sample's true length.")
 
 
 def _portable(node: structure.Node) -> structure.Node:

@@ -20,10 +20,11 @@ from gpuloader._order.seeded import SeededOrder, reseeded, samples_of
 from gpuloader._order.stages import Planner
 from gpuloader._order.state import Run
 from gpuloader._pipeline import sharding
-from gpuloader._pipeline.by_length import REVISION, Inputs, as_array, no_batches, plan_buckets, plan_rows
+from gpuloader._pipeline.by_length import REVISION, Inputs, as_array, no_batches, plan_buckets
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.corpus import Corpus
 from gpuloader._pipeline.options import Options
+from gpuloader._pipeline.rows import plan_rows
 
 
 class Planned(NamedTuple):

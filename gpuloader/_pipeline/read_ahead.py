@@ -103,21 +103,26 @@ class ReadAhead:
 
 
 def spans_in(view: View, gatherer: Gatherer | None, request: Request, indices: Any, position: int) -> list[Spans]:
-    """Return the memory that a batch will read: whole samples, or with a `gatherer` only its outputs and crops."""
+    """Return the memory that a batch will read: whole samples, or with a `gatherer` only its outputs' windows."""
     if not isinstance(indices, Sized):
         return []  # Looking at an iterator would use it up.
+    (indices, request), rows = request.for_batch(indices), request.shaping.rows
+    cut = {*request.shaping.crop, *([rows.field] if rows and request.pieces else [])}
     indices, windows = view.locate(indices), dict[str, Windows]()
-    if len(indices) > 1 and (np.diff(indices) == 1).all() and not request.shaping.crop:
+    if len(indices) > 1 and (np.diff(indices) == 1).all() and not cut:
         return []  # The operating system sees a run coming, and reads it in larger pieces than it can be asked for.
     names = set(view.schema.fields)
     if gatherer is not None:
         names &= {each.field for each in view.schema.delivered if each.kind in ("array", "objects")}
     # Making a gatherer ready raises the error of a refused write, only once, and that is for the batch to do.
-    if gatherer is not None and request.shaping.crop and not any(store.pending for store in view.stores):
+    if gatherer is not None and cut:
+        if any(store.pending for store in view.stores):
+            return []
         program, bound = gatherer.ready()
+        program, bound = program.for_request(bound, request)
         indices, measures, *_ = program.shaped(bound, indices, request.at(position))
-        specs = {name: spec for name, spec in view.schema.specs.items() if name in names}
-        cropped = (name for name, spec in specs.items() if (spec.aligned_with or name) in request.shaping.crop)
+        specs = {name: spec for name, spec in program.schema.specs.items() if name in names}
+        cropped = (name for name, spec in specs.items() if (spec.aligned_with or name) in cut)
         windows = {name: windows_of(measures, program.sequence_of[name]) for name in cropped}
     spans, first = [], 0
     for store in view.stores:
@@ -132,7 +137,7 @@ def spans_in(view: View, gatherer: Gatherer | None, request: Request, indices: A
 
 
 def _windows(addresses: Ints, windows: Windows, places: Ints, spec: Spec) -> Spans:
-    """Return the spans of the cropped steps, in each plane of the samples at `addresses`."""
+    """Return the spans of the windows' steps, in each plane of the samples at `addresses`."""
     planes, _, step = map(math.prod, spec.fixed_axes)
     step *= spec.storage_dtype.itemsize
     steps = windows.skip[places, None] + np.arange(planes) * windows.extent[places, None]

@@ -171,7 +171,7 @@ def _of_plan(order: Order) -> dict[str, Any]:
 
 def _of_options(options: Options, order: Order) -> dict[str, Any]:
     seed = order.seed if options.by_length and isinstance(order, SeededOrder) else options.seed
-    bucket_by, budgets = options.bucket_by, options.budgets
+    bucket_by, budgets, rows = options.bucket_by, options.budgets, options.row_length
     if bucket_by is not None and type(bucket_by) not in (str, int):
         bucket_by = f"lengths {checksums.of_arrays(bucket_by)}"
     return {
@@ -181,7 +181,7 @@ def _of_options(options: Options, order: Order) -> dict[str, Any]:
         "num_shapes": options.num_shapes and int(options.num_shapes),
         "sort_within_batch": options.sort_within_batch,
         "crop": {str(key): window for key, window in options.windows.items()},
-        **({} if options.row_length is None else {"row_length": int(options.row_length)}),
+        **({} if rows is None else {"row_length": int(rows), "split_long": options.split_long or None}),
     }
 
 

@@ -66,6 +66,12 @@ class BatchSource:
         """
         return fetched
 
+    def aside(
+        self, loader: DataLoader[Any], batches: list[Any], request: Request, shard: View | None
+    ) -> tuple["BatchSource", Iterator[tuple[Any, Any]]]:
+        """Fetch `batches` outside any epoch. Return the batch source that delivers them, and what `begin` would."""
+        return self, self.begin(loader, iter(batches), request, 0, 0, shard)
+
     def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
         """Return the batch on its devices, before any transform, and what the gather knows of the batch."""
         raise NotImplementedError

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import itertools
 import operator
@@ -16,6 +17,8 @@ from gpuloader import _runtime
 from gpuloader._errors import DataError
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
+from gpuloader._gather.view import View
+from gpuloader._order.plan import Pieces
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.corpus import Corpus, CorpusReader, locate
 from gpuloader._pipeline.padding import PaddingCollator
@@ -54,6 +57,14 @@ class WorkerSource(BatchSource):
         with _runtime.on_device(gpu) if gpu is not None and loader.num_workers else contextlib.nullcontext():
             fetched = inner.iterator_for(loader)
         return _WithIndices(fetched, relay.sent, getattr(loader, "in_order", True))
+
+    def aside(
+        self, loader: DataLoader[Any], batches: list[Any], request: Request, shard: View | None
+    ) -> tuple[BatchSource, Iterator[tuple[Any, Any]]]:
+        twin = object.__new__(type(loader))  # Its workers are its own, and draw their seeds from torch's state.
+        vars(twin).update(vars(loader), generator=None, persistent_workers=False, in_order=True)
+        source = copy.copy(self)
+        return source, source.fetch(twin, lambda: iter(batches))
 
     def deliver(self, indices: Any, fetched: Any, request: Request) -> tuple[Any, BatchInfo | None]:
         if self.collation is None:
@@ -115,7 +126,7 @@ class _RelaySampler:
 def _noting(batches: Iterator[Any], sent: collections.deque[Any]) -> Iterator[Any]:
     for indices in map(as_list, batches):
         sent.append(indices)
-        yield indices
+        yield indices.indices.tolist() if type(indices) is Pieces else indices
 
 
 @dataclasses.dataclass

@@ -139,6 +139,13 @@ def opposite_sides_error(name: str, left: str, fields: Mapping[str, Field]) -> D
     )
 
 
+def separate_rows_error(name: str, in_rows: str, fields: Mapping[str, Field]) -> DataError:
+    return DataError(
+        f"field {name!r} is as long as {in_rows!r}, but would not follow it into the rows. "
+        f"{_advice(name, in_rows, fields)}"
+    )
+
+
 def sides_in_subset_error(name: str, left: str) -> DataError:
     return DataError(
         f"field {name!r} is as long as {left!r} in this subset, but not in the dataset under it, so it would be padded "

@@ -69,6 +69,8 @@ class SpeedPerturb(KernelOp):
     def _drawn(self, seq: Seq, draws: Draws) -> tuple[Ints, Ints]:
         """Return the number of each sample's speed, and its length at that speed."""
         drawn = draws.generator().integers(len(self._speeds), size=len(seq.lengths))
+        if draws.request.is_largest:
+            drawn[:] = self.speeds.index(min(self.speeds))
         return drawn, _length(seq.host_lengths, *np.array(self._speeds)[drawn].T)
 
     def _enqueue(self, seq: Seq, draws: Draws, queue: Queue) -> Seq:

@@ -98,7 +98,7 @@ def cropped(case, samples, found):
         values = [found[name].cpu()[owners == at] for at in range(len(entries))]
         all_starts[name] = starts = [int(each.min() / STEP[name]) if len(each) else 0 for each in values]
         for each, options in case.fields.items():
-            if name in (each, options.get("aligned_with")):
+            if name in (each, options.get("aligned_with")) or (in_rows(case, name) and in_rows(case, each)):
                 rate = options.get("rate", 1)
                 for entry, sample, start in zip(entries, samples, starts, strict=True):
                     steps = sample[each].movedim(options["axis"], 0)[start * rate : (start + window) * rate]
@@ -107,6 +107,23 @@ def cropped(case, samples, found):
     for name, starts in all_starts.items():
         assert starts == all_starts.get(leader(case, name), starts), f"{name} has a window of its own"
     return entries, all_starts
+
+
+def split(case, entries, found):
+    """Return the entries cut to the pieces that `found` shows."""
+    steps = found["mel"].cpu().movedim(1 + case.mel["axis"], 1).flatten(0, 1)
+    steps, pieces = steps[(steps != case.mel.get("pad_value", 0)).any(1), 0].long().tolist(), []
+    for entry, whole in zip(entries, lengths(case, "mel", entries), strict=True):
+        start, piece = steps[0] if whole else 0, dict(entry)
+        length = min(case.loader["row_length"], whole - start)
+        for name, options in case.fields.items():
+            if in_rows(case, name):
+                rate = options.get("rate", 1)
+                piece[name] = entry[name].narrow(options["axis"], start * rate, length * rate)
+        del steps[:length]
+        pieces.append(piece)
+        assert start % case.loader["row_length"] == 0
+    return pieces
 
 
 def expected(case, entries, found):
@@ -123,6 +140,8 @@ def expected(case, entries, found):
         batch["frames_lengths"] = torch.tensor([each.shape[1] for each in frames])
         batch["frames"] = oracle.pad(frames, (1,), sizes=[max(found["frames"].shape[2], *batch["frames_lengths"])])
         batch["frames_mask"] = torch.arange(batch["frames"].shape[2]) < batch["frames_lengths"][:, None]
+    if "row_length" in case.loader and "drop_last" in case.loader:
+        batch["mel_max_length"] = case.loader["row_length"]
     if "row_length" in case.loader and "mel_cu_seqlens" in found:
         bounds = batch["mel_cu_seqlens"]
         batch["mel_cu_seqlens"] = torch.cat([bounds, bounds[-1:].repeat(len(found["mel_cu_seqlens"]) - len(bounds))])

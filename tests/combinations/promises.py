@@ -165,6 +165,8 @@ def check(case, folder):
         assert {len(run.epochs[epoch]) for run in runs} == {run.length for run in runs} == {runs[0].length}
         check_each_sample_once(job, case, [batch for run in runs for batch in run.epochs[epoch]])
     check_shuffling(job, case, runs)
+    if case.by_length or case.declared or not case.streamed:
+        check_largest_batches(job, case, runs)
     if case.stops and runs[0].length:
         check_resuming(job, case, runs)
     if case.resumed_with and runs[0].length:
@@ -188,12 +190,14 @@ def check_run(job, case, runs, state=None):
     plain = dataclasses.replace(case, transform=None, resizes=(), widths={})
     starts, structures, shapes, masked = [], set(), set(), 0
     for rank, run in enumerate(runs):
-        # A transform hides where a crop began, so that is read from the same loader without the transform.
-        untransformed = job.run(plain, rank, state) if case.transform and case.has("crop") else run
+        # A transform hides where a crop or a piece began, so that is read from the same loader without the transform.
+        untransformed = job.run(plain, rank, state) if case.transform and case.has("crop", "split_long") else run
         for batch, before in zip(batches_of(run), batches_of(untransformed), strict=True):
             found, samples = by_field(case, batch), [job.samples[number] for number in numbers_of([batch])]
             entries, began = plain_loop.cropped(plain, samples, by_field(case, before))
             starts += itertools.chain(*began.values())
+            if case.has("split_long"):
+                entries = plain_loop.split(plain, entries, by_field(case, before))
             check_size(plain, entries, found)
             if case.model:
                 entries = [entry | case.model(entry, case.mel["axis"]) for entry in entries]
@@ -208,7 +212,8 @@ def check_run(job, case, runs, state=None):
     assert len(structures) <= 1
     draws = [float(batch[name]) for run in runs for batch in batches_of(run) for name in case.draws]
     assert len(set(draws)) == len(draws)
-    assert len(shapes) <= case.loader.get("num_shapes", case.ranks if case.sharded else 1)
+    # The rest of an epoch that other settings began may need a longer cu_seqlens.
+    assert len(shapes) <= case.loader.get("num_shapes", case.ranks if case.sharded else 1 + bool(state))
     if sum(case.lengths[number] > 9 for run in runs for number in numbers_of(batches_of(run))) > 20:
         assert bool(masked) == bool(case.masks)
         assert (len(set(starts)) > 2) == case.has("crop")
@@ -243,6 +248,9 @@ def check_each_sample_once(job, case, batches, resumed=False, rest=()):
     if case.weighted:
         assert set(seen) <= {number for number, weight in zip(job.numbers, job.weights, strict=True) if weight}
         return
+    if case.has("split_long"):  # A sample comes once for each of its pieces.
+        pieces = [max(-(-length // case.loader["row_length"]), 1) for length in case.lengths]
+        wanted = collections.Counter({number: count * pieces[number] for number, count in wanted.items()})
     repeated, missing = (seen - wanted).total(), (wanted - seen).total()
     assert set(seen) <= set(wanted)
     if not case.by_length and not case.sharded:  # torch's DistributedSampler fills up the last step.
@@ -262,13 +270,31 @@ def check_each_sample_once(job, case, batches, resumed=False, rest=()):
         assert missing < case.ranks or len({len(batch["number"]) for batch in rest or batches}) <= 1
 
 
+def check_largest_batches(job, case, runs):
+    """Check that the largest batches look like the others, and that no other has more samples or a larger mel."""
+    counts = set()
+    for rank, run in enumerate(runs if case.sharded else runs[:1]):
+        with as_rank(case, rank):
+            largest = job.loader(case, rank).largest_batches()
+        counts.add(len(largest))
+        usual = batches_of(run) if case.sharded else [batch for each in runs for batch in batches_of(each)]
+        assert bool(largest) == bool(usual)
+        assert len({tuple((name, structure(value)) for name, value in each.items()) for each in usual + largest}) <= 1
+        # A packed batch also grows with copies of one sample, and with samples that fill a crop's window.
+        may_exceed = case.mel.get("layout") and (case.weighted or case.has("crop"))
+        for name in ("number", "mel")[: 1 if may_exceed else 2] if usual else ():
+            sizes = [[by_field(case, batch)[name].numel() for batch in each] for each in (largest, usual)]
+            assert max(sizes[0]) >= max(sizes[1]), name
+    assert len(counts) == 1
+
+
 def check_shuffling(job, case, runs):
     first, second = ([numbers_of(run.epochs[epoch]) for run in runs] for epoch in range(2))
     if not case.has("shuffle"):
         assert first == second
         if case.ranks == 1 and not case.by_length and not case.has("sort_within_batch"):
             assert first[0] == job.numbers[: len(first[0])]
-    elif len(set(itertools.chain(*first))) > 12:
+    elif len(set(itertools.chain(*first))) > 12 * (case.ranks if case.sharded else 1):  # Each share is shuffled alone.
         assert first != second
 
 

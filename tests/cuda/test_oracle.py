@@ -41,8 +41,8 @@ def test_joined_datasets_in_different_homes(case):
 @settings(max_examples=30)
 @given(drawn=row_cases())
 def test_rows(home, drawn):
-    case, rows = drawn
-    found = in_rows([GPUDataset(case.samples, homed(case.fields, home))], case.indices, rows)
+    case, request = drawn
+    found = in_rows([GPUDataset(case.samples, homed(case.fields, home))], case.indices, request)
     oracle.assert_same(found, dict(sorted(case.expected.items())))
     assert found["x_cu_seqlens"].is_cuda
 

@@ -37,12 +37,13 @@ def test_prepare_keeps_the_fast_path_and_every_addition_and_starts_no_worker(acc
 
 
 @pytest.mark.usefixtures("fast_path_only")
-def test_prepare_keeps_rows(accelerator):
+@pytest.mark.parametrize("options", [{"row_length": 20}, {"row_length": 4, "split_long": True}], ids=str)
+def test_prepare_keeps_rows(accelerator, options):
     def make():
-        return DataLoader(resident(), 2, True, row_length=20, seed=0)
+        return DataLoader(resident(), 2, True, seed=0, **options)
 
     prepared = accelerator.prepare(make())
-    assert prepared.collate_fn.collation.request(()).shaping.rows.length == 20
+    assert prepared.collate_fn.collation.request(()).shaping.rows.length == options["row_length"]
     assert epochs_of(prepared, 2) == epochs_of(make(), 2)
 
 

@@ -7,7 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuloader import DataLoader, Field, GPUDataset
-from gpuloader._gather.shaping import Rows
+from gpuloader._gather.request import Request
+from gpuloader._gather.shaping import Rows, Shaping
+from gpuloader._order.plan import Pieces
 from tests.kernels import native
 from tests.support import corpora, hostile, oracle
 from tests.support.cases import INTEGERS, cases, in_rows, random_bits, row_cases
@@ -163,21 +165,27 @@ def test_a_batch_of_no_samples(executor):
 @settings(max_examples=200)
 @given(drawn=row_cases(), cut=st.integers(0, 6), source_skew=skews, out_skew=skews)
 def test_any_fields_in_rows(executor, drawn, cut, source_skew, out_skew):
-    case, rows = drawn
+    case, request = drawn
     datasets = [GPUDataset(part, case.fields, device="cpu") for part in (case.samples[:cut], case.samples[cut:])]
     with hostile.running(executor, source_skew, out_skew):
-        oracle.assert_same(in_rows(datasets, case.indices, rows), dict(sorted(case.expected.items())))
+        oracle.assert_same(in_rows(datasets, case.indices, request), dict(sorted(case.expected.items())))
 
 
 @pytest.mark.parametrize(
     ("shape", "lengths", "count", "length"), [((), (5, 0, 9), 900, 64), ((80,), (1500, 3, 700), 9, 2500)]
 )
-def test_rows_over_several_launches_tiles_and_threads(executor, shape, lengths, count, length):
+@pytest.mark.parametrize("is_split", [False, True])
+def test_rows_over_several_launches_tiles_and_threads(executor, shape, lengths, count, length, is_split):
     samples, indices = [torch.randn(*shape, n) for n in lengths], np.arange(count) % 3
-    expected = oracle.rows([samples[index] for index in indices], len(shape), length, -1)
+    wholes, chosen = np.array(lengths)[indices], [samples[index] for index in indices]
+    pieces = Pieces(indices, np.arange(count) % (wholes // 2 + 1), wholes // 2, wholes) if is_split else None
+    if is_split:
+        chosen = [each.narrow(-1, *window) for each, *window in zip(chosen, pieces.starts, pieces.lengths, strict=True)]
+    expected = oracle.rows(chosen, len(shape), length, -1)
+    request = Request(Shaping(rows=Rows("x", length, len(expected["cu_seqlens"]) - 1)), pieces=pieces)
     data = GPUDataset([{"x": each} for each in samples], {"x": Field(pad_value=-1, mask=True)}, device="cpu")
     with hostile.running(executor):
-        found = in_rows([data], indices, Rows("x", length, len(expected["cu_seqlens"]) - 1))
+        found = in_rows([data], indices, request)
     oracle.assert_same({kind: found["x" if kind == "values" else f"x_{kind}"] for kind in expected}, expected)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
-from gpuloader.transforms import LogMel, Normalize, SpecAugment, SpeedPerturb
+from gpuloader.transforms import Crop, LogMel, Normalize, SpecAugment, SpeedPerturb
 from tests.support import oracle
 from tests.support.marks import needs_whole_graphs
 
@@ -24,6 +24,7 @@ def test_an_epoch_equals_the_plain_loop(options):
         expected = oracle.rows([each["x"] for each in chosen], 1, 50, -1, fewest=len(batch.x))
         bounds = expected.pop("cu_seqlens")
         assert batch.x_cu_seqlens.tolist() == bounds.tolist() + [bounds[-1]] * (len(batch.x_cu_seqlens) - len(bounds))
+        expected["max_length"] = 50 if options else expected["max_length"]
         for kind in ("positions", "segments", "max_length"):
             oracle.assert_same(batch[f"x_{kind}"], expected[kind])
         oracle.assert_same(batch.x, expected["values"])
@@ -69,17 +70,90 @@ def test_options_that_rows_cannot_keep(options):
 
 
 @needs_whole_graphs
-def test_it_compiles_once():
+@pytest.mark.parametrize("options", [{}, {"row_length": 16, "split_long": True}, {"crop": {"x": 9}}], ids=str)
+def test_variable_length_attention_compiles_once(options):
     graphs = []
+
+    def one_shape(batch):  # As in the manual.
+        batch["number"] = torch.nn.functional.pad(batch.number, (0, len(batch.x_cu_seqlens) - len(batch.number)))
+        return batch
 
     @torch.compile(dynamic=False, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
     def step(batch):
-        return (batch["x"].sum(1) * batch["x_positions"] * batch["x_segments"]).sum() + batch["x_cu_seqlens"].sum()
+        attended = batch["x_cu_seqlens"].diff().sum() * torch.ones(batch["x_max_length"]).sum()
+        return (batch["x"].sum(1) * batch["x_positions"] * batch["x_segments"]).sum() + attended + batch["number"].sum()
 
-    data = GPUDataset(SAMPLES, FIELDS, outputs=("x", "x_positions", "x_segments", "x_cu_seqlens"))
-    loader = rows_of(data, drop_last=True)
-    assert len({float(step(batch)) for _ in range(3) for batch in loader}) > 10
+    torch.compiler.reset()
+    data = GPUDataset(SAMPLES, FIELDS, device="cpu")
+    loader = DataLoader(data, 3, True, drop_last=True, transform=one_shape, **{"row_length": 50, **options})
+    batches = [batch for _ in range(3) for batch in loader]
+    assert len({float(step(batch)) for batch in batches}) > 10
+    assert len({len(batch.x_lengths) for batch in batches}) > 1
+    assert all(batch.x_cu_seqlens.diff().max() <= batch.x_max_length for batch in batches)
     assert len(graphs) == 1
+
+
+def test_a_crop_of_a_twin_crops_the_rows():
+    samples = [{"x": torch.arange(n), "y": -torch.arange(n), "z": torch.arange(99 + n)} for n in range(1, 60)]
+    for crop in ({"y": 7}, {"x": 7, "y": 7, "z": 5}):
+        batches = list(DataLoader(GPUDataset(samples, device="cpu"), 2, bucket_by="x", row_length=14, crop=crop))
+        assert all(batch.x.equal(-batch.y) for batch in batches)
+        assert sorted(torch.cat([batch.x_lengths for batch in batches])) == [min(n, 7) for n in range(1, 60)]
+        assert max(batch.x.max() for batch in batches) > 30
+
+
+def test_a_leading_crop_of_a_twin_keeps_its_place():
+    data = GPUDataset([{"x": torch.arange(n), "y": torch.arange(n)} for n in (9, 5)], device="cpu")
+    (batch,) = DataLoader(data, 1, row_length=6, transform=Crop("y", 3, where="end"))
+    assert batch.x.tolist() == batch.y.tolist() == [[6, 7, 8, 2, 3, 4]]
+
+
+def test_a_crop_that_is_longer_than_the_rows_and_the_samples_changes_nothing():
+    data = GPUDataset(SAMPLES, FIELDS, device="cpu")
+    oracle.assert_same(list(rows_of(data, seed=1, crop={"x": 99})), list(rows_of(data, seed=1)))
+
+
+LENGTHS = [len(sample["y"]) for sample in SAMPLES]
+DECLARED = {"x": Field(axis=1, pad_value=-1), "y": FIELDS["y"]}
+
+
+@pytest.mark.parametrize("options", [{}, {"split_long": True, "row_length": 8, "num_workers": 2}], ids=str)
+def test_a_stream_gives_the_resident_rows(options):
+    options = {"batch_size": 3, "shuffle": True, "seed": 1, "row_length": 50, **options}
+    streamed = DataLoader(SAMPLES, fields=DECLARED, bucket_by=LENGTHS, device="cpu", **options)
+    oracle.assert_same(list(streamed), list(DataLoader(GPUDataset(SAMPLES, FIELDS, device="cpu"), **options)))
+
+
+def test_streamed_tuples_in_cropped_rows():
+    samples = [(torch.arange(n), n) for n in range(1, 20)]
+    options = {"fields": {0: Field(axis=0)}, "crop": {0: 4}, "bucket_by": range(1, 20), "device": "cpu"}
+    batches = list(DataLoader(samples, 2, row_length=8, **options))
+    assert {batch[0].shape[1] for batch in batches} == {8}
+    assert sorted(torch.cat([batch[1] for batch in batches])) == list(range(1, 20))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fields": {"x": Field(axis=1), "y": Field(axis=0)}}, r"'y' is as long as 'x'.*aligned_with='x'"),
+        ({"fields": None}, r"Declare the field to pack"),
+        ({"bucket_by": [n + 1 for n in LENGTHS]}, "the length 23, but its sequences have"),
+        ({"fields": {**DECLARED, "x": Field(axis=1, pad_side="left")}}, "pad_side='left'"),
+        ({"transform": SpeedPerturb("x")}, "rows cannot follow"),
+        ({"split_long": True, "num_workers": 1, "in_order": False}, "in_order"),
+        ({"split_long": True, "bucket_by": [10**9] * 90}, "20,000,000 times over.*gpuloader.pack"),
+    ],
+)
+def test_what_a_stream_cannot_have_in_rows_is_refused_up_front(options, message):
+    with pytest.raises((DataError, TypeError), match=message):
+        rows_of(SAMPLES, **{"fields": DECLARED, "bucket_by": LENGTHS, **options})
+
+
+@pytest.mark.parametrize(("split_long", "message"), [(False, "sequences|batch_size"), (True, "pieces")])
+def test_lengths_that_are_too_short_lose_nothing_in_silence(split_long, message):
+    lengths = [n if n == 22 else n // 2 for n in LENGTHS]
+    with pytest.raises(DataError, match=f"({message}).*true length"):
+        list(rows_of(SAMPLES, fields=DECLARED, bucket_by=lengths, split_long=split_long))
 
 
 def test_equally_long_samples_need_their_axis():

@@ -173,7 +173,7 @@ def test_the_gather_is_told_of_the_rows(drop_last):
     loader = DataLoader(DATA, 3, True, drop_last=drop_last, row_length=np.int64(20))
     most = max(len(batch) + len(rows_of(batch, SIZES, 20)) for _ in range(30) for batch in indices(loader))
     rows = planned_rows(loader)
-    assert rows == Rows("x", 20, rows.most_sequences, 3 if drop_last else None)
+    assert rows == Rows("x", 20, rows.most_sequences, 3 if drop_last else None, 3)
     assert most <= rows.most_sequences <= most + 2
 
 
@@ -232,18 +232,21 @@ class Changing(GPUDataset):
     ("data", "options", "message"),
     [
         *((DATA, {"row_length": bad}, "row_length must be a positive integer") for bad in (0, -1, 2.5, True, "20")),
-        (DATA, {"row_length": 7}, "sample 1 has length 8 in 'x'.*Raise row_length to 13"),
+        (DATA, {"row_length": 7}, "sample 1 has length 8 in 'x'.*split_long=True.*Raise row_length to 13"),
         (DATA, {"max_tokens": 40}, "cannot be combined with max_tokens"),
         (DATA, {"num_shapes": 2}, "cannot be combined with num_shapes"),
         (DATA, {"sort_within_batch": "x"}, "cannot be combined with sort_within_batch"),
-        (DATA, {"crop": {"x": 3}}, "cannot be combined with crop"),
+        (DATA, {"crop": {"x": 9}, "row_length": 7}, "Crop it to at most 7"),
+        (DATA, {"crop": {"x": 3}, "split_long": True}, "crop keeps one window of 'x'"),
+        (DATA, {"split_long": 1}, "split_long must be True or False"),
+        (DATA, {"split_long": True, "row_length": None}, "needs a row_length"),
         (DATA, {"collate_fn": list}, "row_length cannot apply.*drop the collate_fn"),
         (DATA, {"batch_size": None}, "row_length needs a batch_size"),
         (DATA, {"batch_sampler": [[0]]}, "no batch_sampler"),
         (DATA, {"bucket_by": SIZES}, "must name the field"),
         (DATA, {"sampler": SubsetRandomSampler([0])}, "cannot follow a SubsetRandomSampler"),
-        ([[1], [1, 2]], {}, "Wrap this dataset in GPUDataset"),
-        (Stream(), {}, "Wrap this dataset in GPUDataset"),
+        ([[1], [1, 2]], {}, r"bucket_by=\[length of each sample"),
+        (Stream(), {}, "Wrap an iterable in GPUDataset"),
         (Changing([[1], [1, 2]]), {}, "no __getitem__ of your own"),
         (GPUDataset([([1], [1, 2]), ([1, 2], [1])]), {}, "say which field"),
         (GPUDataset([[1], [1, 2]], {"data": Field(pad_side="left")}), {}, "has pad_side='left'"),

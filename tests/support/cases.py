@@ -10,6 +10,7 @@ from gpuloader import Field
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import Rows, Shaping
+from gpuloader._order.plan import Pieces
 from tests.support import oracle
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64, torch.uint64]
@@ -164,33 +165,41 @@ def cases(draw):
 
 @st.composite
 def row_cases(draw):
-    """A case, and the rows to gather it in."""
+    """A case, and the request that gathers it in rows. In half of the cases, the rows take pieces of the samples."""
     builder = _Builder(draw)
     lengths, indices = builder.lengths(draw(st.sampled_from([2, 20, 300]))), builder.indices
     length, fewest = max(1, int(lengths.max()) * draw(st.integers(1, 3))), draw(st.integers(0, len(indices)))
-    expected, leaders = {}, lengths[indices].tolist()
+    wholes, pieces = lengths[indices], None
+    starts, leaders = [0] * len(indices), wholes.tolist()
+    if draw(st.booleans()):
+        first = builder.rng.integers(wholes + 1)
+        pieces = Pieces(np.array(indices), first, builder.rng.integers(wholes - first + 1), wholes)
+        starts, leaders = first.tolist(), pieces.lengths.tolist()
+    expected = {}
     for name, rate in {"x": 1, "y": draw(st.sampled_from([1, 3]))}.items():
         shape, follows = builder.shape(1), {"aligned_with": "x", "rate": rate} if name == "y" else {}
         axis = draw(st.integers(0, len(shape) - 1))
         stored = np.maximum(lengths * rate + (builder.rng.integers(-4, 5, len(lengths)) if rate > 1 else 0), 0)
         chosen, pad = builder.column(name, shape, {axis: stored}, axis=axis, mask=True, **follows)
         chosen = [
-            each.narrow(axis, 0, min(each.shape[axis], n * rate)) for each, n in zip(chosen, leaders, strict=True)
+            each.movedim(axis, 0)[start * rate : (start + n) * rate].movedim(0, axis)
+            for each, start, n in zip(chosen, starts, leaders, strict=True)
         ]
         made = oracle.rows(chosen, axis, length, pad, fewest=fewest, leaders=leaders, rate=rate)
         expected |= {name: made.pop("values"), f"{name}_mask": made.pop("mask")}
         expected |= {} if follows else {f"x_{kind}": value for kind, value in made.items()}
     bounds, spare = expected["x_cu_seqlens"], draw(st.sampled_from([0, 1, 200]))
     expected["x_cu_seqlens"] = torch.cat([bounds, bounds[-1:].expand(spare)])
+    expected["x_max_length"] = length if fewest else expected["x_max_length"]
     expected["x_lengths"] = torch.tensor(leaders, device="cpu")
     builder.sequence("other")
     builder.fields["other"] = dataclasses.replace(builder.fields["other"], aligned_with=False)
     samples = [{name: column[index] for name, column in builder.columns.items()} for index in range(builder.count)]
     case = Case(samples, builder.fields, indices, expected | builder.padded | builder.added)
-    return case, Rows("x", length, len(bounds) - 1 + spare, fewest)
+    return case, Request(Shaping(rows=Rows("x", length, len(bounds) - 1 + spare, fewest)), pieces=pieces)
 
 
-def in_rows(datasets, indices, rows):
+def in_rows(datasets, indices, request):
     """The batch of any indices, where a loader would plan its own. Its outputs are in order of their names."""
     gatherer = Gatherer([data._stored for data in datasets if len(data)])
-    return dict(sorted(gatherer.batch(np.array(indices), Request(Shaping(rows=rows)))[0].items()))
+    return dict(sorted(gatherer.batch(np.array(indices), request)[0].items()))
