@@ -89,7 +89,7 @@ def numbers(array: pa.Array) -> Arrays | None:
         if isinstance(array.type, pa.FixedShapeTensorType) and len(array):
             if array.storage.flatten().null_count:
                 return None
-            tensors = array.to_numpy_ndarray()
+            tensors = _tensors_in(array)
             sizes += [np.full(count, size) for size in tensors.shape[1:]]
             values = tensors.reshape(-1)
         elif isinstance(array.type, pa.BaseExtensionType):
@@ -112,6 +112,15 @@ def numbers(array: pa.Array) -> Arrays | None:
             shapes[sizes[0] == 0] = empty_shape(len(sizes))
         return Arrays(values, shapes, dtype)
     return None
+
+
+def _tensors_in(array: pa.Array) -> np.ndarray:
+    """Return an array of `fixed_shape_tensor` with its rows on the first axis. pyarrow does so only for numbers."""
+    kind = array.type
+    if not pa.types.is_boolean(kind.value_type):
+        return np.asarray(array.to_numpy_ndarray())
+    as_bytes = pa.fixed_shape_tensor(pa.uint8(), kind.shape, permutation=kind.permutation)
+    return _tensors_in(as_bytes.wrap_array(array.storage.cast(as_bytes.storage_type))).view(bool)
 
 
 def null_among_numbers(column: pa.ChunkedArray, name: str) -> str | None:

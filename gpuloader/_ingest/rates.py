@@ -1,12 +1,14 @@
 """Finding the sample rates that a source declares, or that its samples carry."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._errors import BadSample
+from gpuloader._field import Field
 from gpuloader._ingest.columns import is_stock, store_of
 from gpuloader._schema.rates import cells, common_rates
 from gpuloader._storage.column import Column, Columns
@@ -36,6 +38,16 @@ def declared_rates(source: Any) -> dict[str, int]:
         return {} if (store := store_of(part)) is None else store.schema.sample_rates
 
     return common_rates(map(rates_of, parts_of(source)))
+
+
+def with_time_last(fields: Mapping[str, Field], source: Any) -> dict[str, Field]:
+    """Return the fields, with the ragged axis of the `[C, T]` waveforms that `sources.read` gives with all channels."""
+    parts = filter(is_source, parts_of(source))
+    names = {name for part in parts if part._options.channel == "all" for name in part._audio}
+    return {
+        name: dataclasses.replace(field, axis=-1) if name in names and field.axis is None else field
+        for name, field in fields.items()
+    }
 
 
 def rates_in_cells(columns: Columns, earlier: Mapping[str, int] = {}) -> dict[str, int]:

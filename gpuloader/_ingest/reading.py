@@ -12,7 +12,7 @@ from gpuloader._ingest import exhaustion
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.columns import store_of
-from gpuloader._ingest.rates import declared_rates, is_source, parts_of, rates_in_cells
+from gpuloader._ingest.rates import declared_rates, is_source, parts_of, rates_in_cells, with_time_last
 from gpuloader._ingest.reader import Reader, no_room_for
 from gpuloader._ingest.table import Table
 from gpuloader._schema import declared
@@ -59,7 +59,7 @@ def read(
                     ]
                     if alike:
                         _, fields, outputs = Format.common(alike, fields, outputs)
-                    fields = declared.by_name(fields, structure)
+                    fields = with_time_last(declared.by_name(fields, structure), source)
                     builders = {name: new_builder(name, field) for name, field in fields.items()}
                 labels += table.labels()
                 with naming_samples(labels.__getitem__):

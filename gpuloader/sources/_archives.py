@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from gpuloader._errors import DataError, naming
-from gpuloader.sources._opening import COPY_AGAIN, MAX_EXPANSION, NotDamage, most_expanded, opened
+from gpuloader.sources._opening import COPY_AGAIN, MAX_EXPANSION, NotDamage, most_expanded, opened, progress
 
 _MAX_HEADER_BYTES = 1 << 20
 """The limit for a member's long name or other extended header."""
@@ -64,7 +64,7 @@ def members_of(archive: Archive) -> Iterator[tuple[Member, Callable[[], bytes]]]
         place = "at its start"
         try:
             with tarfile.open(fileobj=_Headers(file), mode="r:") as tar:  # type: ignore[call-overload]
-                while (info := tar.next()) is not None:
+                for info in progress(iter(tar.next, None), "Listing", "members"):
                     tar.members.clear()
                     place = f"after its member {info.name!r}"
                     _check_member(archive, info)

@@ -3,13 +3,14 @@
 Every size that a file claims is checked before anything is allocated for it.
 """
 
+import functools
 import io
 import math
 import os
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -35,10 +36,13 @@ _PICKLE_ADVICE = "which only pickle can load. Pickle can run any code: if you tr
 _SAVED_TWICE = "it holds several saves in a row, and only one would be loaded. Give each a file of its own."
 
 
-def load_array(file: File, name: str, label: str, *, allow_pickle: bool) -> Any:
-    """Return the contents of an array file, on the CPU. The suffix of its `name` says which kind it is."""
+def load_array(file: File, name: str, label: str, *, allow_pickle: bool, keys: Container[str] | None = None) -> Any:
+    """Return the contents of an array file, on the CPU. The suffix of its `name` says which kind it is.
+
+    With `keys`, the other arrays of an `.npz` archive are not read, and are None.
+    """
     kind = name.lower().removesuffix(".gz").rpartition(".")[2]
-    load = {"npy": _load_npy, "npz": _load_npz, "pt": _load_pt, "pth": _load_pt}[kind]
+    load: Any = _load_npy if kind == "npy" else functools.partial(_load_npz, keys=keys) if kind == "npz" else _load_pt
     with opened(file, label, buffering=0 if kind == "npy" else -1) as stream:
         size = stream.seek(0, os.SEEK_END)
         stream.seek(0)
@@ -121,13 +125,16 @@ def _one_archive(file: IO[bytes]) -> zipfile.ZipFile:
     return archive
 
 
-def _load_npz(file: IO[bytes], size: int, allow_pickle: bool) -> dict[str, Any]:
+def _load_npz(file: IO[bytes], size: int, allow_pickle: bool, keys: Container[str] | None) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
     with _one_archive(file) as archive:
         for member in archive.infolist():
             name = member.filename.removesuffix(".npy")
             if name in arrays:
                 raise DataError(f"it holds two arrays named {name!r}. Save it again with one.")
+            if keys is not None and name not in keys:
+                arrays[name] = None
+                continue
             if member.compress_type not in _GREATEST_RATIO:
                 raise DataError(f"{name!r} has a compression that numpy never writes. Save it again with np.savez.")
             if member.file_size > min(member.compress_size, size) * _GREATEST_RATIO[member.compress_type]:

@@ -18,7 +18,7 @@ from gpuloader.sources._audio_streams import check_flac, check_mp3, check_ogg
 from gpuloader.sources._opening import COPY_AGAIN, File, NotDamage, opened
 
 Waveform = npt.NDArray[np.float32]
-Channel = int | Literal["mean"] | None
+Channel = int | Literal["mean", "all"] | None
 
 _CONVERT = "Convert it to WAV, FLAC, MP3, Ogg, SPHERE or AIFF, as with `ffmpeg -i FILE out.flac`."
 
@@ -31,6 +31,7 @@ _MOST_SAMPLES_PER_BYTE = 8192
 _USUAL_SAMPLES_PER_BYTE = 32
 _MOST_UPSAMPLING = 100
 _BLOCK = 1 << 16
+_NO_LENGTH = 2**63 - 1
 _found_sound: set[int] = set()
 """A hash of the place, the size and the time of each lossy file that was checked for a segment."""
 
@@ -55,7 +56,7 @@ WHOLE = Segment()
 
 
 class Recording(NamedTuple):
-    """One channel of decoded audio, still at the file's own rate."""
+    """Decoded audio, as `[T]` or `[C, T]`, still at the file's own rate."""
 
     samples: Waveform
     rate: int
@@ -96,7 +97,9 @@ class Decoder:
         if missing := _filled(segment, len(frames), sound.samplerate) - len(frames):
             frames = np.pad(frames, ((0, missing), (0, 0)), "reflect")
         scale = np.float32(1 / PCM_SCALE if frames.dtype == np.int16 else 1)
-        if channel == "mean" and frames.shape[1] > 1:
+        if self.channel == "all":
+            samples = np.multiply(frames.T[channel, None] if isinstance(channel, int) else frames.T, scale, order="C")
+        elif channel == "mean" and frames.shape[1] > 1:
             # Column by column, because numpy is slow to reduce a short last axis.
             samples = sum(frames.T[1:], frames[:, 0].astype(np.float32)) * (scale / np.float32(frames.shape[1]))
         else:
@@ -111,8 +114,7 @@ class Decoder:
         if rate == self.sample_rate:
             return samples
         self._check_rate(rate, label)
-        resampled: Waveform = library("soxr").resample(samples, rate, self.sample_rate, "HQ")
-        return resampled
+        return np.ascontiguousarray(library("soxr").resample(samples.T, rate, self.sample_rate, "HQ").T)
 
     def length(self, file: File, label: str, segment: Segment = WHOLE) -> int:
         """Return the length that `waveform` would give, from the file's header. An mp3 with no tag may be shorter."""
@@ -142,7 +144,8 @@ class Decoder:
 
 def _check_channels(channel: Channel, count: int) -> None:
     if channel is None and count > 1:
-        raise NotDamage(f"it has {count} channels. Pass channel=0 for the first, or channel='mean' to mix them.")
+        fix = "Pass channel=0 for the first, channel='mean' to mix them, or channel='all' to keep them."
+        raise NotDamage(f"it has {count} channels. {fix}")
     if isinstance(channel, int) and channel >= count:
         raise NotDamage(
             f"it has no channel {channel}: they count from 0, and it has {count}. Pass a lower channel=, or 'mean'."
@@ -206,17 +209,20 @@ def library(name: str) -> Any:
 def _opened(file: File, label: str) -> Iterator[tuple[Any, IO[bytes], int]]:
     """Give a `SoundFile` whose header has been checked, with the stream under it and that stream's size."""
     soundfile = library("soundfile")
-    with opened(file, label, buffering=0) as given:
+    with opened(file, label, buffering=0) as given, contextlib.ExitStack() as stack:
         stream = checked_container(given)
         size = stream.seek(0, os.SEEK_END)
         stream.seek(0)
         try:
             # With a descriptor, libsndfile reads without calling back into Python. It closes that even if it fails.
-            with soundfile.SoundFile(os.dup(stream.fileno()) if isinstance(stream, io.FileIO) else stream) as sound:
-                check_log(sound)
-                if sound.frames * sound.channels > size * _MOST_SAMPLES_PER_BYTE:
-                    raise _overstated(sound, size)
-                yield sound, stream, size
+            handle = os.dup(stream.fileno()) if isinstance(stream, io.FileIO) else stream
+            sound = stack.enter_context(soundfile.SoundFile(handle))
+            if sound.frames == _NO_LENGTH and sound.format == "FLAC":
+                sound = stack.enter_context(soundfile.SoundFile(stream := _with_length(sound, stream, size)))
+            check_log(sound)
+            if sound.frames * sound.channels > size * _MOST_SAMPLES_PER_BYTE:
+                raise _overstated(sound, size)
+            yield sound, stream, size
         except soundfile.LibsndfileError as error:
             raise DataError(
                 f"it is truncated, damaged or not audio that libsndfile decodes ({error.error_string.rstrip('.')}). "
@@ -224,8 +230,18 @@ def _opened(file: File, label: str) -> Iterator[tuple[Any, IO[bytes], int]]:
             ) from None
 
 
+def _with_length(sound: Any, stream: IO[bytes], size: int) -> IO[bytes]:
+    """Return a copy of a FLAC file that was written to a pipe, with the length in its header that decoding finds."""
+    sound.seekable = lambda: False  # Or soundfile seeks after each read, which fails at the end of such a file.
+    block, count = np.empty((_BLOCK // sound.channels, sound.channels), np.int16), 0
+    while count <= min(size * _MOST_SAMPLES_PER_BYTE, 2**35) and (found := len(sound.read(out=block))):
+        count += found
+    data = _contents(stream)
+    return io.BytesIO(data[:21] + ((data[21] & 0xF0) << 32 | count).to_bytes(5, "big") + data[26:])
+
+
 def _overstated(sound: Any, size: int) -> DataError:
-    claim = "gives no length" if sound.frames == 2**63 - 1 else f"claims {sound.frames:,} samples"
+    claim = "gives no length" if sound.frames == _NO_LENGTH else f"claims {sound.frames:,} samples"
     return DataError(f"its header {claim}, which its {size:,} bytes do not bear out. {COPY_AGAIN} {ENCODE_AGAIN}")
 
 

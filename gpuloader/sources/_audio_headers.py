@@ -13,11 +13,13 @@ JOINED = "it is several files joined together, and only the first would be decod
 TAGS = (b"ID3", b"TAG", b"APETAGEX")
 
 _HEAD_BYTES = 1024
+_AFTER_A_TAG = re.compile(rb"(?:3DI.{7})?\0*", re.S)
+"""An ID3 tag's footer, and the zeros that taggers leave."""
 _CHUNK_NAME = re.compile(rb"\0?([ -~]{4})")
 _USUAL_CHUNK = re.compile(rb"LIST|id3 |ID3 |cue |smpl|bext|iXML|_PMX|JUNK|PAD |PEAK|fact")
 _FILE_START = re.compile(rb"(?:RIF[FX]|RF64)....WAVE|FORM....AIF|NIST_1A\n|caff\0\x01|riff\.\x91|\.snd\0", re.S)
 _UNKNOWN_SIZES = range(0x7FFF0000, 0x80000001)
-"""What SoX, LAME and others put in a WAV header when they write to a pipe. FFmpeg puts the largest size."""
+"""What SoX, LAME and others put in a WAV header when they write to a pipe. FFmpeg puts about the largest size."""
 _SPHERE_SIZE = re.compile(rb"\n(?:sample_count|sample_n_bytes|channel_count) -\w+ (\d+)")
 _RARE_FORMATS = ("AVR", "MAT4", "MAT5", "MPC2K", "VOC", "WVE")
 """The formats that record a length which only libsndfile's log gives."""
@@ -53,8 +55,11 @@ def checked_container(file: IO[bytes]) -> IO[bytes]:
     """
     size = file.seek(0, os.SEEK_END)
     head = _read(file, 0, _HEAD_BYTES)
-    if (tag := id3_size(head)) and _read(file, tag, 4) in (*_CHUNKED, b"fLaC"):
-        return checked_container(io.BytesIO(_read(file, tag, size)))
+    if (tag := id3_size(head)) and _read(file, tag, 1) != b"\xff":  # libsndfile passes over a tag only up to an mp3.
+        data, start = _read(file, 0, size), 0
+        while tag := id3_size(data[start : start + 10]):
+            start = _AFTER_A_TAG.match(data, start + tag).end()  # type: ignore[union-attr]
+        return checked_container(io.BytesIO(data[start:]))
     if head[:4] in _CHUNKED:
         return _checked_chunks(file, head, size)
     if head.startswith((b".snd", b"dns.")):
@@ -102,22 +107,36 @@ def _checked_chunks(file: IO[bytes], head: bytes, size: int) -> IO[bytes]:
         if start >= size or not chunk[:4].strip(b"\0"):  # The chunks lead to no audio, so only the total is known.
             _check_size(whole - 12, size - 12)
             return file
+    is_unknown = claimed in _UNKNOWN_SIZES or 2**32 - 1 - start <= claimed < 2**32
+    is_total_right = whole == size and kind in (b"RIFF", b"RIFX")
     if kind == b"RF64":
         whole, claimed = 8 + int.from_bytes(head[20:28], order), int.from_bytes(head[28:36], order)
-    elif claimed >= 2**63 - 1 - counted or ((claimed in _UNKNOWN_SIZES or claimed == 0xFFFFFFFF) and whole > claimed):
+    elif is_total_right and claimed > size - start and (is_unknown or claimed <= size):  # It may count the header.
+        return _with_true_size(file, start, 0, order)
+    elif claimed >= 2**63 - 1 - counted or (is_unknown and not start < whole <= claimed):  # The total may have wrapped.
         return file
     _check_size(claimed, size - start)
     end = start + claimed + (-claimed % alignment if counted else 0)  # Many leave out the one byte that pads the rest.
-    if end >= size or not (surplus := _surplus(rest := _read(file, end, size - end), _CHUNKED[kind], claimed)):
+    if end >= size:
+        return file
+    surplus, least = _surplus(rest := _read(file, end, size - end), _CHUNKED[kind], claimed), max(claimed - start, 0)
+    if is_total_right and _USUAL_CHUNK.search(_read(file, start + least, claimed - least)):  # It ends inside a chunk.
+        return _with_true_size(file, start, least, order)
+    if not surplus:
         return file
     is_inside = whole >= size and not _USUAL_CHUNK.match(rest.removeprefix(b"\0"))
-    if is_inside and whole == size and kind in (b"RIFF", b"RIFX"):
-        # The total is right, so only the size of the audio is out of date. It runs up to the next chunk, if any.
-        starts = (found.start() for found in _USUAL_CHUNK.finditer(rest))
-        more = next((at for at in starts if at + int.from_bytes(rest[at + 4 : at + 8], order) < len(rest)), len(rest))
-        return io.BytesIO(_read(file, 0, start - 4) + (claimed + more).to_bytes(4, order) + _read(file, start, size))
+    if is_inside and is_total_right:
+        return _with_true_size(file, start, least, order)
     _check_surplus(surplus, claimed, size, is_inside=is_inside)
     return file
+
+
+def _with_true_size(file: IO[bytes], start: int, least: int, order: Literal["little", "big"]) -> IO[bytes]:
+    """Return a copy of a WAV file whose audio, from `start`, runs for `least` bytes and on to any next chunk."""
+    rest = _read(file, start, -1)
+    starts = (found.start() for found in _USUAL_CHUNK.finditer(rest, least))
+    size = next((at for at in starts if at + int.from_bytes(rest[at + 4 : at + 8], order) < len(rest)), len(rest))
+    return io.BytesIO(_read(file, 0, start - 4) + size.to_bytes(4, order) + rest)
 
 
 def _surplus(rest: bytes, chunks: _Chunks, claimed: int) -> int:

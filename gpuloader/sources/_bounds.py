@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gpuloader._errors import DataError
-from gpuloader.sources._cells import OFFSET
+from gpuloader.sources._cells import OFFSET, STARTS, STOPS
 from gpuloader.sources._options import Unit
 
-STARTS, STOPS = ("start", "begin", OFFSET), ("stop", "end")
 _OF_SEGMENT = "(?:seg_|segment_)?"
 _UNITS = {"seconds": "time|s|secs?|seconds?", "samples": "time|samples?"}
 _ANY_UNIT = "(?:_?(?:time|stamp|[mun]?s|m?secs?|(?:milli)?seconds?|millis|samples?|frames?|idx|index|pos))*"

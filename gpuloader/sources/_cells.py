@@ -3,7 +3,7 @@
 import csv
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpuloader._errors import DataError
@@ -14,7 +14,10 @@ BARE_DELIMITERS = ("|", "\t")
 """Files with these delimiters are mostly written by `join`, so their quotes are usually part of the text."""
 
 OFFSET = "offset"
-"""The one column that a row may leave out, as NeMo's manifests do. The offset is then 0."""
+"""A row that leaves out this column, as in NeMo's manifests, has the offset 0."""
+STARTS, STOPS = ("start", "begin", OFFSET), ("stop", "end")
+TIMES = (*STARTS, *STOPS, "duration")
+"""The columns that may have gaps among integers, which then become floats."""
 
 _QUOTE_ADVICE = "Put the whole cell in quotes, and double each quote inside it."
 _MARK = "\ud800"
@@ -55,6 +58,10 @@ class Manifest(NamedTuple):
     """The line on which each row starts."""
     unit: str = "line"
     """What `lines` counts. In one JSON value it is rows, which may all be on one line."""
+    faults: Mapping[str | int, str] = {}
+    """The error for each column whose cells do not make one field. It is raised only if that column is used."""
+    root: str = ""
+    """The folder from which the manifest says that its paths start."""
 
     def error(self, row: int, problem: str) -> DataError:
         return DataError(f"{self.path}, {self.unit} {self.lines[row]}: {problem}")
@@ -179,12 +186,16 @@ def has_decimal_commas(cells: Sequence[str]) -> bool:
 def convert_column(
     cells: Sequence[str], lines: Sequence[int], column: str | int, *, decimal_comma: bool
 ) -> Sequence[str] | Sequence[int] | Sequence[float]:
-    """Return a column as ints or floats if it holds numbers, and otherwise as it is."""
+    """Return a column as ints or floats if it holds numbers, and otherwise as it is. An empty float is NaN."""
     if not all(map(looks_numeric, cells)) or all(_GAP.fullmatch(cell) or cell.isalpha() for cell in cells):
         return cells
     plain = [cell.translate(_COMMA_FOR_POINT if decimal_comma else _MINUS) for cell in cells]
     if all(map(_INTEGER.fullmatch, plain)):
         return [int(cell) for cell in plain] if all(map(_fits_int64, plain)) else cells
+    if not all(map(_INTEGER.fullmatch, filter(None, plain))):
+        plain = [cell or "nan" for cell in plain]
+    elif str(column).lower() in TIMES and all(map(_fits_int64, filter(None, plain))):
+        return [int(cell) if cell else math.nan for cell in plain]
     for written, cell, line in zip(cells, plain, lines, strict=True):
         if (problem := _why_not_a_float(cell, decimal_comma)) is not None:
             found = excerpt(written) if written else "an empty cell"

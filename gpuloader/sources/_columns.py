@@ -1,7 +1,7 @@
 """What a manifest's columns mean: which name files, what their fields are called, and which pick segments."""
 
 import os
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from gpuloader._errors import DataError
@@ -11,12 +11,13 @@ from gpuloader.sources._cells import BadLine, Manifest, excerpt, title
 from gpuloader.sources._kinds import is_array_file, is_audio_file
 from gpuloader.sources._options import Options
 from gpuloader.sources._paths import fill, locate
-from gpuloader.sources._rows import Files, Kind, Rows, path_field
+from gpuloader.sources._rows import Files, Kind, Rows, chosen, path_field
 from gpuloader.sources._segments import segments_in, spans_in
 from gpuloader.sources._tarred import locate_members
 
 _ARRAYS = ("array files", ".npy, .npz or .pt")
 _AUDIO = ("audio files", "an extension of audio, such as .wav or .flac")
+_LEAVE_OUT = " To leave the column out, name the others in columns=."
 
 
 def rows_of(manifest: Manifest, options: Options, tars: Sequence[str] = ()) -> Rows:
@@ -28,20 +29,21 @@ def rows_of(manifest: Manifest, options: Options, tars: Sequence[str] = ()) -> R
     filled = {field: fill(field, template, manifest) for field, template in templates.items()}
     recordings = [field for field, paths in filled.items() if is_audio_file(paths[0])]
     for field, paths in filled.items():
-        check_template(manifest, field, paths, is_audio=field in recordings)
+        check_template(manifest, field, paths[:1], is_audio=field in recordings)
     # A column that ends a template holds only the end of a path.
     free = [
         key for key in manifest.columns if not any(each.endswith(f"{{{title(key)}}}") for each in templates.values())
     ]
-    arrays = [key for key in free if _names_files(manifest, key, is_array_file, _ARRAYS)]
+    arrays = [key for key in free if _names_files(manifest.columns[key], is_array_file)]
     names = _field_names(list(manifest.columns), arrays, templates)
     kept = manifest.columns | {key: given[key] for key in spans if _are_alike(given[key])}
     columns = {name: kept[key] for key, name in names.items()}
     check_added(manifest, columns, templates)
-    files: dict[str, Sequence[str]] = {names[key]: manifest.columns[key] for key in arrays}
+    named_in = {names[key]: key for key in arrays}
+    files: dict[str, Sequence[str]] = {name: manifest.columns[key] for name, key in named_in.items()}
     segments = {field: spans[key][1] for field in recordings for key in spans if f"{{{key}}}" in templates[field]}
     if (audio or recordings) and "audio" not in templates and (key := _audio_column(manifest, free)) is not None:
-        files["audio"] = manifest.columns[key]
+        files["audio"], named_in["audio"] = manifest.columns[key], key
         recordings.insert(0, "audio")
         segments |= {"audio": spans[key][1]} if key in spans else {}
     if audio and not recordings:
@@ -50,6 +52,20 @@ def rows_of(manifest: Manifest, options: Options, tars: Sequence[str] = ()) -> R
             "Say where they are, as in files={'audio': 'wavs/{id}.wav'}, or leave the options for audio out."
         )
     files |= filled
+    kinds: dict[str, Kind] = {name: "audio" if name in recordings else "array" for name in files}
+    loaded = {name: Files(kind, files[name]) for name, kind in kinds.items()}
+
+    # Fields are named as if all were wanted. From here on, only those that are wanted are checked.
+    path_fields = _path_fields(columns, loaded)
+    wanted = chosen(manifest.path, _fields(columns, loaded, path_fields), options)
+    loaded = {name: each for name, each in loaded.items() if name in wanted or path_fields.get(name) in wanted}
+    for name in loaded:
+        if name in filled:
+            check_template(manifest, name, filled[name], is_audio=name in recordings)
+        else:
+            _check_files(manifest, named_in[name], is_audio=name in recordings)
+    _raise_faults(manifest, [key for key, name in names.items() if name in wanted], _LEAVE_OUT)
+    recordings = [name for name in recordings if name in loaded]
     if segments and unit == "seconds":
         raise DataError(f"{manifest.path}: cells of {{file, start, stop}} are always in samples. Leave segment= out.")
     if whole := [field for field in recordings if field not in segments]:
@@ -60,27 +76,44 @@ def rows_of(manifest: Manifest, options: Options, tars: Sequence[str] = ()) -> R
             titled,
             unit,
             shares_files=shares_files,
-            is_numeric=lambda name: any(type(cell) in (int, float) for cell in titled[name]),
+            is_numeric=lambda name: name in manifest.faults or any(type(cell) in (int, float) for cell in titled[name]),
         )
+        _raise_faults(manifest, bounds.columns if bounds else ())
         segments |= dict.fromkeys(whole, segments_in(manifest, bounds))
 
-    kinds: dict[str, Kind] = {name: "audio" if name in recordings else "array" for name in files}
-    loaded = {name: Files(kind, files[name], segments.get(name, ())) for name, kind in kinds.items()}
+    for name in recordings:
+        loaded[name].segments = segments.get(name, ())
     if "audio" in recordings:
         loaded["audio"].seconds = next((columns[name] for name in columns if name.lower() == "duration"), ())
+    columns = {name: cells for name, cells in columns.items() if name in wanted}
     if tars:
-        return _rows_in_tars(manifest, columns, loaded, [*map(Archive.tar_at, tars)], options.root)
+        return _rows_in_tars(manifest, columns, loaded, path_fields, [*map(Archive.tar_at, tars)], options.root)
     root = os.path.dirname(manifest.path) if options.root is None else options.root
-    for name, paths in locate(manifest, files, root, options.skip_bad).items():
+    if manifest.root and options.root is None:
+        root = os.path.join(root, manifest.root)
+    for name, paths in locate(manifest, {name: files[name] for name in loaded}, root, options.skip_bad).items():
         loaded[name].names = paths
-    return Rows(_fields(columns, loaded), manifest.path, manifest.lines, manifest.unit)
+    return Rows(_fields(columns, loaded, path_fields), manifest.path, manifest.lines, manifest.unit)
 
 
-def _fields(columns: dict[str, Sequence[Any]], loaded: dict[str, Files]) -> dict[str, Sequence[Any] | Files]:
-    """Put a sample's fields in order. Paths go first: errors label a sample with the first that could name it."""
-    paths: dict[str, Sequence[Any]] = {}
+def _raise_faults(manifest: Manifest, keys: Iterable[str | int], advice: str = "") -> None:
+    if fault := next(filter(None, map(manifest.faults.get, keys)), None):
+        raise DataError(fault + advice)
+
+
+def _path_fields(columns: dict[str, Sequence[Any]], loaded: dict[str, Files]) -> dict[str, str]:
+    """Return the field that keeps the paths of each column that gives way to the files which it names."""
+    fields: dict[str, str] = {}
     for name in filter(columns.__contains__, loaded):
-        paths[path_field(name, {*paths, *columns, *loaded})] = loaded[name].names
+        fields[name] = path_field(name, {*fields.values(), *columns, *loaded})
+    return fields
+
+
+def _fields(
+    columns: dict[str, Sequence[Any]], loaded: dict[str, Files], path_fields: dict[str, str]
+) -> dict[str, Sequence[Any] | Files]:
+    """Put a sample's fields in order. Paths go first: errors label a sample with the first that could name it."""
+    paths = {field: loaded[name].names for name, field in path_fields.items() if name in loaded}
     return {**paths, **columns, **loaded}
 
 
@@ -88,6 +121,7 @@ def _rows_in_tars(
     manifest: Manifest,
     columns: dict[str, Sequence[Any]],
     loaded: dict[str, Files],
+    path_fields: dict[str, str],
     tars: list[Archive],
     root: str | None,
 ) -> Rows:
@@ -105,7 +139,7 @@ def _rows_in_tars(
     for name, each in loaded.items():
         others = {"segments": ordered(each.segments), "seconds": ordered(each.seconds)}
         loaded[name] = Files.in_archives(each.kind, tars, ordered(located[name]), **others)
-    fields = _fields({name: ordered(cells) for name, cells in columns.items()}, loaded)
+    fields = _fields({name: ordered(cells) for name, cells in columns.items()}, loaded, path_fields)
     bad = {position: bad[row] for position, row in enumerate(order) if row in bad}
     return Rows(fields, manifest.path, ordered(manifest.lines), manifest.unit, bad)
 
@@ -132,7 +166,7 @@ def check_template(manifest: Manifest, field: str, paths: Sequence[str], *, is_a
 def _audio_column(manifest: Manifest, keys: Sequence[str | int]) -> str | int | None:
     """Return the first column that names recordings. An id may be a file's bare name, so `id` comes last."""
     ranked = sorted(keys, key=lambda key: (key != "audio", str(key).lower() == "id"))
-    found = next((key for key in ranked if _names_files(manifest, key, is_audio_file, _AUDIO)), None)
+    found = next((key for key in ranked if _names_files(manifest.columns[key], is_audio_file)), None)
     if found not in (None, "audio") and "audio" in manifest.columns:
         raise DataError(
             f"{manifest.path}: the recordings in column {found!r} would be the field 'audio', but another column has "
@@ -141,16 +175,18 @@ def _audio_column(manifest: Manifest, keys: Sequence[str | int]) -> str | int | 
     return found
 
 
-def _names_files(manifest: Manifest, key: str | int, is_file: Callable[[str], bool], kind: tuple[str, str]) -> bool:
+def _names_files(cells: Sequence[Any], is_file: Callable[[str], bool]) -> bool:
     """Tell whether a column names files. Most cells decide, so a transcript may end in ".pt"."""
-    cells = manifest.columns[key]
-    others = [n for n, cell in enumerate(cells) if not (isinstance(cell, str) and is_file(cell))]
-    if len(cells) - len(others) < max(1, sum(cells[n] not in ("", None) for n in others)):
-        return False
-    if others:
-        problem = f"column {key!r} names {kind[0]}, but {excerpt(cells[others[0]])} does not end in {kind[1]}."
-        raise manifest.error(others[0], f"{problem} Correct it, or remove the {manifest.unit}.")
-    return True
+    others = [cell for cell in cells if not (isinstance(cell, str) and is_file(cell))]
+    return len(cells) - len(others) >= max(1, sum(cell not in ("", None) for cell in others))
+
+
+def _check_files(manifest: Manifest, key: str | int, *, is_audio: bool) -> None:
+    is_file, kind = (is_audio_file, _AUDIO) if is_audio else (is_array_file, _ARRAYS)
+    for row, cell in enumerate(manifest.columns[key]):
+        if not (isinstance(cell, str) and is_file(cell)):
+            problem = f"column {key!r} names {kind[0]}, but {excerpt(cell)} does not end in {kind[1]}."
+            raise manifest.error(row, f"{problem} Correct it, or remove the {manifest.unit}.")
 
 
 def _field_names(columns: list[str | int], files: list[str | int], added: Mapping[str, str]) -> dict[str | int, str]:

@@ -1,6 +1,7 @@
 """JSON manifests: an object on each line, or one list of rows, or one mapping from id to row."""
 
 import collections
+import itertools
 import json
 import math
 from collections.abc import Sequence
@@ -9,16 +10,19 @@ from typing import Any
 from gpuloader._errors import DataError
 from gpuloader._schema.structure import MAX_DEPTH
 from gpuloader.sources._arrays import leaves
-from gpuloader.sources._cells import OFFSET, BadLine, Columns, Manifest, excerpt, is_file
+from gpuloader.sources._cells import OFFSET, TIMES, BadLine, Columns, Manifest, excerpt, is_file
+from gpuloader.sources._opening import progress
 
 _CLIPS = "training_data"
+_MOST_OPTIONAL_KEYS = 256
 _LINES_ADVICE = "Write one JSON object on each line."
 _ROWS_ADVICE = "Write a list of objects, a mapping from ids to objects, or one object on each line."
 _ONE_ROW_ADVICE = " If the file is a single row, name it .jsonl."
 
 
 def parse_lines(path: str, lines: Sequence[str]) -> Manifest:
-    records = {number: _record(line, number) for number, line in enumerate(lines, 1) if line.strip()}
+    numbered = enumerate(progress(lines, "Reading", "lines"), 1)
+    records = {number: _record(line, number) for number, line in numbered if line.strip()}
     return _manifest(path, records, "line")
 
 
@@ -87,23 +91,39 @@ def _is_object(line: str) -> bool:
 
 def _manifest(path: str, records: dict[int, dict[str, Any]], unit: str) -> Manifest:
     rows = list(records.values())
-    offsets = [row.get(OFFSET) for row in rows]
-    if has_offsets := any(isinstance(offset, int | float) for offset in offsets):
-        rows = [row | {OFFSET: 0.0} if offset is None else row for row, offset in zip(rows, offsets, strict=True)]
-    manifest = Manifest(path, {}, {}, list(records), unit)
+    faults: dict[str | int, str] = {}
+    manifest = Manifest(path, {}, {}, list(records), unit, faults)
+    keys = dict.fromkeys(itertools.chain.from_iterable(rows))
+    if len(keys) > _MOST_OPTIONAL_KEYS + min(map(len, rows), default=0):
+        raise DataError(
+            f"{path}: a {unit} lacks over {_MOST_OPTIONAL_KEYS} of the keys that others have. Each key is a field of "
+            "every sample, so nest the keys that vary under one key."
+        )
+    for key in keys:
+        cells = manifest.written[key] = manifest.columns[key] = [row.get(key) for row in rows]
+        kinds = set(map(type, cells))
+        if kinds <= {int, float, type(None)} and (float in kinds or (int in kinds and key.lower() in TIMES)):
+            gap = 0.0 if key == OFFSET else math.nan
+            manifest.columns[key] = [gap if cell is None else cell for cell in cells]
+        elif len(kinds) > 1 and (fault := _fault_in(manifest, key, rows)):
+            faults[key] = str(fault)
+    return manifest
+
+
+def _fault_in(manifest: Manifest, key: str, rows: Sequence[dict[str, Any]]) -> DataError | None:
+    """Return the error for a key that is a number in only some rows, or that some lack although it is not text."""
+    unit, first = manifest.unit, next(n for n, row in enumerate(rows) if key in row)
+    items = (item for cell in manifest.columns[key] for item in (cell if type(cell) is list else [cell]))
+    is_text = set(map(type, items)) <= {str, type(None)}
+    model = f"on {unit} {manifest.lines[first]} it is {excerpt(rows[first][key])}."
     for n, row in enumerate(rows):
-        if row.keys() != rows[0].keys():
-            odd = min(row.keys() ^ rows[0].keys())
-            problem = (
-                f"unlike {unit} {manifest.lines[0]}, it {'lacks' if odd in rows[0] else 'has'} the key {excerpt(odd)}."
-            )
-            raise manifest.error(n, f"{problem} Give every {unit} the same keys.")
-        for key, value in row.items():
-            if isinstance(value, int | float) != isinstance(first := rows[0][key], int | float):
-                problem = f"{key!r} is {excerpt(value)}, but on {unit} {manifest.lines[0]} it is {excerpt(first)}."
-                raise manifest.error(n, f"{problem} Make it a number on every {unit}, or on none.")
-    columns: Columns = {key: [row[key] for row in rows] for key in (rows[0] if rows else ())}
-    return manifest._replace(columns=columns, written=columns | {OFFSET: offsets} if has_offsets else columns)
+        if key not in row and not is_text:
+            problem = f"it lacks the key {excerpt(key)}, and only text and floats may be missing: {model}"
+            return manifest.error(n, f"{problem} Give every {unit} that key.")
+        if key in row and isinstance(row[key], int | float) != isinstance(rows[first][key], int | float):
+            problem = f"{key!r} is {excerpt(row[key])}, but {model}"
+            return manifest.error(n, f"{problem} Make it a number on every {unit}, or on none.")
+    return None
 
 
 def _record(line: str, number: int) -> dict[str, Any]:

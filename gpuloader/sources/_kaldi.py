@@ -40,7 +40,10 @@ def rows_in(path: str, files: Sequence[str], options: Options) -> Rows | None:
     if not os.path.lexists(os.path.join(path, "wav.scp")):
         return None
     options.refuse(path, "Kaldi folders", "names", "delimiter", "files", "segment", "tars")
-    names = [name for name in ("wav.scp", "segments", *_FIELDS.values()) if os.path.lexists(os.path.join(path, name))]
+    present = {field: name for field, name in _FIELDS.items() if os.path.lexists(os.path.join(path, name))}
+    options.check_columns(path, ["id", "audio", *present])
+    wanted = ("wav.scp", "segments", *(name for field, name in present.items() if options.wants(field)))
+    names = [name for name in wanted if os.path.lexists(os.path.join(path, name))]
     tables = {name: _table(os.path.join(path, name), options.encoding) for name in names}
     recordings, utterances = _Recordings(tables["wav.scp"], options.root), tables.get("segments", tables["wav.scp"])
     if not utterances.entries:
@@ -54,8 +57,9 @@ def rows_in(path: str, files: Sequence[str], options: Options) -> Rows | None:
         try:
             if lacking := next((each for each in (utterances, *fields.values()) if key not in each.entries), None):
                 raise DataError(f"{lacking.path} has no line for it. {_FIX_FOLDER}")
-            member = recordings.member(key if times is None else times[0])
-            segment = WHOLE if times is None else recordings.segment(*times)
+            if options.wants("audio"):
+                member = recordings.member(key if times is None else times[0])
+                segment = WHOLE if times is None else recordings.segment(*times)
         except DataError as error:
             table = next(each for each in (utterances, *fields.values()) if key in each.entries)
             bad[row] = f"{table.place(key)}, utterance {excerpt(key)}", str(error)

@@ -148,7 +148,8 @@ class _Listing:
             audio = Files.in_archives("audio", self.archives, self.members, seconds=self.seconds)
         fields = {name: cells for name, cells in self.fields.items() if any(cell is not None for cell in cells)}
         columns = {"id": fields.pop("id", self.fields["id"]), "audio": audio, **fields}
-        return Rows(columns, manifest, self.lines if manifest else (), bad=self.bad, sample_rate=self.rate)  # type: ignore[arg-type]
+        bad = self.bad if self.options.wants("audio") else {}
+        return Rows(columns, manifest, self.lines if manifest else (), bad=bad, sample_rate=self.rate)  # type: ignore[arg-type]
 
 
 def _supervised(supervisions: list[dict[str, Any]]) -> dict[str, Any]:

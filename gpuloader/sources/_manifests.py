@@ -19,10 +19,12 @@ from gpuloader.sources._cells import (
     convert_column,
     excerpt,
     has_decimal_commas,
+    is_file,
     looks_numeric,
     split_rows,
 )
 from gpuloader.sources._guess import guess_delimiter, split_header, usual_width
+from gpuloader.sources._kinds import is_array_file, is_audio_file
 from gpuloader.sources._opening import MAX_EXPANSION, most_expanded
 from gpuloader.sources._options import Options
 
@@ -106,6 +108,7 @@ def _lines(path: str, encoding: str | None, longest: int) -> Iterator[str]:
 
 def _parse_delimited(path: str, lines: Sequence[str], delimiter: str, names: Sequence[str] | None) -> Manifest:
     rows = split_rows(lines, delimiter)
+    root = rows.pop(0).cells[0] if delimiter == "\t" and _starts_with_root(path, rows) else ""
     header, rows = split_header(rows, names) if rows else (None, rows)
     if not rows:
         return Manifest(path, {}, {}, [])
@@ -122,7 +125,8 @@ def _parse_delimited(path: str, lines: Sequence[str], delimiter: str, names: Seq
 
     numbers = [row.line for row in rows]
     decimal_comma = delimiter == ";" and any(map(has_decimal_commas, columns))
-    manifest = Manifest(path, {}, {}, numbers)
+    faults: dict[str | int, str] = {}
+    manifest = Manifest(path, {}, {}, numbers, faults=faults, root=root)
     for position, n in enumerate(kept):
         name = names[position] if names else titles[n] or position + 1
         if name in manifest.columns:
@@ -130,8 +134,19 @@ def _parse_delimited(path: str, lines: Sequence[str], delimiter: str, names: Seq
         cells = manifest.written[name] = columns[n]
         if str(name).lower() == OFFSET and any(map(str.isdigit, "".join(cells))) and all(map(looks_numeric, cells)):
             cells = tuple(cell or "0" for cell in cells)
-        manifest.columns[name] = convert_column(cells, numbers, name, decimal_comma=decimal_comma)
+        try:
+            manifest.columns[name] = convert_column(cells, numbers, name, decimal_comma=decimal_comma)
+        except BadLine as bad:
+            manifest.columns[name], faults[name] = cells, f"{path}, {bad}"
     return manifest
+
+
+def _starts_with_root(path: str, rows: Sequence[Row]) -> bool:
+    """Tell whether these are fairseq's rows: a folder alone, and then rows with a file and, at the end, its length."""
+    if len(rows) < 2 or len(rows[0].cells) > 1 or is_audio_file(top := rows[0].cells[0]) or is_array_file(top):
+        return False
+    is_folder = re.match(r"(?:\w:|\.*)[/\\]", top) or os.path.isdir(os.path.join(os.path.dirname(path), top))
+    return bool(is_folder) and any(map(is_file, rows[1].cells)) and rows[1].cells[-1].isdigit()
 
 
 def _check_rows(header: Row | None, rows: list[Row], delimiter: str) -> None:

@@ -1,6 +1,7 @@
 """Opening the user's files: every failure is a `DataError` that names the file, and long work shows progress."""
 
 import contextlib
+import contextvars
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,9 @@ File = str | Callable[[], IO[bytes]]
 
 MAX_EXPANSION = 200
 """The limit for gzipped input. Real manifests expand 3 to 30 times, and gzip can reach 1,032."""
+
+hides_progress = contextvars.ContextVar[bool | None]("hides_progress", default=None)
+"""Whether bars are hidden. With None, they show on a terminal."""
 
 _FREE_EXPANSION_BYTES = 32 << 20
 _QUIET_SECONDS = 2
@@ -42,7 +46,9 @@ def progress(items: Iterable[_T], action: str, unit: str, total: int | None = No
         yield item
         if time.monotonic() >= late:
             total = total or operator.length_hint(items) or None
-            yield from tqdm(rest, action, total, initial=done, unit=f" {unit}", disable=None, leave=False)
+            yield from tqdm(
+                rest, action, total, initial=done, unit=f" {unit}", disable=hides_progress.get(), leave=False
+            )
 
 
 @contextlib.contextmanager

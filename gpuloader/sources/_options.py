@@ -4,10 +4,10 @@ import dataclasses
 import numbers
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from gpuloader._errors import DataError
+from gpuloader._errors import DataError, unknown_name
 from gpuloader.sources._audio import HIGHEST_RATE, Channel
 
 Unit = Literal["seconds", "samples", False] | None
@@ -33,14 +33,15 @@ class Options:
     separator: int | None = None
     index: str | None = None
     skip_bad: bool = False
+    columns: Sequence[str] | None = None
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
         options = cls(**given)
-        _check_text_options(options.names, options.delimiter, options.encoding)
+        options.names, options.columns = _names("names", options.names), _names("columns", options.columns)
+        _check_text_options(options.delimiter, options.encoding)
         _check_audio_options(options.audio, options.sample_rate, options.channel, options.segment)
         options.root = None if options.root is None else os.fspath(options.root)
-        options.names = None if options.names is None else list(options.names)
         options.tars = None if options.tars is None else paths_in("tars", options.tars)
         if not isinstance(options.index, str | os.PathLike | None) or options.index == "":
             raise DataError(f"index must be the path of a file to keep the listing in; found {options.index!r}")
@@ -53,6 +54,17 @@ class Options:
         options.sample_rate = options.sample_rate and int(options.sample_rate)
         options.channel = int(given["channel"]) if _is_integer(options.channel) else options.channel
         return options
+
+    def wants(self, field: str) -> bool:
+        return self.columns is None or field in self.columns
+
+    def check_columns(self, place: str, fields: Collection[str], recordings: Collection[str] = ()) -> None:
+        """Raise `DataError` if `columns` has a name not in `fields`, or leaves out audio that was asked for."""
+        if unknown := [name for name in self.columns or () if name not in fields]:
+            raise DataError(f"{place}: columns= has an {unknown_name('field', unknown[0], fields)}")
+        if self.audio and recordings and not any(map(self.wants, recordings)):
+            fix = f"Add {next(iter(recordings))!r} to it, or leave the options for audio out."
+            raise DataError(f"{place}: columns= leaves out the recordings. {fix}")
 
     def refuse(self, path: str, kind: str, *names: str) -> None:
         """Raise `DataError` if any of the named options was given, since it would be ignored for `kind`."""
@@ -73,12 +85,18 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def _check_text_options(names: Any, delimiter: Any, encoding: Any) -> None:
-    if names is not None:
-        if isinstance(names, str) or not all(isinstance(name, str) and name for name in names):
-            raise DataError(f"names must be a sequence of strings, such as ('mel', 'text'); found {names!r}")
-        if len(set(names)) < len(names):
-            raise DataError(f"names must all differ; found {names!r}")
+def _names(option: str, given: Any) -> list[str] | None:
+    if given is None:
+        return None
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise DataError(f"{option} must be a sequence of strings, such as ('mel', 'text'); found {given!r}")
+    if len(set(names)) < len(names):
+        raise DataError(f"{option} must all differ; found {given!r}")
+    return names
+
+
+def _check_text_options(delimiter: Any, encoding: Any) -> None:
     if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
         raise DataError(f"delimiter must be one character, and not a quote or a line break; found {delimiter!r}")
     try:
@@ -92,8 +110,8 @@ def _check_audio_options(audio: Any, sample_rate: Any, channel: Any, segment: An
         raise DataError(f"audio must be True or False; found {audio!r}. To choose a column, use files=.")
     if sample_rate is not None and not (_is_integer(sample_rate) and 0 < sample_rate <= HIGHEST_RATE):
         raise DataError(f"sample_rate must be an integer from 1 to {HIGHEST_RATE:,}, in Hz; found {sample_rate!r}")
-    if channel not in (None, "mean") and not (_is_integer(channel) and channel >= 0):
-        raise DataError(f"channel must be an index from 0, or 'mean'; found {channel!r}")
+    if channel not in (None, "mean", "all") and not (_is_integer(channel) and channel >= 0):
+        raise DataError(f"channel must be an index from 0, or 'mean' or 'all'; found {channel!r}")
     if segment is not None and segment is not False and segment not in ("seconds", "samples"):
         raise DataError(f"segment must be 'seconds', 'samples' or False; found {segment!r}")
 

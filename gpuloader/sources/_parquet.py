@@ -5,6 +5,7 @@ import dataclasses
 import io
 import itertools
 import json
+import math
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -63,8 +64,7 @@ class Parquet(Source):
 
     def __init__(self, given: str, paths: Sequence[str], options: Options) -> None:
         """`paths` are the files of the folder or the glob that was `given`."""
-        if os.path.isdir(given):
-            refuse_splits(given, paths)
+        refuse_splits(given, paths)
         super().__init__(Rows({}), options)
         self._groups = RowGroups(given, paths)
         self._count = len(self._groups)
@@ -77,11 +77,12 @@ class Parquet(Source):
         first, schema = self._groups.holding(0), self._groups.schema
         self._names: list[str] = schema.names
         self._filled_from = [name for name in self._names if any(f"{{{name}}}" in each for each in templates.values())]
+        self._groups.check(self._filled_from if options.columns else self._names)
 
         head = self._groups.read(first, self._filled_from) if self._filled_from else pa.table({})
         table = self._as_manifest(first, head)
         check_added(table, self._names, templates)
-        named = [field for field, each in templates.items() if is_audio_file(fill(field, each, table)[0])]
+        named = self._named = [field for field, each in templates.items() if is_audio_file(fill(field, each, table)[0])]
         self._cells = _audio_columns(schema, templates) if audio or named else {}
         self._audio = [*self._cells, *named]
         if audio and not self._audio:
@@ -94,8 +95,12 @@ class Parquet(Source):
         # A column that gives way to what it names keeps its paths under another name, as in a manifest.
         self._labels: dict[str, str] = {}
         for field, column in (self._cells | {name: name for name in templates if name in self._names}).items():
-            taken = {*self._names, *templates, *self._labels.values()}
-            self._labels[column] = path_field(field, taken)
+            if field not in self._cells or schema.field(column).type.num_fields > 1:
+                self._labels[column] = path_field(field, {*self._names, *templates, *self._labels.values()})
+        self._plain = [name for name in self._names if name not in (*self._cells.values(), *templates)]
+        options.check_columns(given, [*self._labels.values(), *self._plain, *self._cells, *templates], self._audio)
+        self._choose_fields()
+        named = [field for field in named if field in self._audio]
         if self._audio:
             shares_files = bool(named) and len(set(fill(named[0], templates[named[0]], table))) < len(table.lines)
             kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
@@ -104,6 +109,19 @@ class Parquet(Source):
                 first.path, self._names, options.segment, shares_files=shares_files, is_numeric=numeric.__contains__
             )
             self._rows.sample_rate = options.sample_rate or _declared_rate(self._groups.notes, self._cells.values())
+        used = {*self._plain, *self._labels, *self._cells.values(), *self._filled_from}
+        self._stored = [name for name in self._names if name in used or (self._bounds and name in self._bounds.columns)]
+        self._groups.check(self._stored)
+
+    def _choose_fields(self) -> None:
+        """Keep the fields that the option `columns` names, and the files whose paths it names."""
+        wants = self._options.wants
+        self._plain, self._audio = list(filter(wants, self._plain)), list(filter(wants, self._audio))
+        self._labels = {column: label for column, label in self._labels.items() if wants(label)}
+        self._templates = {
+            name: each for name, each in self._options.files.items() if wants(name) or name in self._labels
+        }
+        self._cells = {field: column for field, column in self._cells.items() if wants(field)}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_latest": None}
@@ -112,7 +130,8 @@ class Parquet(Source):
         return [*self._groups.listing(), self._bounds and tuple(self._bounds)]
 
     def _undecoded(self) -> str | None:
-        return None if self._audio else next(iter(_audio_columns(self._groups.schema, {}).values()), None)
+        recordings = () if self._audio else _audio_columns(self._groups.schema, {}).values()
+        return next(filter(self._options.wants, recordings), None)
 
     def _arrow_tables(self, start: int, stop: int) -> Iterator[pa.Table]:
         row, end = self._row(start), self._row(stop - 1) + 1
@@ -139,13 +158,13 @@ class Parquet(Source):
             if column := arrow.null_among_numbers(table[name].slice(row, 1), name):
                 raise DataError(
                     f"{_place(group, row)}: column {column!r} has a null among numbers. "
-                    "Fill it in, or leave out this row or this column."
+                    "Fill it in, or leave the column out by naming the others in columns=."
                 )
         arrays = {field: self._load(rows, files, row) for field, files in rows.files("array").items()}
         return arrow.row(table, row) | {**waveforms, **arrays}
 
     def _file_of(self, field: str, index: int) -> str | None:
-        if any(f"{field}.".startswith(f"{name}.") for name in self._options.files):
+        if any(f"{field}.".startswith(f"{name}.") for name in self._templates):
             return super()._file_of(field, index)
         group = self._groups.holding(row := self._row(index))
         return _place(group, row - group.start)
@@ -157,33 +176,37 @@ class Parquet(Source):
         return latest
 
     def _load_group(self, group: RowGroup) -> _Loaded:
-        stored = self._groups.read(group, self._names)
-        table, columns = self._as_manifest(group, stored), dict(zip(self._names, stored.columns, strict=True))
+        stored = self._groups.read(group, self._stored)
+        table = self._as_manifest(group, stored)
         given, skip_bad = self._options.root, self._options.skip_bad
         root = os.path.join(self._folder, os.path.dirname(group.path) if given is None else given)
 
-        filled = {field: fill(field, template, table) for field, template in self._options.files.items()}
+        filled = {field: fill(field, template, table) for field, template in self._templates.items()}
         for field, cells in filled.items():
-            check_template(table, field, cells, is_audio=field in self._audio)
+            check_template(table, field, cells, is_audio=field in self._named)
         located = locate(table, filled, root, skip_bad) if filled else {}
-        columns |= {field: pa.array(found) for field, found in located.items() if field in columns}
 
         loaded: dict[str, Sequence[Any] | Files] = {}
         segments = segments_in(table, self._bounds)
         for field, name in self._cells.items():
-            contents, columns[name] = (pc.struct_field(stored[name], part) for part in ("bytes", "path"))
-            pairs = zip(columns[name].to_pylist(), contents.is_null().to_pylist(), strict=True)
+            contents = pc.struct_field(stored[name], "bytes")
+            pairs = zip(_paths_in(stored[name]).to_pylist(), contents.is_null().to_pylist(), strict=True)
             outside = {at: path for at, (path, has_no_bytes) in enumerate(pairs) if path and has_no_bytes}
             lines = table._replace(lines=[group.rows[at] for at in outside])
             found = dict(zip(outside, locate(lines, {field: [*outside.values()]}, root, skip_bad)[field], strict=True))
             names = [found.get(at, "") for at in range(len(group.rows))]
             loaded[field] = Cells("audio", names, segments, contents=contents, column=name)
-        for field, paths in located.items():
+        for field in filter(self._options.wants, located):
+            paths = located[field]
             loaded[field] = Files("audio", paths, segments) if field in self._audio else Files("array", paths)
 
         # The paths go first, because errors label a sample with the first field that could be its name.
-        columns = {label: columns.pop(name) for name, label in self._labels.items()} | columns
-        plain = pa.table(columns)
+        columns = {
+            label: pa.array(located[name]) if name in located else _paths_in(stored[name])
+            for name, label in self._labels.items()
+        }
+        columns |= {name: _with_nan(stored[name], self._groups.schema.field(name).type) for name in self._plain}
+        plain = pa.table(columns) if columns else stored.select([])
         with_nulls = [name for name in columns if arrow.null_among_numbers(plain[name], name)]
         return _Loaded(group, plain, with_nulls, Rows(loaded, group.path, group.rows, "row"))
 
@@ -194,6 +217,17 @@ class Parquet(Source):
             if name in self._filled_from or (self._bounds and name in self._bounds.columns):
                 columns[name] = stored[name].to_pylist()
         return Manifest(group.path, columns, columns, group.rows, "row")
+
+
+def _paths_in(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.struct_field(cells, "path") if cells.type.num_fields > 1 else pa.nulls(len(cells))
+
+
+def _with_nan(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
+    """Return a column with NaN for its nulls, if its `kind` in the files that give it a type is a float."""
+    if not column.null_count or not pa.types.is_floating(kind):
+        return column
+    return column.cast(pa.float64()).fill_null(math.nan).cast(kind)
 
 
 def _place(group: RowGroup, at: int) -> str:

@@ -85,7 +85,7 @@ def files_at(path: str) -> list[str]:
     """Return every file, of any kind, that a file, a folder or a glob stands for."""
     matches = [path] if os.path.exists(path) else _folders.matches(_in_any_case(path))
     files = [each for each in matches if not os.path.isdir(each)]
-    for _, entries in _folders.walk(filter(os.path.isdir, matches)):
+    for _, entries in progress(_folders.walk(filter(os.path.isdir, matches)), "Listing", "folders"):
         files += [entry.path for entry in entries]
     # A broken link with no suffix most likely stood for a folder, on a disk that is not mounted.
     if broken := [each for each in files if "." not in os.path.basename(each) and not os.path.exists(each)]:

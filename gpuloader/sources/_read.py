@@ -1,5 +1,6 @@
 """The entry point, which chooses the layout that a path stands for."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,7 @@ from gpuloader.sources._kinds import holds_sound, is_array_file, is_audio_file, 
 from gpuloader.sources._manifests import read_manifest
 from gpuloader.sources._options import Options, paths_in
 from gpuloader.sources._paths import checked, listing, samples_among
-from gpuloader.sources._rows import Files, Kind, Rows
+from gpuloader.sources._rows import Files, Kind, Rows, chosen
 from gpuloader.sources._shards import files_in
 from gpuloader.sources._source import Source
 
@@ -42,13 +43,14 @@ def read(
     files: Mapping[str, str | os.PathLike[str]] | None = None,
     audio: bool = False,
     sample_rate: int | None = None,
-    channel: int | Literal["mean"] | None = None,
+    channel: int | Literal["mean", "all"] | None = None,
     segment: Literal["seconds", "samples", False] | None = None,
     tars: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     dtype: Any = None,
     separator: int | None = None,
     index: str | os.PathLike[str] | None = None,
     skip_bad: bool = False,
+    columns: Sequence[str] | None = None,
 ) -> Source:
     """Return a map-style dataset of dicts over array files, recordings, a manifest, tar shards or Parquet files.
 
@@ -77,7 +79,8 @@ def read(
             `sample_rate`, `channel`, a unit in `segment` or a recording in `files` implies it.
         sample_rate: The rate to resample to, with soxr. Defaults to the rate that a Parquet file declares. With
             neither, all recordings must have one rate.
-        channel: The channel to take, counted from 0, or `"mean"` to mix them. By default a recording must be mono.
+        channel: The channel to take, counted from 0, `"mean"` to mix them, or `"all"` for waveforms of `[C, T]`. By
+            default a recording must be mono.
         segment: The unit, `"seconds"` or `"samples"`, of the columns `start` (or `begin`, or `offset`) and `stop` (or
             `end`), which pick a part of each recording. `False` says that they pick none. A manifest with such a pair
             needs one of the three values. Without it, `offset` and `duration` are in seconds. SpeechBrain's
@@ -90,6 +93,8 @@ def read(
             file or an option has changed. Many processes may ask for it at the same time.
         skip_bad: Whether to load every file now, and leave out the rows whose file is missing or does not decode.
             It is an error if over half are bad.
+        columns: The fields that samples are to have. No other is read or checked, but columns that name a wanted file
+            or pick its segment still do so.
 
     Raises:
         DataError: Something is missing, damaged or ambiguous. The message gives the file, the line and the fix.
@@ -100,7 +105,7 @@ def read(
 
 
 def open_source(paths: Sequence[str], options: Options, *, checks: bool = True) -> Source:
-    """Do what `read` does. Without `checks`, bad rows stay in, for a caller that checks only some with `_check`."""
+    """Do what `read` does. Without `checks`, bad rows stay in, for a caller that checks only some of them."""
     path = paths[0]
     try:
         files, tars = files_in(paths), list(filter(is_tar_file, files_in(options.tars or ())))
@@ -131,11 +136,16 @@ def _settle(path: str, source: Source, *, checks: bool = True) -> None:
         raise DataError(f"{path}: {listing([': '.join(bad[row]) for row in sorted(bad)], 'row', 'bad')}\n{SKIP_ADVICE}")
     source._choose_decoder()
     if skip_bad and checks:
-        findings = source._check(range(count := len(source)))
-        if 2 * len(findings.skipped) > count:
-            causes = listing([f"{each.file}: {each.cause}" for each in findings.skipped], "row", "bad")
-            raise DataError(f"{path}: of {count:,}, {causes}\nskip_bad=True leaves out at most half. Mend the cause.")
-        source._adopt(findings)
+        skip_bad_among(path, source, range(len(source)))
+
+
+def skip_bad_among(path: str, source: Source, rows: range) -> None:
+    """Load the files of these rows, and leave out the bad ones. The source must have skipped none yet."""
+    findings = source._check(rows)
+    if 2 * len(findings.skipped) > len(rows):
+        causes = listing([f"{each.file}: {each.cause}" for each in findings.skipped], "row", "bad")
+        raise DataError(f"{path}: of {len(rows):,}, {causes}\nskip_bad=True leaves out at most half. Mend the cause.")
+    source._adopt(findings)
 
 
 def _indexed(path: str, files: Sequence[str], tars: Sequence[str], options: Options, at: str) -> Source:
@@ -167,9 +177,13 @@ def _indexed(path: str, files: Sequence[str], tars: Sequence[str], options: Opti
 
 def _listed(path: str, files: Sequence[str], tars: Sequence[str], options: Options) -> Source:
     """Return the source of the layout that `path` has, with every row in it and no rate settled."""
+
+    def source_of(rows: Rows) -> Source:
+        return Source(dataclasses.replace(rows, columns=chosen(path, rows.columns, options)), options)
+
     for layout in _LAYOUTS:
         if (rows := layout(path, files, options)) is not None:
-            return Source(rows, options)
+            return source_of(rows)
     # Arrays or recordings go before the Parquet files among them, unless an option cannot be meant for those.
     is_sample = is_audio_file if options.audio else is_array_file
     if any(map(is_parquet_file, files)) and (
@@ -182,12 +196,12 @@ def _listed(path: str, files: Sequence[str], tars: Sequence[str], options: Optio
         return Parquet(path, checked(path, filter(is_parquet_file, files)), options)
     is_recording = holds_sound(path) if options.audio else is_audio_file(path)
     if os.path.isdir(path) or not os.path.exists(path) or is_array_file(path) or is_recording:
-        return Source(_folder_rows(path, files, options), options)
+        return source_of(_folder_rows(path, files, options))
     with naming(path):
         refuse_unfinished(path)
     if is_safetensors(path):
         raise DataError(f"{path}: it is a safetensors file. If it is a saved dataset, use GPUDataset.load.")
-    return Source(rows_of(read_manifest(path, options), options, tars), options)
+    return source_of(rows_of(read_manifest(path, options), options, tars))
 
 
 def _folder_rows(path: str, files: Sequence[str], options: Options) -> Rows:

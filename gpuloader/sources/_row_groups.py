@@ -1,10 +1,11 @@
 """Parquet files as one run of row groups. Every failure is a `DataError` that names the file."""
 
 import bisect
+import collections
 import contextlib
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 
 from gpuloader._errors import DataError
 from gpuloader._ingest.arrow_batches import LISTS
-from gpuloader.sources._opening import COPY_AGAIN, opened
+from gpuloader.sources._opening import COPY_AGAIN, opened, progress
 from gpuloader.sources._partitions import partitions
 from gpuloader.sources._paths import below_their_top
 
@@ -47,7 +48,9 @@ class RowGroups:
         self._folder = os.getcwd()
         self._groups: list[RowGroup] = []
         self._footer: tuple[str, pq.FileMetaData] | None = None
-        for path in paths:
+        self._schemas: list[tuple[str, pa.Schema]] = []
+        """The schema of each file that differs from the file before."""
+        for path in progress(paths, "Listing", "files"):
             with self._opened(path) as file:
                 schema, footer = file.schema_arrow, file.metadata
                 counts = [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
@@ -55,9 +58,10 @@ class RowGroups:
                     raise pa.ArrowInvalid("its counts of rows disagree")
             if not any(counts):  # Writers often give an empty shard no columns, or no types.
                 continue
-            if not self._groups:
-                self.schema = schema
-            _check_schema(path, schema, self._groups[0].path if self._groups else path, self.schema)
+            if repeated := [name for name, count in collections.Counter(schema.names).items() if count > 1]:
+                raise DataError(f"{path}: two columns are both named {repeated[0]!r}. Rename or drop one of them.")
+            if not self._schemas or schema != self._schemas[-1][1]:
+                self._schemas.append((path, schema))
             self.notes.setdefault((schema.metadata or {}).get(b"huggingface", b""), path)
             first, row = len(self), 0
             for number, count in enumerate(counts):
@@ -66,8 +70,19 @@ class RowGroups:
                 row += count
         self._files = {path: at for at, path in enumerate(dict.fromkeys(group.path for group in self._groups))}
         if self._groups:
-            self._partitions = partitions(given, [*self._files], self.schema.names)
-            self.schema = pa.schema([*self.schema, *self._partitions.schema], self.schema.metadata)
+            fields: dict[str, pa.Field] = {}
+            for field in (field for _, schema in self._schemas for field in schema):
+                if field.name not in fields or fields[field.name].type == pa.null():
+                    fields[field.name] = field
+            self._partitions = partitions(given, [*self._files], fields)
+            self.schema = pa.schema([*fields.values(), *self._partitions.schema], self._schemas[0][1].metadata)
+            """Every column that any file has. `check` tells whether all have it."""
+
+    def check(self, names: Container[str]) -> None:
+        """Raise `DataError` unless the files agree on the columns with these names."""
+        (first, model), *others = ((path, [f for f in schema if f.name in names]) for path, schema in self._schemas)
+        for path, fields in others:
+            _check_schema(path, pa.schema(fields), first, pa.schema(model))
 
     def __len__(self) -> int:
         """Return the number of rows."""
@@ -122,9 +137,8 @@ class RowGroups:
 
 
 def _check_schema(path: str, schema: pa.Schema, first: str, model: pa.Schema) -> None:
-    names, fix = schema.names, "Give a glob of the files that belong together, or write them again with one schema."
-    if repeated := [name for at, name in enumerate(names) if name in names[:at]]:
-        raise DataError(f"{path}: two columns are both named {repeated[0]!r}. Rename or drop one of them.")
+    names = schema.names
+    fix = "Give a glob of the files that belong together, or name the columns that they share in columns=."
     if odd := sorted(set(names) ^ set(model.names)):
         problem = f"it has the column {odd[0]!r}, but {first} has not"
         if odd[0] not in names:
@@ -147,5 +161,6 @@ def _alike(one: pa.DataType, other: pa.DataType) -> bool:
 
 
 def holds_files(kind: pa.DataType) -> bool:
-    """Tell whether a column's cells are `{bytes, path}`, which is how Hugging Face stores recordings and images."""
-    return _alike(kind, pa.struct({"bytes": pa.binary(), "path": pa.string()})) and kind != pa.null()
+    """Tell whether a column's cells are `{bytes}`, or `{bytes, path}` as Hugging Face stores recordings and images."""
+    forms = {"bytes": pa.binary()}, {"bytes": pa.binary(), "path": pa.string()}
+    return any(_alike(kind, pa.struct(form)) for form in forms) and kind != pa.null()

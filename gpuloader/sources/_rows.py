@@ -15,6 +15,7 @@ import numpy as np
 from gpuloader.sources._archives import Archive, Member, Span
 from gpuloader.sources._audio import WHOLE, Segment
 from gpuloader.sources._opening import File
+from gpuloader.sources._options import Options
 from gpuloader.sources._values import Values, compact
 
 Kind = Literal["audio", "array", "raw"]
@@ -129,6 +130,16 @@ def _as_array(segments: Sequence[Segment]) -> np.ndarray:
     """Return segments as floats, with NaN for None. The parts that most layouts never set take no memory then."""
     numbers = np.array(segments, np.float64)
     return numbers[:, :4].copy() if np.isnan(numbers[:, 4:]).all() else numbers
+
+
+def chosen(path: str, columns: dict[str, Sequence[Any] | Files], options: Options) -> dict[str, Sequence[Any] | Files]:
+    """Return the columns that the option `columns` names. Other names may be entries of the files in `data`."""
+    kinds = {name: each.kind for name, each in columns.items() if isinstance(each, Files)}
+    data: Any = columns.get("data")
+    has_entries = kinds.get("data") == "array" and not data.names[0].lower().endswith(".npy")
+    entries = [name for name in options.columns or () if has_entries and name not in columns]
+    options.check_columns(path, [*columns, *entries], [name for name in kinds if kinds[name] == "audio"])
+    return {name: each for name, each in columns.items() if options.wants(name) or (entries and name == "data")}
 
 
 def path_field(name: str, taken: Container[str]) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuloader.sources._audio import WHOLE, Segment
-from gpuloader.sources._bounds import STARTS, STOPS, Bounds
-from gpuloader.sources._cells import Manifest, excerpt
+from gpuloader.sources._bounds import Bounds
+from gpuloader.sources._cells import STARTS, STOPS, Manifest, excerpt
 from gpuloader.sources._kinds import is_audio_file
 
 _LARGEST = 1e12

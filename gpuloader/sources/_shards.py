@@ -17,7 +17,7 @@ _BRACES = re.compile(r"\{[^{}]*(?:,|\.\.)")
 
 def files_in(given: Sequence[str]) -> list[str]:
     """Return the files of some paths, folders, globs and brace patterns. Tars keep the order of the paths."""
-    paths = [path for each in given for path in _expanded(each)]
+    paths = [path for each in given for path in expanded(each)]
     missing = [path for path in paths if not os.path.exists(path) and not any(mark in path for mark in "*?[")]
     if missing and NOT_A_PATH.match(missing[0]):
         raise DataError(
@@ -40,12 +40,12 @@ def files_in(given: Sequence[str]) -> list[str]:
     return [*tars.values(), *files]
 
 
-def _expanded(pattern: str) -> list[str]:
+def expanded(pattern: str) -> list[str]:
     """Return the paths in a pattern as WebDataset and NeMo write them. A path that exists is taken as written."""
     if os.path.exists(pattern):
         return [pattern]
     if "::" in pattern and not NOT_A_PATH.match(pattern):
-        return [path for each in pattern.split("::") for path in _expanded(each)]
+        return [path for each in pattern.split("::") for path in expanded(each)]
     if not _BRACES.search(braced := _NEMO_RANGE.sub(r"{\1}", pattern)):
         return [pattern]
     import braceexpand  # Only here, so that a checkout runs where nothing could be installed.

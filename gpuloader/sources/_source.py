@@ -122,7 +122,8 @@ class Source(Dataset[dict[str, Any]]):
         file, label = files.file(at, partly=files.dtype is not None), rows.label(files, at)
         if files.kind == "raw":
             return load_raw(file, label, files.dtype)
-        return load_array(file, files.names[at], label, allow_pickle=self._options.allow_pickle)
+        keys = self._options.columns if files is rows.columns.get("data") else None
+        return load_array(file, files.names[at], label, allow_pickle=self._options.allow_pickle, keys=keys)
 
     def _sample(self, index: int, waveforms: Mapping[str, Waveform]) -> dict[str, Any]:
         rows, at = self._find(self._row(index))
@@ -132,9 +133,14 @@ class Source(Dataset[dict[str, Any]]):
                 sample[name] = column[at]
             else:
                 sample[name] = waveforms[name] if name in waveforms else self._load(rows, column, at)
-        if "data" in rows.files("array") and isinstance(sample["data"], Mapping):
-            return self._with_entries(sample, rows.label(rows.files()["data"], at))
-        return sample
+        if (files := rows.files("array").get("data")) is None:
+            return sample
+        if isinstance(sample["data"], Mapping):
+            sample = self._with_entries(sample, rows.label(files, at))
+        if self._options.columns is None:
+            return sample
+        self._options.check_columns(rows.label(files, at), sample)
+        return {name: value for name, value in sample.items() if self._options.wants(name)}
 
     def _with_entries(self, sample: dict[str, Any], label: str) -> dict[str, Any]:
         """Return the sample with the entries of the archive or dict in its field `data` as fields of their own."""

@@ -36,12 +36,13 @@ def rows_in(path: str, files: Sequence[str], options: Options) -> Rows | None:
     if len(tars) <= sum(is_array_file(each) or is_audio_file(each) or is_parquet_file(each) for each in files):
         return None
     options.refuse(path, "tar shards", "root", "names", "delimiter", "encoding", "files", "segment", "tars")
-    listing = _Listing(options.audio)
+    listing = _Listing(options)
     for tar in progress(tars, "Listing", "tars"):
         listing.add(Archive.tar_at(tar))
     if not listing.counts.total():
         raise DataError(f"{path}: no member is named as a sample's are, such as 0001.flac. Give WebDataset shards.")
     rows = listing.rows()
+    options.check_columns(path, [*rows.columns, *sorted(listing.left_out)], ["audio"] * ("audio" in listing.left_out))
     if options.audio and not rows.files("audio"):
         raise DataError(
             f"{path}: the samples have {[*rows.columns]}, but no recording. Leave the options for audio out."
@@ -52,8 +53,10 @@ def rows_in(path: str, files: Sequence[str], options: Options) -> Rows | None:
 class _Listing:
     """The samples of the shards so far. Only one shard's are ever Python objects."""
 
-    def __init__(self, audio: bool) -> None:
-        self.audio = audio
+    def __init__(self, options: Options) -> None:
+        self.audio, self.columns, self.wants = options.audio, options.columns, options.wants
+        self.left_out: set[str] = set()
+        """Some of the fields that the option `columns` leaves out, for an error to offer."""
         self.archives: list[Archive] = []
         self.shards: list[dict[_Key, Values]] = []
         self.kinds: dict[str, Kind] = {}
@@ -103,7 +106,19 @@ class _Listing:
     def _fields(self, found: dict[str, tuple[Member, bytes | None]]) -> dict[str, tuple[Member, bytes | None]]:
         """Name a sample's members. A lone recording that is to be decoded is `audio`, whatever its format."""
         recordings = [extension for extension in found if self.audio and is_audio_file(f".{extension}")]
-        return {"audio" if [extension] == recordings else extension: each for extension, each in found.items()}
+        fields = {"audio" if [extension] == recordings else extension: each for extension, each in found.items()}
+        has_keys = self.columns is None or not {*self.columns} <= {"id", *fields}
+        return {
+            name: each
+            for name, each in fields.items()
+            if (has_keys and name.rpartition(".")[2] in _JSON) or self._keeps(name)
+        }
+
+    def _keeps(self, *names: str) -> bool:
+        """Tell whether a field that will have one of these names is wanted."""
+        if not (is_wanted := any(map(self.wants, names))) and len(self.left_out) < _MAX_COLUMNS:
+            self.left_out.add(names[0])
+        return is_wanted
 
     def _cells(self, field: str, member: Member, data: bytes | None) -> dict[_Key, Any]:
         """Return a member's cells: its value, its JSON keys or its place. Raises `ValueError` for a bad value."""
@@ -119,7 +134,9 @@ class _Listing:
             value = text if suffix in _TEXT else int(text) if suffix in _INTEGERS else _json.decode(text, 1, "")
         except (ValueError, BadLine) as error:
             raise ValueError(f"it is not valid as .{suffix} ({str(error)[:200].strip()}). Write it again.") from None
-        return {(field, key): item for key, item in value.items()} if type(value) is dict else {(field, None): value}
+        if type(value) is not dict:
+            return {(field, None): value}
+        return {(field, key): item for key, item in value.items() if self._keeps(key, f"{field}_{key}")}
 
     def _joined(self, key: _Key) -> Values:
         """Take one column out of every shard, so that the columns are never all held twice."""
@@ -153,7 +170,7 @@ class _Listing:
                 columns[field] = Files(self.kinds[field], archives=self.archives, archive=archive, **place)
             elif key != "id" or not all(a == b for a, b in zip(column, columns["id"], strict=True)):  # type: ignore[arg-type]
                 name = field if key is None else key
-                is_taken = name in columns or (key is not None and name in usual - {field})
+                is_taken = name in columns or (key is not None and (name in usual - {field} or not self.wants(name)))
                 columns[f"{field}_{name}" if is_taken else name] = column
         return Rows(columns, bad=self.bad)
 

@@ -95,7 +95,8 @@ def test_bad_input_is_a_few_plain_lines(run, command):
     Path("list.txt").write_text("0.npy|a\n")
     Path("cut.safetensors").write_bytes(b"\xff\0\0\0\0\0\0\0{")
     Path("mels/3.npy").write_bytes(Path("mels/3.npy").read_bytes()[:-1])
-    cases = {"nowhere": "no such file", "list.txt": "use --root", "cut.safetensors": "truncated", "mels": "3.npy"}
+    cases = {"nowhere": "no such file", "list.txt": "use --root", "cut.safetensors": "truncated"}
+    cases |= {"mels/3.npy" if command == "inspect" else "mels": "3.npy"}
     for path, expected in cases.items():
         printed = run(command, path, *COMMANDS[command], status=1)
         assert printed.startswith(f"gpuloader {command}: {path}")

@@ -105,7 +105,7 @@ def test_silence_is_not_taken_for_a_false_header(name):
 
 @pytest.mark.parametrize(
     ("kind", "start", "claim", "order"),
-    [("WAV", 40, 2**32 - 16, "little"), ("FLAC", 22, 2**32 - 1, "big"), ("FLAC", 22, 10**8, "big")],
+    [("WAV", 40, 2**32 - 256, "little"), ("FLAC", 22, 2**32 - 1, "big"), ("FLAC", 22, 10**8, "big")],
 )
 def test_a_header_that_claims_too_much_allocates_nothing(kind, start, claim, order):
     data = patched(encoded(noise(20_000), kind=kind), start, claim, order=order)

@@ -53,7 +53,7 @@ REFUSED = {
     "cut json": ('{"a": 1}\n{"a": ', 2, "invalid JSON"),
     "json list": ('{"a": 1}\n[1]', 2, "expected an object"),
     "json key missing": ('{"a": 1, "b": 2}\n\n{"a": 1}', 3, "lacks the key 'b'"),
-    "json key extra": ('{"a": 1}\n{"a": 1, "b": 2}', 2, "has the key 'b'"),
+    "json key extra": ('{"a": 1}\n{"a": 1, "b": 2}', 1, "lacks the key 'b'"),
     "json key twice": ('{"a": 1, "a": 2}', 1, "'a' is given twice"),
     "json null number": ('{"a": 1}\n{"a": null}', 2, "'a' is None"),
     "json overflow": ('{"a": 1e999}', 1, "too large"),
@@ -101,7 +101,7 @@ def test_a_truncated_array_is_reported_with_its_line(corpus, write):
     ("text", "options", "cause"),
     [
         ("a.wav|x", {"names": ["path"]}, "line 1: names has 1 entries, but found 2"),
-        ("a.wav|x", {"names": []}, "line 1: names has 0 entries"),
+        ("a.wav|x", {"names": []}, "names must be a sequence of strings"),
         ("a.wav|x", {"names": "ab"}, "sequence of strings"),
         ("a.wav|x", {"names": ["a", "a"]}, "must all differ"),
         ("a|x\nmels/b.npy|y", {"names": ["mel", "text"]}, "line 1: .*header or data"),

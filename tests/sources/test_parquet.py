@@ -220,15 +220,26 @@ def test_partitions_are_fields():
     ],
     ids=range(14),
 )
-def test_splits_are_not_joined_and_both_globs_work(names):
+@pytest.mark.parametrize("path", ["da[t]a", "da[[]t]a/**/*.parquet"])
+def test_splits_are_not_joined_and_both_globs_work(names, path):
     for n, name in enumerate(names):
         save({"n": [n]}, f"da[t]a/{name}.parquet")
     with pytest.raises(DataError, match="holds the splits") as caught:
-        read("da[t]a")
+        read(path)
     one, every = (
         sorted(int(row["n"]) for row in read(each)) for each in re.findall(r"read\('(.*?)'\)", str(caught.value))
     )
     assert (one, every) == ([0, 1], [0, 1, 2])
+
+
+def test_a_glob_may_take_the_subsets_of_a_split_that_it_names():
+    for n, name in enumerate(["test", "train.100", "train.360"]):
+        save({"n": [n]}, f"data/{name}-00000-of-00001.parquet")
+    assert [row["n"] for row in read("data/train*")] == [1, 2]
+    assert [row["n"] for row in read("data/{test,train.360}-*.parquet")] == [0, 2]
+    for path in ("data/*.parquet", "data/t*", "d*a", "data/{*,train*}"):
+        with pytest.raises(DataError, match="holds the splits"):
+            read(path)
 
 
 @pytest.mark.parametrize("names", [("train-0", "train-1"), ("latest", "devices"), ("by=train/a", "by=test/a")])

@@ -22,7 +22,10 @@ def fields_of(source: Any, arguments: argparse.Namespace, part: range | None = N
     """
     given = {option: flag.value_in(arguments) or [] for option, flag in FIELDS.items()}
     unnamed = any(field is None for each in given.values() for field, _ in each)
-    sample = source[part[0] if part and not unnamed else 0]
+    first = part[0] if part and not unnamed else 0
+    while part and first < part[0] and source._options.skip_bad and _is_bad(source, source._row(first)):
+        first += 1  # It belongs to another part, which leaves it out.
+    sample = source[first]
     tree = structure.infer(sample)
     values = dict(zip(tree.leaf_names(), tree.flatten(sample, 0, []), strict=True))
     arrays = {name: dtype for name, value in values.items() if (dtype := _dtype_of_array(value))}
@@ -44,6 +47,10 @@ def fields_of(source: Any, arguments: argparse.Namespace, part: range | None = N
             if part and len(axes) == 1 and len(shapes[0]) == len(shapes[1]):  # A part's samples may be equally long.
                 options[name]["axis"] = axes[0]
     return {name: Field(**each) for name, each in options.items() if each}
+
+
+def _is_bad(source: Any, row: int) -> bool:
+    return bool(source._check(range(row, row + 1)).skipped)
 
 
 def _two_shapes(source: Any, tree: structure.Node, name: str) -> list[tuple[int, ...]]:

@@ -21,6 +21,7 @@ from gpuloader._tools.inspection.parallel import parallel_folders
 from gpuloader._tools.inspection.summary import ADVICE, BLOCKING, Facts, summarise
 from gpuloader._tools.plots import panels
 from gpuloader.sources import read
+from gpuloader.sources._opening import NotDamage
 
 SUMMARY = "Show what a dataset holds, whether it fits, which files look wrong, and the code to load it."
 EXAMPLE = "gpuloader inspect mels/ --batch-size 16 --plot lengths.png"
@@ -47,13 +48,43 @@ def run(arguments: argparse.Namespace) -> int:
         _plot(report, arguments.plot)
     if arguments.preview:
         preview()
-    return int(any(each["blocking"] for each in report["suspects"]))
+    needs_skipping = bool(report["bad"]) and "skip_bad" not in options.read_options(arguments)
+    return int(needs_skipping or _is_blocked(report))
+
+
+def _is_blocked(report: Json) -> bool:
+    """Tell whether the report's code fails until some samples are mended."""
+    return len(report["bad"]) > report["samples"] or any(each["blocking"] for each in report["suspects"])
 
 
 def _report(arguments: argparse.Namespace) -> tuple[Json, Callable[[], None]]:
     """Return the report, and a function that writes the preview of the data as the report's code would load it."""
-    source, reading = options.open_path(arguments, needs_audio=False), options.read_options(arguments)
-    is_saved = isinstance(source, Saved)
+    source = None
+    try:
+        return _report_on(source := options.open_path(arguments, needs_audio=False), arguments)
+    except DataError as error:
+        if isinstance(source, Saved):
+            raise
+        # Only now are the files checked one by one, so that a sound corpus is decoded once.
+        try:
+            source = options.open_path(arguments, needs_audio=False, keeps_bad=True)
+        except (DataError, argparse.ArgumentError):
+            raise error from None
+        scan.skip_all_bad(source)
+        # With --skip-bad, `read` refuses a mix of rates, which the report can show.
+        if not len(source) or not (source.skipped or isinstance(error, NotDamage)):
+            raise
+    try:
+        return _report_on(source, arguments)
+    except DataError as error:
+        bad = [each._asdict() for each in source.skipped]
+        raise DataError(f"{error}\n{_bad_text(bad)}") if bad else error from None
+
+
+def _report_on(source: Any, arguments: argparse.Namespace) -> tuple[Json, Callable[[], None]]:
+    is_saved, reading = isinstance(source, Saved), options.read_options(arguments)
+    if bad := [] if is_saved else [each._asdict() for each in source.skipped]:
+        reading["skip_bad"] = True
     folders = parallel_folders(source) if os.path.isdir(arguments.path) else {}
     found, file_of = _scan(source, {name: read(path, **reading) for name, path in folders.items()}, arguments.workers)
     fields: list[Json] = []
@@ -78,6 +109,7 @@ def _report(arguments: argparse.Namespace) -> tuple[Json, Callable[[], None]]:
         "batch_size": arguments.batch_size,
         "fields": fields,
         "memory": _memory(sum(each["nbytes"] or 0 for each in fields)),
+        "bad": bad,
         "suspects": suspects,
         "code": _code(arguments, None if is_saved else reading, folders, fields, declared),
     } | {key: value for key, value in extras.items() if value}
@@ -144,9 +176,12 @@ def _sections(report: Json) -> Iterator[str]:
     yield from map(_audio_text, audio)
     for field in (each for each in report["fields"] if each["lengths"]):
         yield _lengths_text(field["name"], field["lengths"], report["batch_size"])
-    yield from [_suspects_text(each) for each in report["suspects"]] or ["No sample looks suspect."]
-    is_blocked = any(each["blocking"] for each in report["suspects"])
-    yield "Once those samples are mended, load it with:" if is_blocked else "Load it with:"
+    yield from map(_suspects_text, report["suspects"])
+    if not report["suspects"] and not report["bad"]:
+        yield "No sample looks suspect."
+    if report["bad"]:
+        yield _bad_text(report["bad"])
+    yield "Once those samples are mended, load it with:" if _is_blocked(report) else "Load it with:"
     yield report["code"]
 
 
@@ -204,6 +239,11 @@ def _suspects_text(found: Json) -> str:
     if len(samples) > _SUSPECTS_SHOWN:
         lines.append(f"and {len(samples) - _SUSPECTS_SHOWN:,} more, which --json lists")
     return "\n  ".join(lines)
+
+
+def _bad_text(bad: list[Json]) -> str:
+    lines = [f"Left out as bad: {counted(len(bad), 'row')}. Mend them, or pass --skip-bad if they are at most half."]
+    return "\n  ".join([*lines, *(plain(f"{each['file']}: {each['cause']}") for each in bad)])
 
 
 def _plot(report: Json, path: str) -> None:

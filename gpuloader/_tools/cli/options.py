@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpuloader import _folders, sources
+from gpuloader import _folders
 from gpuloader._errors import DataError
 from gpuloader._saved import parts
 from gpuloader._saved.container import dtype_named, is_safetensors
+from gpuloader.sources._options import Options
+from gpuloader.sources._read import open_source
 
 PATH_HELP = (
     "a folder or a quoted glob of .npy, .npz or .pt files, recordings or .parquet files, a manifest, or a corpus"
@@ -31,7 +33,7 @@ def _matching(pattern: str, wanted: str) -> Callable[[str], Any]:
 
 
 _count = _matching("[0-9]{1,9}", "a whole number")
-_channel = _matching("[0-9]{1,4}|mean", "a channel's index, from 0, or 'mean'")
+_channel = _matching("[0-9]{1,4}|mean|all", "a channel's index, from 0, or 'mean' or 'all'")
 _segment = _matching("seconds|samples|false", "'seconds', 'samples' or 'false'")
 
 
@@ -97,13 +99,14 @@ READING = {
     "files": Flag("--file", _template, "FIELD=TEMPLATE", "add a field, as in 'audio=wavs/{id}.wav'; may be repeated"),
     "audio": Flag("--audio", None, "", "decode recordings; a rate, a channel or a segment's unit implies this"),
     "sample_rate": Flag("--sample-rate", positive, "HZ", "resample to this rate; default: all must have one rate"),
-    "channel": Flag("--channel", _channel, "N|mean", "take channel N, from 0, or mix all; default: only one may exist"),
+    "channel": Flag("--channel", _channel, "N|mean|all", "take channel N, from 0, or mix or keep all; default: mono"),
     "segment": Flag("--segment", _segment, "seconds|samples|false", "the unit of the columns start and stop, if any"),
     "tars": Flag("--tars", str, "PATH", "the tars whose members a manifest names: one, a folder, a glob or a pattern"),
     "dtype": Flag("--token-dtype", str, "DTYPE", "the integer type of a bare .bin file's tokens, such as uint16"),
     "separator": Flag("--separator", _count, "TOKEN", "split a .bin file into documents at this token"),
     "index": Flag("--index", str, "FILE", "keep the listing in this file, to open it at once the next time"),
     "skip_bad": Flag("--skip-bad", None, "", "leave out rows whose file is missing or does not decode"),
+    "columns": Flag("--columns", _names, "A,B", "read and check only these fields"),
 }
 """The flag for each argument of `sources.read`."""
 FIELDS = {
@@ -157,13 +160,18 @@ def flags_for(message: str, arguments: argparse.Namespace) -> list[str]:
     return [flag.name for name, flag in flags if name in suggested and flag.name in arguments]
 
 
-def open_path(arguments: argparse.Namespace, *, needs_audio: bool = True) -> Any:
-    """Open PATH as a saved dataset or a source. With `needs_audio`, refuse one that would only name its recordings."""
+def open_path(arguments: argparse.Namespace, *, needs_audio: bool = True, keeps_bad: bool = False) -> Any:
+    """Open PATH as a saved dataset or a source.
+
+    With `needs_audio`, refuse a source that would only name its recordings. With `keeps_bad`, bad rows are neither
+    refused nor looked for, and the caller leaves them out.
+    """
     path = arguments.path
     if is_safetensors(path if os.path.exists(path) else min(_folders.matches(path), default=path)):
         refuse_flags(arguments, "to a saved dataset")
         return parts.open_saved(path)
-    source = sources.read(path, **read_options(arguments))
+    options = Options.checked(**read_options(arguments) | ({"skip_bad": True} if keeps_bad else {}))
+    source = open_source([path], options, checks=not keeps_bad)
     if needs_audio and (column := source._undecoded()) is not None:
         raise DataError(
             f"{path}: column {column!r} has recordings, which would not be decoded. Pass --audio. "

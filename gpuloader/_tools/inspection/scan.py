@@ -52,6 +52,7 @@ class FieldScan:
     """Each sample's object by its index, if the field holds paths or the facts of recordings."""
     saved: tuple[tuple[int, ...], torch.dtype] | None = None
     """The ragged axes and the storage dtype, for a saved dataset."""
+    is_audio: bool = False
 
 
 @dataclasses.dataclass
@@ -119,7 +120,8 @@ def of_file(file: Saved) -> Scan:
             starts = range(0, len(column.values), _ELEMENTS_AT_ONCE)
             blocks = (column.values[start : start + _ELEMENTS_AT_ONCE] for start in starts)
             field.suspects["NaN or Inf"] += _not_finite(blocks, field.arrays[0])
-            for index in range(count) if is_pcm(stored, column.dtype) and len(column.shape) == 1 else ():
+            is_waveform = len(column.shape) == 1 or name in file.description.sample_rates
+            for index in range(count) if is_pcm(stored, column.dtype) and is_waveform else ():
                 if problem := _audio_problem(from_storage(column.sample(index), torch.float32).numpy()):
                     field.suspects[problem].append(index)
         elif name.endswith("_path"):
@@ -137,6 +139,14 @@ def _not_finite(blocks: Iterable[torch.Tensor], arrays: Arrays) -> Iterable[int]
             ends -= len(block)
 
 
+def skip_all_bad(source: Any) -> None:
+    """Leave out every row whose files do not load, however many. A recording's rate is no fault here."""
+    decoder = source._decoder
+    source._decoder = decoder and Decoder(decoder.sample_rate, decoder.channel)
+    source._adopt(source._check(range(len(source))))
+    source._decoder = decoder
+
+
 def of_audio(source: Any, num_workers: int, rate: int | None = None) -> Scan:
     """Scan a source that decodes audio. If no rate was asked of the source, all is resampled to the commonest."""
     rate, is_free = rate or source.sample_rate, source._decoder.rate_from is not None
@@ -146,6 +156,7 @@ def of_audio(source: Any, num_workers: int, rate: int | None = None) -> Scan:
     if is_free and rates[rate] < max(rates.values()):
         return of_audio(source, num_workers, rates.most_common(1)[0][0])  # The lengths were those of another rate.
     for name in samples[0]:
+        scan.fields[name].is_audio = True
         recorded, seconds, problems = zip(*(sample[name] for sample in samples), strict=True)
         for index, problem in enumerate(problems):
             if problem:
@@ -170,14 +181,14 @@ class _WithRecordings(Dataset[dict[str, Any]]):
     def __getitem__(self, index: int) -> dict[str, Any]:
         found = self._source._recordings(index, self._decoder).items()
         sample = self._source._sample(index, {name: self._decoder.waveform(each) for name, each in found})
-        facts = {name: (each.rate, len(each.samples) / each.rate, _audio_problem(each.samples)) for name, each in found}
+        facts = {name: (rate, wave.shape[-1] / rate, _audio_problem(wave)) for name, (wave, rate, _) in found}
         return {**sample, _RECORDINGS: json.dumps(facts)}  # As text, since a mapping would be read as more fields.
 
 
 def _audio_problem(wave: Any) -> str | None:
     """Tell whether a waveform is silent or clipped. One that was scaled to full scale touches it but does not stay."""
     level = np.abs(wave)
-    if len(level) and level.max() < _SILENT:
+    if level.size and level.max() < _SILENT:
         return "silent"
     loud = level >= _FULL_SCALE
-    return "clipped" if (loud[:-2] & loud[1:-1] & loud[2:]).any() else None
+    return "clipped" if (loud[..., :-2] & loud[..., 1:-1] & loud[..., 2:]).any() else None

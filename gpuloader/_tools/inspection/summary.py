@@ -20,6 +20,7 @@ _T = TypeVar("_T")
 ADVICE = {
     "transposed": "Transpose these to match the others.",
     "other shape": "Correct these, or leave them out.",
+    "other channels": "Most recordings have another number. Leave these out, or pass --channel 0 or --channel mean.",
     "not numbers": "Give these numbers as in the other samples, or leave them out.",
     "NaN or Inf": "Unless that is meant, compute these again: one can turn a loss into NaN.",
     "empty": "They load, with length 0. Unless that is meant, compute them again.",
@@ -29,7 +30,7 @@ ADVICE = {
     "clipped": "They stay at full scale for three samples or more, which distorts. Listen to a few.",
     "other rate": "The code below resamples all to the commonest rate.",
 }
-BLOCKING = ("transposed", "other shape", "not numbers")
+BLOCKING = ("transposed", "other shape", "other channels", "not numbers")
 """GPUDataset refuses a sample with one of these problems, whatever its options."""
 
 
@@ -53,8 +54,11 @@ def summarise(scan: FieldScan, batch_size: int, *, has_own_lengths: bool) -> tup
     indices = np.concatenate([each.indices for each in arrays if each.shapes.shape[1] == rank])
     shapes = np.concatenate([each.shapes for each in arrays if each.shapes.shape[1] == rank])
     odd, transposed = (np.zeros(len(shapes), bool),) * 2 if scan.saved else _odd_shapes(shapes)
+    if has_channels := scan.is_audio and rank == 2:
+        odd, transposed = shapes[:, 0] != np.bincount(shapes[:, 0]).argmax(), np.zeros(len(shapes), bool)
     usual, (dtype, unlike) = shapes[~odd], _usual_dtype(arrays)
     axes, storage_dtype = scan.saved or (tuple(np.flatnonzero(np.ptp(usual, axis=0)).tolist()), dtype)
+    axes = (1,) if has_channels else axes
     if scan.blanks and rank:
         axes = axes or (0,)
         blanks = np.tile(usual[0], (len(scan.blanks), 1))
@@ -64,7 +68,9 @@ def summarise(scan: FieldScan, batch_size: int, *, has_own_lengths: bool) -> tup
     other_rank = _indices(each for each in arrays if each.shapes.shape[1] != rank)
     found = scan.suspects | {
         "transposed": indices[transposed].tolist(),
-        "other shape": indices[odd & ~transposed].tolist() + other_rank + ([] if rank else scan.blanks),
+        "other channels" if has_channels else "other shape": (
+            indices[odd & ~transposed].tolist() + other_rank + ([] if rank else scan.blanks)
+        ),
         "empty": indices[(shapes == 0).any(axis=1)].tolist() + scan.blanks,
         "float64": _indices(filter(_is_double_array, arrays)),
         "other dtype": _indices(each for each in unlike if not _is_double_array(each)),
