@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
-from gpuloader.transforms import CausalLM
+from gpuloader.transforms import CausalLM, Crop
 
 LENGTHS = (9, 3, 14, 1, 6, 0, 11, 2, 7)
 LAYOUTS = {
@@ -86,6 +86,28 @@ def test_a_model_that_rows_would_spoil_is_refused_them_and_is_right_on_padded_ba
     for layout in ("packed", "rows"):
         with pytest.raises(DataError, match=f"CausalLM: {type(model).__name__} .* padded batches"):
             loader(layout, given, step)
+
+
+@pytest.mark.parametrize("prompts", [False, True])
+def test_the_loss_of_split_samples_is_that_of_their_pieces(prompts):
+    model, given = new_model("llama"), samples(prompts=prompts, lengths=(40, 3, 16, 17, 0, 9))
+    pieces = [
+        {name: value[start : start + 16] for name, value in each.items()}
+        for each in given
+        for start in range(0, len(each["input_ids"]), 16)
+    ]
+    batches = loader("rows", given, CausalLM(model=model), split_long=True, shuffle=True)
+    assert batched(model, batches) == one_by_one(model, pieces)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_labels_follow_a_crop(layout):
+    model, given = new_model("llama"), samples(prompts=True)
+    fields = {"input_ids": Field(**LAYOUTS[layout][0]), "labels": Field(aligned_with="input_ids")}
+    steps = [Crop("input_ids", 8, where="end"), CausalLM()]
+    batches = DataLoader(GPUDataset(given, fields, device="cpu"), transform=steps, **LAYOUTS[layout][1])
+    ends = [{name: value[-8:] for name, value in each.items()} for each in given]
+    assert batched(model, batches) == one_by_one(model, ends)
 
 
 def test_flash_attention_keeps_apart_the_samples_of_several_rows(monkeypatch):

@@ -32,7 +32,6 @@ def streamed():
 
 LOADERS = {
     "rows": lambda trainer: loader(**ROWS),
-    "prepared rows": lambda trainer: trainer.accelerator.prepare(loader(**ROWS)),
     "prepared budget": lambda trainer: trainer.accelerator.prepare(loader(**BUDGET)),
     "only shuffled": lambda trainer: loader(batch_size=6),
     "streamed budget": lambda trainer: streamed(),
@@ -53,6 +52,13 @@ def test_crops_resume(tmp_path):
     check_resuming(tmp_path, lambda trainer: loader(batch_size=8, crop={"input_ids": 4}))
 
 
+def test_pieces_of_long_samples_resume(tmp_path):
+    epochs = check_resuming(
+        tmp_path, lambda t: t.accelerator.prepare(loader(batch_size=6, row_length=8, split_long=True))
+    )
+    assert_whole_and_shuffled(epochs)
+
+
 def test_the_trainers_seed_decides_the_order_unless_the_loader_has_its_own(tmp_path):
     def first(make_loader, **arguments):
         return trained(tmp_path, make_loader, **ONE_STEP, **arguments)[0][0][1]
@@ -60,7 +66,7 @@ def test_the_trainers_seed_decides_the_order_unless_the_loader_has_its_own(tmp_p
     seeded = {seed: next(iter(loader(seed=seed, **ROWS))).input_ids.tolist() for seed in (1, 2)}
     assert seeded[1] != seeded[2]
     assert first(LOADERS["rows"], seed=1) == seeded[1]
-    assert first(LOADERS["prepared rows"], seed=1, data_seed=2) == seeded[2]
+    assert first(lambda trainer: trainer.accelerator.prepare(loader(**ROWS)), seed=1, data_seed=2) == seeded[2]
     assert first(lambda trainer: loader(seed=2, **ROWS), seed=1) == seeded[2]
     for earlier, prepares in ((loader(**ROWS), False), (loader(**ROWS), True)):
         assert first(lambda t, e=earlier, p=prepares: t.accelerator.prepare(e) if p else e, seed=1) == seeded[1]
