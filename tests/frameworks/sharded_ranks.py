@@ -30,8 +30,7 @@ def torchrun():
         loader = DataLoader(data.upload(), sampler=DistributedSampler(data), **options)
         train(f"torchrun-{name}", model, loader, loader.set_epoch)
         report("planned", before=planned, after=data.plan().places[0].nbytes)
-    with pytest.raises(DataError, match="cannot follow a WeightedRandomSampler"):
-        DataLoader(load(), **odd_ones())
+    train("weighted", model, DataLoader(load(), **odd_ones()))
     if "accelerate" in sys.argv:
         from accelerate import Accelerator
 

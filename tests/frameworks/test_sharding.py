@@ -39,6 +39,14 @@ def test_ranks_keep_their_shares_see_every_sample_once_and_end_with_equal_weight
     check_training(reports(name))
 
 
+def test_weighted_draws_take_equal_steps_from_shares_of_the_samples_that_have_weight(reports):
+    found = reports("weighted")
+    assert len({len(each["train"]) for each in found}) == len({repr(each["weights"]) for each in found}) == 1
+    drawn = [set(ids(each["train"])) for each in found]
+    assert {number % 2 for number in set.union(*drawn)} == {1}
+    assert sum(map(len, drawn)) - len(set.union(*drawn)) < len(found)  # Only a sample at a cut is on two ranks.
+
+
 def test_a_plan_counts_the_share_before_there_is_a_loader(reports):
     for planned, trained in zip(reports("planned"), reports("torchrun-plain"), strict=True):
         assert planned["before"] == planned["after"] == 12 * sum(map(length_of, set(ids(trained["train"]))))
