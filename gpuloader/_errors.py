@@ -44,11 +44,14 @@ def naming_samples(label_of: Callable[[int], object]) -> Iterator[None]:
     try:
         yield
     except BadSample as bad:
-        label = label_of(bad.index)
-        where = f"sample {bad.index}" if label is None else f"sample {bad.index} ({label})"
+        where = sample_named(bad.index, label_of(bad.index))
         if bad.field:
             where = f"field {bad.field!r}, {where}"
         raise DataError(f"{where}: {bad.problem}") from None
+
+
+def sample_named(index: int, label: object) -> str:
+    return f"sample {index}" if label is None else f"sample {index} ({label})"
 
 
 def unknown_name(what: str, name: object, known: Iterable[object]) -> str:

@@ -15,7 +15,6 @@ from gpuloader._derived.overwriting import flattened
 from gpuloader._derived.padding_check import PaddingCheck
 from gpuloader._derived.reformatting import derived, unconverted
 from gpuloader._derived.results import Results, shape_of
-from gpuloader._dtypes import from_storage
 from gpuloader._errors import DataError, naming, naming_samples, unknown_name
 from gpuloader._field import Field, declares_sequence, leader_of
 from gpuloader._gather.program import BatchInfo, GatherProgram
@@ -29,6 +28,7 @@ from gpuloader._ingest.reader import add_note
 from gpuloader._ingest.table import labeller
 from gpuloader._kernels.staging import Staging
 from gpuloader._ops.context import Context, context_of
+from gpuloader._order.sampled import draw_seed
 from gpuloader._pipeline.transforming import transformed
 from gpuloader._schema import declared, leaves
 from gpuloader._schema.format import Format
@@ -36,7 +36,7 @@ from gpuloader._schema.outputs import VALUES, Output, Outputs, pruned, walk
 from gpuloader._schema.rates import cells
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.structure import Node, join
-from gpuloader._storage.column import Column, Columns, unattached, verify
+from gpuloader._storage.column import Column, Columns, unattached, value_of, verify
 from gpuloader._storage.stored import Stored
 from gpuloader._types import Ints
 
@@ -109,7 +109,7 @@ class _Mapper:
         self._label = labeller(self._old)
         self._program = GatherProgram(schema, old.store.devices(schema.devices))
         self._bound, self._staging = self._program.bind([self._old], [old.count]), Staging()
-        self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        self._seed = draw_seed(None)
         self._builders: dict[str, ColumnBuilder] = {}
         self._padding = PaddingCheck(schema, self._old)
         self._fields: dict[str, Field] = {}
@@ -171,7 +171,10 @@ class _Mapper:
         with naming_samples(self._label):
             kept = fitted({name: self._old[name] for name in fields.keys() - self._fields}, fields, self._stored.count)
             sequences = declared.sequences(fields)
-            made = {name: self._finished(name, name in sequences) for name in self._fields}
+            made = {
+                name: unattached(self._builders.pop(name).finish(is_sequence=name in sequences, infer=True))
+                for name in self._fields
+            }
             columns: Columns = {name: made[name] if name in made else kept[name] for name in fields}
             new = schema_of(structure, fields, columns, None, old.device, old)
             if old.outputs is not None:
@@ -203,18 +206,13 @@ class _Mapper:
         label = self._label(start)
         return f"samples {start} to {stop - 1}" + ("" if label is None else f" (from {label})")
 
-    def _finished(self, name: str, is_sequence: bool) -> Any:
-        return unattached(self._builders.pop(name).finish(is_sequence=is_sequence, infer=True))
-
     def _rate_of(self, samples: Sequence[Any], context: Context, start: int, stop: int) -> int | None:
         """Return the sample rate of a stored or transformed waveform that is just as long as these new samples."""
         known = [(steps.lengths, steps.sample_rate) for _, steps in context.results if steps.sample_rate]
         for name, rate in self._schema.sample_rates.items():
             if isinstance(column := self._old[name], Column):
-                sizes = column.elements_at(np.arange(start, stop))
-                known.append(
-                    (sizes // abs(math.prod(column.shape) or 1) if column.offsets is not None else sizes, rate)
-                )
+                unit = 1 if column.offsets is None else abs(math.prod(column.shape) or 1)
+                known.append((column.elements_at(np.arange(start, stop)) // unit, rate))
         shapes = list(map(shape_of, samples)) if known else []
         return next((rate for lengths, rate in known if all(map(operator.contains, shapes, lengths.tolist()))), None)
 
@@ -223,9 +221,7 @@ class _Mapper:
 
     def _old_samples(self, name: str, start: int, stop: int) -> list[Any]:
         verify(column := self._old[name])
-        if not isinstance(column, Column):
-            return [column[index] for index in range(start, stop)]
-        return [from_storage(column.sample(index), column.dtype).cpu() for index in range(start, stop)]
+        return [value_of(column, index) for index in range(start, stop)]
 
     def _append(self, name: str, samples: Sequence[Any]) -> None:
         with naming_samples(self._label):

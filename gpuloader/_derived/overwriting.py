@@ -19,7 +19,6 @@ from gpuloader._schema.outputs import VALUES
 from gpuloader._schema.spec import Spec
 from gpuloader._schema.structure import holds_arrays, join
 from gpuloader._storage import writing
-from gpuloader._storage.column import Column
 from gpuloader._storage.sharding import Shard, ShardedStore
 from gpuloader._storage.stored import Stored
 from gpuloader._types import Ints
@@ -105,10 +104,8 @@ def _refuse_windows(stored: Stored, name: str, indices: Ints, value: Any) -> Non
     for schema, (leader, window) in itertools.product(schemas, stored.store.crops):
         if leader != (schema.specs[name].aligned_with or name):
             continue
-        longest, padding = (
-            _sizes(stored.store.column(leader), indices).max(initial=0, keepdims=True),
-            schema.specs[leader],
-        )
+        longest = stored.store.column(leader).lengths_at(indices).max(initial=0, keepdims=True)
+        padding = schema.specs[leader]
         cropped = padded_length(longest, window, padding.pad_to, padding.pad_to_multiple) * schema.specs[name].rate
         if window < longest and width == cropped:
             raise DataError(
@@ -181,16 +178,15 @@ def _runs(stored: Stored, name: str, indices: Ints, picked: Ints, value: Any) ->
         flat = bits.index_select(0, _runtime.send(picked, tensor.device)).view(-1).view(tensor.dtype)
         return writing.Runs(flat, chosen * unit, np.full_like(chosen, unit), chosen)
 
-    assert column.offsets is not None
     if isinstance(value, list | tuple):
-        samples, sizes = _samples(value, len(indices)), _sizes(column, indices)
+        samples, sizes = _samples(value, len(indices)), column.lengths_at(indices)
     else:
         sizes, spans = _kept(stored, name, indices)
         batch_axis, spans_if_left = spec.batch_axis, spans if spec.pad_side == "left" else None
         samples = samples_in(_as_tensor(value), spec.axes, sizes, batch_axis=batch_axis, spans=spans_if_left)
     _check_shapes(spec, samples, sizes, indices)
     flat = _joined([samples[at] for at in picked.tolist()], spec, chosen)
-    starts, extents = column.offsets[chosen] * unit, (column.offsets[chosen + 1] - column.offsets[chosen]) * unit
+    starts, extents = column.starts_at(chosen), column.elements_at(chosen)
     planes = math.prod(spec.fixed_axes[0])
     if spec.rate == 1 or not planes:
         return writing.Runs(flat, starts, extents, chosen)
@@ -220,15 +216,12 @@ def _cast(values: torch.Tensor, dtype: torch.dtype, index: int) -> torch.Tensor:
     return casts.cast(values, dtype, option="dtype", sample_at=lambda position: index)
 
 
-def _sizes(column: Column, indices: Ints) -> Ints:
-    assert column.offsets is not None
-    return column.offsets[indices + 1] - column.offsets[indices] if column.sizes is None else column.sizes[indices]
-
-
 def _kept(stored: Stored, name: str, indices: Ints) -> tuple[Ints, Ints]:
     """Return the samples' lengths in a batch, and the room that they take there."""
-    spec, sizes = stored.schema.specs[name], _sizes(stored.store.column(name), indices)
-    spans = sizes if spec.aligned_with is None else _sizes(stored.store.column(spec.aligned_with), indices) * spec.rate
+    spec, sizes = stored.schema.specs[name], stored.store.column(name).lengths_at(indices)
+    spans = (
+        sizes if spec.aligned_with is None else stored.store.column(spec.aligned_with).lengths_at(indices) * spec.rate
+    )
     return np.minimum(sizes, spans), spans
 
 

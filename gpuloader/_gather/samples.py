@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from gpuloader._dtypes import as_bits
@@ -15,7 +14,7 @@ from gpuloader._kernels.description import windows_of
 from gpuloader._schema.outputs import Group, Output
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED, Spec
-from gpuloader._storage.stored import Stored
+from gpuloader._storage.stored import Stored, owners_of
 from gpuloader._types import Ints
 
 
@@ -43,11 +42,7 @@ class SampleGatherer:
     def _one_by_one(self, indices: Ints) -> list[Any]:
         for member in self.members:
             member.upload()
-        firsts = np.cumsum([0, *(member.count for member in self.members)])
-        parts = firsts.searchsorted(indices, side="right") - 1
-        return [
-            self.members[part].sample(at) for part, at in zip(parts, (indices - firsts[parts]).tolist(), strict=True)
-        ]
+        return [member.sample(at) for member, at in owners_of(self.members, indices)]
 
 
 def _end_to_end(schema: Schema) -> Schema:

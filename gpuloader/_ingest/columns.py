@@ -17,7 +17,6 @@ from gpuloader._ingest import cells, table
 from gpuloader._ingest.cells import ByRows, Tables, tables_from
 from gpuloader._ingest.table import Arrays, Piece
 from gpuloader._schema import leaves
-from gpuloader._schema.spec import ragged_axes
 from gpuloader._schema.structure import Node
 from gpuloader._storage.column import Column, verify
 from gpuloader._storage.stored import Stored
@@ -177,14 +176,10 @@ def _from_store(stored: Stored, indices: Ints, structure: Node) -> Tables:
 
 def _stored_arrays(column: Column, rows: Ints, device: torch.device) -> Arrays:
     """Return some samples of a column. `device`, where they are delivered, decides where a new dataset holds them."""
-    shapes = np.tile(np.array(column.shape, dtype=np.int64), (len(rows), 1))
-    if column.offsets is not None:
-        lengths = column.offsets[rows + 1] - column.offsets[rows] if column.sizes is None else column.sizes[rows]
-        shapes[:, ragged_axes(column.shape)] = lengths.reshape(len(rows), -1)
     if isinstance(column.values, torch.Tensor):
         stored = cells.gathered(column.values, column.starts_at(rows), column.starts_at(rows + 1)).cpu()
     else:
         stored = column.scattered(rows)[:]
     found = leaves.as_array(from_storage(stored, column.dtype))
     assert found is not None
-    return Arrays(found.bits, shapes, column.dtype, origin=device)
+    return Arrays(found.bits, column.shapes_at(rows), column.dtype, origin=device)

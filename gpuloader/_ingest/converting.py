@@ -96,6 +96,6 @@ def _with_axes(name: str, column: Column, field: Field, count: int, *, is_sequen
             return column
     elif axes == declared_axes(name, field.axis, len(column.shape)):
         return column
-    shapes = column.shapes(count)
+    shapes = column.shapes_at(np.arange(count))
     axes = find_axes(name, shapes, range(count), field, is_sequence=is_sequence, infer=True)
     return dataclasses.replace(Column.of(column.values, column.dtype, shapes, axes, None), checks=column.checks)

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuloader._dtypes import from_storage
 from gpuloader._errors import naming_samples
 from gpuloader._field import Field
-from gpuloader._ingest.table import Arrays, TableCollector, empty_shape, label_in, running_sum
+from gpuloader._ingest.table import Arrays, TableCollector, empty_shape, labeller, running_sum
 from gpuloader._ingest.unify import Outline
 from gpuloader._schema.structure import Node
-from gpuloader._storage.column import Column, Columns
+from gpuloader._storage.column import Column, Columns, value_of
 
 
 class Member(NamedTuple):
@@ -35,10 +34,7 @@ class Join:
         """The index of each member's first sample, and then the number of samples."""
         for member, index in zip(members, self.firsts, strict=False):
             if member.structure != members[0].structure:
-                values = {
-                    name: [from_storage(each.sample(0), each.dtype) if isinstance(each, Column) else each[0]]
-                    for name, each in member.columns.items()
-                }
+                values = {name: [value_of(each, 0)] for name, each in member.columns.items()}
                 with naming_samples(self.label):
                     TableCollector(members[0].structure).add(index, member.structure.rebuild_all(values, 1)[0])
 
@@ -46,7 +42,7 @@ class Join:
         """Return a sample's own file or name, and the path of its part."""
         at = int(np.searchsorted(self.firsts, index, side="right")) - 1
         member, index = self._members[at], index - self.firsts[at]
-        own = label_in({name: each[index] for name, each in member.columns.items() if not isinstance(each, Column)})
+        own = labeller(member.columns)(index)
         return ", ".join(map(str, filter(None, [own, member.path and f"in {member.path}"]))) or None
 
     def outline(self, name: str, override: Field) -> Outline:
@@ -60,7 +56,7 @@ class Join:
             if not isinstance(column, Column):
                 outline.add(column)
                 continue
-            shapes = column.shapes(member.samples)
+            shapes = column.shapes_at(np.arange(member.samples))
             if "blanks" in guessed and column.shape:
                 shapes[~shapes.all(axis=1)] = empty_shape(len(column.shape))
             outline.add(Arrays(np.empty(0), shapes, column.dtype, loose="dtype" in guessed))

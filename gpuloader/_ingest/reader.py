@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 from tqdm.auto import tqdm
 
-from gpuloader._errors import BadSample, DataError, naming_samples
+from gpuloader._errors import BadSample, DataError, naming_samples, sample_named
 from gpuloader._ingest import columns, exhaustion, randomness, table, workers
 from gpuloader._ingest.cells import ByRows, Tables
 from gpuloader._ingest.exhaustion import NoRoom
@@ -246,7 +246,7 @@ def _checking_leading_nones(samples: Iterator[tuple[int, Any]]) -> Iterator[tupl
 def no_room_for(read: Table, last: int) -> NoRoom:
     """Return the error for a table that was read, but cannot be kept. `last` is the index of its last sample."""
     earlier = "" if read.count == 1 else f" and those of the {counted(read.count - 1, 'sample')} before it"
-    where = _sample(last, read.labels()[-1])
+    where = sample_named(last, read.labels()[-1])
     return NoRoom(f"{where}: there is no memory for its arrays{earlier}, {read.nbytes:,} bytes.")
 
 
@@ -254,11 +254,7 @@ def _no_room_for_sample(index: int, sample: Any, tree: Any) -> NoRoom:
     values = tree.flatten(sample, index, [])
     nbytes = sum(value.nbytes for value in values if isinstance(value, torch.Tensor | np.ndarray))
     size = f", {nbytes:,} bytes" if nbytes else ""
-    return NoRoom(f"{_sample(index, label_in(sample))}: there is no memory for its arrays{size}.")
-
-
-def _sample(index: int, label: object) -> str:
-    return f"sample {index}" if label is None else f"sample {index} ({label})"
+    return NoRoom(f"{sample_named(index, label_in(sample))}: there is no memory for its arrays{size}.")
 
 
 def _count(source: Any) -> int | None:

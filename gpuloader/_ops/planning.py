@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gpuloader._batch import Geometry
-from gpuloader._errors import DataError
+from gpuloader._errors import DataError, sample_named
 from gpuloader._gather.shaping import Shaping
 from gpuloader._gather.view import View
 from gpuloader._ingest.table import labeller
@@ -22,6 +22,7 @@ from gpuloader._ops.waves import WAVEFORMS
 from gpuloader._schema.outputs import Output, assembler, description_geometry
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED
+from gpuloader._storage.stored import owners_of
 from gpuloader._types import Ints
 
 
@@ -115,10 +116,5 @@ def _stand_in(output: Output, schema: Schema) -> Any:
 
 
 def _sample_named(view: View, index: int) -> str:
-    number = int(view.locate([index])[0])
-    for store in view.stores:
-        if number < store.count:
-            break
-        number -= store.count
-    label = labeller(store.objects)(number)
-    return f"sample {index}" + ("" if label is None else f" ({label})")
+    ((member, at),) = owners_of(view.members, view.locate([index]))
+    return sample_named(index, labeller(member.store.objects)(at))

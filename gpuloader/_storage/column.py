@@ -10,6 +10,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from gpuloader._dtypes import from_storage
+from gpuloader._runtime import CPU
 from gpuloader._schema.spec import RAGGED, ArrayType, ragged_axes
 from gpuloader._storage.pages import Spans
 from gpuloader._storage.scattered import Scattered, Values
@@ -94,11 +96,16 @@ class Column:
         assert self.offsets is not None
         return self.offsets[1:] - self.offsets[:-1] if self.sizes is None else self.sizes.copy()
 
-    def shapes(self, count: int) -> Ints:
-        """Return the shape of each of the `count` samples: `[N, rank]`."""
-        shapes = np.tile(np.array(self.shape, dtype=np.int64), (count, 1))
+    def lengths_at(self, indices: Ints) -> Ints:
+        """Return what `lengths` has for these samples."""
+        assert self.offsets is not None
+        return self.offsets[indices + 1] - self.offsets[indices] if self.sizes is None else self.sizes[indices]
+
+    def shapes_at(self, indices: Ints) -> Ints:
+        """Return the shape of each of these samples: `[samples, rank]`."""
+        shapes = np.tile(np.array(self.shape, dtype=np.int64), (len(indices), 1))
         if self.offsets is not None:
-            shapes[:, ragged_axes(self.shape)] = self.lengths().reshape(count, -1)
+            shapes[:, ragged_axes(self.shape)] = self.lengths_at(indices).reshape(len(indices), -1)
         return shapes
 
     def starts_at(self, indices: Ints) -> Ints:
@@ -145,13 +152,16 @@ class Column:
         return self.values[begin * unit : end * unit].view(shape)
 
 
-def checks_of(column: Column | Objects) -> tuple[Callable[[], None], ...]:
-    return getattr(column, "checks", ())
+def value_of(column: Column | Objects, index: int, device: torch.device = CPU) -> Any:
+    """Return one sample's object, or a copy of its array on `device`, in the dtype that is delivered."""
+    if not isinstance(column, Column):
+        return column[index]
+    return from_storage(column.sample(index).to(device, copy=True), column.dtype)
 
 
 def verify(*columns: Any) -> None:
     """Raise `DataError` if these columns come from a damaged file. Call this before copying their values for good."""
-    for column in filter(checks_of, columns):
+    for column in (column for column in columns if getattr(column, "checks", ())):
         for check in column.checks:
             check()
         column.checks = ()  # They keep the file mapped.

@@ -14,11 +14,10 @@ import torch
 from torch.utils.data import get_worker_info
 
 from gpuloader import _runtime
-from gpuloader._dtypes import from_storage
 from gpuloader._errors import warn
 from gpuloader._schema.schema import Devices, Schema
 from gpuloader._storage import homes, placement
-from gpuloader._storage.column import Column, Columns, builds, verify
+from gpuloader._storage.column import Column, Columns, builds, value_of, verify
 from gpuloader._storage.placement import MemoryPlan, Place
 
 DEFAULT_MEMORY_LIMIT = 0.5
@@ -232,14 +231,11 @@ class Store:
             self.verify()
         values = {}
         for name, column in self.columns().items():
-            if isinstance(column, Column):
-                device = self._device_of(name)
-                if column.values.is_cpu and _runtime.is_cuda(device):
-                    what = f"field {name!r} had to be copied from the host"
-                    _runtime.refuse_capture(what, "Read the sample before the capture.", _BREAKS_CAPTURE)
-                values[name] = [from_storage(column.sample(index).to(device, copy=True), column.dtype)]
-            else:
-                values[name] = [column[index]]
+            device = self._device_of(name) if isinstance(column, Column) else _runtime.CPU
+            if isinstance(column, Column) and column.values.is_cpu and _runtime.is_cuda(device):
+                what = f"field {name!r} had to be copied from the host"
+                _runtime.refuse_capture(what, "Read the sample before the capture.", _BREAKS_CAPTURE)
+            values[name] = [value_of(column, index, device)]
         return values
 
     def close(self) -> None:

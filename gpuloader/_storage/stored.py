@@ -1,12 +1,16 @@
 """`Stored`: a resident dataset, as the pair of its columns and its options."""
 
 import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from gpuloader._schema.schema import Devices, Schema
 from gpuloader._storage.column import Columns
 from gpuloader._storage.sharding import ShardedStore
 from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT, Store, Wish
+from gpuloader._types import Ints
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,3 +56,10 @@ class Stored:
     def sample(self, index: int) -> Any:
         """Return a copy of one sample, in the source's containers."""
         return self.schema.structure.rebuild_all(self.store.sample(index), 1)[0]
+
+
+def owners_of(members: Sequence[Stored], numbers: Ints) -> Iterator[tuple[Stored, int]]:
+    """Yield each sample's dataset and its index there. `numbers` count the samples one dataset after another."""
+    firsts = np.cumsum([0, *(member.count for member in members)])
+    parts = firsts.searchsorted(numbers, side="right") - 1
+    return zip(map(members.__getitem__, parts), (numbers - firsts[parts]).tolist(), strict=True)

@@ -21,6 +21,7 @@ from gpuloader._ops.seq import SeqSpec
 from gpuloader._schema.outputs import Output
 from gpuloader._schema.spec import RAGGED
 from gpuloader._storage.column import verify
+from gpuloader._storage.stored import owners_of
 from gpuloader._types import Ints
 
 _PLAINLY_PADDED = {"pad_to": None, "pad_to_multiple": 1, "pad_side": "right", "batch_first": True, "packed": False}
@@ -63,13 +64,10 @@ class Recordings:
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         """Yield each recording as flat float32 on the host. Nothing is uploaded."""
-        stores = self._view.stores
-        columns: list[Any] = [store.columns()[self._name] for store in stores]
-        firsts = np.cumsum([0, *(store.count for store in stores)])
-        verify(*columns)
-        for number in self._view.locate(np.arange(len(self.lengths))).tolist():
-            at = int(firsts.searchsorted(number, side="right")) - 1
-            yield from_storage(columns[at].sample(number - int(firsts[at])).cpu(), torch.float32).flatten()
+        columns: dict[Any, Any] = {member: member.store.columns()[self._name] for member in self._view.members}
+        verify(*columns.values())
+        for member, at in owners_of(self._view.members, self._view.locate(np.arange(len(self.lengths)))):
+            yield from_storage(columns[member].sample(at).cpu(), torch.float32).flatten()
 
     @property
     def device(self) -> torch.device | None:

@@ -27,7 +27,7 @@ def survives(path):
     try:
         data = GPUDataset.load(path, device="cpu")
         for name, column in data._store.arrays.items():
-            sizes = [math.prod(shape) for shape in column.shapes(len(data)).tolist()]
+            sizes = [math.prod(shape) for shape in column.shapes_at(np.arange(len(data))).tolist()]
             assert min(sizes) >= 0, name
             assert sum(sizes) == len(column.values), name
             assert column.values.data_ptr() % column.values.dtype.itemsize == 0, name

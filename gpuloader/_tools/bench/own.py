@@ -6,10 +6,9 @@ from typing import Any
 from torch.utils.data import Subset
 
 from gpuloader import Field, GPUDataset
-from gpuloader._dtypes import from_storage
 from gpuloader._saved.file import Saved
 from gpuloader._schema.spec import ragged_axes
-from gpuloader._storage.column import Column, Objects
+from gpuloader._storage.column import Column, value_of
 from gpuloader._tools.bench.workloads import InMemory
 
 MOST_SAMPLES = 4096
@@ -33,7 +32,7 @@ def take(source: Any, total: int, count: int | None, fields: Mapping[str, Field]
         data = GPUDataset(Subset(source, indices), fields, device="cpu", num_workers=num_workers, allow_random=True)
         stored = data._stored.store.columns()
         columns, indices = {name: stored[name] for name in data.fields}, list(range(len(data)))
-    samples = [{name: _value(each, index) for name, each in columns.items()} for index in indices]
+    samples = [{name: value_of(each, index) for name, each in columns.items()} for index in indices]
     arrays = {name: each for name, each in columns.items() if isinstance(each, Column)}
     return InMemory(samples, {name: _field(name, each, columns) for name, each in arrays.items()})
 
@@ -42,10 +41,6 @@ def evenly_spaced(total: int, count: int) -> list[int]:
     """Return up to `count` indices from all over the data, since sorted files often run by speaker or by length."""
     count = min(total, count)
     return [number * total // count for number in range(count)]
-
-
-def _value(column: Column | Objects, index: int) -> Any:
-    return from_storage(column.sample(index).clone(), column.dtype) if isinstance(column, Column) else column[index]
 
 
 def _field(name: str, column: Column, names: Container[str]) -> Field:

@@ -115,7 +115,7 @@ def of_file(file: Saved) -> Scan:
             stored = column.values.dtype
             # A file does not say which fields were Python numbers, but those that are one number mostly were.
             is_loose = stored != column.dtype or not column.shape
-            field.arrays.append(Arrays(column.dtype, is_loose, np.arange(count), column.shapes(count)))
+            field.arrays.append(Arrays(column.dtype, is_loose, np.arange(count), column.shapes_at(np.arange(count))))
             field.saved = ragged_axes(column.shape), stored
             starts = range(0, len(column.values), _ELEMENTS_AT_ONCE)
             blocks = (column.values[start : start + _ELEMENTS_AT_ONCE] for start in starts)
