@@ -4,10 +4,10 @@ import contextlib
 import mmap
 import sys
 
+import numpy as np
 import torch
 
 from gpuloader._dtypes import from_bytes
-from gpuloader._ingest.exhaustion import check_room
 
 _HUGE_PAGE = 2 << 20
 _LARGE = 4 * _HUGE_PAGE
@@ -27,8 +27,11 @@ class Buffer:
         return self._size
 
     def expect(self, nbytes: int) -> None:
-        """Raise `MemoryError` now if so many bytes, about to come in blocks, cannot fit."""
-        check_room(nbytes)
+        """Raise `MemoryError` now if so many bytes, about to come in blocks, cannot fit. No page is touched.
+
+        Linux grants any number of small requests, and kills the process when they are used. It refuses a hopeless one.
+        """
+        np.empty(min(nbytes, sys.maxsize), np.uint8)
 
     def append(self, data: memoryview) -> None:
         end = self._size + len(data)

@@ -1,23 +1,12 @@
 """Telling that the host's memory ran out, which Python and torch report differently."""
 
 import re
-import sys
-
-import numpy as np
 
 _TORCH_REFUSAL = re.compile(r"DefaultCPUAllocator: .*?allocate (\d+) bytes")
 
 
 class NoRoom(MemoryError):
     """Memory ran out at a known sample or file. The message names it, and the size if that is known."""
-
-
-def check_room(nbytes: int) -> None:
-    """Raise `MemoryError` if `nbytes` cannot be had at once. No page is touched.
-
-    Linux grants any number of small requests, and kills the process when they are used. It refuses a hopeless one.
-    """
-    np.empty(min(nbytes, sys.maxsize), np.uint8)
 
 
 def bytes_refused(error: BaseException) -> int | None:

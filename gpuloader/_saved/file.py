@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from gpuloader._errors import DataError, naming
-from gpuloader._ingest.table import labeller
 from gpuloader._saved import atomic, description, objects
 from gpuloader._saved.container import Container, damaged
 from gpuloader._schema.spec import RAGGED
@@ -34,14 +33,6 @@ class Saved:
     nbytes: int
     shard = False
     """Whether the dataset is being loaded with `shard=True`."""
-
-    def label(self, index: int) -> object:
-        """Return a sample's own file or name, if it has one."""
-        return labeller(self.columns)(index)
-
-    def verify(self) -> None:
-        """Read all the values, and check them against their checksums."""
-        raise NotImplementedError
 
 
 class SavedFile(Saved):
@@ -73,9 +64,6 @@ class SavedFile(Saved):
             except OSError as error:
                 fix = _MORE_OPEN_FILES * (error.errno == errno.EMFILE)
                 raise DataError(f"it cannot be read ({error.strerror}).{fix}") from None
-
-    def verify(self) -> None:
-        _verify(self.path, self.container)
 
     def _checks(self, name: str) -> tuple[Callable[[], None]]:
         return (functools.partial(_verify, self.path, self.container, f"{name}/values"),)
@@ -124,6 +112,6 @@ class SavedFile(Saved):
             raise damaged(f"the sizes of field {name!r} do not match its offsets")
 
 
-def _verify(path: str, container: Container, *tensors: str) -> None:
+def _verify(path: str, container: Container, tensor: str) -> None:
     with naming(path):
-        container.verify_tensors(*tensors)
+        container.verify_tensors(tensor)

@@ -92,9 +92,6 @@ class _Spool(Buffer):
         with atomic.blaming(path):
             self._file: IO[bytes] = tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path)))  # noqa: SIM115
 
-    def __len__(self) -> int:
-        return self._size
-
     def expect(self, nbytes: int) -> None:
         """Accept any number of bytes, since a file needs no memory."""
 

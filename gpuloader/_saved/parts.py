@@ -72,7 +72,7 @@ class SavedParts(Saved):
 
     def __init__(self, files: Sequence[SavedFile], overrides: declared.Fields) -> None:
         _check_complete(files)
-        self.files, self.path = files, files[0].path + f" and {len(files) - 1} more" * (len(files) > 1)
+        self.path = files[0].path + f" and {len(files) - 1} more" * (len(files) > 1)
         self.origin = tuple(zip(*(file.origin for file in files), strict=True))
         self.nbytes = sum(file.nbytes for file in files)
         self._filled = [file for file in files if file.description.samples]  # An empty file has no fields.
@@ -91,10 +91,6 @@ class SavedParts(Saved):
             part=None,
             sample_rates=common_rates(file.description.sample_rates for file in self._filled),
         )
-
-    def verify(self) -> None:
-        for file in self.files:
-            file.verify()
 
     def _joined(self, name: str, override: Field) -> tuple[Column | Objects, Field]:
         """Return one field's column over all the parts, and its options."""

@@ -17,10 +17,10 @@ from torch.utils.data import Dataset
 
 from gpuloader._dtypes import from_storage, is_pcm
 from gpuloader._ingest.reader import Reader
-from gpuloader._ingest.table import Piece, is_empty_sequence
+from gpuloader._ingest.table import Piece, is_empty_sequence, labeller
 from gpuloader._saved.file import Saved
 from gpuloader._schema.spec import ragged_axes
-from gpuloader._storage.column import Column
+from gpuloader._storage.column import Column, verify
 from gpuloader._types import Ints
 from gpuloader.sources._audio import Decoder
 
@@ -107,7 +107,7 @@ def _note(field: FieldScan, piece: Piece, first: int, *, keep: bool) -> None:
 
 def of_file(file: Saved) -> Scan:
     """Verify a saved dataset's checksums, and scan its columns."""
-    file.verify()
+    verify(*file.columns.values())
     count, fields = file.description.samples, {name: FieldScan() for name in file.columns}
     for name, column in file.columns.items():
         field = fields[name]
@@ -126,7 +126,7 @@ def of_file(file: Saved) -> Scan:
                     field.suspects[problem].append(index)
         elif name.endswith("_path"):
             field.kept = column
-    return Scan(count, fields, file.label)
+    return Scan(count, fields, labeller(file.columns))
 
 
 def _not_finite(blocks: Iterable[torch.Tensor], arrays: Arrays) -> Iterable[int]:
