@@ -370,11 +370,9 @@ class GPUDataset(Dataset[Any]):
             )
         result, fields = GPUDataset.__new__(GPUDataset), declared.check_fields(fields)
         inputs, drop = None if inputs is None else _listed("inputs", inputs), _listed("drop", drop)
-        result._given, result._stored = (
-            {},
-            mapping.mapped(
-                self._stored, steps, fields, batch_size=batch_size, inputs=inputs, drop=drop, progress=progress
-            ),
+        result._given = {}
+        result._stored = mapping.mapped(
+            self._stored, steps, fields, batch_size=batch_size, inputs=inputs, drop=drop, progress=progress
         )
         return result
 

@@ -150,11 +150,7 @@ def _check_lengths(stored: Stored, name: str, indices: Ints, given: Any) -> None
 
 
 def _objects(value: Any, count: int) -> Sequence[Any]:
-    try:
-        fits = isinstance(value, list | tuple) and len(value) == count and not holds_arrays(value)
-    except leaves.BadValue as bad:
-        raise DataError(str(bad)) from None
-    if not fits:
+    if not isinstance(value, list | tuple) or len(value) != count or holds_arrays(value):
         raise DataError(f"it holds objects, so give a list of {count} of them; found {leaves.describe(value)}")
     return list(value)
 
@@ -239,10 +235,6 @@ def _check_shapes(spec: Spec, samples: Sequence[torch.Tensor], sizes: Ints, indi
 def _as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.detach()
-    try:
-        found = leaves.as_array(value)
-    except leaves.BadValue as bad:
-        raise DataError(str(bad)) from None
-    if found is None:
+    if (found := leaves.as_array(value)) is None:
         raise DataError(f"it holds numbers; found {leaves.describe(value)}")
     return torch.from_numpy(found.bits.copy()).view(found.dtype)

@@ -25,7 +25,8 @@ class SampleGatherer:
         """`schema` is for `padded`, which gives whole batches. The samples are always the datasets' own."""
         self.members, self.padded = tuple(members), Gatherer(members, schema)
         self._gatherer = Gatherer(members, _end_to_end(members[0].schema), rereads=True)
-        self._alike = len({_containers(member.schema.structure) for member in members}) == 1
+        kinds = {tuple((node.container, node.keys) for node in each.schema.structure.nodes()) for each in members}
+        self._alike = len(kinds) == 1
 
     def samples(self, indices: Ints) -> list[Any]:
         """Return the samples at `indices`, which number them one dataset after another."""
@@ -83,7 +84,3 @@ def _apart(runs: torch.Tensor, spec: Spec, lengths: list[int] | None) -> list[to
         pieces = [piece.reshape(*before, len(piece), *after) for piece in pieces]
     samples = list(map(torch.from_numpy, pieces))
     return samples if carrier.dtype == runs.dtype else [sample.view(runs.dtype) for sample in samples]
-
-
-def _containers(node: Any) -> tuple[Any, ...]:
-    return node.container, node.keys, *map(_containers, node.children)

@@ -16,7 +16,17 @@ from gpuloader._field import given
 from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._schema import declared, spec, structure
-from gpuloader._schema.outputs import Group, Output, Outputs, Tree, assembler, borrowed_class, check_names, walk
+from gpuloader._schema.outputs import (
+    Group,
+    Output,
+    Outputs,
+    Tree,
+    assembler,
+    borrowed_class,
+    check_names,
+    walk,
+    with_leaves,
+)
 from gpuloader._schema.spec import HELD, Target
 
 
@@ -80,7 +90,8 @@ class ReadyMadeCollator:
                 targets[name] = spec.target_of(field.device, targets[name])
                 if field.device is not None and isinstance(values[name], np.ndarray) and not targets[name].held:
                     values[name] = torch.from_numpy(values[name].copy())
-        tree = _retargeted(tree if self._outputs is None else _selected(tree, self._outputs), targets)
+        tree = tree if self._outputs is None else _selected(tree, self._outputs)
+        tree = with_leaves(tree, lambda output: dataclasses.replace(output, target=targets[output.name]))
         return FlatBatch(tree, [values[output.name] for output in walk(tree)])
 
     def finish(self, flat: FlatBatch, request: Request) -> tuple[Any, BatchInfo | None]:
@@ -150,12 +161,6 @@ def _selected(tree: Tree, outputs: Outputs) -> Tree:
         if name not in choices:
             raise DataError(unknown_name("output", name, choices))
     return Group(tree.kind if isinstance(tree, Group) else "tuple", keys, tuple(choices[name] for name in names))
-
-
-def _retargeted(tree: Tree, targets: Mapping[str, Target]) -> Tree:
-    if isinstance(tree, Output):
-        return dataclasses.replace(tree, target=targets[tree.name])
-    return dataclasses.replace(tree, children=tuple(_retargeted(child, targets) for child in tree.children))
 
 
 def _moves_itself(value: Any) -> bool:

@@ -8,6 +8,7 @@ import numpy.typing as npt
 import torch
 
 from gpuloader import _dtypes
+from gpuloader._errors import DataError
 
 EXACT_IN_FLOAT64 = 2**53
 MAX_DEPTH = 32
@@ -15,7 +16,7 @@ TOO_DEEP = f"found a list that is nested more than {MAX_DEPTH} deep, or that hol
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
-class BadValue(Exception):
+class BadValue(DataError):
     """A sample's value holds numbers that cannot be stored as they are."""
 
 

@@ -251,7 +251,7 @@ def _selected(
     structure: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec], names: Sequence[str]
 ) -> tuple[Tree, ...]:
     asked = set(names)
-    present = [(node.name, _default(node, fields, specs)[0]) for node in _nodes(structure) if node.name in asked]
+    present = [(node.name, _default(node, fields, specs)[0]) for node in structure.nodes() if node.name in asked]
     spare: dict[str, Tree] = {_SAMPLE_INDEX.name: _SAMPLE_INDEX}
     for name, spec in specs.items():
         for output, wanted in _additions(name, fields[name], spec, geometry_of(name, fields[name], specs)):
@@ -348,12 +348,6 @@ def description_geometry(kind: str, name: str, of: Geometry) -> Geometry:
     return Geometry(
         0 if by_sample else None, None, False, of.field, int(bounds_samples), kind, name, of.leader, of.rate
     )
-
-
-def _nodes(node: Node) -> Iterator[Node]:
-    yield node
-    for child in node.children:
-        yield from _nodes(child)
 
 
 def _check_unique(names: Sequence[Any]) -> None:

@@ -29,7 +29,7 @@ _KEY_LISTINGS: tuple[Callable[[Any], Iterable[Any]], ...] = (
 """Ways to list a mapping's keys. Iterating may give keys, values or pairs, and the other methods may be missing."""
 
 
-class UnreadableMapping(leaves.BadValue, DataError):
+class UnreadableMapping(leaves.BadValue):
     """No listing of a mapping's keys gives keys that it can look up."""
 
 
@@ -50,11 +50,14 @@ class Node:
         """The names of the leaves, for looking one up in constant time."""
         return dict.fromkeys(self.leaf_names())
 
-    def leaf_names(self) -> Iterator[str]:
-        if self.kind == "leaf":
-            yield self.name
+    def nodes(self) -> Iterator["Node"]:
+        """Yield this node and every node inside it, each container before its children."""
+        yield self
         for child in self.children:
-            yield from child.leaf_names()
+            yield from child.nodes()
+
+    def leaf_names(self) -> Iterator[str]:
+        return (node.name for node in self.nodes() if node.kind == "leaf")
 
     def flatten(self, value: Any, index: int, into: list[Any]) -> list[Any]:
         """Append the leaves of sample `index`, whose containers must match."""
