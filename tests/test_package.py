@@ -85,7 +85,7 @@ def test_one_wheel_serves_every_python_and_holds_only_the_package(built):
 
 
 LAYERS = [
-    *("_types", "_text", "_dtypes", "_errors", "_folders", "_runtime", "_field", "_batch"),
+    *("_types", "_text", "_dtypes", "_errors", "_folders", "_random_states", "_runtime", "_field", "_batch"),
     *(
         "_schema",
         "_storage",

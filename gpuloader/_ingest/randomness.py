@@ -3,18 +3,17 @@
 import contextlib
 import functools
 import os
-import random
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import ChainDataset, ConcatDataset, Dataset, StackDataset, Subset
 
 from gpuloader import _runtime
 from gpuloader._errors import DataError
 from gpuloader._ingest.table import Arrays
+from gpuloader._random_states import GLOBAL, restore, states_of
 
 _ITEMS_SEARCHED = 256
 ADVICE = (
@@ -25,25 +24,18 @@ ADVICE = (
 
 
 def state() -> tuple[Any, ...]:
-    """Return the states of the global generators: Python's, numpy's, and torch's on the CPU and on each GPU."""
-    return random.getstate(), np.random.get_state(legacy=False), [torch.get_rng_state(), *_runtime.random_states()]
-
-
-def moved_since(before: tuple[Any, ...]) -> bool:
-    python, numpy, torches = state()
-    return not (python == before[0] and _same(numpy, before[1]) and all(map(torch.equal, torches, before[2])))
+    """Return a value that changes with the global generators: Python's, numpy's, and torch's on the CPU and GPUs."""
+    return states_of(GLOBAL), [each.tolist() for each in _runtime.random_states()]
 
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
     """Put the global generators back as they were when the block ends."""
-    python, numpy, (cpu, *gpus) = state()
+    hosts, gpus = states_of(GLOBAL), _runtime.random_states()
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
+        restore(GLOBAL, hosts)
         _runtime.set_random_states(gpus)
 
 
@@ -55,12 +47,6 @@ def digest(value: Any) -> Any:
     if isinstance(value, list):
         return [*map(digest, value)]
     return value if isinstance(value, str | bytes | os.PathLike) else None
-
-
-def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, dict):
-        return first.keys() == second.keys() and all(_same(value, second[key]) for key, value in first.items())
-    return bool(np.array_equal(first, second))
 
 
 def refuse_epochs(source: Any) -> None:

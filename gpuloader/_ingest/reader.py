@@ -95,7 +95,7 @@ class Reader(Dataset[bytes]):
             del part
 
     def _check_draws(self, before: tuple[Any, ...]) -> None:
-        if self._refuse_random and randomness.moved_since(before):
+        if self._refuse_random and randomness.state() != before:
             raise DataError(
                 f"reading the source drew random numbers. {randomness.ADVICE} "
                 "A loop over a DataLoader draws a seed even if it does not shuffle; if that is the only draw, give "

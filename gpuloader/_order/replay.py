@@ -8,7 +8,7 @@ import torch
 
 from gpuloader._errors import DataError
 from gpuloader._order.plan import NEXT_EPOCH_ADVICE, Draws
-from gpuloader._order.random_states import GLOBAL, generators_of, restore, standing_in, states_of
+from gpuloader._random_states import GLOBAL, generators_of, restore, standing_in, states_of
 
 
 class Replay(Iterator[Any]):
