@@ -13,9 +13,9 @@ from gpuloader import DataLoader, Field, GPUDataset, _runtime
 from gpuloader._kernels import executors
 from gpuloader._tools.bench import plain_loop
 from gpuloader._tools.bench.chain import Chain
+from gpuloader._tools.bench.workloads import Sample, pad_fields
 from gpuloader.transforms import AddNoise, LogMel, Normalize, SpecAugment, SpeedPerturb
 
-Sample = dict[str, Any]
 _LENGTHS = (97, 1, 870, 0, 583, 256, 33)
 _BATCHES = ([2, 0, 4], [1, 3], [6, 5, 2, 2], [4], [0, 1, 3, 6] * 130)
 _FIELDS = {
@@ -134,24 +134,8 @@ def _sample(length: int) -> Sample:
 
 
 def _plain_loop(samples: Sequence[Sample]) -> Sample:
-    lengths = [len(sample["tokens"]) for sample in samples]
-    count, longest = len(samples), max(lengths)
-    mel = torch.full((count, 8, longest), -11.5, dtype=torch.float32, device="cpu")
-    frames, steps = mel.new_zeros((2, longest, count, 8))
-    tokens, audio = torch.full((count, longest), -1, device="cpu"), mel.new_zeros((count, longest))
-    for at, (sample, length) in enumerate(zip(samples, lengths, strict=True)):
-        mel[at, :, :length] = sample["mel"]
-        frames[:length, at] = sample["frames"]
-        steps[:length, at] = sample["steps"].T
-        tokens[at, longest - length :] = sample["tokens"]
-        audio[at, :length] = sample["audio"]
-    numbers = torch.tensor(lengths, device="cpu")
-    return {
-        "mel": mel,
-        "frames": frames,
-        "steps": steps,
-        "tokens": tokens,
-        "tokens_lengths": numbers,
-        "audio": audio,
-        "speaker": numbers,
-    }
+    """Return the batch that `_FIELDS` ask for, from the benchmark's collate, which pads batch-first on the right."""
+    with torch.device("cpu"):
+        batch = pad_fields(_FIELDS, [{**sample, "tokens": sample["tokens"].flip(0)} for sample in samples])
+    time_major = {"frames": batch["frames"].movedim(1, 0), "steps": batch["steps"].movedim(2, 0)}
+    return {**batch, **time_major, "tokens": batch["tokens"].flip(1)}
