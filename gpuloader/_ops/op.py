@@ -3,17 +3,20 @@
 import functools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from gpuloader import _runtime
+from gpuloader._batch import Geometry
 from gpuloader._errors import DataError
 from gpuloader._field import Field
 from gpuloader._gather.buffers import Recycler
+from gpuloader._gather.shaping import Rows
 from gpuloader._kernels.stages import Queue
 from gpuloader._ops import padding, waves
+from gpuloader._ops.contents import Contents
 from gpuloader._ops.context import running
 from gpuloader._ops.run import run
 from gpuloader._ops.seq import Seq, SeqSpec
@@ -151,6 +154,23 @@ class Op:
         if device == _runtime.CPU:
             return self._recycler.empty(*shape)
         return torch.empty(shape, dtype=torch.float32, device=device)
+
+
+class BatchOp(Op):
+    """An op that reads several sequences and makes a new batch of them, in place of `_plan` and `_apply`."""
+
+    _makes_batch = True
+
+    def _inputs(self, contents: Contents, read: Callable[[str, Geometry], Seq]) -> dict[str, Seq]:
+        """Return the sequences that `_batch` needs, or raise a `DataError` for a batch that the op cannot take.
+
+        A loader first asks when it is built, about a batch without data whose one sample is the dataset's longest.
+        """
+        raise NotImplementedError
+
+    def _batch(self, seqs: dict[str, Seq], rows: Rows | None) -> Any:
+        """Return the new batch. `rows` is what the loader planned, if it has `row_length`."""
+        raise NotImplementedError
 
 
 def is_op(step: Any) -> bool:

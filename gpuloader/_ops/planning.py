@@ -13,9 +13,8 @@ from gpuloader._gather.shaping import Shaping
 from gpuloader._gather.view import View
 from gpuloader._ingest.table import labeller
 from gpuloader._ops.alignment import followers_of
-from gpuloader._ops.batch_op import BatchOp
 from gpuloader._ops.contents import Contents
-from gpuloader._ops.op import Op
+from gpuloader._ops.op import BatchOp, Op
 from gpuloader._ops.run import Run, blamed, planned
 from gpuloader._ops.seq import Seq, SeqSpec
 from gpuloader._ops.waves import WAVEFORMS

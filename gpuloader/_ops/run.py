@@ -22,8 +22,7 @@ from gpuloader._ops.seq import Seq, SeqSpec
 from gpuloader._ops.taking import geometry_in, take
 
 if TYPE_CHECKING:
-    from gpuloader._ops.batch_op import BatchOp
-    from gpuloader._ops.op import Op
+    from gpuloader._ops.op import BatchOp, Op
 
 
 def run(ops: Sequence["Op"], batch: Any, context: Context | None, *, is_untouched: bool) -> Any:

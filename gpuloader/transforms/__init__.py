@@ -8,12 +8,11 @@ from gpuloader._ops.context import rng
 from gpuloader.transforms._causal import CausalLM
 from gpuloader.transforms._crop import Crop
 from gpuloader.transforms._gain import Gain
-from gpuloader.transforms._log_mel import LogMel
 from gpuloader.transforms._noise import AddNoise
 from gpuloader.transforms._normalize import Normalize
 from gpuloader.transforms._reverb import Reverb
 from gpuloader.transforms._spec_augment import SpecAugment
-from gpuloader.transforms._spectrogram import Spectrogram
+from gpuloader.transforms._spectral import LogMel, Spectrogram
 from gpuloader.transforms._speed import SpeedPerturb
 
 __all__ = [

@@ -10,8 +10,8 @@ from gpuloader import _runtime
 from gpuloader._batch import PLAIN, Batch, Geometry
 from gpuloader._errors import DataError
 from gpuloader._gather.shaping import Rows
-from gpuloader._ops.batch_op import BatchOp
 from gpuloader._ops.contents import Contents
+from gpuloader._ops.op import BatchOp
 from gpuloader._ops.padding import batch_first, padding_value, with_steps_of
 from gpuloader._ops.seq import Seq
 

@@ -1,4 +1,4 @@
-"""`SpectralOp`: one implementation of every recipe, for `LogMel` and `Spectrogram`."""
+"""`LogMel` and `Spectrogram`, and the one implementation of every recipe that they share."""
 
 import functools
 import math
@@ -114,6 +114,67 @@ class SpectralOp(KernelOp):
         elif recipe.scaling == "each bin":
             mels = _standardised(mels, real_steps(counts, mels))
         return Seq(mels.movedim(1, geometry.time_axis or 0).contiguous(), counts, geometry)
+
+
+class LogMel(SpectralOp):
+    """Adds a log-mel spectrogram and its lengths. Each utterance's frames equal those of that utterance alone.
+
+    The result is float32, padded on the right: `[B, T, n_mels]` for Kaldi's and Lhotse's recipes, and else
+    `[B, n_mels, T]`. Whisper's always has the 3,000 frames that the model takes, with true lengths beside them.
+
+    Args:
+        recipe: `"tacotron2"`, `"hifigan"`, `"vits"`, `"vocos"`, `"whisper"`, `"kaldi"`, `"lhotse"` or `"nemo"`.
+        sample_rate: The sample rate of the waveforms, whose values run from -1 to 1.
+        field: The name or position of the waveforms.
+        out: The name of the spectrogram.
+        pad_value: What the spectrogram's padding holds. Whisper's holds the features of silence instead.
+        mask: Whether to add `<out>_mask`, which is true on the real frames, or a name for that mask.
+        sizes: Any of `n_fft`, `win_length`, `hop_length`, `n_mels`, `f_min` and `f_max`, in place of the recipe's.
+    """
+
+    def __init__(
+        self,
+        recipe: str,
+        *,
+        sample_rate: int,
+        field: str | int = "audio",
+        out: str = "mel",
+        pad_value: float = 0.0,
+        mask: bool | str = False,
+        **sizes: float | None,
+    ) -> None:
+        super().__init__(field, out, pad_value, recipe, sample_rate, sizes)
+        is_name = isinstance(mask, str) and mask not in ("", out, f"{out}_lengths")
+        self._require(is_name or isinstance(mask, bool), "mask", "True, False or a name of its own", mask)
+        self._mask = f"{out}_mask" if mask is True else mask or None
+
+
+class Spectrogram(SpectralOp):
+    """Adds the linear spectrogram that a recipe's mel filters would take, and its lengths. VITS trains on that.
+
+    The result is float32, padded on the right, with `n_fft // 2 + 1` bins: `[B, T, bins]` for Kaldi's and Lhotse's
+    recipes, and else `[B, bins, T]`. It is a magnitude or a power as the recipe has it, with no logarithm.
+
+    Args:
+        recipe: The name of one of `LogMel`'s recipes.
+        sample_rate: The sample rate of the waveforms, whose values run from -1 to 1.
+        field: The name or position of the waveforms.
+        out: The name of the spectrogram.
+        pad_value: What the spectrogram's padding holds.
+        sizes: Any of `n_fft`, `win_length` and `hop_length`, in place of the recipe's.
+    """
+
+    def __init__(
+        self,
+        recipe: str,
+        *,
+        sample_rate: int,
+        field: str | int = "audio",
+        out: str = "spec",
+        pad_value: float = 0.0,
+        **sizes: int,
+    ) -> None:
+        super().__init__(field, out, pad_value, recipe, sample_rate, sizes, False)
 
 
 def _features(recipe: Recipe, frames: torch.Tensor) -> torch.Tensor:
