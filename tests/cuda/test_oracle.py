@@ -113,3 +113,22 @@ def test_samples_for_the_users_own_collate_fn(device, home):
 def test_a_streamed_batch_that_stays_on_the_cpu_is_pinned_and_transformed():
     options = {"batch_size": 5, "fields": corpora.FIELDS, "device": "cpu", "transform": Normalize("mel")}
     oracle.assert_same(*(list(DataLoader(corpora.utterances(), pin_memory=pin, **options)) for pin in (True, False)))
+
+
+@pytest.mark.parametrize("home", [*HOMES, "streamed"])
+def test_a_loader_splits_long_samples(home):
+    samples = [{"x": torch.arange(n), "y": torch.rand(2, 3 * n), "z": torch.arange(n)} for n in (40, 3, 0, 17, 600)]
+    fields = {
+        "x": Field(axis=0),
+        "y": Field(axis=1, aligned_with="x", rate=3),
+        "z": Field(axis=0, aligned_with="x", layout="packed"),
+    }
+    options = {"batch_size": 4, "shuffle": True, "seed": 0, "row_length": 32, "split_long": True}
+    expected = DataLoader(GPUDataset(samples, fields, device="cpu"), **options)
+    if home == "streamed":
+        loader = DataLoader(samples, fields=fields, bucket_by=[len(each["x"]) for each in samples], **options)
+    else:
+        loader = DataLoader(GPUDataset(samples, homed(fields, home)), **options)
+    batches = [*loader, *loader.largest_batches()]
+    oracle.assert_same(batches, [*expected, *expected.largest_batches()])
+    assert all(batch.x.is_cuda for batch in batches)
