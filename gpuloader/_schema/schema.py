@@ -135,12 +135,9 @@ class Schema:
                 f"pad_to_multiple={own.pad_to_multiple}": length % own.pad_to_multiple,
             }
             for option in (option for option, found in unusable.items() if found):
-                advice = (
-                    f". It is as long as {name!r} in every sample, and so lies in the same rows. "
-                    f"If it is independent, pass fields={{{each!r}: Field(aligned_with=False)}}."
-                )
+                why = f". It is as long as {name!r} in every sample, and so lies in the same rows. "
                 problem = f"row_length={length} cannot apply to field {each!r}, which has {option}; drop one"
-                raise DataError(problem + advice * (each in twins))
+                raise DataError(problem + (why + twins_.if_independent(each)) * (each in twins))
             specs[each] = dataclasses.replace(own, in_rows=not own.packed)
         tree = outputs_.arrange(self.structure, self.fields, specs, self.outputs)
         tree, specs = labels.padded(tree, self.fields, specs)

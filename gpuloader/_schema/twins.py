@@ -4,15 +4,14 @@ Their steps are taken to belong together, unless one says `aligned_with=False`. 
 and rows. Unlike aligned fields, each keeps its own padded length and its `_lengths`.
 """
 
-import itertools
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import TypeAlias
 
 import numpy as np
 
 from gpuloader._errors import DataError
 from gpuloader._field import Field, leader_of
-from gpuloader._schema.spec import ALIGNMENT_SLACK, Spec
+from gpuloader._schema.spec import Spec
 from gpuloader._types import Ints
 
 Twins: TypeAlias = tuple[tuple[str, ...], ...]
@@ -62,7 +61,7 @@ def check_sides(twins: Twins, fields: Mapping[str, Field]) -> None:
         if "right" in by_side:
             raise DataError(
                 f"field {name!r} is as long as {by_side['left']!r}, which is padded on the left, and as "
-                f"{by_side['right']!r}, which is padded on the right. {_advice(name, by_side['left'], fields)}"
+                f"{by_side['right']!r}, which is padded on the right. {advice(name, by_side['left'], fields)}"
             )
 
 
@@ -73,56 +72,9 @@ def shared_windows(twins: Twins, crop: Mapping[str, int]) -> tuple[tuple[str, st
         if crop[name] != crop[first]:
             raise DataError(
                 f"fields {first!r} and {name!r} are equally long in every sample, so they get one window, but crop "
-                f"asks for {crop[first]} and {crop[name]} steps. Ask for one length. {_if_independent(name)}"
+                f"asks for {crop[first]} and {crop[name]} steps. Ask for one length. {if_independent(name)}"
             )
     return pairs
-
-
-def crops_in_one_ratio(
-    pairs: Iterable[tuple[str, str]], crop: Mapping[str, int], lengths_of: Callable[[str], Ints]
-) -> list[tuple[str, str]]:
-    """Return those `pairs` whose lengths are in the ratio of their crops, as a mel's and its audio's are."""
-
-    def are_in_ratio(fine: str, coarse: str) -> bool:
-        apart = np.abs(lengths_of(fine) * crop[coarse] / crop[fine] - lengths_of(coarse))
-        return bool((apart <= ALIGNMENT_SLACK).all())
-
-    return [pair for pair in pairs if are_in_ratio(*pair)]
-
-
-def cropped_pairs(fields: Mapping[str, Field], crop: Mapping[str, int]) -> list[tuple[str, str]]:
-    """Return the pairs of cropped fields that might belong together, with the longer window first."""
-    names = sorted((name for name in crop if fields[name].aligned_with is not False), key=crop.__getitem__)
-    return [(fine, coarse) for coarse, fine in itertools.combinations(names, 2)]
-
-
-def separate_windows_error(fine: str, coarse: str, crop: Mapping[str, int]) -> DataError:
-    rate, rest = divmod(crop[fine], crop[coarse])
-    problem = "equally long" if crop[fine] == crop[coarse] else f"in the ratio {crop[fine]}:{crop[coarse]}"
-    if rest:
-        fix = "If they belong together, resample one to a multiple of the other's rate, and give it aligned_with."
-    else:
-        field = f"Field(aligned_with={coarse!r}{f', rate={rate}' * (rate > 1)})"
-        fix = f"If they belong together, pass fields={{{fine!r}: {field}}}, and leave {fine!r} out of crop."
-    return DataError(
-        f"fields {fine!r} and {coarse!r} are {problem}, as their crops are, but each would get a window of its own. "
-        f"{fix} {_if_independent(fine)}"
-    )
-
-
-def near_twins_error(name: str, other: str, lengths_of: Callable[[str], Ints]) -> DataError:
-    """Return the error for two fields with equal crops that are not twins, though their lengths hardly differ."""
-    own, others = lengths_of(name), lengths_of(other)
-    if (odd := own != others).any():
-        problem = f"nearly equally long (one sample has {own[odd][0]} and {others[odd][0]} steps)"
-        fix = "cut them to one length in every sample"
-    else:
-        problem = "equally long in this subset, but not in the dataset under it"
-        fix = "store the subset with GPUDataset(subset)"
-    return DataError(
-        f"fields {name!r} and {other!r} are {problem}, so each would get a window of its own. "
-        f"If they belong together, {fix}. {_if_independent(name)}"
-    )
 
 
 def opposite_pairs(fields: Mapping[str, Field], specs: Mapping[str, Spec]) -> list[tuple[str, str]]:
@@ -132,35 +84,20 @@ def opposite_pairs(fields: Mapping[str, Field], specs: Mapping[str, Spec]) -> li
     return [(name, left) for name in names if name not in lefts and follows(fields[name]) for left in lefts]
 
 
-def opposite_sides_error(name: str, left: str, fields: Mapping[str, Field]) -> DataError:
-    return DataError(
-        f"field {name!r} is as long as {left!r} in every sample so far, but would be padded on the right while that "
-        f"is padded on the left. {_advice(name, left, fields)}"
-    )
-
-
 def separate_rows_error(name: str, in_rows: str, fields: Mapping[str, Field]) -> DataError:
     return DataError(
         f"field {name!r} is as long as {in_rows!r}, but would not follow it into the rows. "
-        f"{_advice(name, in_rows, fields)}"
+        f"{advice(name, in_rows, fields)}"
     )
 
 
-def sides_in_subset_error(name: str, left: str) -> DataError:
-    return DataError(
-        f"field {name!r} is as long as {left!r} in this subset, but not in the dataset under it, so it would be padded "
-        f"on the right while that is padded on the left. If they belong together, give the dataset "
-        f"fields={{{name!r}: Field(pad_side='left')}}. {_if_independent(name)}"
-    )
-
-
-def _advice(name: str, other: str, fields: Mapping[str, Field]) -> str:
+def advice(name: str, other: str, fields: Mapping[str, Field]) -> str:
     leader, rate = leader_of(fields[other]) or other, fields[other].rate
     field = f"Field(aligned_with={leader!r}{f', rate={rate}' * bool(rate)})"
-    return f"If it belongs with {other!r}, pass fields={{{name!r}: {field}}}. {_if_independent(name)}"
+    return f"If it belongs with {other!r}, pass fields={{{name!r}: {field}}}. {if_independent(name)}"
 
 
-def _if_independent(name: str) -> str:
+def if_independent(name: str) -> str:
     return f"If it is independent, pass fields={{{name!r}: Field(aligned_with=False)}}."
 
 
