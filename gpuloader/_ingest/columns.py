@@ -5,8 +5,8 @@ A library is looked for among the modules already imported, since a source canno
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._dtypes import from_storage
 from gpuloader._ingest import cells, table
-from gpuloader._ingest.cells import ByRows, Tables, tables_from
+from gpuloader._ingest.cells import Tables, tables_from
 from gpuloader._ingest.table import Arrays, Piece
 from gpuloader._schema import leaves
 from gpuloader._schema.structure import Node
@@ -22,26 +22,11 @@ from gpuloader._storage.column import Column, verify
 from gpuloader._storage.stored import Stored
 from gpuloader._types import Ints
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
 ColumnReader: TypeAlias = Callable[[Ints, Node], Tables]
-"""Reads a source's rows with the given indices, in that order, as tables of the given structure."""
+"""Reads a source's rows with the given indices, in that order, as tables of the given structure.
 
-
-class ArrowTables(Protocol):
-    """A map-style source that can also hand over its rows as successive Arrow tables.
-
-    Sample `i` must be what `arrow.row` makes of its row. If it has more keys, such as decoded audio, the source is
-    read by rows, each while its Arrow table is the latest. So is a `Subset` that is not one run of rows.
-    """
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int) -> dict[str, Any]: ...
-
-    def _arrow_tables(self, start: int, stop: int) -> "Iterator[pa.Table]":
-        """Yield exactly those rows, in order. Each table is let go before the next is asked for."""
+A source of our own has one as its method `_read_columns`.
+"""
 
 
 def store_of(source: Any) -> Stored | None:
@@ -79,8 +64,6 @@ def reader_of(source: Any, *, decodes: bool) -> ColumnReader | None:
     """
     if (store := store_of(source)) is not None:
         return functools.partial(_from_store, store)
-    if hasattr(type(source), "_arrow_tables"):
-        return functools.partial(_from_arrow_tables, source)
     if hasattr(type(source), "_read_columns"):
         return cast(ColumnReader, source._read_columns)
     if is_stock(source, "datasets", "Dataset"):
@@ -137,24 +120,6 @@ def _from_parts(parts: Sequence[ColumnReader], firsts: Ints, indices: Ints, stru
     for some in cells.split(indices, -(-len(indices) // cells.PASSES)):
         by_part, order = cells.sorted_by_part(some, firsts)
         yield cells.reordered((each for part, rows in by_part for each in parts[part](rows, structure)), order)
-
-
-def _from_arrow_tables(source: ArrowTables, indices: Ints, structure: Node) -> Tables:
-    from gpuloader._ingest import arrow, arrow_batches
-
-    if not cells.is_one_run(indices):
-        yield ByRows(len(indices))
-        return
-    end, stop = int(indices[0]), int(indices[-1]) + 1
-    for each in source._arrow_tables(end, stop):
-        end += len(each)
-        if set(each.column_names) == set(structure.keys):
-            yield from arrow.tables_of(arrow_batches.in_order(each), structure)
-        else:
-            yield ByRows(len(each))
-        del each
-    if end != stop:
-        raise RuntimeError(f"the source's tables should end before row {stop}, but they end before row {end}")
 
 
 def _from_store(stored: Stored, indices: Ints, structure: Node) -> Tables:

@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -15,6 +15,10 @@ import pyarrow.compute as pc
 
 from gpuloader._errors import DataError
 from gpuloader._ingest import arrow
+from gpuloader._ingest.arrow_batches import in_order
+from gpuloader._ingest.cells import ByRows, Tables, is_one_run
+from gpuloader._schema.structure import Node
+from gpuloader._types import Ints
 from gpuloader.sources._audio import HIGHEST_RATE, Waveform
 from gpuloader.sources._bounds import Bounds, bounds_in
 from gpuloader.sources._cells import Columns, Manifest, excerpt
@@ -60,7 +64,7 @@ class _Loaded(NamedTuple):
 
 
 class Parquet(Source):
-    """A source that makes its `Rows` a row group at a time, and holds only the latest. It fits `ArrowTables`."""
+    """A source that makes its `Rows` a row group at a time, and holds only the latest."""
 
     def __init__(self, given: str, paths: Sequence[str], options: Options) -> None:
         """`paths` are the files of the folder or the glob that was `given`."""
@@ -133,17 +137,24 @@ class Parquet(Source):
         recordings = () if self._audio else _audio_columns(self._groups.schema, {}).values()
         return next(filter(self._options.wants, recordings), None)
 
-    def _arrow_tables(self, start: int, stop: int) -> Iterator[pa.Table]:
-        row, end = self._row(start), self._row(stop - 1) + 1
+    def _read_columns(self, indices: Ints, structure: Node) -> Tables:
+        """Yield a run of samples by row groups. Samples with files to load are read while their group is the latest."""
+        if not is_one_run(indices):
+            yield ByRows(len(indices))
+            return
+        row, end = self._row(int(indices[0])), self._row(int(indices[-1])) + 1
         skipped = {each.row for each in self._findings.skipped}
         while row < end:
             group = self._groups.holding(row)
             rows = range(row, min(end, group.stop))
             table = self._loaded(group).table.slice(row - group.start, len(rows))
-            if not skipped or skipped.isdisjoint(rows):
-                yield table
-            elif kept := [at for at, each in enumerate(rows) if each not in skipped]:
-                yield table.take(kept)
+            if skipped and not skipped.isdisjoint(rows):
+                kept = [at for at, each in enumerate(rows) if each not in skipped]
+                table = table.take(kept) if kept else table.slice(0, 0)
+            if set(table.column_names) == set(structure.keys):
+                yield from arrow.tables_of(in_order(table), structure)
+            elif len(table):
+                yield ByRows(len(table))
             del table
             row = group.stop
 

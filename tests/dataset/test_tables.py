@@ -1,7 +1,6 @@
 """Hugging Face datasets, Arrow tables and DataFrames give what their rows give."""
 
 import random
-import weakref
 
 import numpy as np
 import pytest
@@ -10,8 +9,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader import DataError, Field, GPUDataset
 from gpuloader._ingest import cells
-from gpuloader._saved.packing import pack
-from tests.support.columns import Rows, assert_as_rows, outcome
+from tests.support.columns import assert_as_rows, outcome
 
 pa, pd, datasets = map(pytest.importorskip, ["pyarrow", "pandas", "datasets"])
 from gpuloader._ingest import arrow, arrow_batches  # noqa: E402
@@ -306,50 +304,6 @@ def test_a_frame_of_containers_of_missing_numbers_and_of_its_own_kind():
     for dtype in ("Int64", "category", "Float32"):
         with pytest.raises(DataError, match="field 'x', sample 1: found a null among numbers"):
             GPUDataset(pd.DataFrame({"x": pd.Series([1, None], dtype="Int64").astype(dtype)}), allow_random=True)
-
-
-class Groups:
-    """Follows `columns.ArrowTables`, with groups of four rows."""
-
-    def __init__(self, decodes):
-        self.decodes, self.read, self.alive = decodes, [], []
-
-    def __len__(self):
-        return 10
-
-    def _table(self, start, stop):
-        rows = range(start, stop)
-        return pa.table({"ids": pa.array([[n] * n for n in rows], pa.list_(pa.int16())), "id": [*map(str, rows)]})
-
-    def __getitem__(self, index):
-        self.read.append(index)
-        decoded = {"audio": np.full(index, 0.5, "float32")} if self.decodes else {}
-        return decoded | arrow.row(self._table(index, index + 1), 0)
-
-    def _arrow_tables(self, start, stop):
-        for first in range(start, stop, 4):
-            assert not any(each() is not None for each in self.alive)
-            held = [self._table(first, min(first + 4, stop))]
-            self.alive.append(weakref.ref(held[0]))
-            yield held.pop()
-
-
-@pytest.mark.parametrize("decodes", [False, True])
-def test_a_source_may_hand_over_tables(decodes, tmp_path):
-    for order in (range(10), range(3, 9), [4, 1, 7]):
-        assert "samples" in assert_as_rows(Subset(Groups(decodes), order))
-    source = Groups(decodes)
-    pack(source, str(tmp_path / "columns"), {}, overwrite=False)
-    assert (source.read, len(source.alive)) == ([0, *range(10 * decodes)], 3)
-    pack(Rows(source), str(tmp_path / "rows"), {}, overwrite=False)
-    assert (tmp_path / "columns").read_bytes() == (tmp_path / "rows").read_bytes()
-
-
-def test_tables_that_end_early_are_an_error():
-    source = Groups(decodes=False)
-    source._arrow_tables = lambda start, stop: iter([source._table(0, 4)])
-    with pytest.raises(RuntimeError, match="should end before row 10, but they end before row 4"):
-        GPUDataset(source)
 
 
 def test_arrows_other_tables_give_rows_and_not_columns():
