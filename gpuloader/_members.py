@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
@@ -12,6 +12,7 @@ from gpuloader._derived.reformatting import LoaderFormat
 from gpuloader._errors import DataError
 from gpuloader._field import PADDING, Field, given, overridden
 from gpuloader._gather.view import View
+from gpuloader._ingest.columns import inside
 from gpuloader._ingest.joining import Join, Member
 from gpuloader._ingest.rates import declared_rates
 from gpuloader._pipeline.collation import Collation, DatasetInfo
@@ -70,7 +71,7 @@ def members(dataset: Any) -> list[GPUDataset]:
     """Return the `GPUDataset`s that make up `dataset`, or none if there is anything else in it."""
     if isinstance(dataset, GPUDataset):
         return [dataset]
-    found = [members(part) for part in _parts(dataset)]
+    found = [members(part) for part in inside(dataset)]
     every = [member for each in found for member in each] if all(found) else []
     return [member for member in every if len(member)] or every[:1]  # An empty one has no schema to speak of.
 
@@ -80,7 +81,7 @@ def view_of(dataset: Any, own_format: LoaderFormat | None = None) -> View:
     if isinstance(dataset, GPUDataset):
         view = View([dataset._stored], schema=own_format and own_format.schema_of(dataset._stored))
         return view if len(dataset) == view.count else view.subset([at % view.count for at in range(len(dataset))])
-    parts = _parts(dataset)
+    parts = inside(dataset)
     views = [view_of(part, own_format) for part in [part for part in parts if len(part)] or parts[:1]]
     return views[0].subset(dataset.indices) if isinstance(dataset, Subset) else View.join(views)
 
@@ -90,13 +91,7 @@ def is_unchanged(dataset: Any) -> bool:
     base = next(kind for kind in (GPUDataset, Subset, ConcatDataset) if isinstance(dataset, kind))
     hooks = ("__getitem__", "__getitems__")
     stock = all(getattr(type(dataset), hook, None) is getattr(base, hook, None) for hook in hooks)
-    return stock and all(map(is_unchanged, _parts(dataset)))
-
-
-def _parts(dataset: Any) -> list[Any]:
-    if isinstance(dataset, Subset):
-        return [dataset.dataset]
-    return cast(list[Any], dataset.datasets) if isinstance(dataset, ConcatDataset) else []
+    return stock and all(map(is_unchanged, inside(dataset)))
 
 
 def _schemas(dataset: Any, own_format: LoaderFormat | None = None) -> list[Schema]:

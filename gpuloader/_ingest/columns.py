@@ -34,6 +34,18 @@ def store_of(source: Any) -> Stored | None:
     return source._stored if is_stock(source, "gpuloader", "GPUDataset") else None
 
 
+def inside(dataset: Any) -> list[Any]:
+    """Return the datasets that a `Subset` or a `ConcatDataset` is made of. Any other dataset has none."""
+    if isinstance(dataset, Subset):
+        return [dataset.dataset]
+    return list(dataset.datasets) if isinstance(dataset, ConcatDataset) else []
+
+
+def nested(dataset: Any) -> list[Any]:
+    """Return a dataset and every dataset inside it, each before its own parts."""
+    return [dataset, *(inner for part in inside(dataset) for inner in nested(part))]
+
+
 def as_rows(source: Any) -> Any:
     """Return the source, with each Arrow table or `DataFrame` in it wrapped so that an index gives a row."""
     if is_stock(source, "datasets.table", "Table"):

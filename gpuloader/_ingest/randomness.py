@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ChainDataset, ConcatDataset, Dataset, StackDataset, Subset
+from torch.utils.data import ChainDataset, Dataset, StackDataset
 
 from gpuloader import _runtime
 from gpuloader._errors import DataError
+from gpuloader._ingest.columns import inside
 from gpuloader._ingest.table import Arrays
 from gpuloader._random_states import GLOBAL, restore, states_of
 
@@ -72,18 +73,16 @@ def _with_set_epoch(source: Any, seen: set[int]) -> Any:
 
 
 def _wrapped(source: Any) -> Any:
-    if isinstance(source, Subset):
-        return [source.dataset]
-    if isinstance(source, ConcatDataset | ChainDataset | StackDataset):
+    if isinstance(source, ChainDataset | StackDataset):
         return source.datasets.values() if isinstance(source.datasets, dict) else source.datasets
-    return [each for each in _attributes(source) if issubclass(type(each), Dataset)]
+    return inside(source) or [each for each in _attributes(source) if issubclass(type(each), Dataset)]
 
 
 def _has_random_step(step: Any) -> bool:
     """Tell whether a Hugging Face stream, or one of its steps, has a generator for an epoch to reseed."""
-    inside = _attributes(step)
-    steps = (each for each in inside if type(each).__module__ == "datasets.iterable_dataset")
-    return np.random.Generator in map(type, inside) or any(map(_has_random_step, steps))
+    held = _attributes(step)
+    steps = (each for each in held if type(each).__module__ == "datasets.iterable_dataset")
+    return np.random.Generator in map(type, held) or any(map(_has_random_step, steps))
 
 
 def _attributes(value: Any) -> list[Any]:

@@ -23,6 +23,7 @@ from torch.utils.data import (
 
 from gpuloader._errors import DataError, unknown_name
 from gpuloader._field import Field, declares_sequence, leader_of, overridden
+from gpuloader._ingest.columns import nested
 from gpuloader._ingest.rates import is_source, parts_of
 from gpuloader._order import checksums
 from gpuloader._pipeline.options import Options
@@ -200,10 +201,7 @@ def check_order(dataset: Any, sampler: Any, options: Options) -> None:
 
 
 def _subset_indices(dataset: Any) -> list[Ints]:
-    if isinstance(dataset, Subset):
-        return [np.asarray(dataset.indices, np.int64), *_subset_indices(dataset.dataset)]
-    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else ()
-    return [indices for part in parts for indices in _subset_indices(part)]
+    return [np.asarray(part.indices, np.int64) for part in nested(dataset) if isinstance(part, Subset)]
 
 
 def _arranged(dataset: Any, by_source: Mapping[Any, Ints]) -> Ints:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from torch.utils.data import (
-    ConcatDataset,
     DataLoader,
     DistributedSampler,
     IterableDataset,
@@ -18,6 +17,7 @@ from torch.utils.data import (
 )
 
 from gpuloader._gather.view import View
+from gpuloader._ingest.columns import nested
 from gpuloader._order import checksums
 from gpuloader._order.draw import weights_of
 from gpuloader._order.plan import Order, known_length
@@ -81,7 +81,7 @@ class Settings:
             settings["revision"] = planning and planning.revision
         if isinstance(dataset, IterableDataset):
             settings["workers"] = max(loader.num_workers, 1)
-        if subsets := [part.indices for part in _parts(dataset) if isinstance(part, Subset)]:
+        if subsets := [part.indices for part in nested(dataset) if isinstance(part, Subset)]:
             settings["samples"] = len(dataset) if view is None else view.count  # type: ignore[arg-type]
             if view is None:
                 settings["checksum of the streamed subset"] = _checksum_of_indices(*subsets)
@@ -91,7 +91,7 @@ class Settings:
 
     def _glance(self, loader: DataLoader[Any], batches: int | None) -> Any:
         """Return a cheap value that changes with the settings, unless a few values of a long array are edited."""
-        order, planning, parts = self._ordering.order, self._ordering.planner, _parts(loader.dataset)
+        order, planning, parts = self._ordering.order, self._ordering.planner, nested(loader.dataset)
         sampler = order.weighted or order.sampler if isinstance(order, SeededOrder) else order.sampler
         arrays: list[Any] = [part.indices for part in parts if isinstance(part, Subset)]
         is_weighted = type(sampler) is WeightedRandomSampler
@@ -111,13 +111,6 @@ def _some_of(values: Any) -> Any:
     with contextlib.suppress(TypeError, LookupError, ValueError):
         return id(values), len(values), as_array(values[:: len(values) // _GLANCED_AT + 1]).tolist()
     return object()
-
-
-def _parts(dataset: Any) -> list[Any]:
-    """Return a dataset, and every dataset inside it if it is a `Subset` or a `ConcatDataset`."""
-    if isinstance(dataset, ConcatDataset):
-        return [dataset, *(inner for part in dataset.datasets for inner in _parts(part))]
-    return [dataset, *_parts(dataset.dataset)] if isinstance(dataset, Subset) else [dataset]
 
 
 def _of_dataset(dataset: Any, view: View | None, options: Options) -> dict[str, Any]:
