@@ -109,8 +109,11 @@ def overridden(field: Field, override: Field) -> Field:
 
 def array_options(field: Field) -> list[str]:
     """Return the options of `field` that only an array can have. Objects are on the CPU, so may name that device."""
-    on_cpu = field.device is not None and _runtime.parse_device(field.device) == _runtime.CPU
-    return [option for option in given(field) if not (option == "device" and on_cpu)]
+    return [option for option in given(field) if not (option == "device" and is_held(field))]
+
+
+def is_held(field: Field) -> bool:
+    return field.device is not None and _runtime.parse_device(field.device) == _runtime.CPU
 
 
 def declares_sequence(field: Field) -> bool:

@@ -14,7 +14,7 @@ from gpuloader._batch import TupleBatch
 from gpuloader._derived.overwriting import flattened
 from gpuloader._derived.padding_check import PaddingCheck
 from gpuloader._derived.reformatting import derived, unconverted
-from gpuloader._derived.results import Results, shape_of
+from gpuloader._derived.results import Results
 from gpuloader._errors import DataError, naming, naming_samples, unknown_name
 from gpuloader._field import Field, declares_sequence, leader_of
 from gpuloader._gather.program import BatchInfo, GatherProgram
@@ -23,7 +23,7 @@ from gpuloader._ingest import randomness
 from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.converting import fitted
-from gpuloader._ingest.rates import rates_in_cells
+from gpuloader._ingest.rates import cells, rates_in_cells
 from gpuloader._ingest.reader import add_note
 from gpuloader._ingest.table import labeller
 from gpuloader._kernels.staging import Staging
@@ -33,7 +33,6 @@ from gpuloader._pipeline.transforming import transformed
 from gpuloader._schema import declared, leaves
 from gpuloader._schema.format import Format
 from gpuloader._schema.outputs import VALUES, Output, Outputs, pruned, walk
-from gpuloader._schema.rates import cells
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.structure import Node, join
 from gpuloader._storage.column import Column, Columns, unattached, value_of, verify
@@ -213,7 +212,7 @@ class _Mapper:
             if isinstance(column := self._old[name], Column):
                 unit = 1 if column.offsets is None else abs(math.prod(column.shape) or 1)
                 known.append((column.elements_at(np.arange(start, stop)) // unit, rate))
-        shapes = list(map(shape_of, samples)) if known else []
+        shapes = list(map(leaves.shape_of, samples)) if known else []
         return next((rate for lengths, rate in known if all(map(operator.contains, shapes, lengths.tolist()))), None)
 
     def _gathered(self, indices: Ints) -> dict[Any, Any]:

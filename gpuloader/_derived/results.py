@@ -1,6 +1,5 @@
 """What a function given to `map` returned for one batch: which values are fields, and how each is padded."""
 
-import contextlib
 import dataclasses
 import functools
 import operator
@@ -206,7 +205,7 @@ class Results:
         """Return a list's options. Its values are stored whole, so new lengths must be theirs, and make a sequence."""
         if (lengths := self._given_lengths(key)) is None or self._has_old_lengths(self._name_of(key), lengths):
             return field
-        shapes = [shape_of(each) for each in self._values[key]]
+        shapes = [leaves.shape_of(each) for each in self._values[key]]
         if lengths.shape[:1] != (self._count,) or not all(map(np.all, map(np.isin, lengths, shapes))):
             raise DataError(
                 f"a list's values are stored whole, but these are not as long as {self._lengths_key(key)!r} says. "
@@ -290,19 +289,9 @@ class Results:
         return lengths if steps is None else steps * (field.rate or 1)
 
 
-def shape_of(value: Any) -> tuple[int, ...]:
-    """Return the shape of one value in a list, which is `()` for a value that is no array."""
-    if hasattr(value, "shape"):
-        return tuple(value.shape)
-    with contextlib.suppress(leaves.BadValue):  # It is raised again, with its sample, when the value is stored.
-        if (found := leaves.as_array(value)) is not None:
-            return tuple(found.bits.shape)
-    return ()
-
-
 def _rank_in(values: Sequence[Any]) -> int | None:
     """Return the number of axes of `values`, or None if they are all empty."""
-    return next((len(shape) for shape in map(shape_of, values) if shape != (0,)), None)
+    return next((len(shape) for shape in map(leaves.shape_of, values) if shape != (0,)), None)
 
 
 def _equal(value: Any, before: Any) -> bool:

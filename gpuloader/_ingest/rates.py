@@ -1,16 +1,16 @@
 """Finding the sample rates that a source declares, or that its samples carry."""
 
+import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from gpuloader._errors import BadSample
+from gpuloader._errors import BadSample, DataError
 from gpuloader._field import Field
 from gpuloader._ingest.columns import is_stock, store_of
-from gpuloader._schema.rates import cells, common_rates
 from gpuloader._storage.column import Column, Columns
 
 
@@ -82,3 +82,22 @@ def stored_rates(recorded: Mapping[str, int], columns: Columns) -> dict[str, int
     with contextlib.suppress(BadSample):
         return {**rates_in_cells(unrecorded), **recorded}
     return dict(recorded)
+
+
+def common_rates(parts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """Return the sample rate of each field of joined datasets. A field that has several is refused."""
+    found = collections.defaultdict(set)
+    for name, rate in (each for part in parts for each in part.items()):
+        found[name].add(rate)
+    for name in (name for name, rates in found.items() if len(rates) > 1):
+        raise DataError(
+            f"field {name!r} joins recordings at {' and '.join(f'{rate:,}' for rate in sorted(found[name]))} Hz. "
+            f"Bring them to one rate, as with read(..., sample_rate={min(found[name])}) for each."
+        )
+    return {name: rates.pop() for name, rates in found.items()}
+
+
+def cells(names: Collection[str]) -> dict[str, str]:
+    """Return, for the `array` of each `{array, sampling_rate}` cell, the field that has its rate."""
+    arrays = (name for name in names if name.rpartition(".")[2] == "array")
+    return {name: rate for name in arrays if (rate := name.removesuffix("array") + "sampling_rate") in names}

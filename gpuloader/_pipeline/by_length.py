@@ -27,6 +27,7 @@ from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.corpus import Corpus
 from gpuloader._pipeline.options import Options
 from gpuloader._schema import declared, structure
+from gpuloader._schema.leaves import shape_of
 from gpuloader._types import Ints
 
 REVISION = 2
@@ -316,15 +317,9 @@ def _owners_of(
         windows = {declared.name_of(key, found): window for key, window in options.windows.items()}
         names = {key: declared.name_of(key, found) for key in paddings}
         paddings = {key: padding._replace(window=windows.get(names[key])) for key, padding in paddings.items()}
-        shapes = dict(zip(found.leaf_names(), map(_shape_of, found.flatten(sample, index, [])), strict=True))
+        shapes = dict(zip(found.leaf_names(), map(shape_of, found.flatten(sample, index, [])), strict=True))
         owners = [key for key in paddings if length in _sizes(shapes.get(names[key], ()), fields.get(key))]
     return paddings, {key: paddings[key] for key in owners}
-
-
-def _shape_of(value: Any) -> tuple[int, ...]:
-    if isinstance(value, list | tuple):
-        return len(value), *(_shape_of(value[0]) if value else ())
-    return tuple(getattr(value, "shape", ()))
 
 
 def _sizes(shape: tuple[int, ...], field: Field | None) -> tuple[int, ...]:

@@ -12,18 +12,17 @@ from torch.utils.data import get_worker_info
 from gpuloader import _runtime
 from gpuloader._dtypes import wider
 from gpuloader._errors import BadSample, DataError, naming_samples
-from gpuloader._field import Field, given
+from gpuloader._field import Field, given, is_held
 from gpuloader._gather.program import BatchInfo, GatherProgram
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED
 from gpuloader._ingest.checks import check_lengths, schema_of
-from gpuloader._ingest.rates import rates_in_cells
+from gpuloader._ingest.rates import cells, rates_in_cells
 from gpuloader._ingest.table import label_in
 from gpuloader._pipeline.twin_checks import TwinWatch
 from gpuloader._pipeline.unpadded import UnpaddedBatch, columns_of, is_blank
 from gpuloader._schema import declared, structure
 from gpuloader._schema.outputs import Outputs, with_methods
-from gpuloader._schema.rates import cells
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED, ArrayType, ragged_axes
 from gpuloader._storage.column import Column
@@ -190,7 +189,7 @@ class PaddingCollator:
             if array is not None and RAGGED in array.shape and name in named and named[name].axis is None:
                 named[name] = dataclasses.replace(named[name], axis=ragged_axes(array.shape)[0])
         self._named, self._sequences = (found, len(types), named), declared.sequences(named)
-        self._staying = frozenset(name for name, field in named.items() if _is_cpu(field.device))
+        self._staying = frozenset(name for name, field in named.items() if is_held(field))
         return named
 
     def _schema_of(self, unpadded: UnpaddedBatch) -> Schema:
@@ -295,10 +294,6 @@ def _portable(node: structure.Node) -> structure.Node:
 
 def _type_of(column: Any) -> ArrayType | None:
     return column.array_type if isinstance(column, Column) else None
-
-
-def _is_cpu(device: Any) -> bool:
-    return device is not None and _runtime.parse_device(device) == _runtime.CPU
 
 
 def _whereabouts(unpadded: UnpaddedBatch, request: Request, at: int) -> str:

@@ -14,12 +14,12 @@ from gpuloader._errors import DataError, naming_samples
 from gpuloader._field import Field, given
 from gpuloader._ingest.converting import with_dtypes
 from gpuloader._ingest.joining import Join, Member
+from gpuloader._ingest.rates import common_rates
 from gpuloader._ingest.table import running_sum
 from gpuloader._saved.atomic import UNFINISHED
 from gpuloader._saved.description import Part
 from gpuloader._saved.file import Saved, SavedFile
 from gpuloader._schema import declared
-from gpuloader._schema.rates import common_rates
 from gpuloader._schema.spec import RAGGED
 from gpuloader._storage.column import Column, Objects, objects_of
 from gpuloader._storage.scattered import JoinedObjects, Scattered, settled

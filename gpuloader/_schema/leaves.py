@@ -1,5 +1,6 @@
 """What one value of a sample is: an array of numbers, or an object that rides along."""
 
+import contextlib
 import itertools
 from typing import Any, NamedTuple
 
@@ -43,6 +44,16 @@ def as_array(value: Any) -> Array | None:
     if isinstance(value, list):
         return _from_list(value)
     return None
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """Return the shape of one sample's value, which is `()` for a value that is no array."""
+    if hasattr(value, "shape"):
+        return tuple(value.shape)
+    with contextlib.suppress(BadValue):  # It is raised again, with its sample, when the value is stored.
+        if (found := as_array(value)) is not None:
+            return tuple(found.bits.shape)
+    return ()
 
 
 def describe(value: Any) -> str:

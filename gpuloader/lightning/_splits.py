@@ -10,11 +10,10 @@ from torch.utils.data import Dataset
 from gpuloader._dataset import GPUDataset
 from gpuloader._errors import DataError, naming
 from gpuloader._field import given
-from gpuloader._ingest.rates import declared_rates
+from gpuloader._ingest.rates import common_rates, declared_rates
 from gpuloader._members import members
 from gpuloader._pipeline.options import DATASET_OPTIONS
 from gpuloader._schema.format import advice_to_match
-from gpuloader._schema.rates import common_rates
 
 Split: TypeAlias = str | Dataset | Path | Iterable[Any] | Callable[[], Any]  # type: ignore[type-arg]
 """What a split may be, written so that `LightningCLI` can read the type."""
