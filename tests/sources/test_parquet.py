@@ -94,6 +94,21 @@ def test_a_run_of_rows_reads_only_its_row_groups_once(groups_read):
     assert groups_read == [2, 3, 4]
 
 
+def test_plain_columns_are_read_without_making_samples(monkeypatch):
+    source, made = read(save({"x": range(20)})), []
+    make = type(source)._sample
+    monkeypatch.setattr(type(source), "_sample", lambda *arguments: made.append(arguments[1]) or make(*arguments))
+    assert GPUDataset(source, allow_random=True).values_of("x").tolist() == list(range(20))
+    assert made == [0]
+
+
+def test_a_row_group_may_be_skipped_whole():
+    for n in (0, 1, 5, 6, 7):
+        np.save(f"{n}.npy", np.arange(n))
+    source = read(save({"x": range(8)}), files={"data": "{x}.npy"}, skip_bad=True)
+    assert GPUDataset(source).values_of("x").tolist() == [0, 1, 5, 6, 7]
+
+
 def test_no_rows_are_pickled_and_the_folder_may_change(monkeypatch):
     source = read(save({"x": [np.arange(100_000)]}))
     source[0]
