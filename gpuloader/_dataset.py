@@ -38,6 +38,7 @@ from gpuloader._storage.column import Column, verify
 from gpuloader._storage.store import DEFAULT_MEMORY_LIMIT, Store
 from gpuloader._storage.stored import Stored
 from gpuloader._types import DeviceLike
+from gpuloader.sources._hugging_face import with_waveforms
 
 _Self = TypeVar("_Self", bound="GPUDataset")
 
@@ -104,7 +105,7 @@ class GPUDataset(Dataset[Any]):
             self._stored = reformatting.reformatted(other, self._given, outputs, device, memory_limit)
         else:
             self._stored = reading.read(
-                source,
+                with_waveforms(source),
                 self._given,
                 names=names,
                 outputs=outputs,

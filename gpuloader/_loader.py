@@ -34,6 +34,7 @@ from gpuloader._pipeline.settings import Settings
 from gpuloader._pipeline.sources import BatchSource, GatherSource, SampleSource
 from gpuloader._pipeline.workers import WorkerSource
 from gpuloader._types import DeviceLike
+from gpuloader.sources._hugging_face import with_waveforms
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -118,6 +119,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         # First, check the options: gpuloader's, and then torch's.
         options, collate_fn, origin = adapter.users_arguments(Options.among(locals()), batch_sampler, collate_fn)
         vars(self).update(vars(options))  # Frameworks rebuild a loader from attributes named as its arguments.
+        dataset = with_waveforms(dataset) if collate_fn is None else dataset  # A user's own expects the usual cells.
         batched = batch_size is not None or batch_sampler is not None or options.by_length
         info, collation, torchs_collate_fn = _collating(dataset, options, collate_fn, sampler, batched=batched)
         if collation is not None and collation.shaping.crop:  # Plans and states count a first `Crop` as `crop=`.

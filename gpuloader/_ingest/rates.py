@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -29,13 +30,25 @@ def is_source(dataset: Any) -> bool:
     return type(dataset).__module__.startswith("gpuloader.sources")
 
 
+def audio_features(source: Any) -> dict[str, Any]:
+    """Return the features of the `Audio` columns that a Hugging Face `Dataset` decodes, and no user's code changes."""
+    if not is_stock(source, "datasets", "Dataset") or (form := source.format)["type"] not in (None, "numpy", "torch"):
+        return {}
+    given = {
+        name: each for name, each in source.features.items() if form["output_all_columns"] or name in form["columns"]
+    }
+    return {name: each for name, each in given.items() if type(each) is sys.modules["datasets"].Audio and each.decode}
+
+
 def declared_rates(source: Any) -> dict[str, int]:
-    """Return the rate of each field that `sources.read` decoded, or that a stored dataset knows. No sample is read."""
+    """Return the rates that a source from `read`, a stored dataset or an `Audio` column gives. No sample is read."""
 
     def rates_of(part: Any) -> Mapping[str, int]:
         if is_source(part):
             return {} if part.sample_rate is None else dict.fromkeys(part._audio, part.sample_rate)
-        return {} if (store := store_of(part)) is None else store.schema.sample_rates
+        if (store := store_of(part)) is not None:
+            return store.schema.sample_rates
+        return {name: each.sampling_rate for name, each in audio_features(part).items() if each.sampling_rate}
 
     return common_rates(map(rates_of, parts_of(source)))
 
