@@ -100,11 +100,11 @@ LAYERS = [
         "_compat",
     ),
     *(
+        "sources",
         "_dataset",
         "_members",
         "_loader",
         "_preview",
-        "sources",
         "transforms",
         "lightning",
         "__init__",

@@ -22,7 +22,8 @@ _TYPES = ("MonoCut", "MultiCut", "Cut", "MixedCut", "PaddingCut")
 _SHAR_CUTS = re.compile(r"cuts(\.\d+)?\.jsonl(?:\.gz)?")
 _SHAR_TAR = re.compile(r"recording(\.\d+)?\.tar")
 _FILLED_SECONDS = 0.5
-_LONGEST = 1e12
+_LARGEST = 768_000
+"""The limit for a rate in Hz, and for a time in seconds, where it is over eight days."""
 _SAVE_AUDIO = "Have Lhotse write the audio out first, with CutSet.save_audios."
 
 
@@ -83,7 +84,7 @@ class _Listing:
                 place += f", cut {excerpt(cut['id'])}"
                 source = self._add_cut(cut)
                 if source is None:
-                    self.bad[len(self.lines)] = place, f"it has no recording. {_SAVE_AUDIO}"
+                    self.bad[len(self.lines)] = place, "it has no recording, and features are not read. Give it one."
                 elif source["type"] == "file":
                     name = os.path.join(self.options.root or "", source["source"])
                     self.members[-1] = -1, Member(name, 0, 0)
@@ -96,7 +97,7 @@ class _Listing:
                 raise DataError(f"{path}, {bad}") from None
             except DataError as error:
                 raise DataError(f"{place}: {error}") from None
-            except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            except (LookupError, TypeError, ValueError, AttributeError) as error:
                 problem = f"it lacks {error}" if type(error) is KeyError else str(error)[:200]
                 raise DataError(f"{place}: it is not a cut as Lhotse writes them ({problem}). Correct it.") from None
             self.lines.append(number)
@@ -111,12 +112,10 @@ class _Listing:
             self.fields[name].append(value)
         source, segment = None, WHOLE
         if (recording := cut.get("recording")) is not None:
-            rate = recording["sampling_rate"]
+            rate = round(_number(recording, "sampling_rate", least=1))
             if self.options.sample_rate is None and rate != (first := self.rate or rate):
                 raise DataError(f"its rate is {rate} Hz, but earlier cuts have {first}. Pass sample_rate= to resample.")
-            start, count = (math.floor(round(cut[key] * rate, 8) + 0.5) for key in ("start", "duration"))
-            if type(rate) is not int or not (rate > 0 and 0 <= start < _LONGEST and 0 < count < _LONGEST):
-                raise ValueError("its start, duration or sampling_rate is out of range")
+            start, count = (math.floor(round(_number(cut, key) * rate, 8) + 0.5) for key in ("start", "duration"))
             self.rate = self.rate or rate
             source, channel = _source_of(recording, cut["channel"], self.options)
             # In seconds, since Opus may decode at another rate than the one that the cut counts in.
@@ -150,6 +149,12 @@ class _Listing:
         columns = {"id": fields.pop("id", self.fields["id"]), "audio": audio, **fields}
         bad = self.bad if self.options.wants("audio") else {}
         return Rows(columns, manifest, self.lines if manifest else (), bad=bad, sample_rate=self.rate)  # type: ignore[arg-type]
+
+
+def _number(record: dict[str, Any], key: str, least: int = 0) -> float:
+    if type(value := record[key]) not in (int, float) or not least <= value <= _LARGEST:
+        raise DataError(f"its {key!r} is {excerpt(value)}. Give it as a number from {least} to {_LARGEST:,}.")
+    return float(value)
 
 
 def _supervised(supervisions: list[dict[str, Any]]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from gpuloader import DataError, GPUDataset
+from gpuloader import DataError, DataLoader, GPUDataset
 from gpuloader.sources import read
 from tests.support.audio import noise, record
 
@@ -168,6 +168,16 @@ def test_a_garbled_cut_is_refused_with_its_line(cuts, value):
         Path("cuts.jsonl").write_text(f"{json.dumps(good)}\n{json.dumps(bad)}\n")
         with pytest.raises(DataError, match=r"cuts\.jsonl, line 2"):
             read("cuts.jsonl")
+
+
+def test_cuts_are_streamed_by_their_lengths(cuts):
+    cuts.to_file("cuts.jsonl")
+    theirs = {each.id: each.load_audio()[0] for each in cuts}
+    for batch in DataLoader(read("cuts.jsonl"), max_tokens=RATE, shuffle=True):
+        assert batch["audio"].numel() <= RATE
+        for name, row, length in zip(batch["id"], batch["audio"], batch["audio_lengths"], strict=True):
+            assert_array_equal(row[:length].cpu(), theirs.pop(name))
+    assert not theirs
 
 
 def test_a_kaldi_folder():
