@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import enum
 import itertools
+import mmap
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -78,7 +79,10 @@ class Arrays:
             blocks: Any = (self.values.reshape(-1)[at : at + count] for at in range(0, self.values.size, count))
         else:
             blocks = np.nditer(self.values, ["external_loop", "buffered"], order="C", buffersize=count)
-        return (_flat(block, self.dtype) for block in blocks)
+        for block in blocks:
+            yield _flat(block, self.dtype)
+            if self.values.size > count:
+                _release_pages(self.values)
 
     def tensors(self) -> Iterator[torch.Tensor]:
         """Yield the `blocks` as tensors."""
@@ -257,6 +261,15 @@ def label_in(sample: Any) -> object:
 def labeller(columns: Columns) -> Callable[[int], object]:
     """Return a function from the index of a stored sample to its file or name, for an error."""
     return lambda index: label_in({name: each[index] for name, each in columns.items() if not isinstance(each, Column)})
+
+
+def _release_pages(values: Any) -> None:
+    """If an array is a read-only map of a file, stop the pages read so far from counting as the process's memory."""
+    while isinstance(values, np.ndarray):
+        values = values.base
+    if isinstance(values, mmap.mmap) and memoryview(values).readonly and hasattr(mmap, "MADV_DONTNEED"):
+        with contextlib.suppress(OSError):  # Locked pages cannot be released.
+            values.madvise(mmap.MADV_DONTNEED)
 
 
 def _flat(values: npt.NDArray[Any], dtype: torch.dtype) -> npt.NDArray[Any]:

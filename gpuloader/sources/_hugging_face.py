@@ -37,8 +37,8 @@ def with_waveforms(dataset: Any) -> Any:
 
 def _decoder(dataset: Any, name: str, declared: Any) -> Decoder:
     """Return a decoder for the rate that a column declares, or else for that of its first recording."""
-    channels: dict[int | None, Channel] = {None: None, 1: "mean"}
-    channel = channels.get(getattr(declared, "num_channels", None), "all")
+    count = getattr(declared, "num_channels", None)
+    channel: Channel = None if count is None else "mean" if count == 1 else "all"
     if declared.sampling_rate is not None:
         return Decoder.resampling(declared.sampling_rate, channel)
     return Decoder.starting_with(*_file_in(name, dataset.with_format("arrow")[0][name][0].as_py() or {}), channel)

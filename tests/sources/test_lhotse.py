@@ -68,6 +68,8 @@ def test_cuts(cuts, name):
     cuts.to_file(name)
     for options in ({}, {"index": "i"}, {"index": "i"}, {"skip_bad": True}):
         assert_same(read(name, **options), cuts)
+    assert_array_equal(read(name, channel="all")[2]["audio"], cuts[2].load_audio())
+    assert read(name, columns=["id", "text"])[0] == {"id": "whole", "text": "é one"}
     data = GPUDataset(read(name))
     assert list(read(name)[0]) == ["id", "audio", "text", "speaker", "language"]
     assert [sample["text"] for sample in data] == ["é one", "two three", "four five", None, "six"]
@@ -118,6 +120,7 @@ def test_channels_of_a_multi_cut():
     lhotse.CutSet.from_cuts([both]).to_file("cuts.jsonl")
     assert_array_equal(read("cuts.jsonl", channel=1)[0]["audio"], both.load_audio()[1])
     assert_array_equal(read("cuts.jsonl", channel="mean")[0]["audio"], both.load_audio().mean(0))
+    assert_array_equal(read("cuts.jsonl", channel="all")[0]["audio"], both.load_audio())
     with pytest.raises(DataError, match="it has 2 channels"):
         read("cuts.jsonl")[0]
     with pytest.raises(DataError, match="cut 'both': it has no channel 2"):

@@ -1,7 +1,9 @@
 """Token streams in nanoGPT's, llm.c's and Megatron's formats."""
 
 import os
+import re
 import struct
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -117,9 +119,17 @@ def test_pack_never_holds_a_stream_whole(flags):
     stream.tofile("train.bin")
     _, peak = peak_of(lambda: main(["pack", "train.bin", "out", "--token-dtype", "uint16", *flags]))
     assert peak < stream.nbytes / 2
-    batch = next(iter(DataLoader(GPUDataset.load("out"))))
-    assert batch["tokens_lengths"].tolist() == [len(stream)]
-    assert np.array_equal(batch["tokens"][0].numpy(), stream)
+    assert np.array_equal(GPUDataset.load("out")[0]["tokens"].cpu().numpy(), stream)
+    assert len(DataLoader(GPUDataset.load("out"), 8, row_length=2**12, split_long=True)) == 2**10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_pages_of_a_stream_are_released_as_it_is_read():
+    np.ones(2**24, np.uint16).tofile("train.bin")
+    sample = read("train.bin", dtype="uint16")[0]
+    GPUDataset([sample])
+    resident = re.search(r"train\.bin\n.*?^Rss: +(\d+) kB", Path("/proc/self/smaps").read_text(), re.S | re.M)
+    assert int(resident[1]) < 4096
 
 
 def test_a_stream_that_changed_is_refused():
