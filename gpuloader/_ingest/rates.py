@@ -54,9 +54,11 @@ def declared_rates(source: Any) -> dict[str, int]:
 
 
 def with_time_last(fields: Mapping[str, Field], source: Any) -> dict[str, Field]:
-    """Return the fields, with the ragged axis of the `[C, T]` waveforms that `sources.read` gives with all channels."""
+    """Return the fields, with the ragged axis of the `[C, T]` waveforms of a source or an `Audio` column."""
     parts = filter(is_source, parts_of(source))
     names = {name for part in parts if part._options.channel == "all" for name in part._audio}
+    features = (pair for part in parts_of(source) for pair in audio_features(part).items())
+    names |= {name for name, each in features if (getattr(each, "num_channels", None) or 1) > 1}
     return {
         name: dataclasses.replace(field, axis=-1) if name in names and field.axis is None else field
         for name, field in fields.items()

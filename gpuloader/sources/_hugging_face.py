@@ -1,8 +1,8 @@
 """Decoding the `Audio` columns of a Hugging Face `Dataset` as `read` would, with no need for torchcodec."""
 
+import dataclasses
 import functools
 import io
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,7 +28,7 @@ def with_waveforms(dataset: Any) -> Any:
     for name, declared in audio_features(dataset).items():
         if "decode_example" not in vars(declared) and len(dataset):
             decoder = _decoder(dataset, name, declared)
-            feature = sys.modules["datasets"].Audio(sampling_rate=decoder.sample_rate)
+            feature = dataclasses.replace(declared, sampling_rate=decoder.sample_rate)
             # The library calls this method for each cell, whatever the format, and copies and pickles it along.
             feature.decode_example = functools.partial(_decoded, decoder, name)
             dataset = dataset.cast_column(name, feature)

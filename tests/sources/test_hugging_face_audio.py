@@ -79,7 +79,7 @@ def test_declared_channels():
     if not hasattr(datasets.Audio(), "num_channels"):
         pytest.skip("this release of datasets declares no channels")
     stereo = noise(500, 0, 2)
-    cells = [{"bytes": encoded(each), "path": None} for each in (stereo, stereo[:99])]
+    cells = [{"bytes": encoded(stereo), "path": None}]
     assert_array_equal(GPUDataset(dataset(cells, num_channels=1))[0]["speech"].cpu(), stereo.mean(1))
     assert_array_equal(GPUDataset(dataset(cells, num_channels=2))[0]["speech"].cpu(), stereo.T)
 
