@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, Sampler
 from gpuloader import _members
 from gpuloader._compat import adapter, lightning_wrappers
 from gpuloader._compat.batch_sampler import Origin, seeded_order
-from gpuloader._compat.collate_fn import CollateFn
+from gpuloader._compat.collate_fn import AssignedCollateFn, CollateFn
 from gpuloader._compat.inner_loader import InnerLoader, ResidentIterator, WorkerIterator
 from gpuloader._errors import DataError
 from gpuloader._field import Field
@@ -117,6 +117,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         split_long: bool = False,
     ) -> None:
         # First, check the options: gpuloader's, and then torch's.
+        assigned = collate_fn if isinstance(collate_fn, AssignedCollateFn) else None
         options, collate_fn, origin = adapter.users_arguments(Options.among(locals()), batch_sampler, collate_fn)
         vars(self).update(vars(options))  # Frameworks rebuild a loader from attributes named as its arguments.
         dataset = with_waveforms(dataset) if collate_fn is None else dataset  # A user's own expects the usual cells.
@@ -175,6 +176,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             vars(self).update(
                 num_workers=0, prefetch_factor=None, persistent_workers=False, timeout=0, pin_memory=False
             )
+        if assigned is not None and collate_fn is not assigned:  # A framework is rebuilding the loader.
+            self.collate_fn = assigned
 
     def __iter__(self) -> Any:
         self._follow_collate_fn()
@@ -184,7 +187,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
 
     def __len__(self) -> int:
         # The batch sampler, which torch asks, has all of a weighted draw. This rank may take only a part.
-        return len(self._ordering.order) if self._options.by_length or self._ordering.is_sharded else super().__len__()
+        return super().__len__() if self._ordering.planner is None else len(self._ordering.order)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None}  # `_iterator` is torch's, of persistent workers.

@@ -14,7 +14,8 @@ from gpuloader._schema.structure import BARE_NAME
 
 RESUMING_ADVICE = (
     "Count epochs and batches yourself, and resume with prepared.set_epoch(epoch) and "
-    "accelerator.skip_first_batches(prepared, batches)."
+    "accelerator.skip_first_batches(prepared, batches), on as many processes and with the same batch size. To change "
+    "those in mid-epoch, give the loader a seed and a DistributedSampler, and leave it out of prepare()."
 )
 _DISPATCH_ADVICE = "Pass Accelerator(dataloader_config=DataLoaderConfiguration(dispatch_batches=False))"
 _SHARDING_ADVICE = "give the loader a DistributedSampler, call its set_epoch, and leave it out of prepare()"

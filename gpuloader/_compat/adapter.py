@@ -14,15 +14,18 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sa
 from gpuloader._compat import accelerate, callers, hugging_face, lightning_epochs
 from gpuloader._compat import lightning_wrappers as wrappers
 from gpuloader._compat.batch_sampler import Origin, SeededBatchSampler, seeded_batch_sampler
-from gpuloader._compat.collate_fn import CollateFn
+from gpuloader._compat.collate_fn import AssignedCollateFn, CollateFn
 from gpuloader._errors import DataError
 from gpuloader._order.epoch_hook import EpochHook
 from gpuloader._order.plan import Order
 from gpuloader._order.progress import Position, Progress
 from gpuloader._order.seeded import SeededOrder, rank_of
 from gpuloader._pipeline.collation import Collation
-from gpuloader._pipeline.options import Options
+from gpuloader._pipeline.options import DATASET_OPTIONS, Options
 from gpuloader._pipeline.ordering import Ordering
+
+_OPTIONS_OF_BATCHES = (*DATASET_OPTIONS, "transform", "crop", "sort_within_batch", "num_shapes", "row_length")
+"""The options that a loader's `collate_fn` carries out."""
 
 
 def users_arguments(options: Options, batch_sampler: Any, collate_fn: Any) -> tuple[Options, Any, Origin | None]:
@@ -30,6 +33,8 @@ def users_arguments(options: Options, batch_sampler: Any, collate_fn: Any) -> tu
 
     Lightning passes a subclass that takes `**kwargs` only the arguments of torch's loader.
     """
+    if isinstance(collate_fn, AssignedCollateFn) and (options.given() or seeded_batch_sampler(batch_sampler)):
+        collate_fn = collate_fn.original
     loader_id = collate_fn.loader_id if isinstance(collate_fn, CollateFn) else None
     seeded, origin = seeded_batch_sampler(batch_sampler), None
     if seeded is not None and (seeded.is_rebuilt or seeded.origin.loader_id == loader_id):
@@ -40,10 +45,11 @@ def users_arguments(options: Options, batch_sampler: Any, collate_fn: Any) -> tu
 
 
 def refuse_losing_a_state(origin: Origin, order: Order) -> None:
-    """Raise if a loader that has loaded a state is being rebuilt with an `order` for more ranks."""
-    if origin.progress.loaded is not None and rank_of(order)[1] > rank_of(origin.ordering.order)[1]:
+    """Raise if a loader that has loaded a state is being rebuilt with an `order` for several ranks."""
+    is_split_anew = rank_of(order)[1] > 1 and order.sampler is not origin.ordering.order.sampler
+    if origin.progress.loaded is not None and is_split_anew:
         raise DataError(
-            "this loader has loaded a state, which would be lost as it is rebuilt for more ranks. Load the state "
+            "this loader has loaded a state, which would be lost as it is rebuilt for several ranks. Load the state "
             "afterwards, with fabric.load or trainer.fit(ckpt_path=...)."
         )
 
@@ -67,7 +73,8 @@ class Adapter:
             wrappers.replace_batch_sampler(loader, batch_sampler, order.sampler, self._progress)
         elif collation.seed is not None and not isinstance(loader.dataset, IterableDataset):
             self._give_sampler_set_epoch(loader)
-        loader.collate_fn = CollateFn(collation, loader_id, users_collate_fn)
+        applies = {name: id(getattr(self._options, name)) for name in self._options.given(_OPTIONS_OF_BATCHES)}
+        vars(loader)["collate_fn"] = CollateFn(collation, loader_id, users_collate_fn, applies)
 
     def on_iter(self, loader: DataLoader[Any]) -> None:
         if lightning_epochs.is_resuming():
@@ -147,6 +154,11 @@ class WatchedCollateFn:
     """A loader's `collate_fn` attribute. Reading that attribute is the only sign that Accelerate's `prepare` gives."""
 
     def __set__(self, loader: Any, collate_fn: Any) -> None:
+        before = vars(loader).get("collate_fn")
+        original = before.original if isinstance(before, AssignedCollateFn) else before
+        is_checked = collate_fn is original or isinstance(collate_fn, AssignedCollateFn)
+        if isinstance(original, CollateFn) and original.applies and not is_checked:
+            collate_fn = AssignedCollateFn(collate_fn, original)
         vars(loader)["collate_fn"] = collate_fn
 
     def __get__(self, loader: Any, owner: type) -> Any:

@@ -17,7 +17,7 @@ from gpuloader._errors import DataError
 from gpuloader._order.deal import halved
 from gpuloader._order.progress import Progress
 from gpuloader._order.ranks import process_group
-from gpuloader._order.seeded import SeededOrder
+from gpuloader._order.seeded import SeededOrder, rank_of
 from gpuloader._pipeline.collation import Collation
 from gpuloader._pipeline.options import Options
 from gpuloader._pipeline.ordering import Ordering
@@ -96,6 +96,11 @@ class SeededBatchSampler:
             )
         self.follow_trainer()
         position = self._progress.begin_untracked()
+        if position.batch and rank_of(self.order) != rank_of(ordering.order):
+            raise DataError(
+                "the state is from mid-epoch, and counts one rank's share of a weighted draw, but Accelerate deals the "
+                "whole draw out in its own way. Leave the loader out of prepare(): it splits the draw itself."
+            )
         order, _, shaping, _ = ordering._replace(order=self.order).fixed(position)
         assert isinstance(order, SeededOrder)
         epoch, first = position.epoch, position.batch

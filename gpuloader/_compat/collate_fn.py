@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.utils.data import get_worker_info
@@ -64,7 +64,11 @@ class CollateFn:
     """Identifies the loader that made this object. None for a dataset's own `collate`."""
     replaced: Any = None
     """The `collate_fn` that the user gave that loader."""
+    applies: dict[str, int] | None = None
+    """The options of that loader that this object carries out, each with the `id` of its value."""
     _calls: int = 0
+    last_applied: ClassVar[dict[str, int] | None] = None
+    """The `applies` of the object that was called last. Lightning's copy of a loader has an equal one."""
 
     def __getstate__(self) -> dict[str, Any]:
         accelerate.check_running_dispatcher(self.not_batch_first)
@@ -85,7 +89,7 @@ class CollateFn:
                 "reuse_buffers=True needs gpuloader's own loader, but this one was rebuilt, as Accelerate's prepare() "
                 "does, and may read ahead. Drop reuse_buffers, or leave the loader out of prepare()."
             )
-        request = self._request()
+        request, CollateFn.last_applied = self._request(), self.applies or CollateFn.last_applied
         gatherer = samples.gatherer if isinstance(samples, LazySamples) else None
         if gatherer is not None and collation.gatherer_for is not None:
             gatherer = collation.gatherer_for(gatherer)
@@ -109,3 +113,24 @@ class CollateFn:
         worker = get_worker_info()  # A worker's count starts over in each epoch, but its seed is new.
         seed = torch.initial_seed() if self.collation.seed is None else int(self.collation.seed)
         return self.collation.request((seed, self._calls, worker.seed if worker else 0, process_group()[0]))
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class AssignedCollateFn:
+    """A function that the user assigned to a loader's `collate_fn`, and that must call the `original` one."""
+
+    function: Any
+    original: CollateFn
+    _is_checked: bool = False
+
+    def __call__(self, samples: Any) -> Any:
+        CollateFn.last_applied = None
+        batch = self.function(samples)
+        if not self._is_checked and CollateFn.last_applied != self.original.applies:
+            raise DataError(
+                f"the collate_fn that was assigned to this loader would drop its "
+                f"{' and '.join(self.original.applies or ())}. Have the new function call the loader's earlier "
+                "collate_fn, or build another loader with DataLoader(..., collate_fn=...)."
+            )
+        self._is_checked = True
+        return batch

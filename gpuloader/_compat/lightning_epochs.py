@@ -9,7 +9,8 @@ import copy
 import weakref
 from typing import Any
 
-from gpuloader._compat import callers
+from gpuloader._compat import callers, lightning_count
+from gpuloader._order.plan import known_length
 from gpuloader._order.progress import Position, Progress
 from gpuloader._pipeline.planner import Planning
 
@@ -29,14 +30,11 @@ class EpochListener:
         """By how much the framework's numbers exceed the loader's."""
         self._resumed: int | None = None
         """The epoch of the loaded state, until that epoch is finished."""
-        self._steps: int | float | None = None
-        """The batches in each of a `Trainer`'s epochs, which `limit_train_batches` makes fewer than the loader's."""
 
     def set_epoch(self, epoch: int) -> None:
         """Begin the framework's next epoch: the rest of a resumed epoch, or else the loader's next."""
         fitting = callers.BEGIN_EPOCH.running() or {}
         loop: Any = fitting.get("self")  # The Trainer's fit loop.
-        self._steps = getattr(loop, "max_batches", None)
         if getattr(loop, "total_batch_idx", -1) >= 0 and hasattr(loop, "_load_combined_loader_states"):
             reads_ahead = self in _prefetchers
             loop._load_combined_loader_states()  # Still undone if `estimated_stepping_batches` was read.
@@ -49,7 +47,7 @@ class EpochListener:
         if epoch < self._announced:
             self._lead = 0
         self._announced = epoch
-        if (ours := self._carry_on()) is not None:
+        if (ours := self._carry_on(loop, fitting.get("dl"))) is not None:
             self._lead = epoch - ours
         self._progress.set_epoch(epoch - self._lead)
 
@@ -91,22 +89,42 @@ class EpochListener:
         if last is not None and last.epoch == self._resumed:
             self._progress.carry_on_from(copy.deepcopy(last))
 
-    def _carry_on(self) -> int | None:
+    def _carry_on(self, loop: Any, loader: Any) -> int | None:
         """Prepare to go on after the last batch, and return that position's epoch. None after the resumed epoch."""
         last = self._progress.loaded or self._progress.current
         if last is None or last.epoch != self._resumed:
             return None
         if self.waiting():  # The Trainer began this pass before it announced the epoch.
             return last.epoch
-        finished = last.begun if self._steps is None else last.over or last.batch >= self._steps
+        length = known_length(loader)
+        stop = None if loop is None else _stop_of(last, loop, length)
+        finished = last.begun if stop is None else last.over or last.batch >= stop
         if finished and last.begun:
             self._resumed = None
             return last.epoch + 1
         position = Position(last.epoch + 1) if finished else Position(last.epoch, last.batch, last.draws)
-        position.stop = self._steps if isinstance(self._steps, int) else None  # The Trainer has lost count.
+        stop = _stop_of(position, loop, length) if finished else stop
+        position.stop = stop if isinstance(stop, int) else None  # The Trainer may have lost count.
+        if lightning_count.can_recount(loop, length, is_resized=last.end is not None):
+            if position.batch and position.stop is not None:
+                lightning_count.go_on(loop, left=position.stop - position.batch)
+            else:
+                lightning_count.end_epoch(loop, is_resized=last.end is not None)
         self._progress.carry_on_from(position)
         self._resumed = position.epoch
         return position.epoch
+
+
+def _stop_of(position: Position, loop: Any, length: int | None) -> int | float:
+    """Return the position at which a `Trainer` ends the epoch of a loader that has this length."""
+    steps: int | float = loop.max_batches  # `limit_train_batches` makes them fewer than the loader's.
+    if position.end is None:
+        return steps
+    if position.stop is not None:
+        return position.stop
+    if length is None or length <= steps:
+        return position.end
+    return min(position.end, position.batch + max(steps - lightning_count.batches_done(loop), 0))
 
 
 def is_resuming() -> bool:

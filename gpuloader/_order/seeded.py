@@ -83,7 +83,7 @@ class SeededOrder:
     weighted: WeightedRandomSampler | None = None
     """torch's weighted sampler, if `sampler` is or wraps one. A `planner` takes its place too."""
     splits_draw: bool = True
-    """Whether the ranks of the process group each take a share of a weighted draw by length."""
+    """Whether the ranks of the process group each take a share of a weighted draw."""
     by_length: bool = False
     is_sharded: bool = False
     fixed_planner: Planner | None = None
@@ -105,7 +105,7 @@ class SeededOrder:
 
     def __len__(self) -> int:
         has_planner = self.planner is not None or self.fixed_planner is not None
-        return len(self.current_planner() if has_planner else self._batched(self.sampler))
+        return len(self.current_planner() if has_planner else self._batched(self._own_turns(self.sampler)))
 
     def current_planner(self) -> Planner:
         """Return this rank's planner, for an order that `is_planned`."""
@@ -123,7 +123,7 @@ class SeededOrder:
 
     def batches(self, epoch: int, draws: Draws) -> Iterator[Any]:
         if not self.is_planned:
-            sampler = self.reseed(self.sampler, self.generator(epoch))
+            sampler = self._own_turns(self.reseed(self.sampler, self.generator(epoch)))
             return iter(self._batched(sampler) if self.is_batched else sampler)
         plan = self.plan(epoch)
         return plan.batches() if self.is_batched else iter(plan.indices[plan.starts].data)
@@ -140,8 +140,29 @@ class SeededOrder:
         plain = stages.plain(self.batch_size or 1, len(self.sampler) * share.ranks if share.in_step else None)
         return Planner(plain, Items.unmeasured(samples_of(self.sampler)), EqualSteps(share, self.drop_last))
 
+    def _own_turns(self, sampler: Any) -> Any:
+        """Return this rank's share of what torch's weighted sampler draws, and any other sampler as it is."""
+        rank, ranks = rank_of(self)
+        return _Turns(sampler, rank, ranks) if ranks > 1 and self.sampler is self.weighted else sampler
+
     def _batched(self, sampler: Any) -> BatchSampler:
         return BatchSampler(sampler, self.batch_size or 1, self.drop_last)
+
+
+@dataclasses.dataclass
+class _Turns:
+    """One rank's share of a sampler's indices, dealt in turn. The first indices fill up the last round."""
+
+    sampler: Any
+    rank: int
+    ranks: int
+
+    def __len__(self) -> int:
+        return -(-len(self.sampler) // self.ranks)
+
+    def __iter__(self) -> Iterator[int]:
+        drawn = np.resize(np.fromiter(self.sampler, np.int64), len(self) * self.ranks)
+        return map(int, drawn[self.rank :: self.ranks])
 
 
 def rank_of(order: Order) -> tuple[int, int]:
@@ -150,5 +171,5 @@ def rank_of(order: Order) -> tuple[int, int]:
         return getattr(sampler, "rank", 0), int(getattr(sampler, "num_replicas", 1))
     # torch has no distributed form of its weighted sampler, so only the process group can say.
     if isinstance(order, SeededOrder) and order.weighted is not None:
-        return process_group() if order.is_sharded or (order.splits_draw and order.by_length) else (0, 1)
+        return process_group() if order.is_sharded or order.splits_draw else (0, 1)
     return 0, 1

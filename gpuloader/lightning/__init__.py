@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch.utils.data import Dataset
-
 from gpuloader._compat.data_module import DataModule
 from gpuloader._errors import DataError
 from gpuloader._field import Field
@@ -32,7 +30,7 @@ class GPUDataModule(DataModule):
         test: The split for `test`.
         predict: The split for `predict`. It may lack fields that have no options, such as a class label.
         fields: Options by field name, as `GPUDataset` takes them. A field may also be a dict of `Field`'s arguments,
-            as in a config file.
+            as in a config file. For a split that is a `GPUDataset` already, its loader applies them.
         val_options: Options for the validation split alone. They override `fields` and `options`.
         test_options: Options for the test split alone. They override `fields` and `options`.
         predict_options: Options for the split to predict on alone. They override `fields` and `options`.
@@ -66,7 +64,7 @@ class GPUDataModule(DataModule):
         self._own = {name: _options.checked(each or {}) for name, each in own.items()}
         for name in (name for name in self._splits if name != "train"):
             _options.check_transform(self._options, name, self._own[name])
-        self._datasets: dict[str, Dataset[Any]] = {}
+        self._datasets: dict[str, _splits.Built] = {}
         if val is None and type(self).val_dataloader is GPUDataModule.val_dataloader:
             vars(self)["val_dataloader"] = None  # Lightning validates if it finds this hook.
 
@@ -98,9 +96,10 @@ class GPUDataModule(DataModule):
         return self._loader("predict")
 
     def _loader(self, name: str) -> DataLoader[Any]:
-        return DataLoader(self._dataset(name), **_options.for_loader(self._options, name, self._own[name]))
+        dataset, options = self._dataset(name)
+        return DataLoader(dataset, **options, **_options.for_loader(self._options, name, self._own[name]))
 
-    def _dataset(self, name: str) -> Dataset[Any]:
+    def _dataset(self, name: str) -> _splits.Built:
         if name not in self._splits:
             raise DataError(f"this GPUDataModule has no {name} split; give it one with GPUDataModule({name}=...)")
         if name not in self._datasets:

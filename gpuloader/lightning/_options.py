@@ -25,7 +25,11 @@ _OF_LOADER = {
 }
 _ALL = _OF_DATASET | _OF_LOADER
 _TRAINING_ONLY = ("shuffle", "sampler", "batch_sampler", "generator", "drop_last", "crop")
-_CONFIG_TYPES = {"transform": Callable[[Any], Any] | list[Callable[[Any], Any]] | None, "crop": dict[Any, int] | None}
+_CONFIG_TYPES = {
+    "transform": Callable[[Any], Any] | list[Callable[[Any], Any]] | None,
+    "crop": dict[Any, int] | None,
+    "max_tokens": int | dict[Any, int] | None,
+}
 
 
 def _config_type(parameter: inspect.Parameter) -> Any:

@@ -97,6 +97,43 @@ class Scheduled(Model):
         return super().configure_optimizers()
 
 
+class Counting(pl.LightningModule):
+    """Notes the samples of each of Lightning's epochs, and after how many batches the work of an epoch's end came."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(1))
+        self.epochs, self.events = [[]], []
+
+    def report(self):
+        return {"epochs": [epoch for epoch in self.epochs if epoch] or [[]], "events": self.events}
+
+    def note(self, event):
+        self.events.append([event, sum(map(len, self.epochs))])
+
+    def training_step(self, batch):
+        self.epochs[-1].append(batch["id"].tolist())
+        return self.weight.sum()
+
+    def validation_step(self, batch, batch_idx):
+        if not batch_idx:
+            self.note("validation")
+
+    def on_before_optimizer_step(self, optimizer):
+        self.note("step")
+
+    def lr_scheduler_step(self, scheduler, metric):
+        self.note("schedule")
+
+    def on_train_epoch_end(self):
+        self.note("end")
+        self.epochs.append([])
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+
+
 class Indices(pl.callbacks.BasePredictionWriter):
     """Notes the indices that Lightning credits each batch to."""
 
@@ -113,7 +150,7 @@ def trainer(package=pl, **options):
     return package.Trainer(**{"accelerator": "cpu", "num_sanity_val_steps": 0, **off, **options})
 
 
-def job(*arguments, cwd, gpus=""):
+def job(*arguments, cwd, gpus="", killed=False):
     """Run Python on this checkout, and end the ranks that it started if it hangs. Returns what it printed."""
     env = {
         **os.environ,
@@ -136,7 +173,7 @@ def job(*arguments, cwd, gpus=""):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             raise
-    assert process.returncode == 0, f"{out[-3000:]}\n{err[-9000:]}"
+    assert "Signal 9 (SIGKILL)" in err if killed else process.returncode == 0, f"{out[-3000:]}\n{err[-9000:]}"
     return out
 
 

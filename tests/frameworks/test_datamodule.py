@@ -4,7 +4,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.tuner import Tuner
-from torch.utils.data import Dataset, SequentialSampler, random_split
+from torch.utils.data import Dataset, SequentialSampler, Subset, random_split
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader.lightning import GPUDataModule
@@ -18,6 +18,7 @@ from tests.frameworks.support import (
     ids,
     job,
     length_of,
+    plain,
     resident,
     samples,
     trainer,
@@ -204,6 +205,20 @@ def test_saved_datasets_are_loaded_from_their_paths(tmp_path):
     assert model.seen["val"][0]["x_lengths"] == [length_of(30)]
 
 
+@pytest.mark.parametrize("val", [lambda: samples(3), lambda: resident(3), lambda: Subset(resident(), range(3))])
+def test_fields_and_outputs_apply_to_splits_that_are_resident_already(val):
+    train, options = resident(), {"fields": {"x": Field(pad_value=7)}, "outputs": {"x": "x", "labels": "y"}}
+    own = {"fields": {"x": Field(pad_to=20)}}
+    data = GPUDataModule(train, val, resident(3), test_options=own, batch_size=3, shuffle=False, **options)
+    expected = torch.nn.utils.rnn.pad_sequence([each["x"] for each in samples(3)], True, 7)
+    for loader in (data.train_dataloader(), data.val_dataloader()):
+        assert plain(next(iter(loader))) == {"x": expected.tolist(), "labels": [0, 1, 0]}
+    assert data.train_dataloader().dataset is train
+    assert train.batch([0, 1])["x"][0, -1, 0] == -1
+    batch = next(iter(data.test_dataloader()))
+    assert (list(batch.keys()), batch["x"].shape[1]) == (["x", "labels"], 20)
+
+
 @pytest.mark.parametrize(
     ("make", "error", "message"),
     [
@@ -211,7 +226,7 @@ def test_saved_datasets_are_loaded_from_their_paths(tmp_path):
         (lambda: GPUDataModule(val_options={"shufle": True}), TypeError, "Did you mean 'shuffle'"),
         (lambda: GPUDataModule(fields={"x": {"pad": 1}}), DataError, r"fields\['x'\] has an unknown option 'pad'"),
         (lambda: GPUDataModule(samples()).test_dataloader(), DataError, r"GPUDataModule\(test=...\)"),
-        (lambda: GPUDataModule(resident(), fields=FIELDS).setup("fit"), DataError, "already a GPUDataset"),
+        (lambda: GPUDataModule(resident(), device="cpu").setup("fit"), DataError, "already a GPUDataset"),
         (lambda: GPUDataModule(resident(), GPUDataset(samples(1))).setup("fit"), DataError, "anew with GPUDataset"),
         (lambda: GPUDataModule(samples(), predict=[{"y": 1}]).setup("predict"), DataError, "in predict_options"),
     ],
@@ -297,4 +312,6 @@ def test_a_splits_own_fields_join_the_shared_ones_and_an_unlabelled_split_is_che
     assert next(iter(module.val_dataloader())).mel[0].tolist() == [1, -11]
     unlabelled = GPUDataset([{"mel": clip["mel"]} for clip in clips])
     with pytest.raises(DataError, match="pad_value -11 in one and 0"):
-        GPUDataModule(clips, predict=unlabelled, **options).predict_dataloader()
+        GPUDataModule(GPUDataset(clips, options["fields"]), predict=unlabelled).predict_dataloader()
+    module = GPUDataModule(clips, predict=unlabelled, **options)
+    assert next(iter(module.predict_dataloader())).mel[0].tolist() == [1, -11]

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from lightning.fabric.utilities.data import _update_dataloader
 from torch.utils.data import DataLoader as TorchLoader
+from torch.utils.data import DistributedSampler
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
 from gpuloader.lightning import GPUDataModule
@@ -168,3 +170,25 @@ def test_reused_buffers_give_the_same_batches_unless_lightning_reads_ahead():
     ):
         with pytest.raises(DataError, match="reads one batch ahead"):
             trainer(max_epochs=1).fit(Model(), loaders)
+
+
+def doubled(batch):
+    return {"y": batch["y"] * 2}
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 0}, {"crop": {"x": 2}}], ids=str)
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_an_assigned_collate_fn_must_call_the_loaders_own_which_transforms_once(options, rebuilt):
+    def batches(function):
+        loader = DataLoader(data := resident(4), 4, transform=doubled, **options)
+        own = loader.collate_fn
+        loader.collate_fn = lambda samples: function(own, samples)
+        if rebuilt:
+            loader = _update_dataloader(loader, DistributedSampler(data, 1, 0, shuffle=False))
+        return list(loader)
+
+    assert batches(lambda own, samples: own(samples)["y"].tolist()) == [[0, 2, 0, 2]]
+    other = DataLoader(resident(4), 4, transform=lambda batch: batch).collate_fn
+    for function in (len, resident(4).collate, other):
+        with pytest.raises(DataError, match="would drop its transform"):
+            batches(lambda own, samples, function=function: function(samples))

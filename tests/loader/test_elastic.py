@@ -100,8 +100,7 @@ CASES = [
 @pytest.mark.parametrize(("source", "way", "weighted"), CASES)
 def test_an_epoch_that_is_resumed_many_times_gives_what_no_rank_had_delivered(sources, source, way, weighted):
     chance = random.Random(f"{source} {way} {weighted}")
-    # Without shards, each rank would follow the whole of a weighted sampler.
-    counts = [1] * 4 if weighted and way == "plain" and source != "shards" else chance.sample([1, 2, 3, 4], 4)
+    counts = chance.sample([1, 2, 3, 4], 4)
     job = functools.partial(Job, sources[source], weighted=weighted, shuffle=chance.random() < 0.7)
     settings = [(ranks, WAYS[way](size)) for ranks, size in zip(counts, chance.sample([1, 2, 3, 4], 4), strict=True)]
     unbroken = ids(job(*settings[0]).run()[0])
