@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset
-from gpuloader.transforms import Crop, Gain, SpecAugment, SpeedPerturb
+from gpuloader.transforms import Crop, Gain, LogMel, SpecAugment, SpeedPerturb
 from tests.kernels import native
 from tests.support import oracle
 
@@ -87,6 +87,42 @@ def test_equally_long_fields_get_one_window_or_are_refused():
     assert (torch.equal(batch.noisy.long(), batch.clean), bool(batch.clean[:, 0].any())) == (True, True)
     with pytest.raises(DataError, match="aligned_with"):
         first(data, Gain("noisy", db=1), Crop("noisy", 5), Crop("clean", 5))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("before", [Gain("wave", peak=1), dict], ids=["built-in", "own"])
+def test_later_crops_of_a_mel_and_its_audio_are_refused_unless_they_are_independent(streamed, before):
+    def cropped(**audio):
+        given = [{"mel": torch.ones(n), "audio": torch.ones(3 * n)} for n in (9, 20)]
+        options = {"fields": {"mel": Field(axis=0), "audio": Field(axis=0, **audio)}}
+        options["outputs"] = {"mel": "mel", "wave": "audio"}
+        data, more = (given, options) if streamed else (GPUDataset(given, **options), {})
+        return first(data, before, Crop("mel", 2), Crop("wave", 6), **more)
+
+    with pytest.raises(DataError, match=r"aligned_with='mel', rate=3"):
+        cropped()
+    assert cropped(aligned_with=False).wave.shape == (2, 6)
+
+
+def test_a_mel_that_a_transform_made_and_its_audio_get_no_separate_windows():
+    data = GPUDataset([{"audio": torch.rand(n)} for n in (3000, 4000)])
+    mel, target = (LogMel("hifigan", sample_rate=22050, out=out) for out in ("mel", "target"))
+    frames, steps = Crop("mel", 4), Crop("audio", 1024)
+    for apart in ([mel, frames, steps], [mel, steps, frames], [mel, target, frames, Crop("target", 4)]):
+        with pytest.raises(DataError, match="Crop the waveform first"):
+            DataLoader(data, transform=apart)
+    starts = Crop("mel", 4, where="start"), Crop("audio", 1024, where="start")
+    for sound in ([dict, steps, mel, frames], [mel, frames, frames], [mel, *starts], [mel, frames, lambda b: steps(b)]):
+        assert first(data, *sound).mel.shape == (2, 80, 4)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_fields_that_are_equally_long_by_chance_do_not_end_a_run(streamed):
+    given = [{"source": torch.ones(a), "target": torch.ones(b)} for a, b in ((9, 2), (8, 8))]
+    fields = dict.fromkeys(given[0], Field(axis=0))
+    data, more = (given, {"fields": fields}) if streamed else (GPUDataset(given), {})
+    loader = DataLoader(data, transform=Crop("source", 5, short="loop"), **more)
+    assert [(batch.source.shape[1], batch.target.shape[1]) for batch in loader] == [(5, 2), (5, 8)]
 
 
 def test_after_a_change_of_speed_each_window_is_equally_likely():

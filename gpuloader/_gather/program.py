@@ -74,6 +74,8 @@ class GatherProgram:
     def __init__(self, schema: Schema, devices: Devices, unwritten: tuple[Output, ...] = ()) -> None:
         """Make the tables. The `unwritten` outputs are not gathered, but delivered as `ColumnWindows`."""
         self.schema, self.devices = schema, devices
+        self.unequal: set[tuple[str, str]] = set()
+        """The pairs of fields that a transform has seen to differ in length, in any batch."""
         self._columns = {name: number for number, name in enumerate(schema.specs)}
         self.sequence_of, self._sequences = _sequences(schema, self._columns)
         self._measured = self._sequences[: 1 + max((self.sequence_of[name] for name in schema.measured), default=0)]

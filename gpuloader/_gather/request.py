@@ -29,6 +29,8 @@ class Request(NamedTuple):
     """With `split_long`, the part of each sample that the rows take."""
     is_largest: bool = False
     """Whether a transform that draws new lengths is to draw the longest, for `largest_batches`."""
+    later_crops: tuple[tuple[str | int, int], ...] = ()
+    """The output and the window of each `Crop` that is left among the transforms."""
 
     def for_batch(self, planned: Any) -> tuple[Any, "Request"]:
         """Return the indices and the request for one batch of an order, which gives indices or `Pieces`."""

@@ -60,6 +60,29 @@ def followers_of(contents: Contents, name: str, geometry: Geometry, *, any_field
     return [*arrays, *copies] if any_field else list(arrays)
 
 
+class Timelines:
+    """Which fields cover one stretch of time, because an op made one from another, as a mel from its waveform."""
+
+    def __init__(self) -> None:
+        self._of: dict[Any, list[tuple[str, float | None]]] = {}
+        """For each leader, the name and the window's place of every field that was cropped out of its timeline."""
+
+    def join(self, made: Geometry, source: Any) -> None:
+        """Note that a new field was made from a field whose leader is `source`."""
+        self._of[made.leader] = self._of.setdefault(source, [])
+
+    def crop(self, name: str, leader: Any, place: float | None) -> None:
+        """Take a field out of its timeline. Refuse a window that need not be that of a field cropped before."""
+        for other, its_place in (cropped := self._of.pop(leader, [])):
+            if place is None or place != its_place:
+                raise DataError(
+                    f"fields {other!r} and {name!r} come from one waveform, but each would get a window of its own. "
+                    "Crop the waveform first, and make the spectrograms afterwards. For separate windows, call the "
+                    "second Crop in a transform of your own."
+                )
+        cropped.append((name, place))
+
+
 def _is_waveform(values: Any, geometry: Geometry) -> bool:
     is_float = getattr(getattr(values, "dtype", None), "is_floating_point", False)
     return is_float and math.prod(geometry.step_shape or ()) == 1

@@ -83,15 +83,16 @@ class Context:
         return Steps(lengths_of(measures, sequence), starts, program.schema.sample_rates.get(geometry.field))
 
     def as_long_as(self, geometry: Geometry) -> list[str]:
-        """Return the fields that are as long as the given one throughout this batch, which shows a stream's twins."""
+        """Return the fields that are as long as the given one in all batches so far, which shows a stream's twins."""
         if self.info is None or geometry.leader not in (schema := self.info.program.schema).measured:
             return []
         names = [name for name in schema.measured if schema.fields[name].aligned_with is None]
         if geometry.leader not in names or len(names) == 1:
             return []
         extents = {name: windows_of(self.info.measures, self.info.program.sequence_of[name]).extent for name in names}
-        own = extents[geometry.leader]
-        return [name for name in names if own.any() and np.array_equal(extents[name], own)]
+        own, unequal = extents[geometry.leader], self.info.program.unequal
+        unequal.update((geometry.leader, name) for name in names if not np.array_equal(extents[name], own))
+        return [name for name in names if own.any() and (geometry.leader, name) not in unequal]
 
     def index_of(self, at: int) -> Any:
         """Return the dataset's index of the sample at a position of the gathered batch, or None."""

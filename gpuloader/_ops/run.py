@@ -14,7 +14,7 @@ from gpuloader._field import Field
 from gpuloader._ingest.table import label_in
 from gpuloader._kernels.stages import Queue
 from gpuloader._ops import waves
-from gpuloader._ops.alignment import check_new_lengths, followers_of, refuse_twins
+from gpuloader._ops.alignment import Timelines, check_new_lengths, followers_of, refuse_twins
 from gpuloader._ops.contents import Contents
 from gpuloader._ops.context import Context, Made, Steps, next_draws
 from gpuloader._ops.putting import put
@@ -60,6 +60,7 @@ class Run:
         self._contents, self._context, self._is_untouched = contents, context, is_untouched
         self._seqs: dict[str, Seq] = {}
         self._made: dict[str, Field | None] = {}
+        self._timelines = Timelines()
         if is_untouched and context is not None and (info := context.info) is not None:
             self._queue, info.pending = Queue(info.pending), None
         else:
@@ -116,6 +117,8 @@ class Run:
         followers = followers_of(contents, name, seq.geometry, any_field=op._only_moves_steps)
         if self._context is not None:
             refuse_twins(contents, name, seq.geometry, self._context.as_long_as(seq.geometry))
+        if op._as_window is not None:
+            self._timelines.crop(name, seq.geometry.leader or name, op._as_window.place)
         fields = {contents.geometries[other].field for other in followers}
         # These describe aligned fields that are not in the batch themselves.
         orphans = [(key, each.kind) for key, each in contents.aligned(name).items() if each.field not in fields]
@@ -144,6 +147,7 @@ class Run:
                     f"its result takes the place of {name!r}, but has other lengths or padding, and so would be out "
                     f"of step with {others[0]!r}, which is aligned with that. Give the result another name with out=."
                 )
+        self._timelines.join(geometry, contents.geometries.get(source, PLAIN).leader or source)
         descriptions = contents.descriptions(name)
         if mask in contents.values and (mask, "mask") not in descriptions:
             raise DataError(f"the batch already has {mask!r}, which is no mask of {name!r}. Give mask= another name.")

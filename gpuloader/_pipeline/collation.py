@@ -14,6 +14,7 @@ from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED, Shaping, check_cropped
 from gpuloader._gather.view import View
+from gpuloader._ops.op import is_op
 from gpuloader._pipeline.corpus import Corpus
 from gpuloader._pipeline.leading_crops import with_leading_crops
 from gpuloader._pipeline.options import DATASET_OPTIONS, Options
@@ -78,7 +79,12 @@ class Collation:
             if self.reuses_buffers
             else tuple(dict.fromkeys(op.field for op in ops if op._takes_waveforms and not _counts_back(op.field)))
         )
-        return Request(shaping, key, defers_writing=bool(ops), left_in_columns=waveforms)
+        return Request(shaping, key, defers_writing=bool(ops), left_in_columns=waveforms, later_crops=self.later_crops)
+
+    @property
+    def later_crops(self) -> tuple[tuple[str | int, int], ...]:
+        """The output and the window of each `Crop` among the transforms, wherever it stands."""
+        return tuple((op.field, op._as_window.length) for op in self.transforms if is_op(op) and op._as_window)
 
     @property
     def is_random(self) -> bool:

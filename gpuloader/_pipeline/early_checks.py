@@ -12,7 +12,7 @@ from gpuloader._ops import planning
 from gpuloader._order.seeded import drawn_by
 from gpuloader._pipeline.by_length import as_array
 from gpuloader._pipeline.collation import Collation, DatasetInfo
-from gpuloader._pipeline.leading_crops import crops_among
+from gpuloader._pipeline.leading_crops import cropped_fields
 from gpuloader._pipeline.padding import PaddingCollator
 from gpuloader._pipeline.transforming import leading_ops
 from gpuloader._pipeline.twin_checks import check_crops, check_sides
@@ -34,8 +34,8 @@ def check_early(dataset: Any, info: DatasetInfo, collation: Collation, sampler: 
         check_sides(collation.schema, view)
         if is_gathered and ops and view().count:
             planning.plan(ops, view(), shaping, drawn_by(sampler, view().count))
-            if later := crops_among(ops, view().schema):
-                check_crops(view(), {**later, **shaping.crop})
+        if collation.later_crops and view().count:
+            check_crops(view(), {**cropped_fields(collation.later_crops, view().schema), **shaping.crop})
     if ops and not is_gathered and isinstance(collation.collator, PaddingCollator):
         fields, outputs = collation.collator.fields, collation.collator.outputs
         aligned = _aligned_in(fields, outputs, shaping.rows)

@@ -1,11 +1,10 @@
 """Handing the `Crop`s at the head of a loader's transforms to the gather, which then reads only their windows."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from gpuloader._gather.shaping import Shaping
-from gpuloader._ops.op import Op
 from gpuloader._pipeline.transforming import leading_ops
 from gpuloader._schema import declared
 from gpuloader._schema.outputs import Outputs, by_batch_name, output_at
@@ -31,10 +30,14 @@ def with_leading_crops(
     return dataclasses.replace(shaping, crop=crop, places=places), (*unfinished, *transforms[taken:])
 
 
-def crops_among(ops: Sequence[Op], schema: Schema) -> dict[str, int]:
-    """Return the window of each stored field that one of the ops crops."""
-    windows = {_field_behind(op.field, schema, None): op._as_window.length for op in ops if op._as_window}
-    return {field: length for field, length in windows.items() if isinstance(field, str)}
+def cropped_fields(crops: Iterable[tuple[str | int, int]], schema: Schema) -> dict[str, int]:
+    """Return windows by stored field, given them by output. Whatever a `Crop` will itself refuse is left out."""
+    outputs = ((output_at(schema.tree, key), length) for key, length in crops)
+    return {
+        output.field: length
+        for output, length in outputs
+        if output is not None and output.kind == "array" and output.geometry.leader == output.field
+    }
 
 
 def _field_behind(key: str | int, schema: Schema | None, outputs: Outputs | None) -> str | int | None:

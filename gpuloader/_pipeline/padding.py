@@ -19,6 +19,7 @@ from gpuloader._gather.shaping import UNSHAPED
 from gpuloader._ingest.checks import check_lengths, schema_of
 from gpuloader._ingest.rates import cells, rates_in_cells
 from gpuloader._ingest.table import label_in
+from gpuloader._pipeline.leading_crops import cropped_fields
 from gpuloader._pipeline.twin_checks import TwinWatch
 from gpuloader._pipeline.unpadded import UnpaddedBatch, columns_of, is_blank
 from gpuloader._schema import declared, structure
@@ -120,8 +121,9 @@ class PaddingCollator:
         if request.shaping is not UNSHAPED:
             request = request._replace(shaping=request.shaping.resolved(schema))
         if self._like is None:
-            if self._watch is None or self._watch.crop != request.shaping.crop:
-                self._watch = TwinWatch(schema, request.shaping.crop)
+            crop = {**cropped_fields(request.later_crops, schema), **request.shaping.crop}
+            if self._watch is None or self._watch.crop != crop:
+                self._watch = TwinWatch(schema, crop)
             self._watch.check(schema, arrays, is_widened=request.shaping.shapes is not None)
         if request.sample_indices is None and any(output.kind == "index" for output in schema.delivered):
             raise DataError(
