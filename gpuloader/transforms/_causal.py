@@ -30,7 +30,8 @@ class CausalLM(BatchOp):
         labels: The field with a label for each token, unshifted, and -100 where the loss is to ignore the token.
             Defaults to the batch's field `labels` if there is one, and else to the tokens.
         model: The model, on its device. It is run on a few tokens here, and is not kept. If it lets the samples of a
-            row see each other, as Mamba and BLOOM do, packed batches and rows are refused.
+            row see each other, as Mamba and BLOOM do, packed batches and rows are refused. Always pass it for
+            those: without it nothing is tried, and such a model trains on a wrong loss with no error.
     """
 
     def __init__(self, field: str | int = "input_ids", labels: str | int | None = None, *, model: Any = None) -> None:
