@@ -55,6 +55,8 @@ class Geometry(NamedTuple):
     """Whether a crop or `num_shapes` holds the padded length to a few values."""
     twins: tuple[str, ...] = ()
     """The fields, `field` among them, that are equally long in every sample but not aligned."""
+    sample_rate: int | None = None
+    """The rate that the dataset declared for a waveform. Only `preview` trusts it, and pickled batches leave it out."""
 
     @property
     def is_packed(self) -> bool:
@@ -203,7 +205,7 @@ class Named:
         if "_traits" not in vars(cls):
             return cls, (self._values.copy(),)
         names, held, geometries, _ = self._traits
-        plain = {"names": names, "held": list(held), "layouts": [(key, *geometry) for key, geometry in geometries]}
+        plain = {"names": names, "held": list(held), "layouts": [(key, *each[:-1]) for key, each in geometries]}
         return cls.__base__, (), {"version": 2, "values": self._values.copy(), **plain}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -63,7 +63,8 @@ def preview(batch: Any, path: str | os.PathLike[str] | None = None, *, sample_ra
     Args:
         batch: A padded or packed batch, or one in rows, on any device.
         path: An HTML file to write, which holds the pictures and the sound.
-        sample_rate: The waveforms' rate in Hz, such as `data.sample_rate`. With it, each waveform gets a player.
+        sample_rate: The rate in Hz at which to play waveforms. Defaults to the rate that the dataset has for each
+            field. A waveform whose rate is unknown gets no player.
     """
     if sample_rate is not None and not (isinstance(sample_rate, int | np.integer) and 0 < sample_rate < 2**24):
         raise DataError(f"sample_rate must be a positive integer, in Hz; found {sample_rate!r}")
@@ -100,10 +101,13 @@ def page_of(batch: Any, sample_rate: int | None, titles: Sequence[str]) -> Page:
                 line[0] += f"<div><small>{_text(name)}:</small> {_text(each.tolist() if shape else each)}</div>"
         else:
             unmarked = ", drawn whole" if seq.geometry.kind == "whole" else ""
-            head.append(f"<th>{_text(name)} <small>{shape}{unmarked}</small></th>")
-            for line, cell in zip(lines, _drawn(seq, shown, sample_rate), strict=True):
+            rate = sample_rate or seq.geometry.sample_rate or 0
+            is_sound = _is_sound(seq, rate or 8000)
+            rate *= is_sound
+            head.append(f"<th>{_text(name)} <small>{shape}{f', {rate:,} Hz' * bool(rate)}{unmarked}</small></th>")
+            for line, cell in zip(lines, _drawn(seq, shown, rate), strict=True):
                 line.append(cell)
-            if sample_rate is None and _is_sound(seq, 8000):
+            if is_sound and not rate:
                 notes.insert(2, f"To hear {_text(repr(name))}, pass sample_rate=.")
     body = "".join(f"<tr><td>{'</td><td>'.join(line)}</td></tr>\n" for line in lines)
     table = f'<table style="min-width:{220 * len(head)}px"><thead><tr>{"".join(head)}</tr></thead>\n{body}</table>'
@@ -146,11 +150,10 @@ def _is_sound(seq: Seq, sample_rate: int) -> bool:
     return bool(values.is_floating_point() and is_long and values.shape[2:].numel() <= 8)
 
 
-def _drawn(seq: Seq, shown: int, sample_rate: int | None) -> list[str]:
-    """Return the cells of a sequence's first samples."""
+def _drawn(seq: Seq, shown: int, rate: int) -> list[str]:
+    """Return the cells of a sequence's first samples, with players unless the sample `rate` is 0."""
     values, width = batch_first(seq.tensor.detach(), seq.geometry), max(seq.width, 1)
     is_integer = not (values.is_floating_point() or values.is_complex())
-    rate = sample_rate if sample_rate and _is_sound(seq, sample_rate) else 0
     lengths = seq.host_lengths[:shown]
     steps = values.reshape(values.shape[:2].numel(), values.shape[2:].numel())
     steps = steps.abs() if steps.is_complex() else steps

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from gpuloader import DataError, DataLoader, Field, GPUDataset, preview
-from gpuloader.transforms import CausalLM
+from gpuloader.sources import read
+from gpuloader.transforms import CausalLM, Crop, SpeedPerturb
 
 image = pytest.importorskip("matplotlib.image")
 LENGTHS = (900, 0, 300, 1200)
@@ -89,6 +90,24 @@ def test_each_sample_is_heard_without_its_padding_which_is_marked(field, options
     else:
         assert sum(int(each) for each in re.findall(r"padding (\d+)", page.html)) == 2 * 1500 - sum(LENGTHS)
         assert "row 1 from 0" in page.html
+
+
+def test_a_batch_is_heard_at_its_datasets_rate_unless_another_is_given(tmp_path):
+    for number, length in enumerate((3000, 2000)):
+        with wave.open(str(tmp_path / f"{number}.wav"), "wb") as sound:
+            sound.setparams((1, 2, 11025, 0, "NONE", ""))
+            sound.writeframes(np.arange(length, dtype="<i2").tobytes())
+    data = GPUDataset(source := read(tmp_path, audio=True), progress=False)
+    steps = [SpeedPerturb(), Crop("audio", 1500), dict]
+    loaders = [
+        DataLoader(source, 2, sort_within_batch="audio"),
+        DataLoader(data, 2, transform=steps),
+        DataLoader(data + data, 2, row_length=5000),
+        DataLoader(data, 2, outputs={"x": "audio", "n": "audio_lengths"}),
+    ]
+    for batch in (data.batch([0, 1]), *(next(iter(each)) for each in loaders)):
+        assert heard(Page(batch).lines[0][1])[0] == 11025
+    assert heard(Page(batch, sample_rate=8000).lines[0][1])[0] == 8000
 
 
 @pytest.mark.parametrize("axis", [0, 1])

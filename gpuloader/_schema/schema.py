@@ -72,7 +72,7 @@ class Schema:
         }
         twins = functools.reduce(twins_.in_both, (each.twins for each in schemas))
         is_same = (rates, twins) == (first.sample_rates, first.twins)
-        return first if is_same else dataclasses.replace(first, sample_rates=rates, twins=twins)
+        return first if is_same else dataclasses.replace(first, twins=twins).at_rates(rates)
 
     @property
     def types(self) -> dict[str, spec.ArrayType]:
@@ -116,7 +116,9 @@ class Schema:
         return new.at_rates(self.sample_rates)
 
     def at_rates(self, sample_rates: Mapping[str, int]) -> "Schema":
-        return dataclasses.replace(self, sample_rates={k: v for k, v in sample_rates.items() if k in self.specs})
+        rates = {name: rate for name, rate in sample_rates.items() if name in self.specs}
+        tree = outputs_.with_geometries(self.tree, lambda each: each._replace(sample_rate=rates.get(each.field)))
+        return dataclasses.replace(self, sample_rates=rates, tree=tree)
 
     def in_rows(self, name: str, length: int) -> "Schema":
         """Return the schema with field `name`, its twins, and the padded fields aligned with them, in rows."""
@@ -141,7 +143,7 @@ class Schema:
             specs[each] = dataclasses.replace(own, in_rows=not own.packed)
         tree = outputs_.arrange(self.structure, self.fields, specs, self.outputs)
         tree, specs = labels.padded(tree, self.fields, specs)
-        return dataclasses.replace(self, specs=specs, tree=tree)
+        return dataclasses.replace(self, specs=specs, tree=tree).at_rates(self.sample_rates)
 
     def _follows_into_rows(self, twin: str) -> bool:
         return self.fields[twin].layout is None and self.fields[twin].aligned_with is None
