@@ -94,7 +94,7 @@ class Corpus:
     def lengths(self, field: str, limit: int | None = None) -> Ints:
         """Return lengths that no sample exceeds. They are exact, unless they come from rounded durations.
 
-        A sample whose duration leaves open whether it is longer than `limit` is measured.
+        A sample whose duration leaves open whether it fits in `limit`, or in how many pieces, is measured.
         """
         axis = self.fields.get(field, Field()).axis
         return _arranged(

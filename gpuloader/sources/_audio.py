@@ -97,16 +97,15 @@ class Decoder:
         if missing := _filled(segment, len(frames), sound.samplerate) - len(frames):
             frames = np.pad(frames, ((0, missing), (0, 0)), "reflect")
         scale = np.float32(1 / PCM_SCALE if frames.dtype == np.int16 else 1)
-        if self.channel == "all":
-            samples = np.multiply(frames.T[channel, None] if isinstance(channel, int) else frames.T, scale, order="C")
-        elif channel == "mean" and frames.shape[1] > 1:
+        if channel == "mean" and frames.shape[1] > 1:
             # Column by column, because numpy is slow to reduce a short last axis.
             samples = sum(frames.T[1:], frames[:, 0].astype(np.float32)) * (scale / np.float32(frames.shape[1]))
         else:
-            samples = frames[:, channel if isinstance(channel, int) else 0]
+            samples = frames.T[channel, None] if isinstance(channel, int) else frames.T
+            samples = samples if self.channel == "all" else samples[0]
             if streamed and scale != 1 and sound.samplerate == self.sample_rate:
                 return Recording(samples.view(Pcm), sound.samplerate, label)
-            samples = np.ascontiguousarray(samples) if scale == 1 else samples * scale
+            samples = np.ascontiguousarray(samples) if scale == 1 else np.multiply(samples, scale, order="C")
         return Recording(samples, sound.samplerate, label)
 
     def waveform(self, recording: Recording) -> Waveform:
@@ -258,6 +257,7 @@ def _read(sound: Any, size: int, segment: Segment) -> npt.NDArray[Any]:
         if not _holds(sound, stop - first):
             raise _overstated(sound, size)
         sound.seek(first)
+    sound.seekable = lambda: False  # soundfile would otherwise seek after this last read, and decode some again.
     # Only these may be read as int16: libsndfile would not scale a file of floats.
     frames: npt.NDArray[Any] = sound.read(stop - first, "int16" if sound.subtype == "PCM_16" else "float32", True)
     if first + len(frames) < stop:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 import sys
 import zlib
 from typing import Any
@@ -15,6 +16,9 @@ from gpuloader.sources._opening import COPY_AGAIN
 
 _HOLED = f"it is damaged, so part of its audio would be left out. {COPY_AGAIN}"
 _FLAC_STARTS = (b"fLaC\0\0\0\x22", b"fLaC\x80\0\0\x22")
+_FLAC_WORD = int.from_bytes(b"fLaC", "little")
+_FLAC_BLOCK = re.compile(rb".*(\xff\xf8.[\x08\x0c\x18\x1c\x88\x8c\x98\x9c\xa8\xac].{,8})", re.S)
+"""Matches up to the last header of a block of one or two channels, in 16 or 24 bits."""
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _MP3_KILOBITS = {
     True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
@@ -29,7 +33,9 @@ def check_flac(data: bytes, frames: npt.NDArray[Any], *, quickly: bool = False) 
 
     That checksum adds a third to the time of decoding. `quickly` spares it where libFLAC's own checks are enough.
     """
-    if data.find(b"fLaC", 4) > 0 and sum(map(data.count, _FLAC_STARTS)) > 1:
+    # numpy looks for a second start several times as fast as `find` does.
+    words = (np.frombuffer(data, "<u4", (len(data) - first) // 4, first) for first in range(4, 8))
+    if any((each == _FLAC_WORD).any() for each in words) and sum(map(data.count, _FLAC_STARTS)) > 1:
         raise DataError(JOINED)
     if data.startswith(_FLAC_STARTS) and any(checksum := data[26:42]) and not (quickly and _is_whole(data, frames)):
         bits = (int.from_bytes(data[20:22], "big") >> 4 & 31) + 1
@@ -52,7 +58,7 @@ def _is_whole(data: bytes, frames: npt.NDArray[Any]) -> bool:
     if not frames[: last * block].reshape(last, block * frames.shape[1])[:, :: block // 16].any(axis=1).all():
         return False
     # A block's header has its number in UTF-8, and its size as a code or, less one, in the bytes after the number.
-    number, header = chr(last).encode("utf-8", "surrogatepass"), data[max(data.rfind(b"\xff\xf8"), 0) :][:16]
+    number, header = chr(last).encode("utf-8", "surrogatepass"), found[1] if (found := _FLAC_BLOCK.match(data)) else b""
     if header[4 : 4 + len(number)] != number:
         return False
     if (code := header[2] >> 4) in (6, 7):

@@ -74,12 +74,13 @@ class Declared:
         """Return lengths that no sample exceeds.
 
         Args:
-            limit: Recordings whose durations leave open whether they are longer than this are measured.
+            limit: Recordings whose durations leave open whether they exceed this, or a multiple of it, are measured.
             axis: The field's ragged axis. It only matters for arrays that all have one shape.
         """
         lengths, slack = self._source._longest(field), self._source._lengths(field).slack
-        if slack and limit is not None:
-            for index in np.flatnonzero((limit < lengths) & (lengths <= limit + 2 * slack)).tolist():
+        if slack and limit:
+            beyond = np.flatnonzero(lengths > limit)
+            for index in beyond[(lengths[beyond] - 1) % limit < 2 * slack].tolist():
                 lengths[index] = self._measured(field, self._source._row(index))
         shape = self.shapes.get(field) or ()
         if type(axis) is int and len(shape) > 1 and -len(shape) <= axis < len(shape) and not np.ptp(lengths):

@@ -7,6 +7,7 @@ import pickle
 import random
 import shutil
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -136,6 +137,14 @@ def test_formats_mix_within_and_between_batches(tmp_path, field):
     oracle.assert_same(list(DataLoader(source, 2, fields=fields)), list(DataLoader(GPUDataset(source, fields), 2)))
 
 
+@pytest.mark.parametrize("channel", [1, "mean", "all"])
+def test_stereo(tmp_path, channel):
+    members = {f"{n}.flac": encoded(noise(300 + n, n, 2), kind="FLAC") for n in range(4)}
+    source = read(tar(tmp_path / "a.tar", members), channel=channel)
+    options = {"max_tokens": 700, "seed": 0}
+    oracle.assert_same(list(DataLoader(source, **options)), list(DataLoader(GPUDataset(source), **options)))
+
+
 def test_lists_and_arrays_that_vary_are_sequences_too(tmp_path):
     for n in range(6):
         np.save(tmp_path / f"{n}.npy", np.full((3, 4 + n), n, np.float32))
@@ -176,6 +185,21 @@ def test_rounded_durations_keep_the_budget_and_every_sample_whole(tmp_path, roun
     batches = list(DataLoader(source, max_tokens=BUDGET, **options))
     assert max(batch.audio.numel() for batch in batches) == BUDGET
     assert sorted(length for batch in batches for length in batch.audio_lengths.tolist()) == sorted(lengths)
+
+
+@pytest.mark.parametrize("split_long", [False, True])
+def test_rounded_durations_in_rows_lose_no_step_and_add_no_piece(tmp_path, split_long):
+    lengths = [*random.Random(0).sample(range(300, 1900), 20), 1999, 2000, *[2001, 3999, 4000, 4500] * split_long]
+    source = read(manifest(tmp_path, lengths, [round(each / 16000, 2) for each in lengths]), audio=True)
+    found = {}
+    for batch in DataLoader(source, 2, row_length=2000, split_long=split_long):
+        assert len(batch.audio) <= 2
+        pieces = batch.audio[batch.audio_segments > 0].cpu().split(batch.audio_lengths.tolist())
+        for path, piece in zip(batch.audio_filepath, pieces, strict=True):
+            found.setdefault(int(Path(path).stem), []).append(piece)
+    for n, length in enumerate(lengths):
+        assert len(found[n]) == -(-length // 2000)
+        assert torch.cat(found[n]).sort().values.tolist() == sorted(noise(length, n))
 
 
 def test_a_clip_that_only_its_rounded_duration_lets_fit_is_refused_at_once(tmp_path):
