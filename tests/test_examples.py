@@ -44,3 +44,17 @@ def test_digits_on_made_up_beeps(tmp_path, capsys, monkeypatch):
                 file.writeframes(audio.astype("<i2").tobytes())
     monkeypatch.setattr("sys.argv", ["digits.py", str(tmp_path), "--epochs", "8"])
     assert "accuracy on 15 test recordings: 100.0%" in run("digits.py", capsys)
+
+
+def test_tar_shards_stops_on_two_ranks_and_resumes_on_one(tmp_path):
+    pytest.importorskip("soundfile")
+    from tests.frameworks.support import torchrun
+
+    def epochs(*arguments, ranks):
+        printed = torchrun(ROOT / "examples" / "tar_shards.py", "beeps", *arguments, ranks=ranks, cwd=tmp_path)
+        return [tuple(map(float, each)) for each in re.findall(r"epoch (\d): (\d+) of 120 .* loss (\S+)", printed)]
+
+    ((_, before, _),), (rest, *later) = epochs("--steps=4", ranks=2), epochs(ranks=1)
+    assert 0 < before < 120
+    assert [each[:2] for each in (rest, *later)] == [(0, 120 - before), (1, 120), (2, 120)]
+    assert later[-1][2] < 0.1
