@@ -1,15 +1,15 @@
 """`Normalize`."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuloader import _runtime
 from gpuloader._errors import DataError
 from gpuloader._kernels.features import GIVEN_STATISTICS, OWN_MEAN, OWN_STATISTICS, Statistics
-from gpuloader._kernels.stages import Queue
+from gpuloader._kernels.stages import Queue, constant
 from gpuloader._ops.padding import laid_out
 from gpuloader._ops.seq import Seq, SeqSpec
 from gpuloader.transforms._features import AnyLayout, FeatureOp
@@ -69,23 +69,12 @@ class Normalize(FeatureOp):
 
     def _enqueue(self, seq: Seq, draws: Any, queue: Queue) -> Seq:
         if self._given:
-            return self._queued(seq, queue, statistics=Statistics(GIVEN_STATISTICS, 0, self._for_kernel(seq)))
+            # The values are in the key, since the user may update the tensors in place.
+            key = seq.geometry.step_shape or (), *((each.shape, each.numpy().tobytes()) for each in self._given)
+            given = constant(_mean_and_scale, key, seq.values.device)
+            return self._queued(seq, queue, statistics=Statistics(GIVEN_STATISTICS, 0, given))
         kind = OWN_STATISTICS if self._variance else OWN_MEAN
         return self._queued(seq, queue, statistics=Statistics(kind, float(self._eps)))
-
-    @functools.cached_property
-    def _uploaded(self) -> dict[Any, tuple[Any, torch.Tensor]]:
-        return {}
-
-    def _for_kernel(self, seq: Seq) -> torch.Tensor:
-        """Return each feature's mean and scale on the field's device. Each stream has a copy, and so never waits."""
-        device, step = seq.values.device, seq.geometry.step_shape or ()
-        key = step, device, _runtime.stream_reader(device)() if _runtime.is_cuda(device) else 0
-        values = [each.numpy().tobytes() for each in self._given]  # The user may update the tensors in place.
-        if self._uploaded.get(key, (None,))[0] != values:
-            mean, std = (each.expand(step) for each in self._given)
-            self._uploaded[key] = values, _runtime.move(torch.stack([mean, 1 / std]).float().contiguous(), device)
-        return self._uploaded[key][1]
 
     def _apply(self, seq: Seq, draws: Any) -> Seq:
         steps, dtype = AnyLayout(seq), seq.values.dtype
@@ -99,6 +88,13 @@ class Normalize(FeatureOp):
             if self._variance:
                 result = result * steps.spread((steps.total(result.square()) / count + self._eps).rsqrt())
         return seq._replace(values=laid_out(torch.where(steps.real, result.to(dtype), steps.values), seq.geometry))
+
+
+def _mean_and_scale(key: tuple[Any, ...]) -> Any:
+    """Return `[2, features]` for the kernel, from a step's shape, and the shape and bytes of each statistic."""
+    step, *given = key
+    mean, std = (np.broadcast_to(np.frombuffer(data).reshape(shape), step).ravel() for shape, data in given)
+    return np.stack([mean, 1 / std])
 
 
 def _on_device(statistic: torch.Tensor, device: torch.device) -> torch.Tensor:
