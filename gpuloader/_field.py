@@ -116,6 +116,10 @@ def is_held(field: Field) -> bool:
     return field.device is not None and _runtime.parse_device(field.device) == _runtime.CPU
 
 
+def is_integral(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
 def declares_sequence(field: Field) -> bool:
     return any(option not in ("device", "dtype", "storage_dtype", "home") for option in given(field))
 
@@ -137,7 +141,7 @@ def _dtype(value: Any) -> torch.dtype | None:
 
 
 def _integer(value: Any) -> int | None:
-    return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else None
+    return int(value) if is_integral(value) else None
 
 
 def _positive(value: Any) -> int | None:

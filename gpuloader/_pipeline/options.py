@@ -1,12 +1,11 @@
 """The arguments that gpuloader's `DataLoader` adds to torch's, and their checks."""
 
 import dataclasses
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpuloader._errors import DataError
-from gpuloader._field import MAX_STEPS
+from gpuloader._field import MAX_STEPS, is_integral
 from gpuloader._pipeline.transforming import steps_of
 from gpuloader._schema import declared
 from gpuloader._schema.outputs import Outputs, check_outputs
@@ -119,4 +118,4 @@ def _check_count(name: str, value: Any, most: int) -> None:
 
 def is_whole(value: Any) -> bool:
     """Tell whether `value` is an integer from 0 up, and not a bool."""
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
+    return is_integral(value) and int(value) >= 0

@@ -21,7 +21,7 @@ from gpuloader._storage.pages import Spans
 from gpuloader._types import Ints
 
 TEXT, PATH, JSON = range(3)
-_CODEC = ("utf-8", "surrogatepass")  # A file's name that is not valid UTF-8 holds lone surrogates.
+CODEC = ("utf-8", "surrogatepass")  # A file's name that is not valid UTF-8 holds lone surrogates.
 
 
 def encode(name: str, objects: Objects) -> dict[str, npt.NDArray[Any]]:
@@ -36,7 +36,7 @@ def encode(name: str, objects: Objects) -> dict[str, npt.NDArray[Any]]:
         except BadValue as bad:
             fix = "Objects must be text, paths or JSON values: convert it, or leave the field out of the samples."
             raise BadSample(name, index, f"{bad} cannot be saved. {fix}") from None
-        values += text.encode(*_CODEC)
+        values += text.encode(*CODEC)
         offsets.append(len(values))
         types.append(kind)
     return {"values": np.asarray(values), "offsets": np.frombuffer(offsets, np.int64), "types": np.asarray(types)}
@@ -92,7 +92,7 @@ class Decoder:
     def __getitem__(self, index: int) -> Any:
         kind, data = self._types[index], self._values[self._offsets[index] : self._offsets[index + 1]]
         try:
-            text = str(data, *_CODEC)
+            text = str(data, *CODEC)
             return text if kind == TEXT else Path(text) if kind == PATH else json.loads(text)
         except (ValueError, RecursionError):
             raise DataError(f"{self._path}: field {self._name!r}, sample {index}: it is damaged. {REMAKE}") from None

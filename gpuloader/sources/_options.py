@@ -1,13 +1,13 @@
 """The options of `read`, checked once and handed to every layout."""
 
 import dataclasses
-import numbers
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from gpuloader._errors import DataError, unknown_name
+from gpuloader._field import is_integral
 from gpuloader.sources._audio import HIGHEST_RATE, Channel
 
 Unit = Literal["seconds", "samples", False] | None
@@ -52,7 +52,7 @@ class Options:
         options.files = _templates(options.files)
         options.audio |= options.sample_rate is not None or options.channel is not None or bool(options.segment)
         options.sample_rate = options.sample_rate and int(options.sample_rate)
-        options.channel = int(given["channel"]) if _is_integer(options.channel) else options.channel
+        options.channel = int(given["channel"]) if is_integral(options.channel) else options.channel
         return options
 
     def wants(self, field: str) -> bool:
@@ -81,10 +81,6 @@ def paths_in(option: str, given: Any) -> list[str]:
     return list(map(os.fspath, paths))
 
 
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
 def _names(option: str, given: Any) -> list[str] | None:
     if given is None:
         return None
@@ -108,9 +104,9 @@ def _check_text_options(delimiter: Any, encoding: Any) -> None:
 def _check_audio_options(audio: Any, sample_rate: Any, channel: Any, segment: Any) -> None:
     if not isinstance(audio, bool):
         raise DataError(f"audio must be True or False; found {audio!r}. To choose a column, use files=.")
-    if sample_rate is not None and not (_is_integer(sample_rate) and 0 < sample_rate <= HIGHEST_RATE):
+    if sample_rate is not None and not (is_integral(sample_rate) and 0 < sample_rate <= HIGHEST_RATE):
         raise DataError(f"sample_rate must be an integer from 1 to {HIGHEST_RATE:,}, in Hz; found {sample_rate!r}")
-    if channel not in (None, "mean", "all") and not (_is_integer(channel) and channel >= 0):
+    if channel not in (None, "mean", "all") and not (is_integral(channel) and channel >= 0):
         raise DataError(f"channel must be an index from 0, or 'mean' or 'all'; found {channel!r}")
     if segment is not None and segment is not False and segment not in ("seconds", "samples"):
         raise DataError(f"segment must be 'seconds', 'samples' or False; found {segment!r}")
@@ -121,7 +117,7 @@ def _token_options(dtype: Any, separator: Any) -> tuple[str | None, int | None]:
     name = None if dtype is None else getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
     if name is not None and not re.fullmatch("u?int(8|16|32|64)", name):
         raise DataError(f"dtype must be an integer type, such as 'uint16' or 'int32'; found {dtype!r}")
-    if separator is not None and not (_is_integer(separator) and abs(separator) < 2**63):
+    if separator is not None and not (is_integral(separator) and abs(separator) < 2**63):
         raise DataError(f"separator must be the token between documents, such as 50256; found {separator!r}")
     return name, None if separator is None else int(separator)
 

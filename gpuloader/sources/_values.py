@@ -14,10 +14,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from gpuloader._saved.objects import JSON, TEXT
-
-_CODEC = ("utf-8", "surrogatepass")  # A file's name that is not valid UTF-8 holds lone surrogates.
-_EXACT_IN_FLOAT = 2**53
+from gpuloader._saved.objects import CODEC, JSON, TEXT
+from gpuloader._schema.leaves import EXACT_IN_FLOAT64
 
 
 class Values(Sequence[Any]):
@@ -41,7 +39,7 @@ class Values(Sequence[Any]):
         start, stop = self.offsets.item(row), self.offsets.item(row + 1)
         if self.types is None:
             return self.values[start:stop].tolist()
-        text = str(self.values.data[start:stop], *_CODEC)
+        text = str(self.values.data[start:stop], *CODEC)
         return text if self.types.item(row) == TEXT else json.loads(text)
 
     def __iter__(self) -> Iterator[Any]:
@@ -60,7 +58,7 @@ def compact(cells: Sequence[Any]) -> Values:
         items = functools.reduce(operator.iadd, cells, list[Any]())
         if len(kinds := set(map(type, items))) == 1 and (numbers := _numbers(items, kinds)) is not None:
             return Values(numbers, _offsets(cells))
-    encoded = [(cell if type(cell) is str else json.dumps(cell, ensure_ascii=False)).encode(*_CODEC) for cell in cells]
+    encoded = [(cell if type(cell) is str else json.dumps(cell, ensure_ascii=False)).encode(*CODEC) for cell in cells]
     types = np.array([TEXT if type(cell) is str else JSON for cell in cells], np.uint8)
     return Values(np.frombuffer(bytearray().join(encoded), np.uint8), _offsets(encoded), types)
 
@@ -83,7 +81,7 @@ def _numbers(cells: Sequence[Any], kinds: set[type]) -> npt.NDArray[Any] | None:
         return numbers.astype("i2" if largest < 2**15 else "i4" if largest < 2**31 else "i8", copy=False)
     if float not in kinds or not kinds <= {float, int, type(None)}:
         return None
-    is_exact = int not in kinds or all(abs(cell) <= _EXACT_IN_FLOAT for cell in cells if type(cell) is int)
+    is_exact = int not in kinds or all(abs(cell) <= EXACT_IN_FLOAT64 for cell in cells if type(cell) is int)
     return np.array(cells, np.float64) if is_exact else None
 
 

@@ -14,8 +14,7 @@ from gpuloader._ops.contents import Contents
 from gpuloader._ops.op import BatchOp
 from gpuloader._ops.padding import batch_first, padding_value, with_steps_of
 from gpuloader._ops.seq import Seq
-
-_IGNORED = -100
+from gpuloader._schema.labels import IGNORED
 
 
 class CausalLM(BatchOp):
@@ -109,7 +108,7 @@ def _arguments(seqs: dict[str, Seq], rows: Rows | None) -> Batch:
         is_predicted &= batch["position_ids"] != 0
         # Flash attention finds the samples from their positions only in a batch of one row.
         batch.update(cu_seq_lens_q=sent.int(), cu_seq_lens_k=sent.int(), max_length_q=longest, max_length_k=longest)
-    batch["labels"] = torch.where(is_predicted, placed(seqs.get("labels", tokens), 0), _IGNORED)
+    batch["labels"] = torch.where(is_predicted, placed(seqs.get("labels", tokens), 0), IGNORED)
     batch["use_cache"] = False  # With a cache, transformers ignores the positions' restarts.
     return batch
 

@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 import math
-import numbers
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from gpuloader import _runtime
-from gpuloader._field import MAX_STEPS
+from gpuloader._field import MAX_STEPS, is_integral
 from gpuloader._kernels import audio
 from gpuloader._kernels.stages import Queue
 from gpuloader._ops import waves
@@ -47,10 +46,8 @@ class Crop(KernelOp):
 
     def __post_init__(self) -> None:
         self._require(isinstance(self.field, str | int), "field", "a name or a position", self.field)
-        is_whole = isinstance(self.length, numbers.Integral) and not isinstance(self.length, bool)
-        self._require(
-            is_whole and 0 < self.length <= MAX_STEPS, "length", f"from 1 to {MAX_STEPS:,} steps", self.length
-        )
+        is_length = is_integral(self.length) and 0 < self.length <= MAX_STEPS
+        self._require(is_length, "length", f"from 1 to {MAX_STEPS:,} steps", self.length)
         self._require(self.where in tuple(_PLACES), "where", "'random', 'start', 'center' or 'end'", self.where)
         self._require(self.short in ("pad", "loop"), "short", "'pad' or 'loop'", self.short)
         object.__setattr__(self, "length", int(self.length))
