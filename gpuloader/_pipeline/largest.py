@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from gpuloader._errors import DataError
 from gpuloader._gather.request import PLAIN_REQUEST
-from gpuloader._gather.shaping import UNSHAPED
+from gpuloader._gather.shaping import UNSHAPED, Shapes
 from gpuloader._ingest import randomness
 from gpuloader._ops.context import context_of
 from gpuloader._order import stages
@@ -40,7 +40,8 @@ def largest_batches(
         planner, shaping, shard = _as_planned(plain, sequences, loader.dataset)
     if known_length(order) == 0:
         return []
-    chosen = list(_costliest(planner, sequences or [], by_length=by_length, is_packed=_has_packed(collation)))
+    others = _other_widths(shaping.shapes, loader.dataset, info)
+    chosen = list(_costliest(planner, sequences or [], others, by_length=by_length, is_packed=_has_packed(collation)))
     if shard is None:  # Ranks that have shards choose other batches, and must still take the same number.
         chosen = list({tuple(np.sort(numbers)): (numbers, batch) for numbers, batch in chosen}.values())
     request = PLAIN_REQUEST if collation is None else collation.request((0,), shaping)._replace(is_largest=True)
@@ -64,6 +65,15 @@ def _lengths_of_sequences(dataset: Any, info: DatasetInfo) -> list[Ints] | None:
     if info.corpus is None or info.options.by_length:  # A field that the plan does not go by may take long to measure.
         return None
     return [info.corpus.lengths(name) for name in info.corpus.leaders()] or None
+
+
+def _other_widths(shapes: Shapes | None, dataset: Any, info: DatasetInfo) -> list[Ints]:
+    """With fixed shapes and several budgets, return each sample's padded length in each field that picks no shape."""
+    known = info.corpus if info.view_of is None else info.view_of(dataset)
+    if shapes is None or known is None or not isinstance(info.options.budgets, dict):
+        return []
+    choices = shapes.sizes[shapes.field][:-1, 0].searchsorted(known.lengths(shapes.field))
+    return [sizes.prod(axis=1)[choices] for name, sizes in shapes.sizes.items() if name != shapes.field]
 
 
 def _has_packed(collation: Collation | None) -> bool:
@@ -90,16 +100,17 @@ def _as_planned(order: Order | None, sequences: list[Ints] | None, dataset: Any)
 
 
 def _costliest(
-    planner: stages.Planner, sequences: list[Ints], *, by_length: bool, is_packed: bool
+    planner: stages.Planner, sequences: list[Ints], others: list[Ints], *, by_length: bool, is_packed: bool
 ) -> Iterator[tuple[Ints, Any]]:
     """Yield the items' numbers and the indices of three batches for each field that the plan goes by.
 
     They have the most padded steps, the longest sample and the most samples. A plan that goes by no length has one
-    batch for each sequence.
+    batch for each sequence. `others` are the widths of further fields, which the plan's items lack.
     """
     items, (pools, sizes) = planner.pools()
-    stored = [each if items.indices is None else each[items.indices] for each in sequences]
-    planned = items.lengths.reshape(len(items), -1).T
+    own = slice(None) if items.indices is None else items.indices
+    stored = [each[own] for each in sequences]
+    planned = [*items.lengths.reshape(len(items), -1).T, *(each[own] for each in others)]
     for lengths in planned if by_length or not stored else stored:
         longest = np.maximum.reduceat(lengths[pools.joined()], pools.sizes.cumsum() - pools.sizes).astype(np.int64)
         rankings = (longest, sizes * longest), (sizes, longest), (longest, sizes)  # The last key counts first.

@@ -46,6 +46,15 @@ def test_no_batch_of_any_rank_or_epoch_costs_more_and_some_cost_as_much(options,
         assert (costs(batches, name) >= 0.97 * costs(largest, name)).all()
 
 
+def test_with_fixed_shapes_a_second_budgets_field_may_be_largest_in_a_middle_shape():
+    sizes = [(10, 1), (20, 9), (30, 9), (40, 10)] * 12
+    data = GPUDataset([{"audio": torch.rand(n), "text": torch.arange(m)} for n, m in sizes], device="cpu")
+    loader = DataLoader(data, max_tokens={"audio": 120, "text": 60}, num_shapes=4)
+    assert (
+        max(each.text.numel() for each in loader.largest_batches()) == max(each.text.numel() for each in loader) == 54
+    )
+
+
 def test_rows_give_the_most_samples_and_the_longest():
     loader = DataLoader(DATA, 4, True, bucket_by="audio", row_length=500, seed=0)
     largest, batches = loader.largest_batches(), [batch for _ in range(5) for batch in loader]
