@@ -61,7 +61,8 @@ def _checked_run(values: Any) -> Run:
         run = Run(*values)
         budgets = run.max_tokens.values() if isinstance(run.max_tokens, Mapping) else [run.max_tokens]
         given = [count for count in (run.batch_size, run.row_length, *budgets) if count is not None]
-        if all(type(count) is int and count > 0 for count in (run.position, run.batches, run.ranks, *given)):
+        given.append(run.batches + 1)  # With `drop_last`, a whole epoch may have no batch.
+        if all(type(count) is int and count > 0 for count in (run.position, run.ranks, *given)):
             return run._replace(sampler=None if run.sampler is None else [run.sampler[at] for at in range(3)])
     except (TypeError, LookupError):
         pass

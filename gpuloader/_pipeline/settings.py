@@ -7,6 +7,7 @@ from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
@@ -30,7 +31,7 @@ from gpuloader._pipeline.options import Options
 from gpuloader._pipeline.ordering import Ordering
 
 _GLANCED_AT = 256
-"""How many values of an array are compared, to tell whether the array has changed since the last state."""
+"""How many values of an array are compared, to tell whether the array has changed between two states in a row."""
 
 
 class Settings:
@@ -43,8 +44,8 @@ class Settings:
         self._ordering, self._options, self._view_of = ordering, options, view_of
         self._running: tuple[Position, Callable[[], dict[str, Any]]] | None = None
         """The pass that began last, and the settings as they were then."""
-        self._latest: tuple[Any, Callable[[], dict[str, Any]]] | None = None
-        """A `_glance`, and the settings that went with it."""
+        self._latest: tuple[Any, dict[str, Any]] | None = None
+        """The settings of the last state, and a `_glance` from then, if no pass has begun since."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_running": None, "_latest": None}
@@ -58,17 +59,16 @@ class Settings:
         self, loader: DataLoader[Any], position: Position, order: Order, batches: int | None, view: View | None
     ) -> None:
         """Keep the settings of a pass that is beginning. `view` is the dataset's, if the caller has it at hand."""
-        self._running = position, self._remember(loader, order, batches, view)
+        self._running, self._latest = (position, self._remember(loader, order, batches, view)), None
 
     def of_state(self, loader: DataLoader[Any], running: Position | None) -> dict[str, Any]:
         """Return the settings to save: those that the pass at `running` began with, or else the present ones."""
         if self._running is not None and self._running[0] is running:
             return self._running[1]()
-        order = self._ordering.order
-        has_planner = isinstance(order, SeededOrder) and order.planner is not None
-        if self._latest and self._latest[0] == self._glance(loader, None if has_planner else known_length(order)):
-            return self._latest[1]()
-        return self.now(loader)
+        if self._latest is None or self._latest[0] != self._glance(loader):
+            settings = self.now(loader)
+            self._latest = self._glance(loader), settings
+        return self._latest[1]
 
     def _remember(
         self, loader: DataLoader[Any], order: Order, batches: int | None, view: View | None
@@ -77,20 +77,18 @@ class Settings:
         dataset, planning, options = loader.dataset, self._ordering.planner, self._options
         view = view or (None if self._view_of is None else self._view_of(dataset))
         settings = {**_of_sampler(order), **_of_plan(order), "batches": batches, **_of_options(options, order)}
-        if has_planner := isinstance(order, SeededOrder) and order.planner is not None:
+        if isinstance(order, SeededOrder) and order.planner is not None:
             settings["revision"] = planning and planning.revision
         if isinstance(dataset, IterableDataset):
             settings["workers"] = max(loader.num_workers, 1)
         if subsets := [part.indices for part in nested(dataset) if isinstance(part, Subset)]:
             settings["samples"] = len(dataset) if view is None else view.count  # type: ignore[arg-type]
-            if view is None:
-                settings["checksum of the streamed subset"] = _checksum_of_indices(*subsets)
-        found = functools.cache(lambda: {**_of_dataset(dataset, view, options), **settings})
-        self._latest = self._glance(loader, None if has_planner else batches), found
-        return found
+        if view is None:
+            settings["checksum of the streamed subset"] = _checksum_of_indices(*subsets) if subsets else None
+        return functools.cache(lambda: {**_of_dataset(dataset, view, options), **settings})
 
-    def _glance(self, loader: DataLoader[Any], batches: int | None) -> Any:
-        """Return a cheap value that changes with the settings, unless a few values of a long array are edited."""
+    def _glance(self, loader: DataLoader[Any]) -> Any:
+        """Return a cheap value that changes with the settings, unless a few values of a long list are edited."""
         order, planning, parts = self._ordering.order, self._ordering.planner, nested(loader.dataset)
         sampler = order.weighted or order.sampler if isinstance(order, SeededOrder) else order.sampler
         arrays: list[Any] = [part.indices for part in parts if isinstance(part, Subset)]
@@ -99,6 +97,7 @@ class Settings:
         arrays += chosen, self._options.bucket_by
         counts = [len(part) for part in parts if isinstance(part, Sized) and not isinstance(part, IterableDataset)]
         seed = int(order.seed) if isinstance(order, SeededOrder) else None
+        batches = None if isinstance(order, SeededOrder) and order.planner is not None else known_length(order)
         plan = batches, seed, planning and planning.revision, loader.num_workers
         drawn = sampler.num_samples if is_weighted else None
         return [*map(id, parts)], counts, [*map(_some_of, arrays)], plan, drawn, _of_sampler(order)
@@ -108,8 +107,11 @@ def _some_of(values: Any) -> Any:
     """Return what tells a sequence from a changed one at a glance, or a value that equals no other."""
     if values is None or isinstance(values, str | int):
         return values
-    with contextlib.suppress(TypeError, LookupError, ValueError):
-        return id(values), len(values), as_array(values[:: len(values) // _GLANCED_AT + 1]).tolist()
+    with contextlib.suppress(TypeError, LookupError, ValueError, RuntimeError):
+        writes = values._version if isinstance(values, torch.Tensor) else None  # An inference tensor counts none.
+        some = as_array(values[:: len(values) // _GLANCED_AT + 1]).tolist()
+        # The sequence itself is kept, so that no other takes its id. `==` stops at unequal ids, and skips one object.
+        return id(values), values, len(values), writes, some
     return object()
 
 

@@ -165,6 +165,38 @@ def test_fewer_samples_left_than_ranks_are_repeated_or_dropped(sources):
             assert (len(after), set(after)) == (3, set(range(COUNT)) - set(ids(before)))
 
 
+def test_a_state_passes_through_settings_under_which_an_epoch_has_no_batch():
+    before, state = stopped(resident(batch_size=4, drop_last=True, seed=0))
+    for size in (COUNT + 1, 1):
+        loader = resident(batch_size=size, drop_last=True, seed=0)
+        loader.load_state_dict(state)
+        state = loader.state_dict()
+    assert before + ids([loader]) == list(range(COUNT))
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_a_state_from_between_epochs_has_an_edit_of_one_index(kind):
+    data, indices = GPUDataset(range(1001)), kind(range(1000))
+    loader = DataLoader(Subset(data, indices), 500, seed=0)
+    for edit in (1000, 7) if kind is torch.tensor else (1000,):
+        if edit == 1000:
+            list(loader)
+        indices[1] = edit
+        state = loader.state_dict()
+        DataLoader(Subset(data, indices), 500, seed=0).load_state_dict(state)
+    with pytest.raises(DataError, match="checksum of the subset"):
+        DataLoader(Subset(data, range(1000)), 500, seed=0).load_state_dict(state)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_stream_and_its_reordered_subset_do_not_take_each_others_states(step):
+    whole = list(range(12))
+    first, second = (DataLoader(data, 2, seed=0) for data in [whole, Subset(whole, whole[::-1])][::step])
+    next(iter(first))
+    with pytest.raises(DataError, match="checksum of the streamed subset"):
+        second.load_state_dict(first.state_dict())
+
+
 def test_single_samples_and_a_default_seed_resume_too():
     loader = resident(batch_size=None, shuffle=True, seed=1)
     before = [sample["id"] for sample in itertools.islice(loader, 7)]
