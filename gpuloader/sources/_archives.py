@@ -22,6 +22,7 @@ from gpuloader.sources._opening import COPY_AGAIN, MAX_EXPANSION, NotDamage, mos
 _MAX_HEADER_BYTES = 1 << 20
 """The limit for a member's long name or other extended header."""
 _BLOCK_BYTES = 1 << 16
+_MOST_PADDING_BYTES = 4 << 20
 _OPEN_STREAMS = 8
 _GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 
@@ -115,6 +116,13 @@ def _check_end(archive: Archive, file: IO[bytes], place: str) -> None:
             )
     if zeros < tarfile.BLOCKSIZE:
         raise DataError(f"it is cut {place}: the blocks that end a tar are missing. {COPY_AGAIN}")
+    # Two blocks end a tar, and padding fills its last record. A record of an unusual size is a power of two.
+    size = file.tell()
+    if zeros - 2 * tarfile.BLOCKSIZE > max(tarfile.RECORDSIZE, min(size & -size, _MOST_PADDING_BYTES)):
+        raise DataError(
+            f"it has {zeros:,} zero bytes {place}, too many for the end of a tar, as when a download stopped early. "
+            f"{COPY_AGAIN} If it is whole, write it with tar's usual blocking factor."
+        )
 
 
 def _read_listed(archive: Archive, file: IO[bytes], member: Member) -> bytes:

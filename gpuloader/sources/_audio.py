@@ -32,6 +32,7 @@ _USUAL_SAMPLES_PER_BYTE = 32
 _MOST_UPSAMPLING = 100
 _BLOCK = 1 << 16
 _NO_LENGTH = 2**63 - 1
+_MOST_REMEMBERED = 1 << 16
 _found_sound: set[int] = set()
 """A hash of the place, the size and the time of each lossy file that was checked for a segment."""
 
@@ -185,6 +186,8 @@ def _check_lossy(file: File, stream: IO[bytes], sound: Any, *, remember: bool) -
         else:
             check_ogg(_contents(stream))
     if key is not None:
+        if len(_found_sound) >= _MOST_REMEMBERED:
+            _found_sound.clear()
         _found_sound.add(key)
 
 

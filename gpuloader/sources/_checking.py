@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -80,16 +80,25 @@ def audio_lengths(find: Find, count: int, field: str, decoder: Decoder, claimed:
     measured = functools.partial(header_length, find, field, decoder)
     seconds, slack = (np.full(count, np.nan), 0) if claimed is None else _claims(claimed, decoder)
     lengths = np.rint(np.nan_to_num(seconds) * decoder.sample_rate).astype(np.int64)
-    known = np.flatnonzero(seconds > 0)
-    unknown: Iterable[int] = np.flatnonzero(~(seconds > 0))
-    # A column named duration may be in another unit, or describe other files.
-    for row in known[np.unique(np.linspace(0, len(known) - 1, min(_PROBES, len(known))).astype(int))].tolist():
-        with contextlib.suppress(DataError):
-            if not -ROUNDING_SECONDS * decoder.sample_rate - slack <= measured(row) - lengths[row] <= slack:
-                unknown, slack = range(count), 0
-                break
+    is_known = seconds > 0
+
+    def distrust_unless_right(among: np.ndarray) -> None:
+        rows = np.flatnonzero(among & is_known)
+        for row in rows[np.unique(np.linspace(0, len(rows) - 1, min(_PROBES, len(rows))).astype(int))].tolist():
+            with contextlib.suppress(DataError):
+                if not -ROUNDING_SECONDS * decoder.sample_rate - slack <= measured(row) - lengths[row] <= slack:
+                    is_known[rows] = False
+                    return
+
+    distrust_unless_right(is_known)  # A column named duration may be in another unit, or describe other files.
+    if claimed is not None and not len(claimed.segments):
+        # Manifests that were joined may be rounded differently, and the slack is that of the finest.
+        for decimals in (n for n in range(5) if decoder.sample_rate / 10**n > slack + 1):
+            distrust_unless_right(is_round := np.round(seconds, decimals) == seconds)
+            seconds = np.where(is_round, np.nan, seconds)
+    slack = slack if is_known.any() else 0
     try:
-        for row in progress(unknown, "Measuring", "recordings"):
+        for row in progress(np.flatnonzero(~is_known), "Measuring", "recordings"):
             lengths[row] = measured(int(row))
     except NotDamage:
         raise

@@ -5,8 +5,10 @@ Each column is a field of that dataset. One more tensor holds JSON, which says h
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,9 +23,10 @@ from gpuloader.sources._options import Options
 from gpuloader.sources._rows import Files, Rows
 from gpuloader.sources._values import Values, compact
 
-_VERSION = 1
+_VERSION = 2
 """An index of another version is made again. Raise it whenever listing the same files would give other rows."""
 _MARK, _RECORD = "gpuloader_index", "index"
+_OPENING = re.compile(rb'.{8}\{"__metadata__":\{[^{]*"gpuloader_dataset":"\{\\"%b\\":' % _MARK.encode(), re.S)
 _PARTS = ("values", "offsets", "types")
 
 
@@ -34,19 +37,24 @@ class Index(NamedTuple):
     key: str
     """A hash of the options, and of the size and the time of each file that was listed."""
     named: str
-    """A hash of the size and the time of each file or archive that a row points at."""
+    """A hash of the size and the time of each file or archive that a row points at, and of `Rows.watched`."""
 
 
 def key_of(files: Sequence[str], options: Options) -> str:
-    """Return an index's `key`, for the files that `path` and `tars` stand for, less any indexes among them."""
-    own, suffix = os.path.basename(options.index or ""), os.path.splitext(options.index or "")[1]
+    """Return an index's `key`, for the files that `path` and `tars` stand for."""
+    return _hash([_VERSION, {**vars(options), "index": None}], files)
+
+
+def without_indexes(files: Iterable[str], index: str) -> list[str]:
+    """Return the files, less the index at the path `index`, other indexes with its suffix and unfinished ones."""
+    own, suffix = os.path.basename(index), os.path.splitext(index)[1]
 
     def is_listed(path: str) -> bool:
-        if path.endswith(own) and os.path.realpath(path) == os.path.realpath(options.index or ""):
+        if path.endswith(own) and os.path.realpath(path) == os.path.realpath(index):
             return False
         return not path.endswith(atomic.UNFINISHED) and not (path.endswith(suffix) and is_index(path))
 
-    return _hash([_VERSION, {**vars(options), "index": None}], filter(is_listed, files))
+    return list(filter(is_listed, files))
 
 
 def named_in(rows: Rows) -> str:
@@ -58,7 +66,8 @@ def named_in(rows: Rows) -> str:
         loose = np.flatnonzero(compact(files.archive).values < 0).tolist()
         return [*(archive.path for archive in files.archives), *(files.names[row] for row in loose)]
 
-    return _hash(None, (path for files in rows.files().values() for path in paths(files)))
+    named = itertools.chain(rows.watched, *map(paths, rows.files().values()))
+    return _hash(None, (path for path, _ in itertools.groupby(named)))  # A recording's segments are mostly adjacent.
 
 
 def _hash(facts: object, paths: Iterable[str]) -> str:
@@ -75,7 +84,7 @@ def _hash(facts: object, paths: Iterable[str]) -> str:
 def is_index(path: str) -> bool:
     """Tell an index by the start of its header, so that one which is cut or damaged further on still counts."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        return _MARK.encode() in file.read(128)
+        return bool(_OPENING.match(file.read(128)))
     return False
 
 
@@ -131,7 +140,7 @@ def write(path: str, index: Index, count: int) -> None:
         "named": index.named,
         "columns": {name: column(name, cells) for name, cells in rows.columns.items()},
         "lines": field(":line", rows.lines),
-        "rows": {"manifest": rows.manifest, "unit": rows.unit, "sample_rate": rows.sample_rate},
+        "rows": {name: getattr(rows, name) for name in ("manifest", "unit", "sample_rate", "watched")},
         "lengths": {name: [field(f"{name}:length", each.values), each.slack] for name, each in lengths.items()},  # type: ignore[arg-type]
         "skipped": index.findings.skipped,
     }

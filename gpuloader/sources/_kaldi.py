@@ -67,7 +67,8 @@ def rows_in(path: str, files: Sequence[str], options: Options) -> Rows | None:
         segments.append(segment)
     columns: dict[str, Any] = {"id": ids, "audio": recordings.column(members, segments if "segments" in tables else ())}
     columns |= {field: [table.entries.get(key, (0, ""))[1] for key in ids] for field, table in fields.items()}
-    return Rows(columns, utterances.path, [utterances.entries.get(key, (0, ""))[0] for key in ids], bad=bad)
+    lines = [utterances.entries.get(key, (0, ""))[0] for key in ids]
+    return Rows(columns, utterances.path, lines, bad=bad, watched=list(recordings.missing))
 
 
 def _table(path: str, encoding: str | None) -> _Table:
@@ -106,6 +107,8 @@ class _Recordings:
                     "fetched. Write the audio out, as Kaldi's wav-copy does, and list those files."
                 )
         self._table, self._root = table, root
+        self.missing: dict[str, None] = {}
+        """The paths at which a recording or its archive was looked for in vain, in order."""
         self._archives: list[Archive] = []
         self._positions: dict[str, int] = {}
         self._members: dict[str, tuple[int, Member]] = {}
@@ -122,6 +125,7 @@ class _Recordings:
         if os.path.isfile(path):
             return -1, Member(path, 0, 0)
         if not (found := _IN_ARCHIVE.fullmatch(path)) or not os.path.isfile(found[1]):
+            self.missing[found[1] if found else path] = None
             raise DataError(f"{excerpt(path)}: {no_such_file(self._root)}")
         if (at := self._positions.setdefault(found[1], len(self._archives))) == len(self._archives):
             self._archives.append(Archive.at(found[1]))

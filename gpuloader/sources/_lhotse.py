@@ -17,6 +17,7 @@ from gpuloader.sources._opening import progress
 from gpuloader.sources._options import Options
 from gpuloader.sources._paths import NOT_A_PATH, checked, no_such_file
 from gpuloader.sources._rows import Files, Rows
+from gpuloader.sources._splits import refuse_splits
 
 _TYPES = ("MonoCut", "MultiCut", "Cut", "MixedCut", "PaddingCut")
 _SHAR_CUTS = re.compile(r"cuts(\.\d+)?\.jsonl(?:\.gz)?")
@@ -40,6 +41,7 @@ def rows_in(path: str, files: Sequence[str], options: Options) -> Rows | None:
     options.refuse(path, "Lhotse's cuts", "names", "delimiter", "files", "segment", "tars")
     if alone := tars.difference(map(_tar_beside, files)):
         raise DataError(f"{min(alone)}: the file of cuts with its number is missing. Copy the folder again.")
+    refuse_splits(path, files)
     listing = _Listing(options)
     for file in progress(files, "Listing", "files"):
         listing.add(file)
@@ -92,7 +94,9 @@ class _Listing:
                         self.bad[len(self.lines)] = f"{place}: {name[-500:]}", no_such_file(self.options.root)
                 else:
                     members = members or self._recordings_in(_tar_beside(path))
-                    self.members[-1], self.segments[-1] = self._member_for(cut["id"], members), WHOLE
+                    self.members[-1] = self._member_for(cut["id"], members)
+                    if _is_whole(self.segments[-1], cut, source):
+                        self.segments[-1] = WHOLE
             except BadLine as bad:
                 raise DataError(f"{path}, {bad}") from None
             except DataError as error:
@@ -155,6 +159,13 @@ def _number(record: dict[str, Any], key: str, least: int = 0) -> float:
     if type(value := record[key]) not in (int, float) or not least <= value <= _LARGEST:
         raise DataError(f"its {key!r} is {excerpt(value)}. Give it as a number from {least} to {_LARGEST:,}.")
     return float(value)
+
+
+def _is_whole(segment: Segment, cut: dict[str, Any], source: dict[str, Any]) -> bool:
+    """Tell whether a cut takes all of its Shar member, as it does unless it was trimmed after the tar was written."""
+    recording, channels = cut["recording"], cut["channel"] if isinstance(cut["channel"], list) else [cut["channel"]]
+    seconds = recording["num_samples"] / recording["sampling_rate"]
+    return (segment.offset, segment.duration, channels) == (0, seconds, source["channels"])
 
 
 def _supervised(supervisions: list[dict[str, Any]]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import errno
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +24,7 @@ hides_progress = contextvars.ContextVar[bool | None]("hides_progress", default=N
 
 _FREE_EXPANSION_BYTES = 32 << 20
 _QUIET_SECONDS = 2
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)
 LFS_POINTER = b"version https://git-lfs"
 _T = TypeVar("_T")
 
@@ -71,4 +73,6 @@ def opened(file: File, label: str, buffering: int = -1) -> Iterator[IO[bytes]]:
     except DataError as error:
         raise type(error)(f"{label}: {error}") from None
     except OSError as error:
-        raise DataError(f"{label}: it cannot be opened or read ({error.strerror}).") from None
+        # A lack of rights or of file handles, or a disk's failure, may pass, and may strike one rank and not another.
+        kind = DataError if error.errno in (None, *_NO_SUCH_FILE) else NotDamage
+        raise kind(f"{label}: it cannot be opened or read ({error.strerror}).") from None

@@ -26,12 +26,12 @@ from gpuloader.sources._columns import check_added, check_template
 from gpuloader.sources._kinds import is_audio_file
 from gpuloader.sources._opening import File
 from gpuloader.sources._options import Options
-from gpuloader.sources._partitions import refuse_splits
 from gpuloader.sources._paths import fill, locate
 from gpuloader.sources._row_groups import RowGroup, RowGroups, holds_files
 from gpuloader.sources._rows import Files, Rows, path_field
 from gpuloader.sources._segments import segments_in
 from gpuloader.sources._source import Source
+from gpuloader.sources._splits import refuse_splits
 
 
 @dataclasses.dataclass

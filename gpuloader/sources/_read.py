@@ -150,6 +150,7 @@ def skip_bad_among(path: str, source: Source, rows: range) -> None:
 
 def _indexed(path: str, files: Sequence[str], tars: Sequence[str], options: Options, at: str) -> Source:
     """Return the source from the index `at` a path, which is made first if it is missing or out of date."""
+    files = _index.without_indexes(files, at)
     key = _index.key_of([*files, *tars], options)
 
     def current() -> _index.Index | None:
@@ -171,7 +172,7 @@ def _indexed(path: str, files: Sequence[str], tars: Sequence[str], options: Opti
     source = Source(index.rows, options) if index.rows.columns else _listed(path, files, tars, options)
     source._adopt(index.findings)
     source._choose_decoder()
-    source._index_key = key
+    source._index_hashes = key, index.named
     return source
 
 

@@ -91,6 +91,8 @@ class Rows:
     """The rows that listing found to be bad, each with its file and a cause. They are an error, or are skipped."""
     sample_rate: int | None = None
     """The rate that the corpus declares, which is the default for the option."""
+    watched: Sequence[str] = ()
+    """Paths on which the rows depend, though no row points at them. An index is made again if one changes."""
 
     def __post_init__(self) -> None:
         # A column of paths is often the very list that a `Files` has for names, and is then held once.

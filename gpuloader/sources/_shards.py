@@ -18,11 +18,10 @@ _BRACES = re.compile(r"\{[^{}]*(?:,|\.\.)")
 def files_in(given: Sequence[str]) -> list[str]:
     """Return the files of some paths, folders, globs and brace patterns. Tars keep the order of the paths."""
     paths = [path for each in given for path in expanded(each)]
-    missing = [path for path in paths if not os.path.exists(path) and not any(mark in path for mark in "*?[")]
-    if missing and NOT_A_PATH.match(missing[0]):
-        raise DataError(
-            f"{missing[0]}: no command is run and no address is fetched. Give the files' paths on the disk."
-        )
+    absent = [path for path in paths if not os.path.exists(path)]
+    if remote := next(filter(NOT_A_PATH.match, absent), None):
+        raise DataError(f"{remote}: no command is run and no address is fetched. Give the files' paths on the disk.")
+    missing = [path for path in absent if not any(mark in path for mark in "*?[")]
     if missing and len(paths) == 1:
         raise DataError(f"{paths[0]}: there is no such file or folder.")
     if missing:

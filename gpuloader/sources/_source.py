@@ -40,7 +40,8 @@ class Source(Dataset[dict[str, Any]]):
         self._audio: Sequence[str] = list(rows.files("audio"))
         """The fields of waveforms."""
         self._count = len(rows) if rows.columns else 0
-        self._index_key: str | None = None
+        self._index_hashes: tuple[str, str] | None = None
+        """The `key` and the `named` of the index that holds the rows, if one does."""
         self._decoder: Decoder | None = None
         self._adopt(Findings())
 
@@ -239,7 +240,7 @@ class Source(Dataset[dict[str, Any]]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what an index holds, for a worker that is being spawned, which maps the index instead."""
-        is_mapped = self._index_key is not None and multiprocessing.context.get_spawning_popen() is not None
+        is_mapped = self._index_hashes is not None and multiprocessing.context.get_spawning_popen() is not None
         state = {name: value for name, value in vars(self).items() if name != "_declared"}
         return state | ({"_rows": None, "_findings": None} if is_mapped else {})
 
@@ -247,7 +248,8 @@ class Source(Dataset[dict[str, Any]]):
         vars(self).update(state)
         if state["_rows"] is None:
             path = os.path.join(self._folder, self._options.index or "")
-            if (index := _index.load(path, state["_index_key"], self._folder, verify=False)) is None:
+            key, named = state["_index_hashes"]
+            if (index := _index.load(path, key, self._folder, verify=False)) is None or index.named != named:
                 raise DataError(f"{path}: the index has changed since it was opened. Call read again.")
             self._rows, self._findings = index.rows, index.findings
 

@@ -10,10 +10,12 @@ import numpy as np
 from gpuloader._errors import DataError
 from gpuloader._types import Ints
 from gpuloader.sources._archives import Archive
+from gpuloader.sources._index import is_index, without_indexes
 from gpuloader.sources._opening import COPY_AGAIN, LFS_POINTER, opened, progress
 from gpuloader.sources._options import Options
 from gpuloader.sources._paths import checked
 from gpuloader.sources._rows import Files, Rows
+from gpuloader.sources._splits import refuse_splits
 from gpuloader.sources._values import Values, blank
 
 _LLM_C = struct.Struct("<3i1012x")
@@ -46,9 +48,10 @@ def rows_in(path: str, files: Sequence[str], options: Options) -> Rows | None:
         )
     unused = ("root", "names", "delimiter", "encoding", "files", "sample_rate", "channel", "segment", "audio", "tars")
     options.refuse(path, "token streams", *unused)
+    refuse_splits(path, files)
     stems = dict.fromkeys(each[:-4] for each in checked(path, files))
     streams = [
-        _megatron(stem, options) if os.path.lexists(f"{stem}.idx") else _bare(f"{stem}.bin", options)
+        _megatron(stem, options) if _has_idx(stem) else _bare(f"{stem}.bin", options)
         for stem in progress(stems, "Listing", "files")
     ]
     dtype = options.dtype or streams[0].dtype
@@ -65,7 +68,13 @@ def rows_in(path: str, files: Sequence[str], options: Options) -> Rows | None:
         offset=Values(np.concatenate([each.offsets for each in streams])),
         size=Values(np.concatenate([each.sizes for each in streams])),
     )
-    return Rows({"tokens": column})
+    watched = without_indexes((f"{stem}.idx" for stem in stems), options.index) if options.index else ()
+    return Rows({"tokens": column}, watched=watched)
+
+
+def _has_idx(stem: str) -> bool:
+    """Tell whether a `.bin` file has a `.idx` beside it, other than one that the option `index` made."""
+    return os.path.lexists(path := f"{stem}.idx") and not is_index(path)
 
 
 def _bare(path: str, options: Options) -> _Stream:

@@ -16,10 +16,13 @@ from gpuloader.sources._kinds import is_array_file, is_audio_file, is_parquet_fi
 from gpuloader.sources._opening import progress
 from gpuloader.sources._options import Options
 from gpuloader.sources._rows import Files, Kind, Rows
+from gpuloader.sources._splits import refuse_splits
 from gpuloader.sources._values import Values, compact, joined
 
 _NAME = re.compile(r"(?!__[^/]*__(?:/|$))(?P<key>(?:.*/)?[^./]+)\.(?P<extension>[^/]+)", re.S)
 """Matches the members that belong to a sample: not hidden, not WebDataset's own `__notes__`, and with an extension."""
+_SUFFIX = re.compile(r"\.(?:tar|tar\.gz|tgz)\Z", re.I)
+_OTHER_COMPRESSION = re.compile(r"\.(?:tar\.(?:xz|bz2|zstd?|lz4|lzma)|txz|tbz2?)\Z", re.I)
 _TEXT, _JSON = ("txt", "text", "transcript"), ("json", "jsn")
 _INTEGERS = ("cls", "cls2", "index", "inx", "id")
 _MAX_EXTENSIONS = 256
@@ -32,10 +35,14 @@ _Key = tuple[str, str | None]
 
 def rows_in(path: str, files: Sequence[str], options: Options) -> Rows | None:
     """Return the samples of the tars among `files`, or None if there are as many files of a kind that is read alone."""
-    tars = list(filter(is_tar_file, files))
-    if len(tars) <= sum(is_array_file(each) or is_audio_file(each) or is_parquet_file(each) for each in files):
+    tars, unread = list(filter(is_tar_file, files)), list(filter(_OTHER_COMPRESSION.search, files))
+    if len(tars) + len(unread) <= sum(
+        is_array_file(each) or is_audio_file(each) or is_parquet_file(each) for each in files
+    ):
         return None
     options.refuse(path, "tar shards", "root", "names", "delimiter", "encoding", "files", "segment", "tars")
+    _check_shards(tars, unread)
+    refuse_splits(path, tars)
     listing = _Listing(options)
     for tar in progress(tars, "Listing", "tars"):
         listing.add(Archive.tar_at(tar))
@@ -48,6 +55,17 @@ def rows_in(path: str, files: Sequence[str], options: Options) -> Rows | None:
             f"{path}: the samples have {[*rows.columns]}, but no recording. Leave the options for audio out."
         )
     return rows
+
+
+def _check_shards(tars: Sequence[str], unread: Sequence[str]) -> None:
+    """Refuse a shard that would come twice, as a tar and gzipped, or not at all, for its compression."""
+    seen: dict[str, str] = {}
+    for tar in tars:
+        if (first := seen.setdefault(_SUFFIX.sub("", tar), tar)) != tar:
+            problem = f"{first} and {tar} look like one shard, whose samples would come twice."
+            raise DataError(f"{problem} Give a glob that takes only one, such as '*.tar', or rename one.")
+    if other := next((each for each in unread if _OTHER_COMPRESSION.sub("", each) not in seen), None):
+        raise DataError(f"{other}: only plain and gzipped tars are read. Decompress it, or give a glob without it.")
 
 
 class _Listing:

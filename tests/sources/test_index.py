@@ -1,5 +1,6 @@
 """What a source knows without decoding: its lengths and its bad rows, and the index that keeps them."""
 
+import errno
 import gc
 import json
 import math
@@ -82,7 +83,7 @@ def test_durations_spare_the_headers_and_bound_the_lengths(written, headers, err
     path = manifest({"wav": f"{n}.wav", "duration": written(len(each) / 16000)} for n, each in enumerate(clips))
     source = read(path, audio=True, sample_rate=rate)
     lengths, real = source.lengths_of("audio").numpy(), decoded_lengths(source)
-    assert calls.count("length") == headers
+    assert headers <= calls.count("length") <= headers + 4  # Those that look rounder than the rest are compared too.
     assert abs(lengths - real).max() <= error * source.sample_rate + bool(error)
     assert (source._longest("audio") >= real).all()
     assert (source._longest("audio") <= real + 3 * error * source.sample_rate + 2).all()
@@ -320,3 +321,65 @@ COLUMNS = [
 def test_values_come_back_as_they_were_however_they_are_split(cells):
     for cut in range(len(cells)):
         assert repr(list(joined([compact(part) for part in (cells[:cut], cells[cut:]) if part]))) == repr(cells)
+
+
+def test_a_file_that_only_mentions_an_index_is_not_replaced():
+    Path("notes").write_text("gpuloader_index: train.index")
+    GPUDataset([{"gpuloader_index": 1}]).save("data")
+    for index in ("notes", "data", tar("b.tar", {"gpuloader_index.txt": b"a"})):
+        before = Path(index).read_bytes()
+        with pytest.raises(DataError, match="not an index"):
+            read(tar("a.tar", speech([0])), index=index)
+        assert Path(index).read_bytes() == before
+
+
+def test_an_index_notices_a_kaldi_recording_that_was_missing():
+    record("data/a.wav", noise(9)), record("data/b.wav", noise(9)), record("data/x.wav", noise(7))
+    Path("data/wav.scp").write_text("a data/a.wav\nb data/b.wav\nc c.wav\nd d.ark:0\n")
+    for count, name in enumerate(("other", "c.wav", "d.ark"), 2):
+        Path(name).write_bytes(Path("data/x.wav").read_bytes())
+        assert len(read("data", skip_bad=True, index="i")) == count
+
+
+def test_a_spawned_worker_refuses_an_index_with_other_bad_rows(monkeypatch):
+    record("a.wav", noise(9)), record("b.wav", noise(8))
+    source = read(path := manifest({"wav": f"{name}.wav"} for name in "abc"), audio=True, skip_bad=True, index="i")
+    with monkeypatch.context() as patch:
+        patch.setattr("multiprocessing.context.get_spawning_popen", object)
+        small = pickle.dumps(source)
+    record("c.wav", noise(7)), read(path, audio=True, skip_bad=True, index="i")
+    with pytest.raises(DataError, match="index has changed"):
+        pickle.loads(small)
+
+
+@pytest.mark.parametrize("code", [errno.EACCES, errno.EMFILE, errno.EIO])
+def test_a_file_that_the_system_refuses_for_now_is_not_skipped(code, monkeypatch):
+    def refusing(path, *given):
+        if path.endswith("b.wav"):
+            raise OSError(code, os.strerror(code))
+        return open(path, *given)
+
+    record("x/a.wav", noise(9)), record("x/b.wav", noise(9)), record("x/c.wav", noise(9))
+    monkeypatch.setattr(_opening, "open", refusing, raising=False)
+    with pytest.raises(DataError, match=rf"b\.wav: .*{os.strerror(code)}"):
+        read("x", audio=True, skip_bad=True, index="i")
+    assert not os.path.exists("i")
+
+
+@pytest.mark.parametrize("decimals", [1, 2, 3])
+def test_a_few_rounded_durations_among_exact_ones_still_bound_the_lengths(decimals, calls):
+    record("a.wav", noise(1607))
+    rows = [{"wav": "a.wav", "duration": 1607 / 16000} for _ in range(200)]
+    rows[5]["duration"] = rows[6]["duration"] = round(1607 / 16000, decimals)
+    record("b.wav", noise(1767))
+    rows[7] = {"wav": "b.wav", "duration": round(1767 / 16000, 2)}
+    assert (read(manifest(rows), audio=True)._longest("audio") >= [1607] * 7 + [1767] + [1607] * 192).all()
+    assert calls.count("length") < 30
+
+
+def test_checked_lossy_files_are_remembered_within_a_bound(monkeypatch):
+    monkeypatch.setattr(_audio, "_found_sound", set()), monkeypatch.setattr(_audio, "_MOST_REMEMBERED", 2)
+    tar("a.tar", dict.fromkeys((f"{n}.ogg" for n in range(5)), encoded(noise(4000), kind="OGG")))
+    path = manifest({"wav": f"{n}.ogg", "offset": 0, "duration": 0.1} for n in range(5))
+    assert decoded_lengths(read(path, tars="a.tar", audio=True)).tolist() == [1600] * 5
+    assert 0 < len(_audio._found_sound) <= 2

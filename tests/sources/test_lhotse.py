@@ -195,3 +195,17 @@ def test_a_kaldi_folder():
         theirs = recordings[each.recording_id].load_audio(offset=each.start, duration=each.duration)
         assert_array_equal(sample.pop("audio"), np.squeeze(theirs))
         assert sample == {"id": each.id, "text": each.text, "speaker": each.speaker, "language": "en"}
+
+
+def test_shar_cuts_that_were_trimmed_after_their_tar_was_written(cuts):
+    os.mkdir("shar")
+    cuts.subset(first=2).to_shar("shar", {"recording": "flac"}, shard_size=5)
+    first, second = lhotse.CutSet.from_file(path := "shar/cuts.000000.jsonl.gz")
+    lhotse.CutSet.from_cuts([first.truncate(offset=0.2, duration=0.3, preserve_id=True), second]).to_file(path)
+    assert_same(read("shar"), list(lhotse.CutSet.from_shar(in_dir="shar")))
+
+
+def test_a_glob_does_not_join_splits(cuts):
+    cuts.to_file("cuts_train.jsonl"), cuts.to_file("cuts_dev.jsonl")
+    with pytest.raises(DataError, match="splits dev, train"):
+        read("cuts_*.jsonl")

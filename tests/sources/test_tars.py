@@ -331,3 +331,39 @@ def test_peoples_speech_lists_several_clips_on_each_line():
     Path("clean.json").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     with pytest.raises(DataError, match=r"line 2: 'training_data' must have the lists .* equally long"):
         read("clean.json", tars="part-*.tar", audio=True)
+
+
+def test_a_download_that_stopped_in_a_file_of_full_size_is_refused():
+    whole = Path(tar("a.tar", speech(range(30)))).read_bytes()
+    Path("b.tar").write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+    with pytest.raises(DataError, match=r"b\.tar: it has [\d,]+ zero bytes after its member 'u\d+\.\w+'"):
+        read("b.tar", skip_bad=True)
+    Path("b.tar").write_bytes(whole.ljust(1 << 20, b"\0"))  # As `tar -b 2048` pads it.
+    assert len(read("b.tar")) == 30
+
+
+def test_no_shard_of_a_folder_comes_twice_or_is_passed_over():
+    tar("x/a.tar", speech([0])), tar("x/a.tar.xz", speech([0]), "w:xz")
+    assert ids(read("x")) == ["u0"]
+    tar("x/b.tar.xz", speech([1]), "w:xz")
+    for path in ("x", "x/b.tar.xz"):
+        with pytest.raises(DataError, match=r"b\.tar\.xz: only plain and gzipped"):
+            read(path)
+    tar("x/a.tar.gz", speech([0]), "w:gz")
+    with pytest.raises(DataError, match=r"a\.tar and .*a\.tar\.gz look like one shard"):
+        read("x")
+
+
+def test_splits_are_joined_only_on_request():
+    tar("x/train-0.tar", speech([0])), tar("x/train-1.tar", speech([1])), tar("x/test-0.tar", speech([2]))
+    for path in ("x", "x/*.tar"):
+        with pytest.raises(DataError, match=r"splits test, train.*read\('x.{1,2}train\*\.tar'\)"):
+            read(path)
+    assert ids(read("x/train*.tar")) == ["u0", "u1"]
+    assert ids(read("x/{train*.tar,test*.tar}")) == ids(read(["x/train*.tar", "x/test-0.tar"])) == ["u0", "u1", "u2"]
+
+
+@pytest.mark.parametrize("path", ["pipe:cat a-*.tar", "https://example.invalid/a.tar?download=true"])
+def test_a_command_or_an_address_is_not_taken_for_a_glob(path):
+    with pytest.raises(DataError, match="no command is run and no address is fetched"):
+        read(path)

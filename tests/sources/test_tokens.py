@@ -138,3 +138,21 @@ def test_a_stream_that_changed_is_refused():
     shortened("train.bin", 2)
     with pytest.raises(DataError, match=r"^train\.bin: the file has changed"):
         source[0]
+
+
+def test_an_index_follows_megatrons_and_may_be_named_like_it():
+    megatron("a")
+    assert len(read("a.bin", index="i")) == 4
+    was = os.stat("a.bin")
+    megatron("a", [STREAM[:2], STREAM[2:]])
+    os.utime("a.bin", ns=(was.st_atime_ns, was.st_mtime_ns))
+    assert len(read("a.bin", index="i")) == 2
+    bare("train.bin")
+    for path, separator, count in [("train.bin", None, 1), ("train*", END, 4), ("train.bin", END, 4)]:
+        assert len(read(path, dtype="uint16", separator=separator, index="train.idx")) == count
+
+
+def test_a_glob_does_not_join_splits():
+    bare("train.bin"), bare("val.bin")
+    with pytest.raises(DataError, match="splits train, val"):
+        read("*.bin", dtype="uint16")
