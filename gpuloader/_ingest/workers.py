@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import shutil
+import sys
 import threading
 import time
 import traceback
@@ -36,9 +37,16 @@ class _Slots(Dataset[bytes | int]):
 
     def __init__(self, dataset: Dataset[bytes], num_workers: int) -> None:
         self._dataset, self._count, self._size = dataset, _TASKS_AHEAD * num_workers + 1, _SLOT_BYTES
-        if os.path.isdir("/dev/shm"):  # A container may have only 64 MB there, and to overrun it kills the process.
+        self._num_workers, is_limited = num_workers, sys.platform == "linux" and os.path.isdir("/dev/shm")
+        if is_limited:  # A container may have only 64 MB there, and to overrun it kills the process.
             self._size = min(self._size, shutil.disk_usage("/dev/shm").free * 3 // 4 // self._count)
         self._memory: Any = SharedMemory(create=True, size=self._count * self._size + 1)
+        if is_limited:
+            try:  # Pages are otherwise taken only as they are written, and other ranks count on the same free space.
+                with open(f"/dev/shm/{self._memory.name}", "r+b") as file:
+                    os.posix_fallocate(file.fileno(), 0, self._memory.size)
+            except OSError:
+                self._size = 0
 
     def __getitem__(self, numbered: tuple[int, Any]) -> bytes | int:
         """In a worker, do a task. Return the answer's size if it was put in its slot, or else the answer."""
@@ -51,12 +59,19 @@ class _Slots(Dataset[bytes | int]):
 
     def unpickled(self, number: int, sent: bytes | int) -> Any:
         """Return the answer to the task with that number, given what its worker sent."""
+        if number == self._num_workers - 1:  # Every worker has answered, and so has opened the memory.
+            self._unlink()
         with self._memory.buf[self._place(number, sent)] if isinstance(sent, int) else memoryview(sent) as answer:
             return pickle.loads(answer)
 
     def close(self) -> None:
-        self._memory.unlink()
+        self._unlink()
         self._memory.close()
+
+    def _unlink(self) -> None:
+        """Remove the memory's name, so that the memory ends with its processes even if all of them are killed."""
+        with contextlib.suppress(FileNotFoundError):
+            self._memory.unlink()
 
     def _place(self, number: int, nbytes: int) -> slice:
         start = number % self._count * self._size

@@ -1,5 +1,8 @@
 """Large samples: stored right, with no spare copy, and named when memory runs out."""
 
+import errno
+import os
+import pickle
 import sys
 
 import numpy as np
@@ -8,6 +11,7 @@ import torch
 
 from gpuloader import DataError, Field, GPUDataset, MemoryPlanError
 from gpuloader._ingest.buffer import Buffer
+from gpuloader._ingest.workers import _Slots
 from tests.dataset.test_sources import Lazy, workers
 from tests.support import oracle, processes
 
@@ -127,6 +131,29 @@ def test_answers_of_every_size_cross_from_workers_unchanged(num_workers):
     source = Lazy(lambda n: torch.arange(sizes[n], dtype=torch.int32) + n, len(sizes))
     data = GPUDataset(source, device="cpu", num_workers=num_workers)
     assert all(torch.equal(data[n], source[n]) for n in range(len(sizes)))
+
+
+@on_linux
+def test_shared_memory_is_reserved_and_loses_its_name_once_every_worker_has_answered():
+    """A page that was not reserved is a bus error once others have filled /dev/shm, and a name outlives a kill."""
+    slots = _Slots([pickle.dumps("a"), pickle.dumps("b")], num_workers=2)
+    path = f"/dev/shm/{slots._memory.name}"
+    assert os.stat(path).st_blocks * 512 >= os.stat(path).st_size
+    assert (slots.unpickled(0, slots[0, 0]), os.path.exists(path)) == ("a", True)
+    assert (slots.unpickled(1, slots[1, 1]), os.path.exists(path)) == ("b", False)
+    slots.close()
+
+
+@on_linux
+def test_answers_take_the_pipe_if_shared_memory_cannot_be_reserved(monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    slots = _Slots([pickle.dumps("a")], num_workers=2)
+    assert slots[0, 0] == pickle.dumps("a")
+    slots.close()
+    assert not os.path.exists(f"/dev/shm/{slots._memory.name}")
 
 
 @on_linux
