@@ -307,12 +307,15 @@ class Batch(Named, MutableMapping[Any, Any]):
     # The dict's own views, which torch.compile can trace.
 
     def keys(self) -> KeysView[Any]:
+        """Return the names of the fields, in order."""
         return self._values.keys()
 
     def values(self) -> Any:
+        """Return the fields, in order."""
         return self._values.values()
 
     def items(self) -> ItemsView[Any, Any]:
+        """Return each field with its name, in order."""
         return self._values.items()
 
     def copy(self) -> "Batch":

@@ -78,21 +78,29 @@ class GPUDataModule(DataModule):
         self._options["batch_size"] = size
 
     def setup(self, stage: str) -> None:
-        """Build the splits that `stage` uses. They move to this rank's device at their first batch."""
+        """Build the splits that `stage` uses. They move to this rank's device at their first batch.
+
+        Args:
+            stage: What the trainer is about to do: `"fit"`, `"validate"`, `"test"` or `"predict"`.
+        """
         for name in _SPLITS_OF_STAGE.get(stage, self._splits):
             if name in self._splits:
                 self._dataset(name)
 
     def train_dataloader(self) -> DataLoader[Any]:
+        """Return a new loader over the `train` split."""
         return self._loader("train")
 
     def val_dataloader(self) -> DataLoader[Any]:
+        """Return a new loader over the `val` split."""
         return self._loader("val")
 
     def test_dataloader(self) -> DataLoader[Any]:
+        """Return a new loader over the `test` split."""
         return self._loader("test")
 
     def predict_dataloader(self) -> DataLoader[Any]:
+        """Return a new loader over the `predict` split."""
         return self._loader("predict")
 
     def _loader(self, name: str) -> DataLoader[Any]:
