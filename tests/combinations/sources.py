@@ -120,5 +120,12 @@ def mapped(samples, fields):
     return data.map(lambda batch: {"mel": batch.mel * 2, "ids": batch.ids + 1}, batch_size=5)
 
 
+def mapped_by_inputs(samples, fields):
+    """Return a dataset whose `mel` and `text` were computed by two calls of `map`, each of which read one field."""
+    changed = [{**each, "mel": each["mel"] / 2, "text": each["text"].upper()} for each in samples]
+    data = GPUDataset(changed, axes(fields)).map(lambda batch: {"mel": batch.mel * 2}, inputs=["mel"], batch_size=5)
+    return data.map(lambda batch: {name: [text.lower() for text in batch[name]] for name in batch}, inputs=["text"])
+
+
 def unpickled(data):
     return pickle.loads(pickle.dumps(data))
