@@ -208,7 +208,7 @@ def _check_combination(field: Field) -> None:
         "there are no lengths to place, so drop lengths_device": (
             field.lengths is False and field.lengths_device is not None
         ),
-        "a mask, batch_first=False, packing and aligned_with each need a single ragged axis": (
+        "a mask, batch_first=False, layout='packed' and aligned_with each need a single ragged axis": (
             two_axes and (field.mask or field.batch_first is False or field.layout == "packed" or aligned)
         ),
     }

@@ -48,7 +48,7 @@ def describe(dataset: Any, options: Options, *, pads: bool, reformats: bool, kee
         by_field = options.by_length and isinstance(options.bucket_by, str | int | None)
         if by_field or (pads and options.fields is None):
             problem = _conflict(found) or problem
-            raise DataError(f"these GPUDatasets cannot share a batch: {problem}. {advice_to_match(schemas)}")
+            raise DataError(f"these GPUDatasets cannot be in one batch: {problem}. {advice_to_match(schemas)}")
     if own_format is not None:
         options = dataclasses.replace(options, fields=None, outputs=None)
     elif pads and not are_alike and options.given(DATASET_OPTIONS) and unchanged:

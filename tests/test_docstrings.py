@@ -38,7 +38,9 @@ def undocumented(value):
     else:
         arguments = [name for name in inspect.signature(value).parameters if name not in ("self", "cls")]
     entries = re.findall(r"^    \*{0,2}(\w+): \S", docstring.partition("Args:\n")[2].partition("\n\n")[0], re.MULTILINE)
-    return [name for name in arguments if name not in entries and not (value is DataLoader and name in TORCHS_ARGUMENTS)]
+    return [
+        name for name in arguments if name not in entries and not (value is DataLoader and name in TORCHS_ARGUMENTS)
+    ]
 
 
 @pytest.mark.parametrize("package", ["gpuloader", "gpuloader.sources", "gpuloader.transforms", "gpuloader.lightning"])

@@ -213,7 +213,7 @@ def test_a_streamed_clip_is_named_by_its_index_or_else_by_its_row_and_file():
     samples, fields = list(long_clip(31)), {"audio": Field(axis=0)}
     with pytest.raises(DataError, match=r"sample 7 \(7.wav\)"):
         list(DataLoader(samples, 3, fields=fields, transform=WHISPER))
-    with pytest.raises(DataError, match=r"row 1 of the batch \(7.wav\)"):
+    with pytest.raises(DataError, match=r"sample 1 of the batch \(7.wav\)"):
         list(DataLoader(samples, 3, fields=fields, transform=[dict, WHISPER]))
     lengths = [len(each["audio"]) for each in samples]
     with pytest.raises(DataError, match="sample 7 lasts 31"):

@@ -165,7 +165,7 @@ class _Mapper:
         return structure, declared.by_name(new.fields, structure)
 
     def finish(self) -> Stored:
-        """Return the new dataset. It shares the fields that the function left alone, whatever their new options."""
+        """Return the new dataset. Fields that the function left alone are not copied, whatever their options."""
         old, (structure, fields) = self._stored.schema, self.declared()
         with naming_samples(self._label):
             kept = fitted({name: self._old[name] for name in fields.keys() - self._fields}, fields, self._stored.count)

@@ -55,7 +55,7 @@ class PaddingCheck:
                     raise DataError(
                         f"field {name!r} has samples of shape {shape}, and {field!r} is padded to {width[-1]}. "
                         f"If it is padded too, fn must give '{name}_lengths' beside it. "
-                        "To store each row whole, give a list of them."
+                        "To store each sample whole, give a list of them."
                     )
 
     def _trial(self, run: Run, indices: Ints, field: str, width: tuple[int, ...]) -> Mapping[str, Any]:
@@ -79,7 +79,7 @@ class PaddingCheck:
             raise DataError(
                 f"field {name!r} has samples of shape {shape} in one batch and {self._shapes[name]} in another. "
                 f"If it is padded, fn must give '{name}_lengths' beside it. "
-                "To store each row whole, give a list of them."
+                "To store each sample whole, give a list of them."
             )
 
     def _widths_of(self, name: str, info: BatchInfo) -> tuple[int, ...]:

@@ -124,7 +124,7 @@ def _storage_error(name: str, cause: str, fields: Mapping[str, Field]) -> DataEr
 def derived(old: Stored, schema: Schema, columns: Columns, shared: set[str], memory_limit: int | float) -> Stored:
     """Return a new dataset of `columns`, of which the `shared` ones use the memory of `old`."""
     new = Stored.of(schema, columns, old.count, memory_limit, shard=old.is_shardable)
-    old.store.share_with(new.store, shared)
+    old.store.note_shared(new.store, shared)
     new.store.file = old.store.file if shared == columns.keys() == old.schema.fields.keys() else None
     return new
 

@@ -69,10 +69,10 @@ class BatchInfo:
 
 
 class GatherProgram:
-    """The tables of sequences and of jobs that are fixed for a schema on given devices. A program holds no data."""
+    """The sequences and the jobs that are fixed for a schema on given devices. A program holds no data."""
 
     def __init__(self, schema: Schema, devices: Devices, unwritten: tuple[Output, ...] = ()) -> None:
-        """Make the tables. The `unwritten` outputs are not gathered, but delivered as `ColumnWindows`."""
+        """List the sequences and jobs. The `unwritten` outputs are not gathered, but delivered as `ColumnWindows`."""
         self.schema, self.devices = schema, devices
         self.unequal: set[tuple[str, str]] = set()
         """The pairs of fields that a transform has seen to differ in length, in any batch."""
@@ -160,7 +160,7 @@ class GatherProgram:
             values.append(ColumnWindows(shape_of(sizes), self.devices[output.target.device], *where))
         return self._assemble(values), BatchInfo(self, measures, sorted_from, pending)
 
-    # ---- The table ----
+    # ---- The jobs ----
 
     def _job(self, output: Output) -> Job:
         spec, column = self.schema.specs[output.field], self._columns[output.field]
@@ -291,7 +291,7 @@ class GatherProgram:
 
     def _checked_cu_seqlens(self, out: torch.Tensor, name: str, sizes: tuple[int, ...]) -> torch.Tensor:
         if (total := sizes[size_at(self.sequence_of[name], TOTAL)]) >= 2**31:
-            raise DataError(f"field {name!r} packs to {total} steps, too many for int32; use smaller batches")
+            raise DataError(f"field {name!r} has {total} steps when packed, too many for int32; use smaller batches")
         return out if sizes[TOTAL] else out.zero_()  # Executors write sample by sample.
 
     def _other(
@@ -315,20 +315,20 @@ class GatherProgram:
 
 
 def _sequences(schema: Schema, columns: dict[str, int]) -> tuple[dict[str, int], tuple[Ragged, ...]]:
-    """Return each sequence field's number, and the table of sequences. Measured ones come first, leaders foremost."""
+    """Return each sequence field's number, and the sequences in order. Measured ones come first, leaders foremost."""
     numbers: dict[str, int] = {}
-    table, specs, measured = [Ragged()], schema.specs, set(schema.measured)
+    sequences, specs, measured = [Ragged()], schema.specs, set(schema.measured)
     others = (name for name, spec in specs.items() if spec.axes and name not in measured)
     told_apart = {each.field for each in schema.delivered if each.kind in (*_BOUNDARIES, "max_length")}
     in_rows = {name for name in specs if specs[name].in_rows or (name in told_apart and not specs[name].packed)}
     in_rows |= {specs[name].aligned_with or name for name in in_rows}
     for name in (*schema.measured, *sorted(others, key=lambda name: specs[name].aligned_with is not None)):
         spec = specs[name]
-        leader = len(table) if spec.aligned_with is None else numbers[spec.aligned_with]
+        leader = len(sequences) if spec.aligned_with is None else numbers[spec.aligned_with]
         if spec.aligned_with is not None and spec.rate == 1:  # The lengths are equal, and so the offsets are too.
             numbers[name] = leader
             continue
-        numbers[name], between = len(table), math.prod(spec.fixed_axes[1]) or 1
+        numbers[name], between = len(sequences), math.prod(spec.fixed_axes[1]) or 1
         padding = spec.pad_side == "left", spec.pad_to or 0, spec.pad_to_multiple, name in in_rows
-        table.append(Ragged(columns[name], leader, spec.rate, between, *padding))
-    return numbers, tuple(table)
+        sequences.append(Ragged(columns[name], leader, spec.rate, between, *padding))
+    return numbers, tuple(sequences)

@@ -11,7 +11,7 @@ import torch
 from gpuloader._dtypes import as_bits
 from gpuloader._gather.gatherer import Gatherer
 from gpuloader._kernels.description import windows_of
-from gpuloader._schema.outputs import Group, Output
+from gpuloader._schema.outputs import Branch, Output
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import RAGGED, Spec
 from gpuloader._storage.stored import Stored, owners_of
@@ -59,7 +59,7 @@ def _end_to_end(schema: Schema) -> Schema:
         Output(name, "array", name, specs[name].target) if name in specs else Output(name, "objects", name)
         for name in schema.fields
     )
-    return dataclasses.replace(schema, specs=specs, tree=Group("mapping", tuple(schema.fields), outputs))
+    return dataclasses.replace(schema, specs=specs, tree=Branch("mapping", tuple(schema.fields), outputs))
 
 
 def _apart(runs: torch.Tensor, spec: Spec, lengths: list[int] | None) -> list[torch.Tensor]:

@@ -97,15 +97,15 @@ class CudaGather:
                 if offsets is None and column.offsets is not None:
                     lacks_offsets.add(number)
             values_reach.append(reach)
-        table, uploaded = inputs.encode(addresses), 0
+        encoded, uploaded = inputs.encode(addresses), 0
         if len(inputs.firsts) > 1:
-            tensors.append(homes.on_device(torch.frombuffer(bytearray(table), dtype=torch.int64), self._device))
+            tensors.append(homes.on_device(torch.frombuffer(bytearray(encoded), dtype=torch.int64), self._device))
             uploaded = tensors[-1].data_ptr()
         reaches = bytes(
             _STAGED if needed & lacks_offsets else values_reach[job.column] if job.kind == "array" else _ON_DEVICE
             for job, needed in zip(self._jobs, self._offsets_needed, strict=True)
         )
-        return (reaches, table, uploaded), tensors, set()
+        return (reaches, encoded, uploaded), tensors, set()
 
 
 def _is_readable(column: Column, device: torch.device) -> bool:

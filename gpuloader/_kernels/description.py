@@ -88,7 +88,7 @@ class Inputs:
         self.columns = columns
         self.firsts = [0, *itertools.accumulate(counts[:-1])]
         self.prepared: dict[Any, Any] = {}
-        """What executors have worked out from the columns once, such as tables of addresses."""
+        """What executors have worked out from the columns once, such as their addresses."""
 
     def encode(self, sources: Iterable[Iterable[int]]) -> bytes:
         """Return host.h's `Inputs`, given the four addresses of each column's `Source`."""
@@ -134,21 +134,21 @@ def size_at(sequence: int, size: int) -> int:
 
 
 def windows_of(measures: Measures, sequence: int) -> Windows:
-    sizes, _, _, table = measures
-    if isinstance(table, list):  # Measured in numpy.
-        return table[sequence]
+    sizes, _, _, windows = measures
+    if isinstance(windows, list):  # Measured in numpy.
+        return windows[sequence]
     words = sizes[TOTAL] * _WINDOW_WORDS
-    flat = np.frombuffer(table, np.int64, words, 8 * (len(sizes) + sequence * words))
+    flat = np.frombuffer(windows, np.int64, words, 8 * (len(sizes) + sequence * words))
     return Windows._make(flat.reshape(-1, _WINDOW_WORDS).T)
 
 
 def lengths_of(measures: Measures, sequence: int) -> Ints:
     """Return a copy of `windows_of(measures, sequence).length`, at a third of the cost."""
-    sizes, _, _, table = measures
-    if isinstance(table, list) or not sizes[TOTAL]:
+    sizes, _, _, windows = measures
+    if isinstance(windows, list) or not sizes[TOTAL]:
         return windows_of(measures, sequence).length.copy()
     first = len(sizes) + sequence * sizes[TOTAL] * _WINDOW_WORDS + _LENGTH_WORD
-    return np.ndarray(sizes[TOTAL], np.int64, table, 8 * first, (8 * _WINDOW_WORDS,)).copy()
+    return np.ndarray(sizes[TOTAL], np.int64, windows, 8 * first, (8 * _WINDOW_WORDS,)).copy()
 
 
 def encode_jobs(jobs: Sequence[Job]) -> bytes:

@@ -19,7 +19,7 @@ else:
 PORTABLE = not (BUILT and extension.HAS_AVX2)
 """Whether the audio kernels run in the form that serves any processor."""
 
-__all__ = ["BUILT", "PORTABLE", "Pending", "extension", "for_jobs", "table_of"]
+__all__ = ["BUILT", "PORTABLE", "Pending", "addresses_of", "extension", "for_jobs"]
 
 
 class Pending(NamedTuple):
@@ -44,13 +44,13 @@ def for_jobs(jobs: Sequence[Job], sequences: Sequence[Ragged], device: torch.dev
     return run
 
 
-def table_of(inputs: Inputs) -> bytes:
+def addresses_of(inputs: Inputs) -> bytes:
     """Return the columns' addresses, encoded for C. `inputs` keeps alive all that they point to."""
-    table: bytes | None = inputs.prepared.get("table")
-    if table is None:
+    addresses: bytes | None = inputs.prepared.get("addresses")
+    if addresses is None:
         sources = [_source(column) for parts in inputs.columns for column in parts]
-        table = inputs.prepared["table"] = inputs.encode(sources)
-    return table
+        addresses = inputs.prepared["addresses"] = inputs.encode(sources)
+    return addresses
 
 
 def _source(column: Column) -> tuple[int, ...]:

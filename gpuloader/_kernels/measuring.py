@@ -24,7 +24,7 @@ def measurer(sequences: Sequence[Ragged], inputs: Inputs) -> Callable[..., Measu
     `GIVEN_PIECES` takes its windows from `pieces` instead, whose first line has their starts and second their lengths.
     """
     if host.BUILT:
-        return functools.partial(host.extension.measure, _encoded(tuple(sequences)), host.table_of(inputs))
+        return functools.partial(host.extension.measure, _encoded(tuple(sequences)), host.addresses_of(inputs))
     offsets = [None, *(_offsets(inputs, each) for each in sequences[1:])]
     return functools.partial(_measure, sequences, offsets, np.array(inputs.firsts))
 

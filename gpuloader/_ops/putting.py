@@ -15,7 +15,7 @@ from gpuloader._kernels.executors import executor_for
 from gpuloader._ops.contents import Contents
 from gpuloader._ops.padding import real_steps
 from gpuloader._ops.seq import Seq
-from gpuloader._schema.outputs import Group, Output, description_geometry
+from gpuloader._schema.outputs import Branch, Output, description_geometry
 from gpuloader._schema.schema import Schema
 from gpuloader._schema.spec import HELD, RAGGED, Spec, Target
 from gpuloader._schema.structure import Node
@@ -76,6 +76,6 @@ def _program(
     side = "left" if left else "right"
     spec = Spec(torch.float32, torch.float32, (RAGGED,), HELD, HELD, bytes(4), 1, None, side, True, None, 1, is_packed)
     outputs = tuple(Output(str(at), kind, "x", Target(device)) for at, (kind, device) in enumerate(wanted))
-    tree = Group("tuple", tuple(each.name for each in outputs), outputs)
+    tree = Branch("tuple", tuple(each.name for each in outputs), outputs)
     schema = Schema(Node("x"), {"x": spec}, tree, {}, None, None)
     return GatherProgram(schema, {device: device for _, device in wanted})

@@ -202,7 +202,7 @@ class Run:
             name: each for name, each in self._contents.values.items() if isinstance(each, list) and len(each) == count
         }
         label = label_in({name: each[at] for name, each in lists.items()})
-        words = f"row {at} of the batch" if index is None else f"sample {index}"
+        words = f"sample {at} of the batch" if index is None else f"sample {index}"
         return words if label is None else f"{words} ({label})"
 
 

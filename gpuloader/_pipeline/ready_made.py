@@ -17,7 +17,7 @@ from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._schema import declared, spec, structure
 from gpuloader._schema.outputs import (
-    Group,
+    Branch,
     Output,
     Outputs,
     Tree,
@@ -136,7 +136,7 @@ def _take_apart(
         for key, item in items.items()
     )
     namedtuple = traits.namedtuple if traits else borrowed_class(value, "collate_fn")
-    return Group("tuple" if mapping is None else "mapping", tuple(items), children, namedtuple)
+    return Branch("tuple" if mapping is None else "mapping", tuple(items), children, namedtuple)
 
 
 def _leaf(held: bool, geometry: Geometry) -> Output:
@@ -153,14 +153,14 @@ def _names_under(key: Any, tree: Tree, values: Mapping[str, Any]) -> list[str]:
 
 def _selected(tree: Tree, outputs: Outputs) -> Tree:
     choices: dict[str, Tree] = {output.name: output for output in walk(tree)}
-    if isinstance(tree, Group):
+    if isinstance(tree, Branch):
         choices.update(zip(map(str, tree.keys), tree.children, strict=True))
     pairs = outputs.items() if isinstance(outputs, Mapping) else ((declared.name_of(key, tree), key) for key in outputs)
     keys, names = zip(*((new, declared.name_of(key, tree)) for new, key in pairs), strict=True)
     for name in names:
         if name not in choices:
             raise DataError(unknown_name("output", name, choices))
-    return Group(tree.kind if isinstance(tree, Group) else "tuple", keys, tuple(choices[name] for name in names))
+    return Branch(tree.kind if isinstance(tree, Branch) else "tuple", keys, tuple(choices[name] for name in names))
 
 
 def _moves_itself(value: Any) -> bool:

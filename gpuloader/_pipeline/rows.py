@@ -69,10 +69,10 @@ def _resident(inputs: Inputs, row_length: int) -> tuple[Schema, str, Ints]:
     view, key = inputs.view, inputs.options.bucket_by
     assert view is not None
     if not _is_name(key):
-        raise DataError("with row_length, bucket_by must name the field to pack; a GPUDataset knows the lengths")
+        raise DataError("with row_length, bucket_by must name the rows' field; a GPUDataset knows the lengths")
     specs = view.schema.specs
     paddings = dict(sorted(paddings_of(view.schema.fields, {}).items(), key=lambda each: specs[each[0]].packed))
-    if key is None and any(paddings.keys() <= set(group) for group in view.schema.twins):  # They lie in the same rows.
+    if key is None and any(paddings.keys() <= set(each) for each in view.schema.twins):  # They lie in the same rows.
         key = next(iter(paddings))
     name = field_named(key, view, paddings, row_length)
     field = _leader(name, view.schema.fields[name])
@@ -103,7 +103,7 @@ def _streamed(inputs: Inputs, collation: Collation, row_length: int) -> tuple[Sc
     if not alike:
         raise DataError(
             f"bucket_by gives sample {index} the length {wanted}, but its sequences have the lengths {own}. "
-            "Declare the field to pack, as in fields={name: Field(axis=0)}, and give bucket_by that field's lengths."
+            "Declare the rows' field, as in fields={name: Field(axis=0)}, and give bucket_by that field's lengths."
         )
     dependent = [name for name in alike if schema.fields[name].aligned_with is None]
     field = field or (dependent or alike)[0]
@@ -112,7 +112,7 @@ def _streamed(inputs: Inputs, collation: Collation, row_length: int) -> tuple[Sc
             raise twins.separate_rows_error(other, field, schema.fields)
     elif not (dependent or _is_name(options.bucket_by)) and len(alike) > 1:
         raise DataError(
-            f"the lengths in bucket_by could be those of any of {alike}. Leave aligned_with=False off the one to pack."
+            f"the lengths in bucket_by could be those of any of {alike}. Leave aligned_with=False off the rows' field."
         )
     return schema, field, lengths
 
@@ -122,8 +122,8 @@ def _leader(name: str, options: Field) -> str:
     leader = str(leader_of(options) or name)
     if (options.rate or 1) != 1:
         raise DataError(
-            f"bucket_by names {name!r}, which has {options.rate} steps to each of {leader!r}. Pack that field "
-            f"instead, with bucket_by={leader!r} and row_length in its steps; {name!r} will follow."
+            f"bucket_by names {name!r}, which has {options.rate} steps to each of {leader!r}. Put that field in "
+            f"rows instead, with bucket_by={leader!r} and row_length in its steps; {name!r} will follow."
         )
     return leader
 
@@ -138,7 +138,7 @@ def _check_readings(lengths: Ints, row_length: int) -> None:
         raise DataError(
             f"with split_long=True, a stream reads a whole sample for each of its pieces. Sample {lengths.argmax()} "
             f"has {lengths.max():,} steps, and an epoch would read the data {readings:,.0f} times over. Wrap the "
-            "dataset in GPUDataset, or save it with gpuloader.pack and load that file: pieces are then read in place."
+            "dataset in GPUDataset, or save it with `gpuloader pack` and load that file: pieces are then read in place."
         )
 
 

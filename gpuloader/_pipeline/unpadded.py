@@ -159,8 +159,8 @@ def _as_before(values: Sequence[Any], field: Field, like: ArrayType) -> Column |
     samples = tuple(values)
     if (found := host.extension.scan(samples, torch.Tensor, dtype, shape, _EXCHANGE)) is None:
         return None
-    table = np.frombuffer(found, np.int64)
-    addresses, offsets = table[: len(samples)], table[len(samples) :] if ragged else None
+    words = np.frombuffer(found, np.int64)
+    addresses, offsets = words[: len(samples)], words[len(samples) :] if ragged else None
     return Column(_no_values(dtype), dtype, shape, offsets, None, CPU, {}, samples, addresses)
 
 

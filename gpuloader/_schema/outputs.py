@@ -32,12 +32,12 @@ class Output:
 
 
 @dataclasses.dataclass(frozen=True)
-class Group:
+class Branch:
     """A container of outputs, which becomes a `Batch` or a `TupleBatch`."""
 
     kind: Literal["mapping", "tuple"]
     keys: tuple[Any, ...]
-    children: tuple["Output | Group", ...]
+    children: tuple["Output | Branch", ...]
     namedtuple: type | None = None
     """The samples' class, if it has methods of the user's own."""
 
@@ -54,7 +54,7 @@ class Group:
         return batch_class(TupleBatch if self.kind == "tuple" else Batch, traits)
 
 
-Tree: TypeAlias = Output | Group
+Tree: TypeAlias = Output | Branch
 
 Outputs: TypeAlias = Sequence[Any] | Mapping[str, Any]
 """The user's `outputs`: names or positions, or a mapping to them from the names that the batch is to have."""
@@ -120,7 +120,7 @@ def _if_portable(cls: type) -> type | None:
 
 def check_names(tree: Tree) -> None:
     """Refuse any namedtuple in `tree` that uses a name which `TupleBatch` needs for itself."""
-    if isinstance(tree, Group):
+    if isinstance(tree, Branch):
         check_namedtuple(tree.namedtuple, "Rename it, or choose what batches hold, and their names, with outputs=.")
         for child in tree.children:
             check_names(child)
@@ -166,7 +166,7 @@ def arrange(structure: Node, fields: Mapping[str, Field], specs: Mapping[str, Sp
     names = by_batch_name(outputs, structure)
     chosen = _selected(structure, fields, specs, list(names.values()))
     renames = (functools.partial(_renamed, old, new) for new, old in names.items())
-    return Group(
+    return Branch(
         "mapping" if structure.kind == "mapping" else "tuple", tuple(names), tuple(map(with_leaves, chosen, renames))
     )
 
@@ -218,7 +218,7 @@ def pruned(tree: Tree, keeps: Callable[[Output], bool]) -> Tree:
         return tree
     kept = {key: child for key, child in zip(tree.keys, tree.children, strict=True) if any(map(keeps, walk(child)))}
     namedtuple = tree.namedtuple if len(kept) == len(tree.keys) else None
-    return Group(tree.kind, tuple(kept), tuple(pruned(child, keeps) for child in kept.values()), namedtuple)
+    return Branch(tree.kind, tuple(kept), tuple(pruned(child, keeps) for child in kept.values()), namedtuple)
 
 
 def unordered(tree: Tree) -> Any:
@@ -241,10 +241,10 @@ def _default(node: Node, fields: Mapping[str, Field], specs: Mapping[str, Spec])
     trees = [_default(child, fields, specs) for child in node.children]
     children, added = tuple(tree for tree, _ in trees), [each for _, more in trees for each in more]
     if node.kind == "tuple":
-        return Group("tuple", node.keys, children, with_methods(node.container)), added
+        return Branch("tuple", node.keys, children, with_methods(node.container)), added
     keys = (*node.keys, *(output.name.removeprefix(f"{node.name}.") for output in added))
     _check_unique(keys)
-    return Group("mapping", keys, (*children, *added)), []
+    return Branch("mapping", keys, (*children, *added)), []
 
 
 def _selected(

@@ -1,6 +1,6 @@
 """Twins: sequences that are equally long in every sample, such as tokens and their mask.
 
-Their steps are taken to belong together, unless one says `aligned_with=False`. So they share a side, a crop's window
+Their steps are taken to belong together, unless one says `aligned_with=False`. So they have one side, a crop's window
 and rows. Unlike aligned fields, each keeps its own padded length and its `_lengths`.
 """
 

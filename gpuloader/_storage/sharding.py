@@ -44,8 +44,8 @@ class ShardedStore(Store):
         self.latest = self.shards[key] = self.shards.get(key) or Shard(self, indices)
         return self.latest
 
-    def share_with(self, other: Store, names: Collection[str]) -> None:
-        super().share_with(other, names)
+    def note_shared(self, other: Store, names: Collection[str]) -> None:
+        super().note_shared(other, names)
         if isinstance(other, ShardedStore):
             other._in_file |= {name: values for name, values in self._in_file.items() if name in names}
 

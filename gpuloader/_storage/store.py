@@ -98,7 +98,7 @@ class Store:
         """The fields that some loader crops, each with its window. A write must not take a window for a sample."""
         self.loader_schemas: dict[str, Schema] = {}
         """The schemas of loaders with `fields` or `outputs`. A write must not take their batches for the dataset's."""
-        self._sharers: dict[str, weakref.WeakSet[Store]] = {}
+        self._holders: dict[str, weakref.WeakSet[Store]] = {}
         """For each shared field, the stores that have it. They all hold the same set."""
         self._pid = os.getpid()
         self._forget_uploads()
@@ -149,18 +149,18 @@ class Store:
             ):
                 self.pending.popleft().finish()
 
-    def share_with(self, other: "Store", names: Collection[str]) -> None:
+    def note_shared(self, other: "Store", names: Collection[str]) -> None:
         """Record that the columns `names` of `other` use this store's memory, so that a write copies them first."""
         for name in names:
-            other._sharers[name] = self._sharers.setdefault(name, weakref.WeakSet([self]))
-            other._sharers[name].add(other)
+            other._holders[name] = self._holders.setdefault(name, weakref.WeakSet([self]))
+            other._holders[name].add(other)
             other.mapped |= self.mapped & {name}
 
     def own(self, name: str) -> None:
         """Copy a field that a file or another dataset has too, so that it can be written. It keeps its home."""
         verify(self.objects.get(name), self.arrays.get(name))
         self.file = None  # From now on a pickle must hold the values, even of a field that was uploaded.
-        if name not in self.mapped and name not in self._sharers:
+        if name not in self.mapped and name not in self._holders:
             return
         with _placing, torch.inference_mode(False):
             if name in self.objects:
@@ -175,7 +175,7 @@ class Store:
             if name in self._placed and self._placed[name].reason == _SHARED:
                 self._placed[name] = dataclasses.replace(self._placed[name], reason="")
             self.mapped.discard(name)
-            self._sharers.pop(name, weakref.WeakSet()).discard(self)
+            self._holders.pop(name, weakref.WeakSet()).discard(self)
             self._release_readers()
         if name in self.arrays and not copy.is_cpu:
             placement.warn_of_copy(name, copy.device, self.memory_limit, _taken(besides=())[copy.device])
@@ -269,9 +269,9 @@ class Store:
     def _at_home(self, wanted: Collection[str]) -> dict[str, torch.Tensor]:
         """Return the values of the shared fields that some dataset has already put where this store wants them."""
         found = {}
-        for name in self._sharers.keys() & self.arrays.keys() - self._placed.keys():
+        for name in self._holders.keys() & self.arrays.keys() - self._placed.keys():
             device, (home, _) = self._device_of(name), self._home(name, wanted)
-            for store in (store for store in list(self._sharers[name]) if name in store.arrays):
+            for store in (store for store in list(self._holders[name]) if name in store.arrays):
                 values = store.arrays[name].values
                 is_idle = store is self and name not in wanted  # Moving it back to the host would gain nothing.
                 on_device = values.device == device != _runtime.CPU and (home in ("auto", "device") or is_idle)

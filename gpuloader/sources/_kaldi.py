@@ -1,4 +1,4 @@
-"""Kaldi's data folders: `wav.scp` and the tables beside it, joined by id."""
+"""Kaldi's data folders: `wav.scp` and the files beside it, joined by id."""
 
 import math
 import os
@@ -22,10 +22,10 @@ _SEGMENT = re.compile(r"(\S+)\s+(\S+)\s+(\S+)(?:\s+(\d{1,4}))?", re.A)
 _IN_ARCHIVE = re.compile(r"(.+):(\d{1,18})", re.A)
 _OVERSHOOT_SECONDS = 0.5
 _TO_THE_END = -1
-_FIX_FOLDER = "Make the tables agree, as Kaldi's utils/fix_data_dir.sh does."
+_FIX_FOLDER = "Make the files agree, as Kaldi's utils/fix_data_dir.sh does."
 
 
-class _Table(NamedTuple):
+class _Listing(NamedTuple):
     """One of the folder's files: for each id, the number of its line and the rest of that line."""
 
     path: str
@@ -44,16 +44,19 @@ def rows_in(path: str, files: Sequence[str], options: Options) -> Rows | None:
     options.check_columns(path, ["id", "audio", *present])
     wanted = ("wav.scp", "segments", *(name for field, name in present.items() if options.wants(field)))
     names = [name for name in wanted if os.path.lexists(os.path.join(path, name))]
-    tables = {name: _table(os.path.join(path, name), options.encoding) for name in names}
-    recordings, utterances = _Recordings(tables["wav.scp"], options.root), tables.get("segments", tables["wav.scp"])
+    listings = {name: _read_listing(os.path.join(path, name), options.encoding) for name in names}
+    recordings, utterances = (
+        _Recordings(listings["wav.scp"], options.root),
+        listings.get("segments", listings["wav.scp"]),
+    )
     if not utterances.entries:
         raise DataError(f"{utterances.path}: it has no lines. Give it a line for each utterance.")
-    fields = {field: tables[name] for field, name in _FIELDS.items() if name in tables}
-    ids = list(dict.fromkeys(key for table in (utterances, *fields.values()) for key in table.entries))
+    fields = {field: listings[name] for field, name in _FIELDS.items() if name in listings}
+    ids = list(dict.fromkeys(key for listing in (utterances, *fields.values()) for key in listing.entries))
     members, segments, bad = [], [], {}
     for row, key in enumerate(progress(ids, "Finding", "utterances")):
         member, segment = NO_MEMBER, WHOLE
-        times = _times(utterances, key) if "segments" in tables and key in utterances.entries else None
+        times = _times(utterances, key) if "segments" in listings and key in utterances.entries else None
         try:
             if lacking := next((each for each in (utterances, *fields.values()) if key not in each.entries), None):
                 raise DataError(f"{lacking.path} has no line for it. {_FIX_FOLDER}")
@@ -61,28 +64,31 @@ def rows_in(path: str, files: Sequence[str], options: Options) -> Rows | None:
                 member = recordings.member(key if times is None else times[0])
                 segment = WHOLE if times is None else recordings.segment(*times)
         except DataError as error:
-            table = next(each for each in (utterances, *fields.values()) if key in each.entries)
-            bad[row] = f"{table.place(key)}, utterance {excerpt(key)}", str(error)
+            listing = next(each for each in (utterances, *fields.values()) if key in each.entries)
+            bad[row] = f"{listing.place(key)}, utterance {excerpt(key)}", str(error)
         members.append(member)
         segments.append(segment)
-    columns: dict[str, Any] = {"id": ids, "audio": recordings.column(members, segments if "segments" in tables else ())}
-    columns |= {field: [table.entries.get(key, (0, ""))[1] for key in ids] for field, table in fields.items()}
+    columns: dict[str, Any] = {
+        "id": ids,
+        "audio": recordings.column(members, segments if "segments" in listings else ()),
+    }
+    columns |= {field: [listing.entries.get(key, (0, ""))[1] for key in ids] for field, listing in fields.items()}
     lines = [utterances.entries.get(key, (0, ""))[0] for key in ids]
     return Rows(columns, utterances.path, lines, bad=bad, watched=list(recordings.missing))
 
 
-def _table(path: str, encoding: str | None) -> _Table:
-    table = _Table(path, {})
+def _read_listing(path: str, encoding: str | None) -> _Listing:
+    listing = _Listing(path, {})
     for number, line in numbered_lines(path, encoding):
         key, rest = _LINE.findall(line.rstrip(" \t"))[0]
-        if key in table.entries:
-            first = table.entries[key][0]
+        if key in listing.entries:
+            first = listing.entries[key][0]
             raise DataError(f"{path}, line {number}: the id {excerpt(key)} is on line {first} too. Keep one.")
-        table.entries[key] = number, rest
-    return table
+        listing.entries[key] = number, rest
+    return listing
 
 
-def _times(segments: _Table, key: str) -> tuple[str, float, float, int | None]:
+def _times(segments: _Listing, key: str) -> tuple[str, float, float, int | None]:
     """Return a segment's recording, its start and its end in seconds, and its channel."""
     found = _SEGMENT.fullmatch(rest := segments.entries[key][1])
     try:
@@ -99,14 +105,14 @@ def _times(segments: _Table, key: str) -> tuple[str, float, float, int | None]:
 class _Recordings:
     """The entries of `wav.scp`. Its methods raise `DataError` for a recording that makes its utterances bad."""
 
-    def __init__(self, table: _Table, root: str | None) -> None:
-        for key, (_, entry) in table.entries.items():
+    def __init__(self, listing: _Listing, root: str | None) -> None:
+        for key, (_, entry) in listing.entries.items():
             if entry == "-" or "|" in (entry[:1], entry[-1:]) or NOT_A_PATH.match(entry):
                 raise DataError(
-                    f"{table.place(key)}: {excerpt(entry)} is not a file, and no command is run and no address is "
+                    f"{listing.place(key)}: {excerpt(entry)} is not a file, and no command is run and no address is "
                     "fetched. Write the audio out, as Kaldi's wav-copy does, and list those files."
                 )
-        self._table, self._root = table, root
+        self._listing, self._root = listing, root
         self.missing: dict[str, None] = {}
         """The paths at which a recording or its archive was looked for in vain, in order."""
         self._archives: list[Archive] = []
@@ -115,10 +121,10 @@ class _Recordings:
         self._headers: dict[str, tuple[int, int]] = {}
 
     def member(self, key: str) -> tuple[int, Member]:
-        if key not in self._table.entries:
-            raise DataError(f"{self._table.path} has no line for its recording {excerpt(key)}. {_FIX_FOLDER}")
+        if key not in self._listing.entries:
+            raise DataError(f"{self._listing.path} has no line for its recording {excerpt(key)}. {_FIX_FOLDER}")
         if key not in self._members:
-            self._members[key] = self._located(key, os.path.join(self._root or "", self._table.entries[key][1]))
+            self._members[key] = self._located(key, os.path.join(self._root or "", self._listing.entries[key][1]))
         return self._members[key]
 
     def _located(self, key: str, path: str) -> tuple[int, Member]:

@@ -138,7 +138,7 @@ class RowGroups:
 
 def _check_schema(path: str, schema: pa.Schema, first: str, model: pa.Schema) -> None:
     names = schema.names
-    fix = "Give a glob of the files that belong together, or name the columns that they share in columns=."
+    fix = "Give a glob of the files that belong together, or name the columns that they all have in columns=."
     if odd := sorted(set(names) ^ set(model.names)):
         problem = f"it has the column {odd[0]!r}, but {first} has not"
         if odd[0] not in names:

@@ -34,7 +34,7 @@ class FeatureOp(KernelOp):
         return seq
 
 
-class AnyLayout:
+class BatchFirstView:
     """A padded field as `[B, T, ...]`, or a packed one as `[1, total, ...]`. The host never reads the lengths.
 
     Attributes:

@@ -12,7 +12,7 @@ from gpuloader._kernels.features import GIVEN_STATISTICS, OWN_MEAN, OWN_STATISTI
 from gpuloader._kernels.stages import Queue, constant
 from gpuloader._ops.padding import laid_out
 from gpuloader._ops.seq import Seq, SeqSpec
-from gpuloader.transforms._features import AnyLayout, FeatureOp
+from gpuloader.transforms._features import BatchFirstView, FeatureOp
 
 
 class Normalize(FeatureOp):
@@ -77,7 +77,7 @@ class Normalize(FeatureOp):
         return self._queued(seq, queue, statistics=Statistics(kind, float(self._eps)))
 
     def _apply(self, seq: Seq, draws: Any) -> Seq:
-        steps, dtype = AnyLayout(seq), seq.values.dtype
+        steps, dtype = BatchFirstView(seq), seq.values.dtype
         values = steps.values.to(torch.promote_types(dtype, torch.float32))
         if self._given:
             mean, std = (_on_device(each.to(values.dtype), values.device) for each in self._given)

@@ -13,7 +13,7 @@ from gpuloader._kernels.stages import Queue
 from gpuloader._ops.context import Draws
 from gpuloader._ops.padding import laid_out
 from gpuloader._ops.seq import Seq, SeqSpec
-from gpuloader.transforms._features import AnyLayout, FeatureOp
+from gpuloader.transforms._features import BatchFirstView, FeatureOp
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +70,7 @@ class SpecAugment(FeatureOp):
         return self._queued(seq, queue, masks=masks)
 
     def _apply(self, seq: Seq, draws: Draws) -> Seq:
-        steps, (freq_width, time_width, time_fraction) = AnyLayout(seq), self._bounds()
+        steps, (freq_width, time_width, time_fraction) = BatchFirstView(seq), self._bounds()
         values, lengths = steps.values, steps.lengths
         # These are the whole numbers that the kernels make of their words, so the masks are the same too.
         numbers = draws.generator().integers(0, 2**62, (2, len(lengths), self.time_masks + self.freq_masks))

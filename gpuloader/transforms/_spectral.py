@@ -1,4 +1,4 @@
-"""`LogMel` and `Spectrogram`, and the one implementation of every recipe that they share."""
+"""`LogMel` and `Spectrogram`, and the one implementation of every recipe that both use."""
 
 import functools
 import math

@@ -183,7 +183,7 @@ def test_pieces_that_do_not_agree(route, first, second, message, tmp_path):
 
 @pytest.mark.parametrize(("first", "second", "message"), REFUSED.values(), ids=REFUSED)
 def test_a_loader_refuses_joined_datasets_in_the_same_words(first, second, message):
-    with pytest.raises(DataError, match=re.escape(f"cannot share a batch: field 'x', {message}. ")):
+    with pytest.raises(DataError, match=re.escape(f"cannot be in one batch: field 'x', {message}. ")):
         DataLoader(ConcatDataset(stored(samples(first, second))), 2)
 
 

@@ -136,7 +136,7 @@ def test_streamed_tuples_in_cropped_rows():
     ("options", "message"),
     [
         ({"fields": {"x": Field(axis=1), "y": Field(axis=0)}}, r"'y' is as long as 'x'.*aligned_with='x'"),
-        ({"fields": None}, r"Declare the field to pack"),
+        ({"fields": None}, r"Declare the rows' field"),
         ({"bucket_by": [n + 1 for n in LENGTHS]}, "the length 23, but its sequences have"),
         ({"fields": {**DECLARED, "x": Field(axis=1, pad_side="left")}}, "pad_side='left'"),
         ({"transform": SpeedPerturb("x")}, "rows cannot follow"),
