@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, SupportsInt
+from typing import Any, NamedTuple, Protocol, SupportsInt, cast
 
 import torch
 from torch.utils.data import default_convert
@@ -14,7 +14,7 @@ from gpuloader._gather.program import BatchInfo
 from gpuloader._gather.request import Request
 from gpuloader._gather.shaping import UNSHAPED, Shaping, check_cropped
 from gpuloader._gather.view import View
-from gpuloader._ops.op import is_op
+from gpuloader._ops.op import Op, is_op
 from gpuloader._pipeline.corpus import Corpus
 from gpuloader._pipeline.leading_crops import with_leading_crops
 from gpuloader._pipeline.options import DATASET_OPTIONS, Options
@@ -84,7 +84,8 @@ class Collation:
     @property
     def later_crops(self) -> tuple[tuple[str | int, int], ...]:
         """The output and the window of each `Crop` among the transforms, wherever it stands."""
-        return tuple((op.field, op._as_window.length) for op in self.transforms if is_op(op) and op._as_window)
+        ops = cast(list[Op], list(filter(is_op, self.transforms)))
+        return tuple((op.field, op._as_window.length) for op in ops if op._as_window)
 
     @property
     def is_random(self) -> bool:
@@ -147,7 +148,7 @@ def build_collation(info: DatasetInfo, collate_fn: Any, *, batched: bool) -> Col
             )
         base = Collation(ReadyMadeCollator(collate_fn or default_convert, *arguments, _named_targets(own)))
     elif base is None and info.corpus is not None:
-        info.corpus.check_joined()
+        info.corpus.check_alike()
         base = Collation(PaddingCollator(info.corpus.fields, *arguments[1:]))
     elif base is None or (misplaced and collate_fn is None and not info.is_gatherable):
         base = Collation(PaddingCollator(*arguments))

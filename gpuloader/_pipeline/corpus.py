@@ -29,6 +29,9 @@ from gpuloader._order import checksums
 from gpuloader._pipeline.options import Options
 from gpuloader._types import Ints
 
+_KINDS = {1: "numbers", 2: "a mapping", 3: "text or no value"}
+"""The words for what a source's `kinds` gives."""
+
 
 @dataclasses.dataclass(eq=False)
 class Corpus:
@@ -82,8 +85,17 @@ class Corpus:
             )
         return name
 
-    def check_joined(self) -> None:
-        """Refuse sources whose samples cannot be in one batch, because their fields differ."""
+    def check_alike(self) -> None:
+        """Refuse samples that could not be in one batch, because their fields or the kinds of their values differ."""
+        for name in dict.fromkeys(name for source in self.sources for name in source._declared.json_fields):
+            kinds = _arranged(self.dataset, {source: source._declared.kinds(name) for source in self.sources})
+            found = [(int((kinds == kind).argmax()), words) for kind, words in _KINDS.items() if (kinds == kind).any()]
+            if len(found) > 1:
+                raise DataError(
+                    f"field {name!r} has {' but '.join(f'{words} in sample {at}' for at, words in found[:2])}, so "
+                    "those could not be in one batch. Leave the field out, by naming the others in read's columns=, "
+                    "or leave such samples out with a Subset."
+                )
         first, *others = ({*source._declared.shapes} for source in self.sources)
         for other in (other for other in others if first and other and other != first):
             raise DataError(

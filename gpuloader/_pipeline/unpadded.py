@@ -127,7 +127,7 @@ def _column(
 ) -> Column | Objects:
     """Return one field's column. The usual kinds take a short cut, and any other is checked as a dataset's is."""
     types, plain = set(map(type, values)), not (is_sequence or field.dtype or field.storage_dtype)
-    if types == {Pcm} and not (field.dtype or field.storage_dtype):
+    if (types == {Pcm} or (types == {np.ndarray} and _are_floats(values))) and not (field.dtype or field.storage_dtype):
         shapes = np.array([value.shape for value in values], np.int64)
         axes = find_axes(name, shapes, range(len(values)), field, is_sequence=is_sequence, infer=False)
         return Column.of(torch.from_numpy(np.concatenate(values, axis=None)), torch.float32, shapes, axes, None)
@@ -148,6 +148,11 @@ def _column(
     builder = ColumnBuilder(name, field)
     builder.append_values(values)
     return builder.finish(is_sequence=is_sequence, infer=False, like=like)
+
+
+def _are_floats(arrays: Sequence[Any]) -> bool:
+    """Tell whether the arrays are float32 of one rank, and none is empty, as decoded recordings are."""
+    return all(each.dtype == np.float32 and each.size and each.ndim == arrays[0].ndim for each in arrays)
 
 
 def _as_before(values: Sequence[Any], field: Field, like: ArrayType) -> Column | None:

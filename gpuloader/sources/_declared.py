@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from gpuloader._errors import DataError
+from gpuloader._saved.objects import JSON, TEXT
 from gpuloader._schema import structure
 from gpuloader._types import Ints
 from gpuloader.sources._checking import header_length
@@ -25,6 +27,8 @@ Shapes = dict[str, tuple[int, ...] | None]
 
 _SAMPLES_PROBED = 32
 _NAMES_COMPARED = 256
+_KINDS = np.array([1 if byte in b"-0123456789tfNI" else 2 if byte == ord("{") else 3 for byte in range(256)], np.uint8)
+"""The kind of a JSON value, by its first byte."""
 
 
 class Declared:
@@ -63,6 +67,23 @@ class Declared:
             if (offsets := _offsets_of_lists(column)) is not None and np.ptp(np.diff(offsets)):
                 axes[name] = 0
         return axes | dict.fromkeys(self._source._sequences, -1)
+
+    @property
+    def json_fields(self) -> list[str]:
+        """The fields whose cells are not all text, all numbers or all lists of numbers."""
+        columns = self._source._rows.columns.items()
+        return [name for name, each in columns if isinstance(each, Values) and np.any(_types(each) == JSON)]
+
+    def kinds(self, field: str) -> npt.NDArray[np.uint8]:
+        """Return 1 for each sample that has numbers in `field`, 2 for a mapping, 3 for text or None, or else 0."""
+        source, column = self._source, self._source._rows.columns.get(field)
+        kinds = np.full(source._count, 3 if isinstance(column, Values) and column.types is not None else 0, np.uint8)
+        if isinstance(column, Values) and column.offsets is not None:
+            starts = column.offsets[rows := np.flatnonzero(_types(column) == JSON)]
+            is_list = column.values[starts] == ord("[")
+            first = _KINDS[column.values[starts + is_list]]
+            kinds[rows] = np.where(is_list & (first != 1), 0, first)
+        return np.delete(kinds, [each.row for each in source.skipped])
 
     @property
     def gzipped(self) -> str | None:
@@ -127,6 +148,10 @@ class Declared:
                     yield os.path.basename(column.names[row])
                     if column.kind == "audio" and isinstance(path := column.file(row), str) and os.path.isfile(path):
                         yield os.path.getsize(path)
+
+
+def _types(column: Values) -> Any:
+    return TEXT if column.types is None else column.types
 
 
 def _offsets_of_lists(column: object) -> Ints | None:

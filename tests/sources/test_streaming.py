@@ -170,6 +170,25 @@ def test_arrays_of_one_shape_are_measured_on_the_declared_axis(tmp_path):
         DataLoader(read(tmp_path), max_tokens=20)
 
 
+@pytest.mark.parametrize(("usual", "odd"), [(1, None), ([1, 2], None), (-1, "a"), ({"a": 1}, None), (True, None)])
+def test_a_field_that_some_samples_lack_is_refused_before_the_run_unless_it_is_text(tmp_path, usual, odd):
+    def source(value, **options):
+        notes = {f"{n}.json": json.dumps({"x": odd if n == 40 else value}).encode() for n in range(42)}
+        members = sorted(
+            (notes | {f"{n}.wav": encoded(clip(0)) for n in range(42)}).items(), key=lambda m: int(m[0].split(".")[0])
+        )
+        return read(tar(tmp_path / "a.tar", members), audio=True, **options)
+
+    with pytest.raises(ValueError, match=r"'x' has .* in sample 0 but text or no value in sample 40.*columns="):
+        DataLoader(source(usual), 8, seed=0)
+    for make in (
+        lambda: source("text"),
+        lambda: source(usual, columns=["audio"]),
+        lambda: Subset(source(usual), range(40)),
+    ):
+        assert len(list(DataLoader(make(), 21, seed=0))) == 2
+
+
 def test_joined_sources_with_other_fields_are_refused(shards, tmp_path):
     bare = read(tar(tmp_path / "bare.tar", {"a.wav": encoded(clip(0))}), audio=True)
     with pytest.raises(ValueError, match=r"only some have \['speaker', 'text'\]"):
