@@ -8,6 +8,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from gpuloader._errors import DataError
+from gpuloader._saved.container import is_saved_dataset
 from gpuloader._types import Ints
 from gpuloader.sources._archives import Archive
 from gpuloader.sources._index import is_index, without_indexes
@@ -39,7 +40,7 @@ def rows_in(path: str, files: Sequence[str], options: Options) -> Rows | None:
     """Return the samples of `.bin` and `.idx` files, or None if there are files of another kind."""
     is_meant = options.dtype is not None or options.separator is not None
     is_tokens = bool(files) and all(each.endswith((".bin", ".idx")) for each in files)
-    if not is_tokens and not is_meant:
+    if not (is_tokens or is_meant) or (os.path.isfile(path) and is_saved_dataset(path)):
         return None
     if not is_tokens or os.path.isdir(path):  # A folder would join train.bin and val.bin.
         raise DataError(
