@@ -233,6 +233,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         anyway = self._adapter.before_load(self, position)
         position = position_after(position, saved, self._ordering, lambda: self._settings.now(self), anyway)
         self._progress.load(position)
+        self._settings.loaded = dict(saved)
         self._adapter.after_load(self, position)
 
     def largest_batches(self) -> list[Any]:

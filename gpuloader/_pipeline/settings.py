@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import numbers
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,15 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from gpuloader._errors import DataError
 from gpuloader._gather.view import View
 from gpuloader._ingest.columns import nested
 from gpuloader._order import checksums
 from gpuloader._order.draw import weights_of
-from gpuloader._order.plan import Order, known_length
+from gpuloader._order.plan import NEXT_EPOCH_ADVICE, Order, known_length
 from gpuloader._order.progress import Position
 from gpuloader._order.seeded import SeededOrder, rank_of
-from gpuloader._order.state import SHARDED
+from gpuloader._order.state import SHARDED, differing
 from gpuloader._pipeline.by_length import as_array
 from gpuloader._pipeline.corpus import Corpus
 from gpuloader._pipeline.options import Options
@@ -32,6 +33,11 @@ from gpuloader._pipeline.ordering import Ordering
 
 _GLANCED_AT = 256
 """How many values of an array are compared, to tell whether the array has changed between two states in a row."""
+_OF_CHOICE = (
+    *("samples", "checksum of the subset", "checksum of the streamed subset"),
+    *("num_samples", "checksum of the weights", "checksum of the sampler's choice"),
+)
+"""The settings that tell which samples an epoch is made of, and that can change in a loader that is built."""
 
 
 class Settings:
@@ -46,6 +52,8 @@ class Settings:
         """The pass that began last, and the settings as they were then."""
         self._latest: tuple[Any, dict[str, Any]] | None = None
         """The settings of the last state, and a `_glance` from then, if no pass has begun since."""
+        self.loaded: Mapping[str, Any] | None = None
+        """The settings of a state that was loaded, until a pass begins."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_running": None, "_latest": None}
@@ -58,8 +66,19 @@ class Settings:
     def note(
         self, loader: DataLoader[Any], position: Position, order: Order, batches: int | None, view: View | None
     ) -> None:
-        """Keep the settings of a pass that is beginning. `view` is the dataset's, if the caller has it at hand."""
-        self._running, self._latest = (position, self._remember(loader, order, batches, view)), None
+        """Keep the settings of a pass that is beginning. `view` is the dataset's, if the caller has it at hand.
+
+        Raises:
+            DataError: The pass goes on from a state's place in mid-epoch, but with other samples than the state's.
+        """
+        settings = self._remember(loader, order, batches, view)
+        names = differing(self.loaded, settings()) if self.loaded is not None and position.batch else []
+        if changed := [name for name in names if name in _OF_CHOICE]:
+            raise DataError(
+                f"a Subset or the sampler has changed since the state was loaded ({', '.join(changed)}), so the rest "
+                f"of the epoch would lose and repeat samples. Change it after the first batch. {NEXT_EPOCH_ADVICE}"
+            )
+        self._running, self._latest, self.loaded = (position, settings), None, None
 
     def of_state(self, loader: DataLoader[Any], running: Position | None) -> dict[str, Any]:
         """Return the settings to save: those that the pass at `running` began with, or else the present ones."""

@@ -287,6 +287,21 @@ def test_a_subset_that_changes_before_the_rest_is_delivered_is_refused():
         list(later)
 
 
+@pytest.mark.parametrize("size", [4, 5])
+def test_a_subset_that_is_reordered_between_loading_and_the_first_batch_is_refused(size):
+    part = Subset(GPUDataset(SAMPLES, FIELDS), range(100))
+    before, state = stopped(DataLoader(part, 4, True, seed=0))
+    later = DataLoader(part, size, True, seed=0)
+    later.load_state_dict(state)
+    part.indices = range(99, -1, -1)
+    with pytest.raises(DataError, match=r"changed since the state was loaded \(checksum of the subset\)"):
+        list(later)
+    part.indices, batches = range(100), iter(later)
+    first = next(batches)
+    part.indices = range(99, -1, -1)
+    assert sorted(before + ids([[first], batches])) == list(range(100))
+
+
 @pytest.mark.parametrize("options", [{"shuffle": True}, {"sampler": SubsetRandomSampler(range(99)), "seed": 0}])
 def test_a_loader_that_follows_its_sampler_changes_size_only_between_epochs(options):
     loader, later = resident(batch_size=4, **options), resident(batch_size=5, **options)
