@@ -102,6 +102,24 @@ class Corpus:
                 f"the joined sources cannot be in one batch, since only some have {sorted(first ^ other)}. "
                 "Pass columns= to read, with the columns that all of them have."
             )
+        self._check_channels()
+
+    def _check_channels(self) -> None:
+        """Refuse recordings that are read with all their channels, unless they have equally many."""
+        if any(source._options.channel != "all" for source in self.sources):
+            return
+        for name in (name for name in self.sources[0]._audio if all(name in each._audio for each in self.sources)):
+            if isinstance(self.fields[name].axis, tuple):
+                continue
+            counts = _arranged(self.dataset, {source: source._channels(name) for source in self.sources})
+            if len(odd := np.flatnonzero(counts != counts[:1])):
+                first, other = (
+                    source._file_of(name, at) for source, at in (locate(self.dataset, n) for n in (0, odd[0]))
+                )
+                raise DataError(
+                    f"{first} and {other} have {counts[0]} and {counts[odd[0]]} channels, so they could not be in one "
+                    "batch. Pass channel=0 or channel='mean' to read, or leave some files out."
+                )
 
     def lengths(self, field: str, limit: int | None = None) -> Ints:
         """Return lengths that no sample exceeds. They are exact, unless they come from rounded durations.

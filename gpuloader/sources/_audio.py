@@ -162,6 +162,11 @@ def rate_and_length(file: File, label: str) -> tuple[int, int]:
         return sound.samplerate, sound.frames
 
 
+def channels_in(file: File, label: str) -> int:
+    with _opened(file, label) as (sound, _, _):
+        return int(sound.channels)
+
+
 def check_decodes(path: str) -> None:
     """Raise `DataError` unless libsndfile knows the file's format."""
     with _opened(path, path):

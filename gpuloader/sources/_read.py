@@ -165,6 +165,8 @@ def _indexed(path: str, files: Sequence[str], tars: Sequence[str], options: Opti
                 _settle(path, source)
                 for field in source._audio:
                     source._lengths(field)
+                    if options.channel == "all":
+                        source._channels(field)
                 _index.write(at, _index.Index(source._rows, source._findings, key, named), source._count)
                 # The mapped file takes the place of the arrays, since all processes of a machine have it in common.
                 if (index := _index.load(at, key, os.getcwd(), verify=False)) is None:

@@ -17,7 +17,7 @@ from gpuloader._errors import DataError, unknown_name
 from gpuloader._types import Ints
 from gpuloader.sources import _checking, _index
 from gpuloader.sources._arrays import load_array, load_raw, shape_of
-from gpuloader.sources._audio import WHOLE, Decoder, Recording, Waveform
+from gpuloader.sources._audio import WHOLE, Decoder, Recording, Waveform, channels_in
 from gpuloader.sources._checking import Findings, Lengths, Skipped
 from gpuloader.sources._declared import Declared, numbers_shape
 from gpuloader.sources._kinds import is_audio_file
@@ -208,6 +208,17 @@ class Source(Dataset[dict[str, Any]]):
         if field not in self._findings.lengths:
             self._findings.lengths[field] = self._measure(field)
         return self._findings.lengths[field]
+
+    def _channels(self, field: str) -> Ints:
+        """Return how many channels each sample has with `channel="all"`. They are kept beside the lengths."""
+        if (key := f"{field}:channels") not in self._findings.lengths:
+            counts: Any = np.ones(len(self), np.int16)
+            for index in progress(range(len(self)), "Counting channels", "recordings"):
+                rows, at = self._find(self._row(index))
+                if (files := rows.files()[field]).segment(at).channel is None:
+                    counts[index] = channels_in(files.file(at, partly=True), rows.label(files, at))
+            self._findings.lengths[key] = Lengths(np.insert(counts, self._gaps, 0))
+        return np.delete(self._findings.lengths[key].values, [each.row for each in self._findings.skipped])
 
     def _measure(self, field: str) -> Lengths:
         column = self._rows.columns.get(field)

@@ -186,3 +186,15 @@ def test_channels_are_never_taken_for_the_ragged_axis(capsys):
         ("other channels", [{"index": 1, "file": "mixed/1.wav"}])
     ]
     assert report["fields"][0]["ragged_axes"] == [1]
+
+
+@pytest.mark.parametrize("is_indexed", [False, True])
+def test_a_stream_of_mixed_channel_counts_is_refused_when_it_is_built(tmp_path, is_indexed):
+    for name, channels in {"b": 2, "c": 2, "d": 3}.items():
+        record(tmp_path / "x" / f"{name}.wav", noise(50, channels=channels))
+    (tmp_path / "x" / "a.wav").write_bytes(b"junk")
+    source = read(tmp_path / "x", channel="all", skip_bad=True, index=tmp_path / "i" if is_indexed else None)
+    with pytest.raises(DataError, match=r"b\.wav and .*d\.wav have 2 and 3 channels"):
+        DataLoader(source, batch_size=1, device="cpu")
+    [batch] = DataLoader(torch.utils.data.Subset(source, [0, 1]), batch_size=2, device="cpu")
+    assert batch.audio.shape == (2, 2, 50)
