@@ -41,7 +41,7 @@ class SeededBatchSampler:
     """Once Accelerate deals the batches out: their number is brought up to a multiple of this."""
 
     def __init__(self, sampler: Any, drop_last: bool, origin: Origin, listener: Any = None) -> None:
-        """The loader gives a `listener` for epochs. Lightning gives none, as it rebuilds this for another `sampler`."""
+        """`listener` is told each epoch. It is None when Lightning rebuilds the batch sampler for a new `sampler`."""
         order = origin.ordering.order
         assert isinstance(order, SeededOrder)
         self.origin, self.is_rebuilt, self.drop_last = origin, listener is None, drop_last

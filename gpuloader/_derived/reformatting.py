@@ -32,7 +32,7 @@ def reformatted(
     device: torch.device | None,
     memory_limit: int | float,
 ) -> Stored:
-    """Return a new dataset with these options laid over those of `old`. It keeps the columns, file and sharding."""
+    """Return a new dataset with the columns, file and sharding of `old`, and the given options laid over its own."""
     old.store.check_usable()
     like, stored = old.schema, old.store.columns()
     if device is not None:  # It moves every field but the held ones.

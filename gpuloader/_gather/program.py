@@ -81,19 +81,19 @@ class GatherProgram:
         self._measured = self._sequences[: 1 + max((self.sequence_of[name] for name in schema.measured), default=0)]
 
         # Outputs that one executor writes lie together. Those that are made in Python come last.
-        groups: dict[tuple[Any, torch.device], list[tuple[Output, Job]]] = {}
+        by_executor: dict[tuple[Any, torch.device], list[tuple[Output, Job]]] = {}
         self._others = [each for each in schema.delivered if each.kind not in ("array", *_DTYPES)]
         for output in (each for each in schema.delivered if each.kind in ("array", *_DTYPES) and each not in unwritten):
             job, device = self._job(output), devices[output.target.device]
-            groups.setdefault((executors.executor_of(job, device).for_jobs, device), []).append((output, job))
+            by_executor.setdefault((executors.executor_of(job, device).for_jobs, device), []).append((output, job))
         self._constants: tuple[int, ...] = ()
         self._allocations: list[Allocation] = []
         self._executors, made = [], list[Output]()
-        for (for_jobs, device), group in groups.items():
-            run = for_jobs([job for _, job in group], self._sequences, device)
-            self._executors.append((run, slice(len(made), len(made) + len(group))))
-            self._allocations += [self._allocation(output, job, device) for output, job in group]
-            made += [output for output, _ in group]
+        for (for_jobs, device), jobs in by_executor.items():
+            run = for_jobs([job for _, job in jobs], self._sequences, device)
+            self._executors.append((run, slice(len(made), len(made) + len(jobs))))
+            self._allocations += [self._allocation(output, job, device) for output, job in jobs]
+            made += [output for output, _ in jobs]
         self._unwritten = [(each, self._allocation(each, self._job(each), _runtime.CPU).shape) for each in unwritten]
         self._shapes_key = operator.itemgetter(TOTAL, *sorted({at for each in self._allocations for at in each.places}))
         self._cu_seqlens = [(at, each.field) for at, each in enumerate(made) if each.kind == "cu_seqlens"]
@@ -101,9 +101,9 @@ class GatherProgram:
         self._limits = UNSHAPED, self._limits_of(UNSHAPED)
         self._variants: dict[Any, GatherProgram] = {}
         self._assemble = assembler(schema.tree, [*made, *self._others, *unwritten])
-        on_host = groups.get((host.for_jobs, _runtime.CPU)) if len(groups) == 1 else None
+        on_host = by_executor.get((host.for_jobs, _runtime.CPU)) if len(by_executor) == 1 else None
         self._host_jobs = None if on_host is None else encode_jobs([job for _, job in on_host])
-        self.uses_cuda = any(_runtime.is_cuda(device) for _, device in groups)
+        self.uses_cuda = any(_runtime.is_cuda(device) for _, device in by_executor)
 
     def bind(self, parts: Sequence[Columns], counts: Sequence[int]) -> Bound:
         """Prepare to read some stores. `parts` has the columns of each, and `counts` its number of samples."""
@@ -234,7 +234,7 @@ class GatherProgram:
         return self._variants.get(unwritten, self)
 
     def shaped(self, bound: Bound, indices: Ints, request: Request) -> tuple[Ints, Measures, Ints | None]:
-        """Return the indices as sorted, their measures when cropped and padded, and each sample's place before."""
+        """Sort and measure a batch. Return its indices, its measures, and each sample's place before the sort."""
         (inputs, measure, _), shaping, sequence_of = bound, request.shaping, self.sequence_of
         (known, limits), sorted_from = self._limits, None
         if known is not shaping:

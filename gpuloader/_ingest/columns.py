@@ -141,22 +141,22 @@ def _from_store(stored: Stored, indices: Ints, structure: Node) -> Tables:
         verify(*columns.values())
         arrays = [column for column in columns.values() if isinstance(column, Column)]
         nbytes = sum((each.elements_at(window) * each.dtype.itemsize for each in arrays), np.zeros_like(window))
-        for rows in np.split(window, np.flatnonzero(np.diff(nbytes.cumsum() // table.MAX_BYTES)) + 1):
+        for samples in np.split(window, np.flatnonzero(np.diff(nbytes.cumsum() // table.MAX_BYTES)) + 1):
             pieces: dict[str, list[Piece]] = {}
             for name, column in columns.items():
                 if isinstance(column, Column):
-                    pieces[name] = [_stored_arrays(column, rows, devices[stored.schema.specs[name].target.device])]
+                    pieces[name] = [_stored_arrays(column, samples, devices[stored.schema.specs[name].target.device])]
                 else:
-                    pieces[name] = [column.take(rows).tolist()]
-            yield from tables_from(stored.schema.structure.rebuild_all(pieces, 1)[0], len(rows), structure)
+                    pieces[name] = [column.take(samples).tolist()]
+            yield from tables_from(stored.schema.structure.rebuild_all(pieces, 1)[0], len(samples), structure)
 
 
-def _stored_arrays(column: Column, rows: Ints, device: torch.device) -> Arrays:
+def _stored_arrays(column: Column, samples: Ints, device: torch.device) -> Arrays:
     """Return some samples of a column. `device`, where they are delivered, decides where a new dataset holds them."""
     if isinstance(column.values, torch.Tensor):
-        stored = cells.gathered(column.values, column.starts_at(rows), column.starts_at(rows + 1)).cpu()
+        stored = cells.gathered(column.values, column.starts_at(samples), column.starts_at(samples + 1)).cpu()
     else:
-        stored = column.scattered(rows)[:]
+        stored = column.scattered(samples)[:]
     found = leaves.as_array(from_storage(stored, column.dtype))
     assert found is not None
-    return Arrays(found.bits, column.shapes_at(rows), column.dtype, origin=device)
+    return Arrays(found.bits, column.shapes_at(samples), column.dtype, origin=device)

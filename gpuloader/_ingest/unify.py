@@ -44,7 +44,7 @@ class Example(NamedTuple):
     dtype: torch.dtype = torch.int64
     shape: tuple[int, ...] = (0,)
     description: str = ""
-    """Of an object, for errors."""
+    """What the value is, in words, if it is an object. Errors quote this description."""
 
 
 def unify(name: str, earlier: Example, later: Example, *, converts: bool = False) -> Example:

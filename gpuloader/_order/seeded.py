@@ -70,7 +70,10 @@ def reseeded(sampler: Any, generator: np.random.Generator) -> Any:
 
 @dataclasses.dataclass(eq=False)
 class SeededOrder:
-    """Plans each epoch in the place of a sampler that has a `share`. Any other sampler is reseeded and followed."""
+    """An order that depends on the seed and the epoch alone.
+
+    If the sampler has a `share`, this order plans each epoch in its place. Any other sampler is reseeded and followed.
+    """
 
     sampler: Any
     batch_size: int | None

@@ -229,5 +229,8 @@ class Planning:
 
 
 def _first_position(rest: Planner, batches: int) -> int:
-    """Return where a resumed epoch's rest begins, to end with a whole epoch's `batches`. Position 0 is a new epoch."""
+    """Return the position of the first batch that a resumed epoch has left.
+
+    It is chosen so that the epoch ends at `batches`, as a whole epoch does. It is never 0, which marks a new epoch.
+    """
     return max(batches - len(rest), 1)

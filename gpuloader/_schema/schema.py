@@ -51,10 +51,10 @@ class Schema:
         """Resolve options. `types` has the array fields, and `targets` says where those go that name no device."""
         specs = spec.resolve(fields, types, targets, twins_.sides(twins, fields))
         tree, specs = labels.padded(outputs_.arrange(structure, fields, specs, outputs), fields, specs)
-        unaligned = (group for group in twins if len({leader_of(fields[name]) or name for name in group}) > 1)
-        if groups := {name: group for group in unaligned for name in group}:
+        unaligned = (family for family in twins if len({leader_of(fields[name]) or name for name in family}) > 1)
+        if families := {name: family for family in unaligned for name in family}:
             tree = outputs_.with_geometries(
-                tree, lambda geometry: geometry._replace(twins=groups.get(geometry.leader, ()))
+                tree, lambda geometry: geometry._replace(twins=families.get(geometry.leader, ()))
             )
         resolved = {name: _with_axis(field, specs.get(name)) for name, field in fields.items()}
         kept = None if outputs is None else dict(outputs) if isinstance(outputs, Mapping) else tuple(outputs)

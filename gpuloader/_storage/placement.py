@@ -36,7 +36,7 @@ class Place:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class MemoryPlan:
-    """Each field's bytes and home. Print it."""
+    """Each field's bytes and home. A memory plan prints as a table."""
 
     places: tuple[Place, ...]
     allowances: Mapping[torch.device, int | None]

@@ -72,7 +72,7 @@ class Store:
     _placed: dict[str, Place]
     """The fields that some batch has needed, and whose home is therefore settled."""
     _served: "weakref.WeakSet[Schema]"
-    """Those for which `upload` has nothing left to do."""
+    """The schemas for which `upload` has nothing left to do."""
     _read_in_order = 0
     """How many samples `sample` has given one after another, from the first on."""
 
