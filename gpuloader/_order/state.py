@@ -16,10 +16,12 @@ VERSION = 2
 _FORMAT = "gpuloader.DataLoader"
 SHARDED = " with shard=True"
 """Ends the name of the sampler in the settings of a loader that has shards."""
+WHOLE_DRAWS = "whole draw on each rank"
+"""A setting of a loader that goes on from a version 1 state, in which ranks did not split a weighted draw."""
 _DAMAGED = "the loader state is damaged; pass what state_dict() returned, unchanged"
 _ADDED_LATER = (
     *("checksum of the sampler's choice", "checksum of the streamed subset", "workers"),
-    *("revision", "num_samples", "checksum of the weights", "checksum of the sources"),
+    *("revision", "num_samples", "checksum of the weights", "checksum of the sources", WHOLE_DRAWS),
 )
 """For stored data only: the settings that a state of version 1 may lack."""
 

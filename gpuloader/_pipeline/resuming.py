@@ -7,7 +7,9 @@ from typing import Any
 from gpuloader._errors import DataError
 from gpuloader._order.plan import NEXT_EPOCH_ADVICE
 from gpuloader._order.progress import Position
-from gpuloader._order.state import EARLIER_RUNS, SHARDED, Run, differing
+from gpuloader._order.ranks import process_group
+from gpuloader._order.seeded import SeededOrder
+from gpuloader._order.state import EARLIER_RUNS, SHARDED, WHOLE_DRAWS, Run, differing
 from gpuloader._pipeline.by_length import REVISION
 from gpuloader._pipeline.ordering import Ordering
 from gpuloader._pipeline.planner import revisions_of
@@ -35,12 +37,14 @@ def position_after(
     Raises:
         DataError: The state cannot be followed. The loader is then as it was.
     """
-    planning = ordering.planner
-    if planning is None:
+    order, planning = ordering
+    if planning is None or not isinstance(order, SeededOrder):
         _check(position, saved, settings(), can_resize=False, anyway=anyway)
         return position
     seed, revision = planning.seed and dataclasses.replace(planning.seed), planning.revision
+    splits_draw = order.splits_draw
     try:
+        order.splits_draw = order.planner is not None or not _has_whole_draws(saved)
         if planning.seed is not None and (saved_seed := _seed_in(saved)) is not None:
             planning.seed.value, planning.seed.source = int(saved_seed), "state"
         runs = position.draws.get(EARLIER_RUNS, [])
@@ -54,10 +58,19 @@ def position_after(
                 runs, position = [*runs, Run.of(position.batch, saved)], dataclasses.replace(position, batch=0)
         return _in_rest(position, runs, ordering) if runs else position
     except BaseException:
-        planning.revision = revision
+        planning.revision, order.splits_draw = revision, splits_draw
         if seed is not None:
             vars(planning.seed).update(vars(seed))
         raise
+
+
+def _has_whole_draws(saved: Mapping[str, Any]) -> bool:
+    """For stored data only: tell whether each rank of the state's job took a whole weighted draw of its own.
+
+    In a state of version 1, that is so for plain batches. Such a state has no checksum of the weights.
+    """
+    is_unsplit = saved.get("sampler") == "WeightedRandomSampler" and "checksum of the weights" not in saved
+    return bool(saved.get(WHOLE_DRAWS)) or (is_unsplit and process_group()[1] > 1)
 
 
 def _in_rest(position: Position, runs: list[Run], ordering: Ordering) -> Position:

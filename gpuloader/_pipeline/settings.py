@@ -25,7 +25,7 @@ from gpuloader._order.draw import weights_of
 from gpuloader._order.plan import NEXT_EPOCH_ADVICE, Order, known_length
 from gpuloader._order.progress import Position
 from gpuloader._order.seeded import SeededOrder, rank_of
-from gpuloader._order.state import SHARDED, differing
+from gpuloader._order.state import SHARDED, WHOLE_DRAWS, differing
 from gpuloader._pipeline.by_length import as_array
 from gpuloader._pipeline.corpus import Corpus
 from gpuloader._pipeline.options import Options
@@ -176,6 +176,8 @@ def _of_plan(order: Order) -> dict[str, Any]:
     if seeded is not None and seeded.weighted is not None:
         found["num_samples"] = int(seeded.weighted.num_samples)
         found["checksum of the weights"] = checksums.of_arrays(weights_of(seeded.weighted).view(np.int64))
+        if not seeded.splits_draw:
+            found[WHOLE_DRAWS] = True
     if type(sampler) is WeightedRandomSampler and planner is None:
         found["checksum of the sampler's choice"] = checksums.of_arrays(weights_of(sampler).view(np.int64))
     elif type(sampler) is SubsetRandomSampler:

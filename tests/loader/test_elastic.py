@@ -335,3 +335,22 @@ def test_a_state_of_version_1_resumes_exactly_and_on_other_ranks(sources, name):
     assert ids(job(2, WAYS[way](2), later).run()[0]) == following
     rest = rest[:-1] if way == "plain" else rest  # The sampler filled up the last step with the first sample.
     assert sorted(ids(job(3, WAYS[way](3), state).run()[0])) == sorted(rest)
+
+
+def test_a_version_1_state_keeps_a_whole_weighted_draw_on_each_rank():
+    """The state and the batches are those that 913d06f gave as rank 1 of 2."""
+    settings = {"samples": 12, "sampler": "WeightedRandomSampler", "ranks": 1, "batch_size": 4, "drop_last": False}
+    settings |= {"batches": 3, "seed": "6", "crop": {}}
+    state = {"format": "gpuloader.DataLoader", "version": 1, "epoch": 0, "position": 1, "draws": {}}
+
+    def resumed(state):
+        loader = DataLoader(range(12), 4, sampler=WeightedRandomSampler([1, 2, 3] * 4, 12), seed=6)
+        assert len(loader) == 2
+        loader.load_state_dict(state)
+        return loader
+
+    with as_rank(1, 2):
+        loader = resumed({**state, "settings": settings})
+        assert [batch.tolist() for batch in loader] == [[5, 0, 2, 10], [11, 8, 2, 5]]
+        for each in (resumed(json.loads(json.dumps(loader.state_dict()))), loader):
+            assert [batch.tolist() for batch in each] == [[6, 6, 10, 5], [2, 5, 1, 4], [10, 4, 10, 1]]
