@@ -58,6 +58,8 @@ class Op:
     """Whether the field must have one channel. `_apply` then gets float32 `[B, T]`."""
     _takes_any_layout: ClassVar[bool] = False
     """Whether `_apply` takes the field as it lies, unless in rows, so that lengths on a GPU can stay there."""
+    _reads_padding: ClassVar[bool] = True
+    """Whether `_apply` needs zeros in the padding. If not, it may get the batch's own tensor, and must not write it."""
     _makes_batch: ClassVar[bool] = False
     """Whether the op is a `BatchOp`."""
     _only_moves_steps: ClassVar[bool] = False
@@ -117,7 +119,7 @@ class Op:
         queue.flush()
         if self._takes_any_layout and not seq.geometry.in_rows:
             return self._apply(seq._replace(is_owned=False), draws)
-        plain = padding.padded(seq)
+        plain = padding.padded(seq, with_zeros=self._reads_padding)
         if self._takes_waveforms:
             with torch.autocast(seq.values.device.type, enabled=False):
                 result = self._apply(plain._replace(values=plain.tensor.flatten(1).float()), draws)

@@ -34,13 +34,15 @@ def real_steps(lengths: Ints, padded: torch.Tensor) -> torch.Tensor:
     return real[(..., *[None] * (padded.ndim - 2))]
 
 
-def padded(seq: Seq) -> Seq:
-    """Return a copy of the sequence as `[B, T, ...]`, padded on the right with zeros."""
+def padded(seq: Seq, *, with_zeros: bool = True) -> Seq:
+    """Return the sequence as `[B, T, ...]`, padded on the right. It is a copy if it is to be padded `with_zeros`."""
     values, lengths = batch_first(seq.tensor, seq.geometry), seq.host_lengths
     geometry = seq.geometry._replace(batch_axis=0, time_axis=1, left=False, in_rows=False)
     plain = seq._replace(geometry=geometry, starts=None, is_owned=False)
     if seq.host_starts() is None:
-        return plain._replace(values=torch.where(real_steps(lengths, values), values, values.new_zeros(())))
+        if with_zeros:
+            values = torch.where(real_steps(lengths, values), values, values.new_zeros(()))
+        return plain._replace(values=values)
     width = int(lengths.max(initial=0)) if seq.geometry.batch_axis is None else seq.width
     plain = plain._replace(values=values.new_zeros((len(lengths), width, *values.shape[2:])))
     return plain._replace(values=with_steps_of(plain, seq))

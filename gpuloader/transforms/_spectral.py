@@ -29,7 +29,7 @@ _EMPHASIS = 0.97
 class SpectralOp(KernelOp):
     """An op that adds a recipe's log-mels, or its spectrum before the filters."""
 
-    _takes_waveforms = True
+    _takes_waveforms, _reads_padding = True, False
 
     def __init__(self, field: str | int, out: str, pad_value: float, *arguments: Any) -> None:
         """Check the arguments. The last ones are those of `recipe_of`."""
@@ -102,17 +102,23 @@ class SpectralOp(KernelOp):
         recipe, geometry, (counts, computed, width) = self._recipe, self._geometry(seq.geometry), self._frames(seq)
         waveforms, pad = seq.tensor, math.log(recipe.floor) if recipe.scaling == "whisper" else self._pad_value
         if recipe.emphasis == "waveform":
-            waveforms = waveforms - _EMPHASIS * torch.nn.functional.pad(waveforms, (1, 0))[:, :-1]
-        framing = Framing(recipe.win_length, recipe.hop_length, recipe.first, recipe.edges, recipe.extent)
+            waveforms = waveforms.clone()
+            waveforms[:, 1:].sub_(seq.tensor[:, :-1], alpha=_EMPHASIS)
+        framing = Framing(recipe.n_fft, recipe.hop_length, recipe.first, recipe.edges, recipe.extent)
         heard = min(int(computed.max(initial=0)) + 1, width) if recipe.scaling == "whisper" else width
-        mels = waveforms.new_full((len(counts), heard, recipe.n_mels), pad)
-        mels = map_frames(functools.partial(_features, recipe), waveforms, seq.host_lengths, framing, computed, mels)
+        mels = waveforms.new_full((len(counts), heard, recipe.n_mels), 0 if recipe.scaling == "each bin" else pad)
+        window, bands = constant(_padded_window, recipe, waveforms.device), []
+        if recipe.filters:
+            filters, runs = constant(filters_of, recipe, window.device), _bands_of(recipe, 5 if window.is_cpu else 1)
+            bands = [(bins, filters[bins, run]) for bins, run in runs]
+        features = functools.partial(_features, recipe, window, bands)
+        mels = map_frames(features, waveforms, seq.host_lengths, framing, computed, mels)
         if recipe.scaling == "whisper":
-            decades = mels.mT / math.log(10)
-            scaled = (torch.maximum(decades, decades.amax((1, 2), keepdim=True) - 8) + 4) / 4
+            decades = mels.div_(math.log(10)).mT
+            scaled = torch.maximum(decades, decades.amax((1, 2), keepdim=True) - 8).add_(4).div_(4)
             mels = torch.cat([scaled.contiguous(), scaled[..., -1:].expand(-1, -1, width - heard)], 2).mT  # Silence.
         elif recipe.scaling == "each bin":
-            mels = _standardised(mels, real_steps(counts, mels))
+            mels = _standardised(mels, real_steps(counts, mels), pad)
         return Seq(mels.movedim(1, geometry.time_axis or 0).contiguous(), counts, geometry)
 
 
@@ -177,29 +183,46 @@ class Spectrogram(SpectralOp):
         super().__init__(field, out, pad_value, recipe, sample_rate, sizes, False)
 
 
-def _features(recipe: Recipe, frames: torch.Tensor) -> torch.Tensor:
-    """Return the log-mels of `[frames, win_length]` before any scaling, or their spectra if there are no filters."""
-    filters = constant(filters_of, recipe, frames.device) if recipe.filters else None
+def _features(
+    recipe: Recipe, window: torch.Tensor, bands: list[tuple[slice, torch.Tensor]], frames: torch.Tensor
+) -> torch.Tensor:
+    """Return the log-mels of `[frames, n_fft]` before any scaling, or their spectra if there are no filter `bands`."""
     if recipe.emphasis == "frame":  # The first step has none before it, but there the window is 0.
-        frames = frames.sub(frames.roll(1, 1), alpha=_EMPHASIS).sub_(frames.mean(1, keepdim=True), alpha=1 - _EMPHASIS)
-    count, frames = len(frames), frames.mul_(constant(window_of, recipe, frames.device))
+        plain, frames = frames, frames.sub(frames[:, : recipe.win_length].mean(1, keepdim=True), alpha=1 - _EMPHASIS)
+        frames[:, 1 : recipe.win_length].sub_(plain[:, : recipe.win_length - 1], alpha=_EMPHASIS)
+    count, frames = frames.shape[0], frames.mul_(window)
     if frames.is_cuda:
         frames = torch.nn.functional.pad(frames, (0, 0, 0, mel.few_sizes(count) - count))
-    parts = torch.view_as_real(torch.fft.rfft(frames, recipe.n_fft))[
-        :count, : None if filters is None else len(filters)
-    ]
-    spectrum = torch.add(*(parts * parts).unbind(2))
+    parts = torch.view_as_real(torch.fft.rfft(frames))[:count, : max((bins.stop for bins, _ in bands), default=None)]
+    spectrum = torch.add(*(parts * parts if parts.requires_grad else parts.mul_(parts)).unbind(2))
     if recipe.under_root is not None:
         spectrum = spectrum.add_(recipe.under_root).sqrt_()
-    if filters is None:
+    if not bands:
         return spectrum
-    energies = spectrum @ filters
+    energies = torch.cat([spectrum[:, bins] @ filters for bins, filters in bands], 1)
     return (energies.clamp_(min=recipe.floor) if recipe.floor else energies.add_(recipe.offset)).log_()
 
 
-def _standardised(mels: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
-    """Return each bin less its mean and over its unbiased deviation, as in NeMo. A single frame becomes zeros."""
-    count = real.sum(1, keepdim=True)
-    centred = torch.where(real, mels - torch.where(real, mels, 0).sum(1, keepdim=True) / count.clamp(min=1), 0)
+def _padded_window(recipe: Recipe) -> Any:
+    return np.pad(window_of(recipe), (0, recipe.n_fft - recipe.win_length))
+
+
+@functools.lru_cache(maxsize=64)
+def _bands_of(recipe: Recipe, count: int) -> list[tuple[slice, slice]]:
+    """Return `count` runs of filters, each after the bins that it covers. Multiplying only these skips most zeros."""
+    filters, size = filters_of(recipe), -(-recipe.n_mels // count)
+    runs = [slice(first, first + size) for first in range(0, recipe.n_mels, size)]
+    covered = [np.flatnonzero(filters[:, run].any(1)).tolist() or [0] for run in runs]
+    return [(slice(bins[0], bins[-1] + 1), run) for bins, run in zip(covered, runs, strict=True)]
+
+
+def _standardised(mels: torch.Tensor, real: torch.Tensor, pad: float) -> torch.Tensor:
+    """Return each bin less its mean and over its unbiased deviation, as in NeMo. A single frame becomes zeros.
+
+    `mels` is padded with zeros, and the result with `pad`.
+    """
+    count, weights = real.sum(1, keepdim=True), real.float()
+    centred = mels.addcmul(mels.sum(1, keepdim=True) / count.clamp(min=1), weights, value=-1)
     variance = centred.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)
-    return torch.where(real, centred / ((variance + TINY).sqrt() + _NEMO_EPS), mels)
+    standardised = centred / ((variance + TINY).sqrt() + _NEMO_EPS)
+    return standardised.masked_fill_(~real, pad) if pad else standardised
