@@ -194,7 +194,7 @@ def _features(
     if frames.is_cuda:
         frames = torch.nn.functional.pad(frames, (0, 0, 0, mel.few_sizes(count) - count))
     parts = torch.view_as_real(torch.fft.rfft(frames))[:count, : max((bins.stop for bins, _ in bands), default=None)]
-    spectrum = torch.add(*(parts * parts if parts.requires_grad else parts.mul_(parts)).unbind(2))
+    spectrum = torch.add(*(parts * parts).unbind(2))
     if recipe.under_root is not None:
         spectrum = spectrum.add_(recipe.under_root).sqrt_()
     if not bands:

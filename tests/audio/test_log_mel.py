@@ -11,6 +11,7 @@ from gpuloader.sources import read
 from gpuloader.transforms import LogMel, Normalize, SpecAugment, SpeedPerturb
 from tests.audio.oracles import ORACLES
 from tests.audio.support import dataset, hissing, layouts
+from tests.kernels import native
 from tests.support import oracle
 
 recipes = pytest.mark.parametrize("recipe", ORACLES)
@@ -247,3 +248,18 @@ def test_lengths_stay_held_through_plain_dicts(transform):
     data = GPUDataset([{"audio": torch.rand(n)} for n in (900, 2000)], device="cpu")
     batch = next(iter(DataLoader(data, 2, transform=transform))).to("meta")
     assert {name for name, value in batch.items() if value.is_cpu} == {"audio_lengths", "mel_lengths"}
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+@pytest.mark.parametrize("recipe", ["tacotron2", "whisper", "kaldi", "lhotse", "nemo"])
+def test_the_torch_form_neither_reads_the_padding_nor_writes_the_waveforms(recipe, needs_grad):
+    lengths, step = torch.tensor([1500, 0, 3, 2100]), LogMel(recipe, sample_rate=16000, pad_value=-7)
+    padding = torch.arange(2100) >= lengths[:, None]
+    clean = torch.rand(4, 2100, generator=torch.Generator().manual_seed(0)).masked_fill(padding, 0)
+    given = clean.masked_fill(padding, torch.nan).requires_grad_(needs_grad)
+    with native.in_charge("torch"):
+        found, expected = (step({"audio": each, "audio_lengths": lengths})["mel"] for each in (given, clean))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert torch.equal(given.nan_to_num(), clean)
+    if needs_grad:
+        assert torch.autograd.grad(found.square().sum(), given)[0].isfinite().all()
