@@ -243,7 +243,7 @@ class Changing(GPUDataset):
         (DATA, {"collate_fn": list}, "row_length cannot apply.*drop the collate_fn"),
         (DATA, {"batch_size": None}, "row_length needs a batch_size"),
         (DATA, {"batch_sampler": [[0]]}, "no batch_sampler"),
-        (DATA, {"bucket_by": SIZES}, "must name the field"),
+        (DATA, {"bucket_by": SIZES}, "must name the rows' field"),
         (DATA, {"sampler": SubsetRandomSampler([0])}, "cannot follow a SubsetRandomSampler"),
         ([[1], [1, 2]], {}, r"bucket_by=\[length of each sample"),
         (Stream(), {}, "Wrap an iterable in GPUDataset"),
