@@ -65,7 +65,8 @@ def members_of(archive: Archive) -> Iterator[tuple[Member, Callable[[], bytes]]]
         place = "at its start"
         try:
             with tarfile.open(fileobj=_Headers(file), mode="r:") as tar:  # type: ignore[call-overload]
-                for info in progress(iter(tar.next, None), "Listing", "members"):
+                # Opening has read any first member. In an empty tar, Python 3.10's `next` seeks to byte -1.
+                for info in progress(iter(tar.next, None) if tar.members else (), "Listing", "members"):
                     tar.members.clear()
                     place = f"after its member {info.name!r}"
                     _check_member(archive, info)
