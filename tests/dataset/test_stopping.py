@@ -15,16 +15,13 @@ from tests.support import processes
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 READING = """
-import multiprocessing, os, signal, sys, time, torch, gpuloader, gpuloader.sources
-from gpuloader._tools.cli import main
+import multiprocessing, os, signal, sys, time, torch, gpuloader
+from gpuloader._tools.cli import main, options
 
 class Stalling:
     '''One worker stalls, and the others are left with answers that are too large for a slot or a pipe.'''
 
-    sample_rate = None
-
-    def _undecoded(self):
-        return None
+    sample_rate, skipped, _audio, _sequences = None, (), (), []
 
     def __len__(self):
         return 1000
@@ -38,7 +35,7 @@ class Stalling:
 if __name__ == "__main__":
     multiprocessing.set_start_method(sys.argv[1])
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    gpuloader.sources.read = lambda path: Stalling()
+    options.open_path = lambda *arguments, **keywords: Stalling()
     if sys.argv[2:]:
         sys.exit(main([*sys.argv[2:], "--workers", "4"]))
     gpuloader.GPUDataset(Stalling(), num_workers=4, allow_random=True)

@@ -29,8 +29,8 @@ def test_a_users_function_is_not_taken_for_a_frameworks(tmp_path):
         return list(DataLoader(data, 2, sampler=DistributedSampler(data, 2, 0)))
 
     def _load_state_dicts():
-        DataLoader(resident(8), 2).load_state_dict(DataLoader(resident(8), 4).state_dict())
+        DataLoader(resident(8), 2).load_state_dict(DataLoader(resident(9), 2).state_dict())
 
     assert len(prepare_data_loader()) == 2
-    with pytest.raises(DataError, match="batch_size is 2 here"):
+    with pytest.raises(DataError, match="samples is 8 here"):
         _load_state_dicts()
