@@ -46,5 +46,5 @@ def after_a_gap(rows, steps, device):
     values[gap:] = column.values
     column.offsets[1:] += steps
     data.upload()
-    column.values = values
+    data._store.column("data").values = values  # An upload replaces the column.
     return data
