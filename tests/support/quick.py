@@ -1,9 +1,11 @@
 """`pytest --quick`, which leaves out what takes seconds.
 
 A test is skipped at the moment when it starts a process or calls `torch.compile`, so a new test of that kind needs
-no mark. A test that is slow for another reason is marked `slow`. Property tests run fewer examples.
+no mark. A test that is slow for another reason is marked `slow`. Property tests run fewer examples,
+and a test with many cases runs some of them, evenly spaced.
 """
 
+import itertools
 import multiprocessing.process
 import subprocess
 import sys
@@ -12,10 +14,17 @@ import hypothesis
 import pytest
 import torch
 
-EXAMPLES = 20
+EXAMPLES, CASES = 10, 5
 
 
+def evenly_spaced(cases):
+    return [cases[at] for at in sorted({len(cases) * number // CASES for number in range(CASES)})]
+
+
+@pytest.hookimpl(tryfirst=True)  # Before pytest parts a test's cases to group them by fixture.
 def pytest_collection_modifyitems(items):
+    tests = itertools.groupby(items, lambda item: item.function)
+    items[:] = [item for _, cases in tests for item in evenly_spaced(list(cases))]
     for item in items:
         if item.get_closest_marker("slow"):
             item.add_marker(pytest.mark.skip("is marked slow"))
