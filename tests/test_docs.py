@@ -1,56 +1,34 @@
-"""The manual's code runs and prints what it shows, and its links lead somewhere.
+"""The manual's code runs and prints what it shows, and its links lead somewhere."""
 
-A page shows a result as `print(value)  # what is printed`, on one line, or with an `assert`.
-"""
-
-import inspect
 import re
 from pathlib import Path
 
 import pytest
 
 import gpuloader
+from tests.support.pages import code_of, run
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def code_of(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-
-
-def shown_in(block):
-    """What the comments say is printed, by line number."""
-    matches = (re.search(r"\bprint\(.*?\)  # (.*)", line) for line in block.splitlines())
-    return {number: match[1] for number, match in enumerate(matches, 1) if match}
-
-
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if code_of(page) and page.name != "frameworks.md"], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_the_code_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch):
-    """tests/frameworks runs the remaining page, in a process of its own."""
-
-    def record(*values):
-        printed[inspect.currentframe().f_back.f_lineno] = " ".join(map(str, values))
-
-    for library in re.findall(r"^(?:import|from) (\w+)", "\n".join(code_of(page)), re.MULTILINE):
+    code = "\n".join(code_of(page))
+    for library in re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE):
         pytest.importorskip(library)
     monkeypatch.chdir(tmp_path)
     if page.name == "README.md":
         for folder in ("recordings", "noises"):
             Path(folder).mkdir()
             pytest.importorskip("soundfile").write(f"{folder}/a.wav", [0.1] * 8000, 8000)
-    namespace = {"__name__": "__main__", "print": record}
-    for number, block in enumerate(code_of(page), 1):
-        printed, shown = {}, shown_in(block)
-        exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
-        assert {line: printed.get(line) for line in shown} == shown, f"block {number}"
+    if "Trainer" in code:  # Those change their process for good.
+        from tests.frameworks.support import job
 
-
-def test_the_page_that_runs_elsewhere_shows_results_only_with_assert():
-    assert not any(map(shown_in, code_of(ROOT / "docs" / "frameworks.md")))
+        job("-c", f"from tests.support.pages import run; run({str(page)!r})", cwd=tmp_path)
+    else:
+        run(page)
 
 
 @pages

@@ -1,8 +1,4 @@
-"""The examples and the manual's page run as written."""
-
-import re
-
-import pytest
+"""The examples run as written."""
 
 from tests.frameworks.support import job, torchrun
 from tests.support.processes import ROOT
@@ -16,11 +12,3 @@ def test_the_lightning_example_learns(tmp_path):
 def test_the_torchrun_example_learns(tmp_path):
     printed = torchrun(ROOT / "examples" / "torchrun_classifier.py", cwd=tmp_path)
     assert float(printed.rpartition("epoch 2: loss ")[2]) < 0.3
-
-
-def test_the_page_on_frameworks_runs_in_order(tmp_path):
-    pytest.importorskip("accelerate")
-    pytest.importorskip("transformers")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "frameworks.md").read_text(), re.DOTALL)
-    assert blocks
-    job("-c", "\n".join(blocks), cwd=tmp_path)

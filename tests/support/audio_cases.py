@@ -87,7 +87,7 @@ def with_noise(waves, noises, generator):
 
 
 def log_mel(wave, name, recipe):
-    """`[T, n_mels]`, by the table in docs/audio.md. test_log_mel.py holds the filters to other libraries'."""
+    """`[T, n_mels]`, by the table in docs/transforms.md. test_log_mel.py holds the filters to other libraries'."""
     n_fft, size, hop, is_kaldi = recipe.n_fft, recipe.win_length, recipe.hop_length, name in ("kaldi", "lhotse")
     count = {"kaldi": 1 + (len(wave) - size) // hop, "lhotse": (len(wave) + hop // 2) // hop}.get(
         name, len(wave) // hop
