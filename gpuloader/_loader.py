@@ -23,7 +23,7 @@ from gpuloader._order.seed import DefaultSeed
 from gpuloader._order.seeded import SeededOrder
 from gpuloader._order.state import read_state, state_of
 from gpuloader._pipeline.collation import Collation, DatasetInfo, build_collation
-from gpuloader._pipeline.corpus import check_order
+from gpuloader._pipeline.corpus import check_order, with_padding
 from gpuloader._pipeline.early_checks import check_early
 from gpuloader._pipeline.largest import largest_batches
 from gpuloader._pipeline.options import Options, is_whole
@@ -45,6 +45,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
     A `GPUDataset`, or a `Subset` or `ConcatDataset` of like ones, is served by one gather for each batch. No
     worker starts and nothing is pinned, whatever the arguments ask for. Any other dataset is left to torch,
     unless an argument below is given: then it is streamed, by torch's workers, to padded batches on the device.
+    So is a source from `read` whose samples differ in length, if it has no `collate_fn`.
 
     The arguments from `dataset` to `in_order` are those of `torch.utils.data.DataLoader`, and are documented there.
 
@@ -119,6 +120,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
         # First, check the options: gpuloader's, and then torch's.
         assigned = collate_fn if isinstance(collate_fn, AssignedCollateFn) else None
         options, collate_fn, origin = adapter.users_arguments(Options.among(locals()), batch_sampler, collate_fn)
+        if collate_fn is None and (batch_sampler is not None or batch_size not in (None, 1)):
+            options = with_padding(dataset, options)
         vars(self).update(vars(options))  # Frameworks rebuild a loader from attributes named as its arguments.
         dataset = with_waveforms(dataset) if collate_fn is None else dataset  # A user's own expects the usual cells.
         batched = batch_size is not None or batch_sampler is not None or options.by_length

@@ -4,8 +4,10 @@
 """
 
 import bisect
+import contextlib
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,6 +31,7 @@ from gpuloader._order import checksums
 from gpuloader._pipeline.options import Options
 from gpuloader._types import Ints
 
+_SAMPLES_COMPARED = 32
 _KINDS = {1: "numbers", 2: "a mapping", 3: "text or no value"}
 """The words for what a source's `kinds` gives."""
 
@@ -61,6 +64,13 @@ class Corpus:
             for name, axis in (flat | source._declared.axes).items():
                 fields[name] = overridden(Field(axis=axis), fields.get(name, Field()))
         return fields
+
+    def is_ragged(self) -> bool:
+        """Tell whether the first few samples differ in length, so that torch's own collate could not stack them."""
+        places = (locate(self.dataset, index) for index in range(min(len(self.dataset), _SAMPLES_COMPARED)))
+        with contextlib.suppress(DataError):  # A bad file is reported in its batch.
+            return any(a != b for a, b in itertools.pairwise(source._declared.sizes(at) for source, at in places))
+        return False
 
     def sequence_named(self, key: Any, option: str) -> str:
         """Return the sequence that `option` refers to by `key`. With None, only one may be ragged on its own."""
@@ -208,6 +218,12 @@ def locate(dataset: Any, index: Any) -> tuple[Any, int]:
         return dataset, at
     part = bisect.bisect_right(dataset.cumulative_sizes, at)
     return locate(dataset.datasets[part], at - (dataset.cumulative_sizes[part - 1] if part else 0))
+
+
+def with_padding(dataset: Any, options: Options) -> Options:
+    """Return options that stream and pad `dataset` even if none were given, if it is a corpus that needs padding."""
+    corpus = None if options.given() else Corpus.of(dataset, options)
+    return dataclasses.replace(options, fields={}) if corpus is not None and corpus.is_ragged() else options
 
 
 def check_order(dataset: Any, sampler: Any, options: Options) -> None:

@@ -1,4 +1,4 @@
-"""What a source declares to a loader that streams it, without decoding a recording."""
+"""What a source declares to a loader that streams it."""
 
 import contextlib
 import functools
@@ -67,6 +67,11 @@ class Declared:
             if (offsets := _offsets_of_lists(column)) is not None and np.ptp(np.diff(offsets)):
                 axes[name] = 0
         return axes | dict.fromkeys(self._source._sequences, -1)
+
+    def sizes(self, index: int) -> list[tuple[int, ...] | None]:
+        """Return the shapes of one sample's sequences. That loads it."""
+        sample = self._source[index]
+        return [numbers_shape(sample[name]) for name in self.axes if name in sample]
 
     @property
     def json_fields(self) -> list[str]:

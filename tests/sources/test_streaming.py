@@ -62,6 +62,22 @@ def test_an_epoch_is_shuffled_whole_and_has_the_batches_of_resident_data(shards,
     assert sorted(first) == sorted(second) == sorted(f"u{n}" for n in range(24))
 
 
+@pytest.mark.parametrize("options", [{"batch_size": 5, "num_workers": 1}, {"batch_sampler": [[3, 1], [0]]}])
+def test_clips_of_several_lengths_are_padded_with_torchs_arguments_alone(shards, options):
+    for dataset in (shards, Subset(shards, range(2, 20)) + Subset(shards, [0])):
+        samples = GPUDataset(list(dataset))
+        oracle.assert_same(list(DataLoader(dataset, **options)), list(DataLoader(samples, **options)))
+    assert checked_ids(DataLoader(shards, **options), budget=10 * BUDGET)
+
+
+def test_what_torch_can_collate_is_left_to_torch(shards):
+    for dataset, options in (shards, {}), (Subset(shards, [2, 2]), {"batch_size": 2}):
+        (ours, *_), (torchs, *_) = (kind(dataset, **options) for kind in (DataLoader, torch.utils.data.DataLoader))
+        assert type(ours) is dict
+        oracle.assert_same(ours, torchs)
+    assert type(next(iter(DataLoader(shards, 2, collate_fn=tuple)))) is tuple
+
+
 def test_subsets_and_joins_take_their_lengths_from_the_sources(shards, tmp_path):
     more = read(tar(tmp_path / "more.tar", speech(range(24, 30), "WAV")), audio=True)
     chosen = Subset(ConcatDataset([Subset(shards, range(4, 24)), more]), [25, 0, 7, -2, 19])
