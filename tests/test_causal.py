@@ -208,6 +208,25 @@ def test_streams_and_tuples():
     assert list(map(plain, DataLoader(pairs, 4, transform=CausalLM(0, 1)))) == expected
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("name", "dtype"), [("completion_mask", torch.int64), ("assistant_masks", torch.bool)])
+def test_a_mask_of_the_answers_does_what_their_labels_do(layout, name, dtype):
+    labelled = samples(prompts=True)
+    masked = [{"input_ids": each["input_ids"], name: (each["labels"] != -100).to(dtype)} for each in labelled]
+    found, expected = ([b.labels.tolist() for b in loader(layout, each, CausalLM())] for each in (masked, labelled))
+    assert found == expected != [batch.labels.tolist() for batch in loader(layout, samples(), CausalLM())]
+    with pytest.raises(DataError, match="looks like a mask"):
+        CausalLM(labels=name)
+
+
+def test_the_advice_to_cut_long_samples_works():
+    data = GPUDataset(given := samples(prompts=True, lengths=(14, 2)))
+    with pytest.raises(DataError, match=r"Crop\('input_ids', 8, where='start'\) first"):
+        DataLoader(data, row_length=8, transform=CausalLM())
+    batch = next(iter(DataLoader(data, row_length=8, transform=[Crop("input_ids", 8, where="start"), CausalLM()])))
+    assert batch.labels.tolist() == [given[0]["labels"][:8].tolist()]
+
+
 def test_padding_that_a_tokenizer_stored_is_not_learnt():
     given = [{"input_ids": [0, 0, 7, 8], "attention_mask": [0, 0, 1, 1]}, {"input_ids": [5, 6, 0, 0]}]
     given[1]["attention_mask"] = [1, 1, 0, 0]

@@ -79,6 +79,8 @@ class SeededBatchSampler:
 
     def follow_trainer(self) -> None:
         """Take the seed and the epoch of Hugging Face's `Trainer`, if one is training on these batches."""
+        if self.origin.options.by_length and max(self._multiple or 1, rank_of(self.order)[1]) > 1:
+            hugging_face.refuse_gathering(self)
         epoch = hugging_face.follow(self, self.order, self.origin.options, is_dealt=self._multiple is not None)
         if epoch is not None:
             self._progress.set_epoch(epoch)

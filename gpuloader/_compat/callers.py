@@ -72,6 +72,7 @@ DISPATCH = _accelerate("DataLoaderDispatcher.__iter__")
 SLICE_TENSORS = _accelerate("slice_tensors")
 
 TRAIN = Known(("transformers.trainer",), "Trainer._inner_training_loop")
+EVALUATE = Known(("transformers.trainer",), "Trainer.evaluation_loop")
 
 BEGIN_EPOCH = _trainer("loops.fit_loop", "_FitLoop.on_advance_start")
 SET_UP_DATA = _trainer("loops.fit_loop", "_FitLoop.setup_data")

@@ -28,10 +28,7 @@ def follow(batch_sampler: Any, order: SeededOrder, options: Options, *, is_dealt
     The order takes the `Trainer`'s seed if it has none. `is_dealt` says that Accelerate splits the batches.
     """
     training = callers.TRAIN.running() or {}
-    wrapper = training.get("train_dataloader")
-    while wrapper is not None and wrapper is not batch_sampler:
-        wrapper = getattr(wrapper, "batch_sampler", None)
-    if wrapper is None or "epoch" not in training:
+    if not _wraps(training.get("train_dataloader"), batch_sampler) or "epoch" not in training:
         return None
     trainer, args = training["self"], training["args"]
     if options.reuse_buffers:
@@ -51,6 +48,23 @@ def follow(batch_sampler: Any, order: SeededOrder, options: Options, *, is_dealt
     if isinstance(seed := order.seed, DefaultSeed) and seed.source != "state":  # The loader is older than `train()`.
         seed.value, seed.is_agreed = _seed_of(args), True
     return int(training["epoch"])
+
+
+def refuse_gathering(batch_sampler: Any) -> None:
+    """Refuse batches whose sizes differ between ranks, if the `Trainer` would gather predictions from them."""
+    evaluation = callers.EVALUATE.running() or {}
+    if _wraps(evaluation.get("dataloader"), batch_sampler) and not evaluation["prediction_loss_only"]:
+        raise DataError(
+            "on several processes, the Trainer can gather predictions only from batches of one size, and batches by "
+            "length or in rows differ. For compute_metrics and predict, give the evaluation loader a plain batch_size, "
+            "with no row_length, max_tokens, bucket_by or num_shapes."
+        )
+
+
+def _wraps(wrapper: Any, batch_sampler: Any) -> bool:
+    while wrapper is not None and wrapper is not batch_sampler:
+        wrapper = getattr(wrapper, "batch_sampler", None)
+    return wrapper is not None
 
 
 def _seed_of(args: Any) -> int:

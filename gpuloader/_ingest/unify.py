@@ -58,7 +58,8 @@ def unify(name: str, earlier: Example, later: Example, *, converts: bool = False
         if weak.evidence not in (Evidence.OBJECT, Evidence.EMPTY_LIST):
             problem = f"found {strong.description}, but sample {weak.sample} has numbers there."
             fix = "Give every sample numbers (an empty array, if it is a sequence with nothing in it)"
-            raise BadSample(name, strong.sample, f"{problem} {fix}, or leave this sample out.")
+            others = "remove the field from the source, or leave this sample out."
+            raise BadSample(name, strong.sample, f"{problem} {fix}, {others}")
     elif weak.evidence <= Evidence.EMPTY_ARRAY:
         if not strong.shape:
             problem = f"found an empty sequence, but sample {strong.sample} is one number."

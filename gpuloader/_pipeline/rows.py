@@ -49,7 +49,12 @@ def plan_rows(inputs: Inputs, collation: Collation) -> tuple[Planner, Shaping]:
         (index,) = drawn.samples(np.flatnonzero(drawn.lengths > length)[:1])
         multiple = math.lcm(*(specs[name].pad_to_multiple for name in family))
         enough = specs[field].pad_to or -(-longest // multiple) * multiple
-        fix = f"Crop it to at most {length}" if field in crop else "Pass split_long=True to get such samples in pieces"
+        fix = (
+            f"Crop it to at most {length}"
+            if field in crop
+            else "Pass split_long=True to get such samples in pieces that do not see each other, or put "
+            f"Crop({field!r}, {length}, where='start') first in transform to keep only their starts"
+        )
         raise DataError(
             f"sample {index} has length {items.lengths[index]} in {field!r}, which exceeds row_length={length}. "
             f"{fix}. Raise row_length to {enough} to keep them whole, or leave them out with a Subset."

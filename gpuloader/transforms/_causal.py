@@ -16,6 +16,9 @@ from gpuloader._ops.padding import batch_first, padding_value, with_steps_of
 from gpuloader._ops.seq import Seq
 from gpuloader._schema.labels import IGNORED
 
+_LOSS_MASKS = ("completion_mask", "assistant_masks")
+"""The names that TRL and chat templates give to a mask of the tokens that are to be learnt."""
+
 
 class CausalLM(BatchOp):
     """Replaces a batch of tokens by the arguments of a Hugging Face causal model, for `model(**batch)`.
@@ -23,6 +26,8 @@ class CausalLM(BatchOp):
     The model's loss is then that of the samples one by one. Labels are -100 on padding and on each sample's first
     token. Padded samples come padded on the right, with an `attention_mask`. Packed samples and rows come with
     `position_ids` and the bounds that flash attention reads. The new batch holds no other field.
+
+    Tokens are not learnt where a field named `attention_mask`, `completion_mask` or `assistant_masks` is 0.
 
     Args:
         field: The name or position of the tokens.
@@ -36,14 +41,20 @@ class CausalLM(BatchOp):
     def __init__(self, field: str | int = "input_ids", labels: str | int | None = None, *, model: Any = None) -> None:
         self.field, self._labels = field, labels
         self._require(model is None or isinstance(model, torch.nn.Module), "model", "a torch module", type(model))
+        if isinstance(labels, str) and labels.endswith(("mask", "masks")):
+            raise DataError(
+                f"CausalLM: labels must name a field of tokens, and {labels!r} looks like a mask. Leave labels out: "
+                "a mask that is named 'completion_mask' or 'assistant_masks' chooses the tokens to learn."
+            )
         self._objection = None if model is None else _objection_to_rows(model)
 
     def _inputs(self, contents: Contents, read: Callable[[str, Geometry], Seq]) -> dict[str, Seq]:
         names = {"input_ids": contents.name_of(self.field)}
         if self._labels is not None or "labels" in contents.values:
             names["labels"] = contents.name_of("labels" if self._labels is None else self._labels)
-        if "attention_mask" in contents.values and contents.geometries.get("attention_mask", PLAIN).kind == "array":
-            names["attention_mask"] = "attention_mask"  # A tokenizer's own, which may mark padding that was stored.
+        for mask in ("attention_mask", *_LOSS_MASKS):  # A tokenizer's own may mark padding that was stored.
+            if mask in contents.values and contents.geometries.get(mask, PLAIN).kind == "array":
+                names[mask] = mask
         seqs: dict[str, Seq] = {}
         for role, name in names.items():
             values, geometry = contents.values[name], contents.geometries.get(name, PLAIN)
@@ -108,6 +119,8 @@ def _arguments(seqs: dict[str, Seq], rows: Rows | None) -> Batch:
         is_predicted &= batch["position_ids"] != 0
         # Flash attention finds the samples from their positions only in a batch of one row.
         batch.update(cu_seq_lens_q=sent.int(), cu_seq_lens_k=sent.int(), max_length_q=longest, max_length_k=longest)
+    for mask in (seqs[name] for name in _LOSS_MASKS if name in seqs):
+        is_predicted &= placed(mask, 0) != 0
     batch["labels"] = torch.where(is_predicted, placed(seqs.get("labels", tokens), 0), IGNORED)
     batch["use_cache"] = False  # With a cache, transformers ignores the positions' restarts.
     return batch

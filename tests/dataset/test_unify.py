@@ -134,7 +134,8 @@ REFUSED = {
         ones("f4", 1, 2),
         ["text"],
         "sample 2 (2.npy): found a str ('text'), but sample 0 has numbers there. Give every sample numbers "
-        "(an empty array, if it is a sequence with nothing in it), or leave this sample out",
+        "(an empty array, if it is a sequence with nothing in it), remove the field from the source, or leave this "
+        "sample out",
     ),
 }
 REFUSED_IN_PYTHON = {

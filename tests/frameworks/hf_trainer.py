@@ -67,6 +67,16 @@ def check_resuming(folder, make_loader):
     return epochs
 
 
+def predicted(make_loader):
+    """Return the number of predictions, or the error."""
+    trainer = Trainer("predicted", make_loader)
+    trainer.get_test_dataloader = lambda dataset: make_loader(trainer)
+    try:
+        return len(trainer.predict(data()).label_ids)
+    except DataError as error:
+        return str(error)
+
+
 def main():
     def with_sampler(trainer):
         return loader(dataset := data(), sampler=DistributedSampler(dataset), **BUDGET)
@@ -75,6 +85,11 @@ def main():
         "prepared": check_resuming("prepared", lambda trainer: trainer.accelerator.prepare(loader(**ROWS))),
         "sampler": check_resuming("sampler", with_sampler),
     }
+    report["predicted"] = [
+        predicted(lambda trainer: trainer.accelerator.prepare(loader(**ROWS))),
+        predicted(with_sampler),
+        predicted(lambda trainer: trainer.accelerator.prepare(loader(batch_size=7))),
+    ]
     try:
         trained("unsplit", lambda trainer: loader(**ROWS))
     except DataError as error:
