@@ -50,6 +50,16 @@ def naming_samples(label_of: Callable[[int], object]) -> Iterator[None]:
         raise DataError(f"{where}: {bad.problem}") from None
 
 
+def add_note(error: Exception, note: str) -> None:
+    """Have `note` shown with the error's traceback, on Python 3.10 too."""
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:
+        cause = LookupError(note)
+        cause.__cause__, cause.__context__ = error.__cause__, error.__context__
+        error.__cause__ = cause
+
+
 def sample_named(index: int, label: object) -> str:
     return f"sample {index}" if label is None else f"sample {index} ({label})"
 

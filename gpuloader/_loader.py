@@ -16,6 +16,7 @@ from gpuloader._compat.inner_loader import InnerLoader, ResidentIterator, Worker
 from gpuloader._errors import DataError
 from gpuloader._field import Field
 from gpuloader._gather.buffers import ReusedBuffers
+from gpuloader._ingest.columns import refuse_masks
 from gpuloader._order.plan import NEXT_EPOCH_ADVICE, Order
 from gpuloader._order.progress import Position, Progress
 from gpuloader._order.sampled import SamplerOrder, WorkerDraws
@@ -124,6 +125,8 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             options = with_padding(dataset, options)
         vars(self).update(vars(options))  # Frameworks rebuild a loader from attributes named as its arguments.
         dataset = with_waveforms(dataset) if collate_fn is None else dataset  # A user's own expects the usual cells.
+        if options.given() and not _members.members(dataset):
+            refuse_masks(dataset)
         batched = batch_size is not None or batch_sampler is not None or options.by_length
         info, collation, torchs_collate_fn = _collating(dataset, options, collate_fn, sampler, batched=batched)
         if collation is not None and collation.shaping.crop:  # Plans and states count a first `Crop` as `crop=`.

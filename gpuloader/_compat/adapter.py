@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
 
-from gpuloader._compat import accelerate, callers, hugging_face, lightning_epochs
+from gpuloader._compat import accelerate, callers, hugging_face, lightning_count, lightning_epochs
 from gpuloader._compat import lightning_wrappers as wrappers
 from gpuloader._compat.batch_sampler import Origin, SeededBatchSampler, seeded_batch_sampler
 from gpuloader._compat.collate_fn import AssignedCollateFn, CollateFn
@@ -77,7 +77,8 @@ class Adapter:
         vars(loader)["collate_fn"] = CollateFn(collation, loader_id, users_collate_fn, applies)
 
     def on_iter(self, loader: DataLoader[Any]) -> None:
-        if lightning_epochs.is_resuming():
+        if (loop := lightning_epochs.resuming_loop()) is not None:
+            lightning_count.reopen_stopped_epoch(loop, has_loaded=self._progress.loaded is not None)
             self._listen_for_epochs(loader)
         if (seeded := seeded_batch_sampler(loader.batch_sampler)) is not None:
             seeded.follow_trainer()
@@ -114,7 +115,7 @@ class Adapter:
         if self._progress.is_handed_over and not (_carries_order(loader) and is_between_epochs):
             problem = "Accelerate's loader delivers the batches, and reads ahead, so this one cannot tell its place."
             raise DataError(f"{problem} {accelerate.RESUMING_ADVICE}")
-        return self._progress.place(self._listener.waiting())
+        return self._progress.place(self._listener.waiting() + lightning_count.is_saving_in_a_step())
 
     def before_load(self, loader: DataLoader[Any], position: Position) -> bool:
         """Refuse a state that would not be followed. Return whether the state's settings may differ from the loader's.

@@ -77,6 +77,10 @@ class SeededBatchSampler:
     def drop_last(self, value: bool) -> None:
         vars(self)["drop_last"] = value  # Lightning's wrapper for prediction copies it from there.
 
+    def set_epoch(self, epoch: int) -> None:
+        """Serve scripts that set the epoch of a bucketing batch sampler, which this one has replaced."""
+        self._progress.set_epoch(epoch)
+
     def follow_trainer(self) -> None:
         """Take the seed and the epoch of Hugging Face's `Trainer`, if one is training on these batches."""
         if self.origin.options.by_length and max(self._multiple or 1, rank_of(self.order)[1]) > 1:

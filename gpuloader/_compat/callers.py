@@ -76,6 +76,7 @@ EVALUATE = Known(("transformers.trainer",), "Trainer.evaluation_loop")
 
 BEGIN_EPOCH = _trainer("loops.fit_loop", "_FitLoop.on_advance_start")
 SET_UP_DATA = _trainer("loops.fit_loop", "_FitLoop.setup_data")
+SAVE_LOOP = _trainer("loops.fit_loop", "_FitLoop.on_save_checkpoint")
 LOAD_STATES = _trainer("utilities.combined_loader", "CombinedLoader._load_state_dicts")
 FETCH = _trainer("loops.fetchers", "_DataFetcher.__next__")
 PREFETCHER = _trainer("loops.fetchers", "_PrefetchDataFetcher")

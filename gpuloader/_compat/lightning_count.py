@@ -1,14 +1,52 @@
-"""Setting a resuming `Trainer`'s count of its epoch's batches to what the loader has left.
+"""Setting a resuming `Trainer`'s counts of epochs and batches to what the loader has left.
 
-The `Trainer` restores that count from the checkpoint, and ends the epoch when the count reaches the loader's length.
-Validation, the last optimizer step and the epoch's schedulers all wait for that. With other ranks or another batch
-size, the length is another, and the old count means nothing. Tested by tests/frameworks/test_elastic.py.
+The `Trainer` restores its count of batches from the checkpoint, and ends the epoch when that reaches the loader's
+length. Validation, the last optimizer step and the epoch's schedulers all wait for that. With other ranks or another
+batch size, the length is another, and the old count means nothing. And it counts an epoch that was stopped early as
+whole, so it would skip the rest. Tested by tests/frameworks/test_elastic.py and test_resume.py.
 """
 
 from typing import Any
 
 from gpuloader._compat import callers
 from gpuloader._errors import DataError
+
+
+def reopen_stopped_epoch(loop: Any, *, has_loaded: bool) -> None:
+    """Make a fit loop go on with an epoch that `max_time`, `max_steps` or `should_stop` ended before its last batch.
+
+    Args:
+        has_loaded: Whether the loop has given the loader its state already.
+    """
+    # If `estimated_stepping_batches` is read, the loaders are set up before the loop has its part of the checkpoint.
+    if saved := loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop"):
+        if saved["state_dict"].get("combined_loader"):
+            _reopen(saved["epoch_progress"], saved["epoch_loop.batch_progress"])
+    elif has_loaded or loop._combined_loader_states_to_load:
+        epochs = loop.epoch_progress.state_dict()
+        if _reopen(epochs, loop.epoch_loop.batch_progress.state_dict()):
+            loop.epoch_progress.load_state_dict(epochs)
+            loop.restarting = True
+            loop._load_combined_loader_states()
+
+
+def _reopen(epochs: dict[str, Any], batches: dict[str, Any]) -> bool:
+    """Take the last epoch off the counts of those that have ended, if it has batches to go. Tell whether it has."""
+    current = epochs["current"]
+    if batches["is_last_batch"] or not batches["current"]["processed"] or current["ready"] != current["processed"]:
+        return False
+    for stage in ("processed", "completed"):
+        excess = current[stage] - (current["ready"] - 1)
+        current[stage] -= excess
+        epochs["total"][stage] -= excess
+    return True
+
+
+def is_saving_in_a_step() -> bool:
+    """Tell whether a `Trainer` is writing a checkpoint before it has trained on its batch, as after an exception."""
+    saving = callers.SAVE_LOOP.running()
+    current = saving and saving["self"].epoch_loop.batch_progress.current
+    return bool(current and current.ready > current.processed)
 
 
 def batches_done(loop: Any) -> int:
@@ -50,7 +88,7 @@ def end_epoch(loop: Any, *, is_resized: bool) -> None:
     """
     epoch_loop, progress = loop.epoch_loop, loop.epoch_loop.batch_progress
     is_early = is_resized and not progress.is_last_batch
-    is_open = (loop.restarted_mid_epoch or loop.restarted_on_epoch_end) and (is_resized or progress.current.ready)
+    is_open = (loop.restarted_mid_epoch or loop.restarted_on_epoch_end) and (is_resized or progress.current.processed)
     if not is_open or (progress.is_last_batch and epoch_loop.restarted_on_train_batch_end):
         _set_count(loop, 0, is_last=False)  # The loop has gone on to its next epoch.
         return

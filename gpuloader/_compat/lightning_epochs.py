@@ -1,8 +1,8 @@
 """Following the epochs that Lightning announces, whose numbers cannot be trusted once Lightning has resumed.
 
-Fabric counts from 0 again. The `Trainer` numbers the rest of an epoch that `max_steps` cut short as the next one, and
-after an epoch-end checkpoint with `max_steps` it runs a spurious epoch of one batch or none. So a loaded state says
-where the loader is, and Lightning only says when to move on. Tested by tests/frameworks/test_resume.py.
+Fabric counts from 0 again. After an epoch-end checkpoint with `max_steps`, the `Trainer` runs a spurious epoch of one
+batch or none. So a loaded state says where the loader is, and Lightning only says when to move on. Tested by
+tests/frameworks/test_resume.py.
 """
 
 import copy
@@ -67,8 +67,12 @@ class EpochListener:
 
     def waiting(self) -> int:
         """Return how many batches a `Trainer` has taken and not yet used."""
-        fetcher = _prefetchers[self]() if self in _prefetchers else None
-        return 0 if fetcher is None else len(fetcher.batches)
+        if self not in _prefetchers:
+            return 0
+        loop: Any = (callers.SAVE_LOOP.running() or {}).get("self")
+        if loop is not None and loop._data_fetcher is None:  # `fit` has ended, and dropped the batch that it held.
+            return int(not loop.epoch_loop.batch_progress.is_last_batch)
+        return 0 if (fetcher := _prefetchers[self]()) is None else len(fetcher.batches)
 
     def on_load(self, epoch: int) -> None:
         self._resumed = epoch
@@ -127,7 +131,7 @@ def _stop_of(position: Position, loop: Any, length: int | None) -> int | float:
     return min(position.end, position.batch + max(steps - lightning_count.batches_done(loop), 0))
 
 
-def is_resuming() -> bool:
-    """Tell whether a `Trainer` with a checkpoint is setting up its loaders, whose states it may never load itself."""
+def resuming_loop() -> Any:
+    """Return the fit loop that is setting up its loaders for a checkpoint, or None. It may never load their states."""
     setting_up = callers.SET_UP_DATA.running()
-    return setting_up is not None and setting_up["self"].trainer.ckpt_path is not None
+    return setting_up["self"] if setting_up is not None and setting_up["self"].trainer.ckpt_path is not None else None

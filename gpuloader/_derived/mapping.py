@@ -15,7 +15,7 @@ from gpuloader._derived.overwriting import flattened
 from gpuloader._derived.padding_check import PaddingCheck
 from gpuloader._derived.reformatting import derived, unconverted
 from gpuloader._derived.results import Results
-from gpuloader._errors import DataError, naming, naming_samples, unknown_name
+from gpuloader._errors import DataError, add_note, naming, naming_samples, unknown_name
 from gpuloader._field import Field, declares_sequence, leader_of
 from gpuloader._gather.program import BatchInfo, GatherProgram
 from gpuloader._gather.request import Request
@@ -24,7 +24,6 @@ from gpuloader._ingest.builder import ColumnBuilder
 from gpuloader._ingest.checks import schema_of
 from gpuloader._ingest.converting import fitted
 from gpuloader._ingest.rates import cells, rates_in_cells
-from gpuloader._ingest.reader import add_note
 from gpuloader._ingest.table import labeller
 from gpuloader._kernels.staging import Staging
 from gpuloader._ops.context import Context, context_of

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from gpuloader._dtypes import from_storage
+from gpuloader._errors import DataError
 from gpuloader._ingest import cells, table
 from gpuloader._ingest.cells import Tables, tables_from
 from gpuloader._ingest.table import Arrays, Piece
@@ -46,6 +47,13 @@ def nested(dataset: Any) -> list[Any]:
     return [dataset, *(inner for part in inside(dataset) for inner in nested(part))]
 
 
+def refuse_masks(dataset: Any) -> None:
+    """Refuse a `Subset` whose indices are booleans, which torch would take for samples 0 and 1."""
+    for first in (part.indices[0] for part in nested(dataset) if isinstance(part, Subset) and len(part.indices)):
+        if isinstance(first, bool | np.bool_) or getattr(first, "dtype", None) is torch.bool:
+            raise DataError("a Subset takes indices, not a mask. Pass torch.as_tensor(mask).nonzero()[:, 0].")
+
+
 def as_rows(source: Any) -> Any:
     """Return the source, with each Arrow table or `DataFrame` in it wrapped so that an index gives a row."""
     if is_stock(source, "datasets.table", "Table"):
@@ -61,6 +69,7 @@ def as_rows(source: Any) -> Any:
 
         return FrameRows(source)
     if is_stock(source, "torch.utils.data", "Subset"):
+        refuse_masks(source)
         rows = as_rows(source.dataset)
         return source if rows is source.dataset else Subset(rows, source.indices)
     if is_stock(source, "torch.utils.data", "ConcatDataset"):

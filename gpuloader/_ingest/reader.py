@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 from tqdm.auto import tqdm
 
-from gpuloader._errors import BadSample, DataError, naming_samples, sample_named
+from gpuloader._errors import BadSample, DataError, add_note, naming_samples, sample_named
 from gpuloader._ingest import columns, exhaustion, randomness, table, workers
 from gpuloader._ingest.cells import ByRows, Tables
 from gpuloader._ingest.exhaustion import NoRoom
@@ -284,13 +283,3 @@ def _blame(error: Exception, index: int) -> None:
     if (cause := exhaustion.explained(error)) is not None:
         raise NoRoom(f"sample {index}: {cause}") from error
     add_note(error, f"raised while gpuloader was reading sample {index} of the source")
-
-
-def add_note(error: Exception, note: str) -> None:
-    """Have `note` shown with the error's traceback, on Python 3.10 too."""
-    if sys.version_info >= (3, 11):
-        error.add_note(note)
-    else:
-        cause = LookupError(note)
-        cause.__cause__, cause.__context__ = error.__cause__, error.__context__
-        error.__cause__ = cause

@@ -75,6 +75,8 @@ class Corpus:
     def sequence_named(self, key: Any, option: str) -> str:
         """Return the sequence that `option` refers to by `key`. With None, only one may be ragged on its own."""
         known, own = self.sources[0]._declared.shapes, self.leaders()
+        for name in (name for name in own if known and name not in known):
+            raise DataError(f"{unknown_name('field', name, known)} A field that a transform adds takes no Field.")
         if key is None and len(own) > 1:
             raise DataError(
                 f"say which field's length to batch by, as in bucket_by={own[0]!r}; "

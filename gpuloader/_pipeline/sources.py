@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader
 
 from gpuloader import _runtime
-from gpuloader._errors import DataError
+from gpuloader._errors import DataError, add_note
 from gpuloader._field import PADDING, given
 from gpuloader._gather.buffers import ReusedBuffers
 from gpuloader._gather.gatherer import Gatherer
@@ -30,6 +30,10 @@ from gpuloader._storage import pages
 
 StartOrder: TypeAlias = Callable[[], Iterator[Any]]
 """Starts an epoch's order, from the first batch that has not been delivered. torch may start an order twice."""
+
+_ONLY_TENSORS = (
+    "a GPUDataset gives a collate_fn tensors on its device, also where the source had numpy arrays, lists or numbers"
+)
 
 
 class BatchSource:
@@ -171,12 +175,19 @@ class SampleSource(_ResidentSource):
             for member in view.members:
                 member.upload()
             samples = _samples(loader.dataset, as_list(indices)) if batched else loader.dataset[indices]
-        if self.collation is None:
-            delivered: tuple[Any, BatchInfo | None] = loader.collate_fn(samples), None
-        else:
+        try:
+            collated = (
+                loader.collate_fn(samples) if self.collation is None else self.collation.collator.prepare(samples)
+            )
+        except (AttributeError, KeyError, TypeError) as error:
+            if self._unchanged:
+                add_note(error, _ONLY_TENSORS)
+            raise
+        delivered: tuple[Any, BatchInfo | None] = collated, None
+        if self.collation is not None:
             numbers = view.locate(indices) if batched else None
             request = request._replace(sample_indices=numbers if view.numbers is None else view.numbers[numbers])
-            delivered = self.collation.collator.finish(self.collation.collator.prepare(samples), request)
+            delivered = self.collation.collator.finish(collated, request)
         if batched and not self._has_collated and PaddingCollator.batches_made == padded_before:
             _refuse_unused_options(view.schema, samples, delivered[0])
         self._has_collated = True

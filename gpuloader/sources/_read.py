@@ -55,8 +55,8 @@ def read(
     """Return a map-style dataset of dicts over array files, recordings, a manifest, tar shards or Parquet files.
 
     The files are found now, and each is loaded, on the CPU, when its sample is asked for. The dataset can be pickled.
-    Its `sample_rate` is the rate of its audio, `lengths_of(field)` gives every sample's length without decoding, and
-    `skipped` lists the rows that `skip_bad` left out.
+    Its `sample_rate` is the rate of its audio, `lengths_of(field)` and `values_of(field)` give every sample's length
+    or value without decoding, and `skipped` lists the rows that `skip_bad` left out.
 
     Args:
         path: What to read. A folder (searched recursively), a glob or one `.npy`, `.npz` or `.pt` file gives the

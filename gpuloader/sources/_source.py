@@ -70,6 +70,25 @@ class Source(Dataset[dict[str, Any]]):
         skipped = [each.row for each in self._findings.skipped]
         return torch.from_numpy(np.delete(self._lengths(field).values, skipped).astype(np.int64, copy=False))
 
+    def values_of(self, field: str) -> Any:
+        """Return every sample's value in one field, without decoding: a CPU tensor of numbers, or else a list.
+
+        Args:
+            field: The name of a field that is not a recording, such as a transcript or a speaker.
+
+        Raises:
+            DataError: There is no such field, or it is a recording.
+        """
+        if field in self._audio:
+            raise DataError(f"field {field!r} holds recordings. Use lengths_of for their lengths.")
+        if isinstance(column := self._rows.columns.get(field), Values):
+            rows = np.delete(np.arange(self._count), [each.row for each in self._findings.skipped])
+            values = [column[row] for row in rows.tolist()]
+        else:
+            values = [self._value(field, index) for index in progress(range(len(self)), "Reading", "samples")]
+        are_numbers = values and all(isinstance(each, int | float) or numbers_shape(each) == () for each in values)
+        return torch.from_numpy(np.array(values)) if are_numbers else values
+
     def __len__(self) -> int:
         return self._count - len(self._findings.skipped)
 
@@ -242,12 +261,17 @@ class Source(Dataset[dict[str, Any]]):
         rows, at = self._find(self._row(index))
         if (files := rows.files("array").get(field)) and files.names[at].lower().endswith(".npy"):
             return shape_of(files.file(at, partly=True), rows.label(files, at))
+        value = self._value(field, index)
+        return numbers_shape(value) or ((len(value),) if isinstance(value, list) else ())
+
+    def _value(self, field: str, index: int) -> Any:
+        """Return one field of a sample, which may be nested, and decode no recording."""
         sample = self._sample(index, dict.fromkeys(self._audio, np.empty(0, np.float32)))
         for key in [field] if field in sample else field.split("."):
             if not isinstance(sample, Mapping) or key not in sample:
                 raise DataError(unknown_name("field", field, sample if isinstance(sample, Mapping) else ()))
             sample = sample[key]
-        return numbers_shape(sample) or ((len(sample),) if isinstance(sample, list) else ())
+        return sample
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what an index holds, for a worker that is being spawned, which maps the index instead."""

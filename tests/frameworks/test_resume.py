@@ -231,3 +231,68 @@ def test_a_state_that_rebuilding_for_more_ranks_would_lose_is_refused():
     loader.load_state_dict(loader.state_dict())
     with pytest.raises(DataError, match="Load the state afterwards"):
         _update_dataloader(loader, DistributedSampler(loader.dataset, 2, 0))
+
+
+class Stopping(Saving):
+    """Stops as `max_time` does, and saves only at the end of that epoch, as `save_last` does."""
+
+    on_validation_end = pl.Callback.on_validation_end
+
+    def __init__(self, folder, step):
+        super().__init__(folder)
+        self.step = step
+
+    def on_train_batch_end(self, runner, *_):
+        runner.should_stop = runner.global_step == self.step
+
+
+class Decaying(Model):
+    def configure_optimizers(self):
+        return [optimizer := super().configure_optimizers()], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+@pytest.mark.parametrize("at_epoch_end", [False, True])
+@pytest.mark.parametrize(
+    ("data", "kind", "options"),
+    [
+        (module, Decaying, {}),
+        (module, Model, {"max_steps": 99, "reload_dataloaders_every_n_epochs": 1}),
+        (streaming, Scheduled, {}),
+        (sequential, Model, {"limit_train_batches": 2}),
+        (iterable, Model, {}),
+    ],
+)
+def test_a_run_that_stops_in_mid_epoch_still_has_all_its_epochs(data, kind, options, at_epoch_end, tmp_path):
+    whole, seen, checkpoint = fitted(data, kind, max_epochs=2, **options), [], None
+    steps = len(whole.seen["train"])
+    for step in sorted({1, steps // 2 + 1, steps - 1, steps}):
+        model, stopping = kind(), Stopping(tmp_path / str(step), step)
+        runner = trainer(max_epochs=2, callbacks=[stopping], **options)
+        runner.fit(model, **data(), ckpt_path=checkpoint)
+        if not at_epoch_end:
+            stopping.save(runner)
+        *_, checkpoint = stopping.saved
+        seen += model.seen["train"]
+    assert seen == whole.seen["train"]
+    assert model.linear.weight.equal(whole.linear.weight)
+    assert runner.current_epoch == 2
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 5}], ids=str)
+@pytest.mark.parametrize("data", [loaders_with_validation, streaming, sequential, iterable])
+def test_a_batch_whose_step_failed_comes_again(data, limit, tmp_path):
+    class Failing(Model):
+        def training_step(self, batch):
+            if self.global_step == step:
+                raise MemoryError
+            return super().training_step(batch)
+
+    class Rescuing(pl.Callback):
+        def on_exception(self, runner, *_):
+            runner.save_checkpoint(tmp_path / "failed.ckpt")
+
+    expected = fitted(data, **limit).seen["train"]
+    for step in range(len(expected)):
+        with pytest.raises(MemoryError):
+            fitted(data, Failing, callbacks=[Rescuing()], **limit)
+        assert fitted(data, Model, tmp_path / "failed.ckpt", **limit).seen["train"] == expected[step:], step

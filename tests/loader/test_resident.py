@@ -1,6 +1,7 @@
 """Which datasets take the fast path, and that taking it never changes a result."""
 
 import sys
+import traceback
 import warnings
 
 import pytest
@@ -165,6 +166,18 @@ def test_a_collate_fn_may_sort_and_edit_its_samples(loader_class):
 def test_collates_written_for_plain_lists(loader_class, collate_fn):
     (batch,) = loader_class(GPUDataset([[1, 2], [3, 4]]), 2, collate_fn=collate_fn)
     assert batch.tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_collate_that_expects_numpy_is_told_what_it_gets():
+    with pytest.raises(TypeError) as caught:
+        list(DataLoader(GPUDataset([[1, 2]]), collate_fn=lambda samples: torch.from_numpy(samples[0])))
+    assert "gives a collate_fn tensors" in "".join(traceback.format_exception(caught.value))
+
+
+def test_the_epoch_can_be_set_on_the_batch_sampler():
+    first, second = (DataLoader(GPUDataset(range(20)), 20, shuffle=True, seed=0) for _ in range(2))
+    second.batch_sampler.set_epoch(1)
+    assert next(iter(first)).tolist() != next(iter(first)).tolist() == next(iter(second)).tolist()
 
 
 def test_collate_pads_the_sources_own_samples():

@@ -78,6 +78,40 @@ def test_what_torch_can_collate_is_left_to_torch(shards):
     assert type(next(iter(DataLoader(shards, 2, collate_fn=tuple)))) is tuple
 
 
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_values_are_read_without_decoding_and_leave_out_the_skipped_rows(tmp_path, kind):
+    rows = [{"wav": f"{n}.wav", "text": "a" * n, "speaker": n, "score": n / 2} for n in range(4)]
+    for row in rows:
+        record(tmp_path / row["wav"], noise(50, 0))
+    (tmp_path / "1.wav").write_bytes(b"damaged")
+    if kind == "jsonl":
+        (tmp_path / "all.jsonl").write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
+    else:
+        table = pytest.importorskip("pyarrow").Table.from_pylist(rows)
+        pytest.importorskip("pyarrow.parquet").write_table(table, tmp_path / "all.parquet")
+    source = read(tmp_path / f"all.{kind}", files={"audio": "{wav}"}, skip_bad=True)
+    for path in tmp_path.glob("*.wav"):
+        path.write_bytes(b"")
+    assert source.values_of("text") == ["", "aa", "aaa"]
+    oracle.assert_same(source.values_of("speaker"), torch.tensor([0, 2, 3]))
+    oracle.assert_same(source.values_of("score"), torch.tensor([0, 1, 1.5], dtype=torch.float64))
+    for field, words in ("audio", "Use lengths_of"), ("txt", "Did you mean 'text'"):
+        with pytest.raises(ValueError, match=words):
+            source.values_of(field)
+
+
+@pytest.mark.parametrize("form", [torch.as_tensor, torch.Tensor.numpy, torch.Tensor.tolist])
+@pytest.mark.parametrize("build", [GPUDataset, lambda subset: DataLoader(subset, max_tokens=BUDGET)])
+def test_a_mask_in_place_of_indices_is_refused(shards, form, build):
+    with pytest.raises(ValueError, match="not a mask"):
+        build(Subset(shards, form(shards.lengths_of("audio") > 0)))
+
+
+def test_options_for_a_field_that_no_sample_has_are_refused_by_its_name(shards):
+    with pytest.raises(ValueError, match="unknown field 'tokens'"):
+        DataLoader(shards, max_tokens=BUDGET, fields={"tokens": Field(pad_value=0)})
+
+
 def test_subsets_and_joins_take_their_lengths_from_the_sources(shards, tmp_path):
     more = read(tar(tmp_path / "more.tar", speech(range(24, 30), "WAV")), audio=True)
     chosen = Subset(ConcatDataset([Subset(shards, range(4, 24)), more]), [25, 0, 7, -2, 19])
