@@ -113,6 +113,8 @@ def test_labels_follow_a_crop(layout):
 def test_flash_attention_keeps_apart_the_samples_of_several_rows(monkeypatch):
     """transformers' own choice of flash kernel runs, and torch stands in for the two kernels."""
 
+    pytest.importorskip("transformers", "5.27", reason="older releases load their kernels in another form")
+
     def whole(*tensors, **_):
         heads_first = (each.transpose(1, 2) for each in tensors)
         return scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)

@@ -115,12 +115,12 @@ def numbers(array: pa.Array) -> Arrays | None:
 
 
 def _tensors_in(array: pa.Array) -> np.ndarray:
-    """Return an array of `fixed_shape_tensor` with its rows on the first axis. pyarrow does so only for numbers."""
-    kind = array.type
-    if not pa.types.is_boolean(kind.value_type):
-        return np.asarray(array.to_numpy_ndarray())
-    as_bytes = pa.fixed_shape_tensor(pa.uint8(), kind.shape, permutation=kind.permutation)
-    return _tensors_in(as_bytes.wrap_array(array.storage.cast(as_bytes.storage_type))).view(bool)
+    """Return an array of `fixed_shape_tensor` with its rows on the first axis, and its other axes in logical order.
+
+    pyarrow's `to_numpy_ndarray` takes no booleans, refuses permutations in release 15, and scrambles some in 27.
+    """
+    stored: np.ndarray = array.storage.flatten().to_numpy(zero_copy_only=False).reshape(len(array), *array.type.shape)
+    return stored.transpose(0, *(axis + 1 for axis in array.type.permutation or range(stored.ndim - 1)))
 
 
 def null_among_numbers(column: pa.ChunkedArray, name: str) -> str | None:

@@ -47,6 +47,10 @@ def column(rng, flaws, depth=0):
     return kind, make
 
 
+def number(value):
+    return np.float16(value) if value.dtype == np.float16 else value.item()  # Older pyarrow takes no float for it.
+
+
 def listed(value, rng, flaws):
     """In Python's terms. With `flaws`, now and then a null."""
     if flaws and rng.random() < 0.01:
@@ -54,7 +58,7 @@ def listed(value, rng, flaws):
     if isinstance(value, dict):
         return {key: listed(each, rng, flaws) for key, each in value.items()}
     if isinstance(value, np.ndarray | np.generic):
-        return [listed(each, rng, flaws) for each in value] if value.ndim else value.item()
+        return [listed(each, rng, flaws) for each in value] if value.ndim else number(value)
     return value
 
 
@@ -239,6 +243,10 @@ def test_dictionaries_tensors_and_other_types_of_arrow():
     ]
     for order in (range(1, 3), [2, 0, 1]):
         assert "samples" in assert_as_rows(Subset(table, order), rows=Subset(rows, order))
+
+
+def test_views_of_strings():
+    pytest.importorskip("pyarrow", "18")
     views = pa.table({"text": pa.array(["a", "b"], pa.string_view())})
     assert GPUDataset(Subset(views, [1, 0])).batch([0, 1])["text"] == ["b", "a"]
 

@@ -56,11 +56,14 @@ def as_packed_parts(parts, fields, folder):
 def as_arrow(parts, fields, folder):
     pa = pytest.importorskip("pyarrow")
 
+    def nested_scalars(array):
+        return list(map(nested_scalars, array)) if array.ndim else array[()]
+
     def table(part):
         kind = pa.from_numpy_dtype(np.asarray(part[0]["x"]).dtype)
         for _ in np.shape(part[0]["x"]):
             kind = pa.list_(kind)
-        values = pa.array([np.asarray(each["x"]).tolist() for each in part], kind)
+        values = pa.array([nested_scalars(np.asarray(each["x"])) for each in part], kind)
         return pa.table({"x": values, "path": [each["path"] for each in part]})
 
     return GPUDataset(ConcatDataset(map(table, parts)), fields, device="cpu")

@@ -16,6 +16,7 @@ from tests.frameworks.hf_trainer import BUDGET, COUNT, ROWS, check_resuming, dat
 from tests.frameworks.support import torchrun  # noqa: E402
 
 ONE_STEP = {"max_steps": 1, "save_strategy": "no"}
+resumes = pytest.mark.skipif(torch.__version__ < "2.6", reason="transformers resumes only on torch 2.6 or later")
 
 
 @pytest.fixture(autouse=True)
@@ -43,15 +44,18 @@ def assert_whole_and_shuffled(epochs):
     assert len(set(map(tuple, epochs))) == len(epochs)
 
 
+@resumes
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_resumed_run_has_the_batches_and_weights_of_an_unbroken_one(name, tmp_path):
     assert_whole_and_shuffled(check_resuming(tmp_path, LOADERS[name]))
 
 
+@resumes
 def test_crops_resume(tmp_path):
     check_resuming(tmp_path, lambda trainer: loader(batch_size=8, crop={"input_ids": 4}))
 
 
+@resumes
 def test_pieces_of_long_samples_resume(tmp_path):
     epochs = check_resuming(
         tmp_path, lambda t: t.accelerator.prepare(loader(batch_size=6, row_length=8, split_long=True))
@@ -88,6 +92,7 @@ def test_reused_buffers_are_refused(tmp_path):
         trained(tmp_path, lambda trainer: loader(reuse_buffers=True, **ROWS), **ONE_STEP)
 
 
+@resumes
 def test_two_processes_split_each_epoch_and_resume(tmp_path):
     torchrun(hf_trainer.__file__, cwd=tmp_path)
     reports = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]

@@ -161,11 +161,11 @@ def test_parquet_gaps_and_cells_with_no_path():
         assert_array_equal(source.batch(range(3))["score"].numpy(), np.float32([math.nan, 0.5, math.nan]), strict=True)
 
 
-@pytest.mark.parametrize("permutation", [None, [1, 0]])
+@pytest.mark.parametrize("permutation", [None, [1, 0, 2], [2, 0, 1]])
 def test_an_arrow_tensor_of_booleans(permutation):
     pa = pytest.importorskip("pyarrow")
-    values = np.random.default_rng(0).random((4, 6)) < 0.5
-    kind = pa.fixed_shape_tensor(pa.bool_(), (2, 3), permutation=permutation)
+    values = np.random.default_rng(0).random((4, 24)) < 0.5
+    kind = pa.fixed_shape_tensor(pa.bool_(), (2, 3, 4), permutation=permutation)
     table = pa.table({"x": kind.wrap_array(pa.array(values.tolist(), kind.storage_type))}).slice(1)
-    expected = values.reshape(4, 2, 3).transpose(0, *np.add(permutation or [0, 1], 1))[1:]
+    expected = values.reshape(4, 2, 3, 4).transpose(0, *np.add(permutation or [0, 1, 2], 1))[1:]
     assert_array_equal(GPUDataset(table, device="cpu").batch(range(3))["x"].numpy(), expected, strict=True)
