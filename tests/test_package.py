@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -50,8 +51,9 @@ def built(tmp_path_factory):
     pytest.importorskip("build")
     folder = tmp_path_factory.mktemp("checkout")
     unbuilt = shutil.ignore_patterns("*.so", "*.pyd", "__pycache__")
-    shutil.copytree(processes.ROOT / "gpuloader", folder / "gpuloader", ignore=unbuilt)
-    for name in ("pyproject.toml", "setup.cfg", "README.md", "LICENSE"):
+    for name in ("gpuloader", "docs"):
+        shutil.copytree(processes.ROOT / name, folder / name, ignore=unbuilt)
+    for name in ("pyproject.toml", "setup.cfg", "MANIFEST.in", "README.md", "CHANGELOG.md", "LICENSE"):
         shutil.copy(processes.ROOT / name, folder)
     for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"]):
         subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True)
@@ -82,6 +84,14 @@ def test_one_wheel_serves_every_python_and_holds_only_the_package(built):
     (wheel,) = built.glob("dist/*.whl")
     assert "-cp310-abi3-" in wheel.name
     assert all(name.startswith("gpuloader") for name in zipfile.ZipFile(wheel).namelist())
+
+
+def test_the_source_archive_has_the_manual_and_a_changelog_of_its_version(built):
+    (path,) = built.glob("dist/*.tar.gz")
+    top = path.name.removesuffix(".tar.gz")
+    with tarfile.open(path) as archive:
+        assert f"{top}/docs/reference.md" in archive.getnames()
+        assert f"\n## {top.partition('-')[2]}\n" in archive.extractfile(f"{top}/CHANGELOG.md").read().decode()
 
 
 LAYERS = [
