@@ -24,7 +24,7 @@ from gpuloader._order.seed import DefaultSeed
 from gpuloader._order.seeded import SeededOrder
 from gpuloader._order.state import read_state, state_of
 from gpuloader._pipeline.collation import Collation, DatasetInfo, build_collation
-from gpuloader._pipeline.corpus import check_order, with_padding
+from gpuloader._pipeline.corpus import Corpus, check_order, with_padding
 from gpuloader._pipeline.early_checks import check_early
 from gpuloader._pipeline.largest import largest_batches
 from gpuloader._pipeline.options import Options, is_whole
@@ -125,7 +125,7 @@ class DataLoader(torch.utils.data.DataLoader[_T_co]):
             options = with_padding(dataset, options)
         vars(self).update(vars(options))  # Frameworks rebuild a loader from attributes named as its arguments.
         dataset = with_waveforms(dataset) if collate_fn is None else dataset  # A user's own expects the usual cells.
-        if options.given() and not _members.members(dataset):
+        if (options.given() or Corpus.of(dataset, options)) and not _members.members(dataset):
             refuse_masks(dataset)
         batched = batch_size is not None or batch_sampler is not None or options.by_length
         info, collation, torchs_collate_fn = _collating(dataset, options, collate_fn, sampler, batched=batched)

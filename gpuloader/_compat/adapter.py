@@ -115,7 +115,7 @@ class Adapter:
         if self._progress.is_handed_over and not (_carries_order(loader) and is_between_epochs):
             problem = "Accelerate's loader delivers the batches, and reads ahead, so this one cannot tell its place."
             raise DataError(f"{problem} {accelerate.RESUMING_ADVICE}")
-        return self._progress.place(self._listener.waiting() + lightning_count.is_saving_in_a_step())
+        return self._progress.place(self._listener.waiting() + lightning_count.is_saving_a_failed_step())
 
     def before_load(self, loader: DataLoader[Any], position: Position) -> bool:
         """Refuse a state that would not be followed. Return whether the state's settings may differ from the loader's.

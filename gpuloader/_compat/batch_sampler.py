@@ -83,8 +83,9 @@ class SeededBatchSampler:
 
     def follow_trainer(self) -> None:
         """Take the seed and the epoch of Hugging Face's `Trainer`, if one is training on these batches."""
-        if self.origin.options.by_length and max(self._multiple or 1, rank_of(self.order)[1]) > 1:
-            hugging_face.refuse_gathering(self)
+        ranks = max(self._multiple or 1, rank_of(self.order)[1])
+        if self.origin.options.by_length and ranks > 1:
+            hugging_face.refuse_gathering(self, self.origin.options, ranks * (self.order.batch_size or 1))
         epoch = hugging_face.follow(self, self.order, self.origin.options, is_dealt=self._multiple is not None)
         if epoch is not None:
             self._progress.set_epoch(epoch)

@@ -50,14 +50,19 @@ def follow(batch_sampler: Any, order: SeededOrder, options: Options, *, is_dealt
     return int(training["epoch"])
 
 
-def refuse_gathering(batch_sampler: Any) -> None:
-    """Refuse batches whose sizes differ between ranks, if the `Trainer` would gather predictions from them."""
+def refuse_gathering(batch_sampler: Any, options: Options, step_size: int) -> None:
+    """Refuse batches by length whose sizes may differ between ranks, if the `Trainer` would gather predictions.
+
+    `step_size` is the batch size times the number of ranks.
+    """
     evaluation = callers.EVALUATE.running() or {}
-    if _wraps(evaluation.get("dataloader"), batch_sampler) and not evaluation["prediction_loss_only"]:
+    if not _wraps(evaluation.get("dataloader"), batch_sampler) or evaluation["prediction_loss_only"]:
+        return
+    if options.given(("max_tokens", "num_shapes", "row_length")) or len(evaluation["dataloader"].dataset) % step_size:
         raise DataError(
             "on several processes, the Trainer can gather predictions only from batches of one size, and batches by "
-            "length or in rows differ. For compute_metrics and predict, give the evaluation loader a plain batch_size, "
-            "with no row_length, max_tokens, bucket_by or num_shapes."
+            "length or in rows may differ. For compute_metrics and predict, give the evaluation loader a plain "
+            "batch_size, with no row_length, max_tokens, bucket_by or num_shapes."
         )
 
 

@@ -6,47 +6,61 @@ batch size, the length is another, and the old count means nothing. And it count
 whole, so it would skip the rest. Tested by tests/frameworks/test_elastic.py and test_resume.py.
 """
 
+import sys
 from typing import Any
 
 from gpuloader._compat import callers
-from gpuloader._errors import DataError
+from gpuloader._errors import DataError, warn
 
 
 def reopen_stopped_epoch(loop: Any, *, has_loaded: bool) -> None:
     """Make a fit loop go on with an epoch that `max_time`, `max_steps` or `should_stop` ended before its last batch.
 
     Args:
-        has_loaded: Whether the loop has given the loader its state already.
+        has_loaded: Whether the loop has given the loaders their states already.
     """
     # If `estimated_stepping_batches` is read, the loaders are set up before the loop has its part of the checkpoint.
     if saved := loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop"):
-        if saved["state_dict"].get("combined_loader"):
-            _reopen(saved["epoch_progress"], saved["epoch_loop.batch_progress"])
-    elif has_loaded or loop._combined_loader_states_to_load:
-        epochs = loop.epoch_progress.state_dict()
-        if _reopen(epochs, loop.epoch_loop.batch_progress.state_dict()):
-            loop.epoch_progress.load_state_dict(epochs)
-            loop.restarting = True
-            loop._load_combined_loader_states()
-
-
-def _reopen(epochs: dict[str, Any], batches: dict[str, Any]) -> bool:
-    """Take the last epoch off the counts of those that have ended, if it has batches to go. Tell whether it has."""
-    current = epochs["current"]
-    if batches["is_last_batch"] or not batches["current"]["processed"] or current["ready"] != current["processed"]:
-        return False
+        epochs, batches = saved["epoch_progress"], saved["epoch_loop.batch_progress"]
+        states = saved["state_dict"].get("combined_loader")
+    else:
+        epochs, batches = loop.epoch_progress.state_dict(), loop.epoch_loop.batch_progress.state_dict()
+        states = loop._combined_loader_states_to_load
+    current, done = epochs["current"], batches["current"]
+    was_stopped = not batches["is_last_batch"] and done["completed"] == done["processed"] > 0
+    if not (
+        was_stopped and current["ready"] == current["processed"] and _stay_in_step(loop) and (states or has_loaded)
+    ):
+        return
+    try:
+        if states:
+            loop._combined_loader._load_state_dicts(states)
+    except DataError:
+        warn("the checkpoint's last epoch was stopped early, but the loader has changed, so the next epoch begins")
+        return
     for stage in ("processed", "completed"):
         excess = current[stage] - (current["ready"] - 1)
         current[stage] -= excess
         epochs["total"][stage] -= excess
-    return True
+    if not saved:
+        loop.epoch_progress.load_state_dict(epochs)
+        loop.restarting = True
+        loop._load_combined_loader_states()
 
 
-def is_saving_in_a_step() -> bool:
-    """Tell whether a `Trainer` is writing a checkpoint before it has trained on its batch, as after an exception."""
-    saving = callers.SAVE_LOOP.running()
-    current = saving and saving["self"].epoch_loop.batch_progress.current
-    return bool(current and current.ready > current.processed)
+def is_saving_a_failed_step() -> bool:
+    """Tell whether a `Trainer` is writing a checkpoint because the step of its last batch raised an exception."""
+    if (saving := callers.SAVE_LOOP.running()) is None or sys.exc_info()[1] is None:
+        return False
+    current = saving["self"].epoch_loop.batch_progress.current
+    return bool(current.ready > current.processed) and _stay_in_step(saving["self"])
+
+
+def _stay_in_step(loop: Any) -> bool:
+    """Tell whether all of a fit loop's loaders have a state, and give a batch for each step."""
+    loaders = loop._combined_loader.flattened
+    gives_none = len(loaders) > 1 and loop._combined_loader._mode == "max_size"
+    return not gives_none and all(hasattr(loader, "load_state_dict") for loader in loaders)
 
 
 def batches_done(loop: Any) -> int:

@@ -41,7 +41,7 @@ class CausalLM(BatchOp):
     def __init__(self, field: str | int = "input_ids", labels: str | int | None = None, *, model: Any = None) -> None:
         self.field, self._labels = field, labels
         self._require(model is None or isinstance(model, torch.nn.Module), "model", "a torch module", type(model))
-        if isinstance(labels, str) and labels.endswith(("mask", "masks")):
+        if isinstance(labels, str) and labels.endswith(("mask", "masks")) and "label" not in labels:
             raise DataError(
                 f"CausalLM: labels must name a field of tokens, and {labels!r} looks like a mask. Leave labels out: "
                 "a mask that is named 'completion_mask' or 'assistant_masks' chooses the tokens to learn."

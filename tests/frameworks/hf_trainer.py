@@ -89,6 +89,7 @@ def main():
         predicted(lambda trainer: trainer.accelerator.prepare(loader(**ROWS))),
         predicted(with_sampler),
         predicted(lambda trainer: trainer.accelerator.prepare(loader(batch_size=7))),
+        predicted(lambda trainer: trainer.accelerator.prepare(loader(batch_size=COUNT // 2, bucket_by="input_ids"))),
     ]
     try:
         trained("unsplit", lambda trainer: loader(**ROWS))

@@ -99,7 +99,7 @@ def test_two_processes_split_each_epoch_and_resume(tmp_path):
     for name in ("prepared", "sampler"):
         assert_whole_and_shuffled([a + b for a, b in zip(*(report[name] for report in reports), strict=True)])
     assert all("self.accelerator.prepare(loader)" in report["unsplit"] for report in reports)
-    for rows, budget, plain in (report["predicted"] for report in reports):
+    for rows, budget, plain, even in (report["predicted"] for report in reports):
         assert "a plain batch_size" in rows
         assert "a plain batch_size" in budget
-        assert plain == COUNT
+        assert plain == even == COUNT

@@ -296,3 +296,43 @@ def test_a_batch_whose_step_failed_comes_again(data, limit, tmp_path):
         with pytest.raises(MemoryError):
             fitted(data, Failing, callbacks=[Rescuing()], **limit)
         assert fitted(data, Model, tmp_path / "failed.ckpt", **limit).seen["train"] == expected[step:], step
+
+
+def stopped(data, folder, model=Model):
+    """Return a checkpoint of a run that stopped after its first batch."""
+    fitted(data, model, max_epochs=2, callbacks=[stopping := Stopping(folder, 1)])
+    return [*stopping.saved][-1]
+
+
+@pytest.mark.parametrize("kind", [Model, Scheduled])
+def test_a_stopped_epoch_that_another_loader_cannot_finish_is_passed_over_with_a_warning(kind, tmp_path):
+    def smaller():
+        return {"train_dataloaders": DataLoader(resident(COUNT), 4)}
+
+    with pytest.warns(UserWarning, match="the loader has changed"):
+        resumed = fitted(smaller, kind, stopped(sequential, tmp_path), max_epochs=2)
+    assert resumed.seen["train"] == epochs_of(smaller()["train_dataloaders"], 1)
+
+
+@pytest.mark.parametrize(("other", "steps"), [(DataLoader, 5), (torch.utils.data.DataLoader, 3)])
+def test_a_stopped_epoch_of_several_loaders_goes_on_only_if_they_stay_in_step(other, steps, tmp_path):
+    class Paired(Model):
+        def training_step(self, batch):
+            assert batch[0]["id"].tolist() == batch[1].tolist()
+            return super().training_step(batch[0])
+
+    def pair():
+        return {"train_dataloaders": [DataLoader(resident(COUNT), 5), other(range(COUNT), 5)]}
+
+    assert len(fitted(pair, Paired, stopped(pair, tmp_path, Paired), max_epochs=2).seen["train"]) == steps
+
+
+def test_a_batch_that_was_trained_before_its_step_saved_does_not_come_again(tmp_path):
+    class SavingInside(Model):
+        def optimizer_step(self, *arguments, **options):
+            super().optimizer_step(*arguments, **options)
+            if len(self.seen["train"]) == 2:
+                self.trainer.save_checkpoint(tmp_path / "inside.ckpt")
+
+    whole = fitted(sequential, SavingInside, max_epochs=2).seen["train"]
+    assert fitted(sequential, Model, tmp_path / "inside.ckpt", max_epochs=2).seen["train"] == whole[2:]

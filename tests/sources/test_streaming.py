@@ -101,7 +101,7 @@ def test_values_are_read_without_decoding_and_leave_out_the_skipped_rows(tmp_pat
 
 
 @pytest.mark.parametrize("form", [torch.as_tensor, torch.Tensor.numpy, torch.Tensor.tolist])
-@pytest.mark.parametrize("build", [GPUDataset, lambda subset: DataLoader(subset, max_tokens=BUDGET)])
+@pytest.mark.parametrize("build", [GPUDataset, DataLoader, lambda subset: DataLoader(subset, max_tokens=BUDGET)])
 def test_a_mask_in_place_of_indices_is_refused(shards, form, build):
     with pytest.raises(ValueError, match="not a mask"):
         build(Subset(shards, form(shards.lengths_of("audio") > 0)))
