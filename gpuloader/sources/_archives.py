@@ -62,12 +62,13 @@ def members_of(archive: Archive) -> Iterator[tuple[Member, Callable[[], bytes]]]
     """
     with opened(archive.path, archive.path) as stored:
         file: Any = gzip.GzipFile(fileobj=stored) if archive.is_gzipped else stored
-        place = "at its start"
+        place, headers = "at its start", _Headers(file)
         try:
-            with tarfile.open(fileobj=_Headers(file), mode="r:") as tar:  # type: ignore[call-overload]
+            with tarfile.open(fileobj=headers, mode="r:") as tar:  # type: ignore[call-overload]
                 # Opening has read any first member. In an empty tar, Python 3.10's `next` seeks to byte -1.
                 for info in progress(iter(tar.next, None) if tar.members else (), "Listing", "members"):
                     tar.members.clear()
+                    headers.taken = 0
                     place = f"after its member {info.name!r}"
                     _check_member(archive, info)
                     if info.isreg():
@@ -84,12 +85,16 @@ def members_of(archive: Archive) -> Iterator[tuple[Member, Callable[[], bytes]]]
 class _Headers:
     """A tar's stream for `tarfile`, which would allocate whatever an extended header claims."""
 
+    taken = 0
+    """The bytes that were read for the next member. Some releases of Python read a large header in parts."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.seek, self.tell = file, file.seek, file.tell
 
     def read(self, size: int) -> bytes:
-        if not 0 <= size <= _MAX_HEADER_BYTES:
-            raise tarfile.HeaderError(f"a header claims {size:,} bytes, and the limit is {_MAX_HEADER_BYTES:,}")
+        self.taken += size
+        if size < 0 or self.taken > _MAX_HEADER_BYTES:
+            raise tarfile.HeaderError(f"a header claims more than the limit of {_MAX_HEADER_BYTES:,} bytes")
         return self._file.read(size)
 
 
