@@ -1,4 +1,4 @@
-"""Real gloo jobs over `load(shard=True)`, of three launched or two spawned ranks, on a count that neither divides."""
+"""Real gloo jobs of two and three ranks over `load(shard=True)`, on a count that neither divides."""
 
 import itertools
 import json
@@ -13,9 +13,9 @@ from tests.frameworks.support import ids, job, length_of, resident, torchrun
 from tests.frameworks.test_ranks import HAS_ACCELERATE
 
 
-@pytest.fixture(scope="module")
-def reports(tmp_path_factory):
-    ranks, folder = 3, tmp_path_factory.mktemp("sharded")
+@pytest.fixture(scope="module", params=[2, 3])
+def reports(request, tmp_path_factory):
+    ranks, folder = request.param, tmp_path_factory.mktemp("sharded")
     resident(COUNT).save(folder / "train")
     torchrun(sharded_ranks.__file__, "torchrun", *["accelerate"] * HAS_ACCELERATE, ranks=ranks, cwd=folder)
     job(sharded_ranks.__file__, "ddp", ranks, cwd=folder)
