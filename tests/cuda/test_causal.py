@@ -10,7 +10,8 @@ from tests.test_causal import LAYOUTS, plain, samples
 
 def loader(layout, device, transform=None):
     field, options = LAYOUTS[layout]
-    data = GPUDataset(samples(prompts=True), {"input_ids": Field(**field)}, device=device)
+    given = [each | {"completion_mask": each["input_ids"] % 3 > 0} for each in samples(prompts=True)]
+    data = GPUDataset(given, {"input_ids": Field(**field)}, device=device)
     return DataLoader(data, transform=transform, **options)
 
 
