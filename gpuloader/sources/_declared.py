@@ -88,7 +88,7 @@ class Declared:
             is_list = column.values[starts] == ord("[")
             first = _KINDS[column.values[starts + is_list]]
             kinds[rows] = np.where(is_list & (first != 1), 0, first)
-        return np.delete(kinds, [each.row for each in source.skipped])
+        return source._kept(kinds)
 
     @property
     def gzipped(self) -> str | None:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch.utils.data import Dataset
 
@@ -67,8 +68,7 @@ class Source(Dataset[dict[str, Any]]):
         Raises:
             DataError: There is no such field, or a file's header cannot be read.
         """
-        skipped = [each.row for each in self._findings.skipped]
-        return torch.from_numpy(np.delete(self._lengths(field).values, skipped).astype(np.int64, copy=False))
+        return torch.from_numpy(self._kept(self._lengths(field).values).astype(np.int64, copy=False))
 
     def values_of(self, field: str) -> Any:
         """Return every sample's value in one field, without decoding: a CPU tensor of numbers, or else a list.
@@ -82,8 +82,7 @@ class Source(Dataset[dict[str, Any]]):
         if field in self._audio:
             raise DataError(f"field {field!r} holds recordings. Use lengths_of for their lengths.")
         if isinstance(column := self._rows.columns.get(field), Values):
-            rows = np.delete(np.arange(self._count), [each.row for each in self._findings.skipped])
-            values = [column[row] for row in rows.tolist()]
+            values = [column[row] for row in self._kept(np.arange(self._count)).tolist()]
         else:
             values = [self._value(field, index) for index in progress(range(len(self)), "Reading", "samples")]
         are_numbers = values and all(isinstance(each, int | float) or numbers_shape(each) == () for each in values)
@@ -119,6 +118,10 @@ class Source(Dataset[dict[str, Any]]):
 
     def _row(self, index: int) -> int:
         return index + int(self._gaps.searchsorted(index, "right")) if len(self._gaps) else index
+
+    def _kept(self, by_row: npt.NDArray[Any]) -> npt.NDArray[Any]:
+        """Return a value for each sample, from a value for each row."""
+        return np.delete(by_row, [each.row for each in self._findings.skipped])
 
     def _find(self, row: int) -> tuple[Rows, int]:
         """Return the `Rows` that hold a row, and its position among them."""
@@ -237,7 +240,7 @@ class Source(Dataset[dict[str, Any]]):
                 if (files := rows.files()[field]).segment(at).channel is None:
                     counts[index] = channels_in(files.file(at, partly=True), rows.label(files, at))
             self._findings.lengths[key] = Lengths(np.insert(counts, self._gaps, 0))
-        return np.delete(self._findings.lengths[key].values, [each.row for each in self._findings.skipped])
+        return self._kept(self._findings.lengths[key].values)
 
     def _measure(self, field: str) -> Lengths:
         column = self._rows.columns.get(field)

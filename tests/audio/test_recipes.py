@@ -1,7 +1,5 @@
 """The audio recipes in docs/recipes.md, run as they are written, against other libraries on each clip alone."""
 
-import re
-
 import numpy as np
 import pytest
 import torch
@@ -9,6 +7,7 @@ import torch
 from gpuloader import DataLoader
 from gpuloader.transforms import SpeedPerturb
 from tests.audio.oracles import ORACLES, reverberated, stft_magnitude
+from tests.support.pages import blocks_in
 from tests.support.processes import ROOT
 
 
@@ -19,7 +18,7 @@ def run(*headings):
     text = first + "".join(by_heading[heading] for heading in headings)
     torch.manual_seed(0)
     exec("from gpuloader.transforms import *", variables)
-    for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+    for block in blocks_in(text):
         exec(block, variables)
     variables["clips"] = {each["text"]: each["audio"].cpu() for each in variables["corpus"]}
     return variables

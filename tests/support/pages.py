@@ -8,8 +8,12 @@ import re
 from pathlib import Path
 
 
+def blocks_in(text):
+    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
 def code_of(page):
-    return re.findall(r"^```python\n(.*?)^```", Path(page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    return blocks_in(Path(page).read_text(encoding="utf-8"))
 
 
 def shown_in(block):
